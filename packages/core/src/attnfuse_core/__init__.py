@@ -1,0 +1,28 @@
+"""What every attnfuse package shares: how a call is described, checked and handed to a backend."""
+
+from attnfuse_core.backend import Backend, Support
+from attnfuse_core.call import Gradients, Options, Outputs, Tensors
+from attnfuse_core.errors import FallbackWarning, UnsupportedError
+from attnfuse_core.layout import as_bhsd, empty_outputs, from_bhsd, lse_dtype
+from attnfuse_core.problem import Feature, Problem, ScoreTerm
+from attnfuse_core.validation import check_call, check_values
+
+__all__ = [
+    "Backend",
+    "FallbackWarning",
+    "Feature",
+    "Gradients",
+    "Options",
+    "Outputs",
+    "Problem",
+    "ScoreTerm",
+    "Support",
+    "Tensors",
+    "UnsupportedError",
+    "as_bhsd",
+    "check_call",
+    "check_values",
+    "empty_outputs",
+    "from_bhsd",
+    "lse_dtype",
+]

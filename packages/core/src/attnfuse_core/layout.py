@@ -1,0 +1,44 @@
+"""The four layouts. Their names spell their axes: batch, heads, sequence, tokens and head dim."""
+
+import torch
+from torch import Tensor
+
+from attnfuse_core.call import Outputs, Tensors
+
+LAYOUTS = ("bhsd", "bshd", "sbhd", "thd")
+
+
+def as_bhsd(x: Tensor, layout: str) -> Tensor:
+    """A [B, H, S, D] view of x. Packed tokens appear as one long sequence."""
+    if layout == "thd":
+        return x.transpose(0, 1).unsqueeze(0)
+    return x if layout == "bhsd" else x.permute([layout.index(axis) for axis in "bhsd"])
+
+
+def from_bhsd(x: Tensor, layout: str) -> Tensor:
+    """The inverse of `as_bhsd`."""
+    if layout == "thd":
+        return x.squeeze(0).transpose(0, 1)
+    return x if layout == "bhsd" else x.permute(["bhsd".index(axis) for axis in layout])
+
+
+def bhsd_shape(x: Tensor, layout: str) -> tuple[int, int, int, int]:
+    """The shape of `as_bhsd(x, layout)`, without the cost of making a view."""
+    shape = x.shape
+    if layout == "thd":
+        return 1, shape[1], shape[0], shape[2]
+    return shape[layout.index("b")], shape[layout.index("h")], shape[layout.index("s")], shape[3]
+
+
+def lse_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of `lse`, and of accumulation, for inputs of the given dtype."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def empty_outputs(tensors: Tensors, layout: str) -> Outputs:
+    """Uninitialised outputs. Both are contiguous, whatever the inputs' strides."""
+    q = tensors.q
+    batch, heads, length, _ = bhsd_shape(q, layout)
+    lse_shape = (heads, length) if layout == "thd" else (batch, heads, length)
+    out = q.new_empty((*q.shape[:-1], tensors.v.shape[-1]))
+    return Outputs(out, q.new_empty(lse_shape, dtype=lse_dtype(q.dtype)))

@@ -1,0 +1,158 @@
+"""`Problem`: one checked call as plain, hashable data."""
+
+import enum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnfuse_core.call import Options, Tensors
+from attnfuse_core.layout import bhsd_shape
+
+
+class Feature(enum.Enum):
+    """What a call can ask for beyond plain attention. The values are the words of a refusal."""
+
+    GROUPED_HEADS = "grouped heads"
+    UNEQUAL_HEAD_DIMS = "a v head dim unlike q's"
+    CAUSAL = "causal masking"
+    WINDOW = "a sliding window"
+    SOFTCAP = "softcap"
+    BIAS = "a bias"
+    ALIBI = "ALiBi"
+    MASK = "a boolean mask"
+    SINKS = "sinks"
+    LENGTHS = "q_lens or kv_lens"
+    PACKED = "packed sequences"
+    DROPOUT = "dropout"
+    LSE = "returning lse"
+    BACKWARD = "gradients"
+    BIAS_GRADIENT = "the gradient of a bias"
+    ALIBI_GRADIENT = "the gradient of ALiBi slopes"
+    SINKS_GRADIENT = "the gradient of sinks"
+    LSE_GRADIENT = "gradients through lse"
+
+
+class ScoreTerm(NamedTuple):
+    """A bias or a mask. Its shape has four entries, each 1 or that of [B, Hq, Sq, Skv]."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "ScoreTerm":
+        return cls((1,) * (4 - tensor.dim()) + tuple(tensor.shape), tensor.dtype)
+
+
+class Problem(NamedTuple):
+    """All that selection and plan caches may know about a call. It holds no tensor."""
+
+    device: torch.device
+    dtype: torch.dtype
+    batch: int
+    q_heads: int
+    kv_heads: int
+    # Padded lengths; for packed sequences, bounds on the longest.
+    q_len: int
+    kv_len: int
+    head_dim: int
+    v_head_dim: int
+    scale: float
+    layout: str = "bhsd"
+    # A query sees from `left` keys before its diagonal to `right` keys after it. None is
+    # unbounded, and causal is `right == 0`.
+    left: int | None = None
+    right: int | None = None
+    align: str = "bottom_right"
+    softcap: float | None = None
+    dropout: float = 0.0
+    biases: tuple[ScoreTerm, ...] = ()
+    mask: ScoreTerm | None = None
+    has_alibi: bool = False
+    has_sinks: bool = False
+    has_q_lens: bool = False
+    has_kv_lens: bool = False
+    return_lse: bool = False
+    # The keys of `Tensors.differentiable` whose gradients will be asked for.
+    gradients: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, tensors: Tensors, options: Options) -> "Problem":
+        """Describes a call that passed `check_call`."""
+        batch, q_heads, q_len, head_dim = bhsd_shape(tensors.q, options.layout)
+        _, kv_heads, kv_len, v_head_dim = bhsd_shape(tensors.v, options.layout)
+        if tensors.cu_seqlens_q is not None and tensors.cu_seqlens_kv is not None:
+            batch = len(tensors.cu_seqlens_q) - 1
+            q_len = _longest(tensors.cu_seqlens_q, options.max_seqlen_q)
+            kv_len = _longest(tensors.cu_seqlens_kv, options.max_seqlen_kv)
+        return cls(
+            device=tensors.q.device,
+            dtype=tensors.q.dtype,
+            batch=batch,
+            q_heads=q_heads,
+            kv_heads=kv_heads,
+            q_len=q_len,
+            kv_len=kv_len,
+            head_dim=head_dim,
+            v_head_dim=v_head_dim,
+            scale=max(head_dim, 1) ** -0.5 if options.scale is None else options.scale,
+            layout=options.layout,
+            left=_reach(options.window_left, max(q_len, kv_len)),
+            right=0 if options.causal else _reach(options.window_right, max(q_len, kv_len)),
+            align=options.align,
+            softcap=options.softcap,
+            dropout=options.dropout,
+            biases=tuple(map(ScoreTerm.of, tensors.biases)),
+            mask=None if tensors.mask is None else ScoreTerm.of(tensors.mask),
+            has_alibi=tensors.alibi is not None,
+            has_sinks=tensors.sinks is not None,
+            has_q_lens=tensors.q_lens is not None,
+            has_kv_lens=tensors.kv_lens is not None,
+            return_lse=options.return_lse,
+            gradients=tuple(options.gradients.split(",")) if options.gradients else (),
+        )
+
+    @property
+    def training(self) -> bool:
+        """Whether a backward pass may follow."""
+        return bool(self.gradients)
+
+    @property
+    def group(self) -> int:
+        """How many query heads read each KV head."""
+        return self.q_heads // self.kv_heads if self.kv_heads else 1
+
+    @property
+    def features(self) -> list[Feature]:
+        used = {
+            Feature.GROUPED_HEADS: self.q_heads != self.kv_heads,
+            Feature.UNEQUAL_HEAD_DIMS: self.head_dim != self.v_head_dim,
+            Feature.CAUSAL: self.right == 0,
+            Feature.WINDOW: self.left is not None or bool(self.right),
+            Feature.SOFTCAP: self.softcap is not None,
+            Feature.BIAS: bool(self.biases),
+            Feature.ALIBI: self.has_alibi,
+            Feature.MASK: self.mask is not None,
+            Feature.SINKS: self.has_sinks,
+            Feature.LENGTHS: self.has_q_lens or self.has_kv_lens,
+            Feature.PACKED: self.layout == "thd",
+            Feature.DROPOUT: self.dropout > 0,
+            Feature.LSE: self.return_lse,
+            Feature.BACKWARD: self.training,
+            Feature.BIAS_GRADIENT: any(name.startswith("bias") for name in self.gradients),
+            Feature.ALIBI_GRADIENT: "alibi" in self.gradients,
+            Feature.SINKS_GRADIENT: "sinks" in self.gradients,
+            Feature.LSE_GRADIENT: self.return_lse and self.training,
+        }
+        return [feature for feature, is_used in used.items() if is_used]
+
+
+def _longest(cu_seqlens: Tensor, stated: int | None) -> int:
+    if stated is not None:
+        return stated
+    return max([0, *cu_seqlens.diff().tolist()])  # On a GPU, this waits for the device.
+
+
+def _reach(bound: int | None, longest: int) -> int | None:
+    """Drops a window bound that hides nothing, so kernels never see one that could overflow."""
+    return None if bound is None or bound >= longest else bound

@@ -1,0 +1,180 @@
+"""Input checks. Each error names the argument, what it got and what it expects."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from attnfuse_core.call import Options, Tensors
+from attnfuse_core.layout import LAYOUTS, bhsd_shape
+from attnfuse_core.problem import Problem
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_INTEGERS = (torch.int32, torch.int64)
+_DTYPES = {
+    "q": _FLOATS,
+    "bias": _FLOATS,
+    "alibi": _FLOATS,
+    "sinks": _FLOATS,
+    "mask": (torch.bool,),
+    "q_lens": _INTEGERS,
+    "kv_lens": _INTEGERS,
+    "cu_seqlens_q": _INTEGERS,
+    "cu_seqlens_kv": _INTEGERS,
+    "seed": (torch.int64,),
+}
+_ALIGNMENTS = ("bottom_right", "top_left")
+
+# Kernels hold positions, and sums of two of them, in 32 bits.
+MAX_LENGTH = 2**30
+
+
+def check_call(tensors: Tensors, options: Options) -> None:
+    """Checks all that needs no tensor's contents, so it also runs on fake tensors."""
+    _check_options(options)
+    _check_dtypes_and_devices(tensors)
+    _check_qkv(tensors, options.layout)
+    _check_packing(tensors, options)
+
+    batch, heads, q_len, _ = bhsd_shape(tensors.q, options.layout)
+    lengths: tuple[int | None, ...] = (q_len, bhsd_shape(tensors.k, options.layout)[2])
+    if tensors.cu_seqlens_q is not None:
+        batch = tensors.cu_seqlens_q.shape[0] - 1
+        lengths = (options.max_seqlen_q, options.max_seqlen_kv)
+    _check_score_terms(tensors, (batch, heads, *lengths))
+    _check_shape("alibi", tensors.alibi, {"[Hq]": (heads,), "[B, Hq]": (batch, heads)})
+    _check_shape("sinks", tensors.sinks, {"[Hq]": (heads,)})
+    _check_shape("q_lens", tensors.q_lens, {"[B]": (batch,)})
+    _check_shape("kv_lens", tensors.kv_lens, {"[B]": (batch,)})
+    _check_shape("cu_seqlens_kv", tensors.cu_seqlens_kv, {"[B + 1]": (batch + 1,)})
+    _check_shape("seed", tensors.seed, {"a scalar": ()})
+    if options.dropout > 0 and tensors.seed is None:
+        raise ValueError(f"dropout={options.dropout} needs a seed, got None")
+
+
+def check_values(problem: Problem, tensors: Tensors) -> None:
+    """Checks lengths and offsets. Off the CPU it asserts on the device, so that nothing waits."""
+    if max(problem.q_len, problem.kv_len) > MAX_LENGTH:
+        got = f"{problem.q_len} queries and {problem.kv_len} keys"
+        raise ValueError(f"q and k may hold {MAX_LENGTH} tokens a sequence, got {got}")
+    if problem.layout == "thd":  # Only now are the longest lengths sure to be known.
+        _check_score_terms(tensors, (problem.batch, problem.q_heads, problem.q_len, problem.kv_len))
+    for side, x, offsets, lens, longest in (
+        ("q", tensors.q, tensors.cu_seqlens_q, tensors.q_lens, problem.q_len),
+        ("kv", tensors.k, tensors.cu_seqlens_kv, tensors.kv_lens, problem.kv_len),
+    ):
+        room: Tensor | int = longest
+        if offsets is not None:
+            room = offsets.diff()
+            valid = (offsets[0] == 0) & (room >= 0).all() & (offsets[-1] <= len(x))
+            rule = f"cu_seqlens_{side} must start at 0, never fall and end within {len(x)} tokens"
+            _require(valid, rule, offsets)
+            rule = f"max_seqlen_{side}={longest} must cover each sequence of cu_seqlens_{side}"
+            _require((room <= longest).all(), rule, offsets)
+        if lens is not None:
+            limit = longest if offsets is None else f"the room that cu_seqlens_{side} leaves"
+            rule = f"{side}_lens must lie between 0 and {limit}"
+            _require(((lens >= 0) & (lens <= room)).all(), rule, lens)
+
+
+def _require(valid: Tensor, rule: str, got: Tensor) -> None:
+    if valid.device.type != "cpu":
+        torch._assert_async(valid, rule)
+    elif not valid:
+        raise ValueError(f"{rule}, got {got}")
+
+
+def _check_options(options: Options) -> None:
+    if options.layout not in LAYOUTS:
+        raise ValueError(f"layout must be one of {LAYOUTS}, got {options.layout!r}")
+    if options.align not in _ALIGNMENTS:
+        raise ValueError(f"align must be one of {_ALIGNMENTS}, got {options.align!r}")
+    if options.scale is not None and not math.isfinite(options.scale):
+        raise ValueError(f"scale must be finite, got {options.scale}")
+    if options.softcap is not None and not 0 < options.softcap < math.inf:
+        raise ValueError(f"softcap must be positive and finite, or None, got {options.softcap}")
+    if not 0 <= options.dropout < 1:
+        raise ValueError(f"dropout must lie in [0, 1), got {options.dropout}")
+    window = (options.window_left, options.window_right)
+    if any(bound is not None and bound < 0 for bound in window):
+        raise ValueError(f"window bounds must be at least 0, or None for no bound, got {window}")
+
+
+def _check_dtypes_and_devices(tensors: Tensors) -> None:
+    q = tensors.q
+    named = [*zip(Tensors._fields, tensors, strict=True), *(("bias", b) for b in tensors.biases)]
+    for name, tensor in named:
+        if not isinstance(tensor, Tensor):
+            continue
+        dtypes = _DTYPES.get(name, (q.dtype,))
+        if tensor.dtype not in dtypes:
+            expected = " or ".join(map(str, dtypes)) + ("" if name in _DTYPES else " like q")
+            raise TypeError(f"{name} must have dtype {expected}, got {tensor.dtype}")
+        if tensor.device != q.device:
+            raise ValueError(f"{name} must be on q's device, {q.device}, got {tensor.device}")
+
+
+def _check_qkv(tensors: Tensors, layout: str) -> None:
+    for name, tensor in zip("qkv", tensors[:3], strict=True):
+        if tensor.dim() != len(layout):
+            raise ValueError(
+                f"{name} must have {len(layout)} dimensions in layout {layout!r}, "
+                f"got shape {tuple(tensor.shape)}"
+            )
+    batch, q_heads, _, head_dim = bhsd_shape(tensors.q, layout)
+    k_batch, kv_heads, kv_len, k_head_dim = bhsd_shape(tensors.k, layout)
+    v_batch, v_heads, v_len, _ = bhsd_shape(tensors.v, layout)
+    for name, what, other, expected, got in (
+        ("k", "batch size", "q", batch, k_batch),
+        ("k", "head dim", "q", head_dim, k_head_dim),
+        ("v", "batch size", "q", batch, v_batch),
+        ("v", "number of heads", "k", kv_heads, v_heads),
+        ("v", "length", "k", kv_len, v_len),
+    ):
+        if got != expected:
+            raise ValueError(
+                f"{name} must have {other}'s {what}, {expected}, got {got} (layout {layout!r})"
+            )
+    if q_heads != kv_heads and (kv_heads == 0 or q_heads % kv_heads != 0):
+        raise ValueError(
+            f"k's number of heads must divide q's, {q_heads}, got {kv_heads} (layout {layout!r})"
+        )
+
+
+def _check_packing(tensors: Tensors, options: Options) -> None:
+    for side, offsets, longest in (
+        ("q", tensors.cu_seqlens_q, options.max_seqlen_q),
+        ("kv", tensors.cu_seqlens_kv, options.max_seqlen_kv),
+    ):
+        if options.layout != "thd":
+            if offsets is not None or longest is not None:
+                name = f"max_seqlen_{side}" if offsets is None else f"cu_seqlens_{side}"
+                raise ValueError(f"{name} needs layout 'thd', got layout {options.layout!r}")
+        elif offsets is None:
+            raise ValueError(f"layout 'thd' needs cu_seqlens_{side}, got None")
+        elif offsets.dim() != 1 or offsets.shape[0] == 0:
+            got = tuple(offsets.shape)
+            raise ValueError(f"cu_seqlens_{side} must have shape [B + 1], got {got}")
+        elif longest is not None and longest < 0:
+            raise ValueError(f"max_seqlen_{side} must be at least 0, got {longest}")
+
+
+def _check_score_terms(tensors: Tensors, scores: Sequence[int | None]) -> None:
+    for name, term in (("mask", tensors.mask), *(("bias", bias) for bias in tensors.biases)):
+        if term is None:
+            continue
+        sizes = zip(reversed(term.shape), reversed(scores), strict=False)
+        if term.dim() > 4 or any(full is not None and n != 1 and n != full for n, full in sizes):
+            raise ValueError(
+                f"{name} must broadcast to [B, Hq, Sq, Skv] = {tuple(scores)}, "
+                f"got shape {tuple(term.shape)}"
+            )
+
+
+def _check_shape(name: str, tensor: Tensor | None, shapes: dict[str, tuple[int, ...]]) -> None:
+    if tensor is None:
+        return
+    if not any(tensor.dim() == len(shape) and tensor.shape == shape for shape in shapes.values()):
+        expected = " or ".join(f"{words} = {shape}" for words, shape in shapes.items())
+        raise ValueError(f"{name} must have shape {expected}, got {tuple(tensor.shape)}")

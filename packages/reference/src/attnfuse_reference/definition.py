@@ -1,0 +1,118 @@
+"""What attention means, and its derivative. Both hold the whole [B, Hq, Sq, Skv] score matrix."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from attnfuse_core import Gradients, Outputs, Problem, Tensors, lse_dtype
+from attnfuse_reference.dropout import keep_mask
+from attnfuse_reference.sequences import Sequences
+
+
+class _Attention:
+    """Everything up to the last product, on padded tensors in the accumulation dtype."""
+
+    def __init__(self, problem: Problem, tensors: Tensors) -> None:
+        dtypes = [lse_dtype(problem.dtype), *(bias.dtype for bias in problem.biases)]
+        self.dtype = dtype = functools.reduce(torch.promote_types, dtypes)
+        self.queries = queries = Sequences.of_queries(problem, tensors)
+        self.keys = keys = Sequences.of_keys(problem, tensors)
+        self.q = queries.pad(tensors.q).to(dtype)
+        self.k = keys.pad(tensors.k).to(dtype).repeat_interleave(problem.group, dim=1)
+        self.v = keys.pad(tensors.v).to(dtype).repeat_interleave(problem.group, dim=1)
+
+        # How far each key lies past its query's diagonal.
+        diagonal = queries.positions[None]
+        if problem.align == "bottom_right":
+            diagonal = diagonal + keys.lengths - queries.lengths
+        self.distance = keys.positions - diagonal[:, None, :, None]
+
+        # The cap comes before every mask: capping -inf would unhide a key.
+        scores = problem.scale * (self.q @ self.k.mT)
+        if problem.softcap is not None:
+            self.tanh = torch.tanh(scores / problem.softcap)
+            scores = problem.softcap * self.tanh
+        for bias in tensors.biases:
+            scores = scores + bias
+        if tensors.alibi is not None:
+            scores = scores - tensors.alibi.to(dtype)[..., None, None] * self.distance.abs()
+
+        visible = queries.real[:, None, :, None] & keys.real[:, None, None, :]
+        if tensors.mask is not None:
+            visible = visible & tensors.mask
+        if problem.left is not None:
+            visible = visible & (self.distance >= -problem.left)
+        if problem.right is not None:
+            visible = visible & (self.distance <= problem.right)
+        scores = scores.where(visible, -torch.inf)
+
+        # The sink is one more column of the softmax, with no value behind it.
+        sink = scores.new_full((*scores.shape[:-1], 1), -torch.inf)
+        if tensors.sinks is not None:
+            sink = tensors.sinks.to(dtype)[:, None, None].expand_as(sink)
+        weights, self.lse = _softmax(torch.cat([scores, sink], dim=-1))
+        self.p, self.p_sink = weights[..., :-1], weights[..., -1:]
+
+        self.dropout_factor: Tensor | float = 1.0
+        if problem.dropout and tensors.seed is not None:
+            self.dropout_factor = keep_mask(problem, tensors.seed).to(dtype) / (1 - problem.dropout)
+
+
+def _softmax(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Softmax and the log of its denominator. A row of -inf gives zeros and -inf, not NaN."""
+    peak = logits.amax(dim=-1, keepdim=True)
+    peak = peak.where(peak != -torch.inf, 0)
+    exponentials = torch.exp(logits - peak)
+    total = exponentials.sum(dim=-1, keepdim=True)
+    return exponentials / total.where(total != 0, 1), peak + total.log()
+
+
+def forward(problem: Problem, tensors: Tensors) -> Outputs:
+    with torch._C._DisableAutocast():
+        a = _Attention(problem, tensors)
+        out = (a.p * a.dropout_factor) @ a.v
+    return Outputs(
+        a.queries.unpad(out).to(problem.dtype),
+        a.queries.unpad_lse(a.lse).to(lse_dtype(problem.dtype)),
+    )
+
+
+def backward(
+    problem: Problem, tensors: Tensors, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None
+) -> Gradients:
+    """Written out, because autograd is off inside an op. It recomputes, and needs no `outputs`."""
+
+    def to_kv_heads(x: Tensor) -> Tensor:
+        return a.keys.unpad(x.unflatten(1, (problem.kv_heads, problem.group)).sum(dim=2))
+
+    with torch._C._DisableAutocast():
+        a = _Attention(problem, tensors)
+        grad_out = a.queries.pad(grad_out).to(a.dtype)
+        grad_p = (grad_out @ a.v.mT) * a.dropout_factor
+
+        # Raising one logit takes weight from the whole row; `delta` is what that costs.
+        delta = (a.p * grad_p).sum(dim=-1, keepdim=True)
+        if grad_lse is not None:
+            delta = delta - a.queries.pad_lse(grad_lse).where(a.lse != -torch.inf, 0)
+        grad_scores = a.p * (grad_p - delta)
+
+        grad_product = problem.scale * grad_scores
+        if problem.softcap is not None:
+            grad_product = grad_product * (1 - a.tanh**2)
+
+        gradients = {
+            "q": a.queries.unpad(grad_product @ a.k),
+            "k": to_kv_heads(grad_product.mT @ a.q),
+            "v": to_kv_heads((a.p * a.dropout_factor).mT @ grad_out),
+            "sinks": -(a.p_sink * delta).sum(dim=(0, 2, 3)),
+        }
+    if "alibi" in problem.gradients:
+        gradients["alibi"] = -(grad_scores * a.distance.abs()).sum(dim=(2, 3))
+
+    # Every other input is a bias. Whatever was broadcast on the way in is summed on the way out.
+    return {
+        name: gradients.get(name, grad_scores).sum_to_size(x.shape).to(x.dtype, copy=True)
+        for name, x in tensors.differentiable().items()
+        if name in problem.gradients
+    }
