@@ -1,0 +1,16 @@
+"""attnfuse's custom ops, and the choice of a backend behind them. Importing this registers them."""
+
+from attnfuse_ops import autograd as _autograd  # noqa: F401  (registers the ops' derivatives)
+from attnfuse_ops.library import attention_forward, draw_seed, explain_call, kernels_in_profile
+from attnfuse_ops.selection import BACKENDS, Explanation, explain_problem, installed_backends
+
+__all__ = [
+    "BACKENDS",
+    "Explanation",
+    "attention_forward",
+    "draw_seed",
+    "explain_call",
+    "explain_problem",
+    "installed_backends",
+    "kernels_in_profile",
+]

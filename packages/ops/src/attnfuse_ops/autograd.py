@@ -1,0 +1,86 @@
+"""The ops' derivatives.
+
+These are Autograd kernels rather than `register_autograd` formulas because forward has to learn
+which gradients are wanted: a backend that can't give them must not be chosen. Deciding that here,
+and not in the caller, keeps it right for an exported program that is trained later.
+"""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from attnfuse_core import Tensors
+from attnfuse_ops.library import LIBRARY, attention_backward, attention_forward, wanted_gradients
+
+
+def _flatten(tensors: Tensors) -> list[Any]:
+    """Autograd does not look inside lists, so the biases go last, one by one."""
+    return [*tensors._replace(biases=None), *tensors.biases]  # type: ignore[arg-type]
+
+
+def _unflatten(flat: tuple[Any, ...]) -> Tensors:
+    fields = len(Tensors._fields)
+    return Tensors(*flat[:fields])._replace(biases=flat[fields:])
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, settings: dict[str, Any], *flat: Any) -> tuple[Tensor, Tensor]:
+        with torch._C._AutoDispatchBelowAutograd():
+            out, lse = attention_forward(*_unflatten(flat), **settings)
+        ctx.settings = settings
+        ctx.save_for_backward(out, lse, *flat)
+        ctx.set_materialize_grads(False)
+        if not settings.get("return_lse"):  # The backend was not asked for this gradient.
+            ctx.mark_non_differentiable(lse)
+        return out, lse
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Any, ...]:
+        out, lse, *flat = ctx.saved_tensors
+        tensors = _unflatten(tuple(flat))
+        if grad_out is None:
+            grad_out = torch.zeros_like(out)
+        results = attention_backward(grad_out, grad_lse, out, lse, *tensors, **ctx.settings)
+        gradients = dict(zip(ctx.settings["gradients"].split(","), results, strict=True))
+        names = [*Tensors._fields, *(f"bias{index}" for index in range(len(tensors.biases)))]
+        return None, *map(gradients.get, names)
+
+
+class _NoSecondDerivative(torch.autograd.Function):
+    """Passes gradients through, and raises if anyone differentiates them."""
+
+    @staticmethod
+    def forward(ctx: Any, gradients: list[Tensor], *sources: Tensor) -> tuple[Tensor, ...]:
+        return tuple(gradients)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> NoReturn:
+        raise NotImplementedError("attnfuse attention has no second derivative")
+
+
+def _forward(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
+    tensors = Tensors(*inputs)
+    if forward_ad._current_level >= 0 and any(
+        forward_ad.unpack_dual(x).tangent is not None for x in tensors.differentiable().values()
+    ):
+        raise NotImplementedError("attnfuse attention has no forward-mode derivative")
+    if gradients := wanted_gradients(tensors):
+        return _Attention.apply({**settings, "gradients": gradients}, *_flatten(tensors))
+    with torch._C._AutoDispatchBelowAutograd():
+        return attention_forward(*inputs, **settings)
+
+
+def _backward(*inputs: Any, **settings: Any) -> list[Tensor]:
+    with torch._C._AutoDispatchBelowAutograd():
+        gradients: list[Tensor] = attention_backward(*inputs, **settings)
+    if not torch.is_grad_enabled():
+        return gradients
+    sources = [*inputs[:4], *Tensors(*inputs[4:]).differentiable().values()]
+    return list(_NoSecondDerivative.apply(gradients, *sources))
+
+
+LIBRARY.impl("attention_forward", _forward, "Autograd")
+LIBRARY.impl("attention_backward", _backward, "Autograd")

@@ -1,0 +1,143 @@
+"""The ops' schemas, kernels and fakes. Exported programs name these schemas: only ever extend them.
+
+Selection happens in here, on real shapes, so it costs a compiled caller no guards.
+"""
+
+import contextlib
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnfuse_core import (
+    Backend,
+    Options,
+    Outputs,
+    Problem,
+    Tensors,
+    check_call,
+    check_values,
+    empty_outputs,
+)
+from attnfuse_ops import selection
+
+# The fields of `Tensors` and then those of `Options`, with the same defaults: the dispatcher
+# leaves out arguments that have their default value.
+_CALL = """
+    Tensor q, Tensor k, Tensor v, Tensor[] biases, Tensor? alibi=None, Tensor? sinks=None,
+    Tensor? mask=None, Tensor? q_lens=None, Tensor? kv_lens=None, Tensor? cu_seqlens_q=None,
+    Tensor? cu_seqlens_kv=None, Tensor? seed=None,
+    *, str layout="bhsd", float? scale=None, bool causal=False, SymInt? window_left=None,
+    SymInt? window_right=None, str align="bottom_right", float? softcap=None, float dropout=0.0,
+    SymInt? max_seqlen_q=None, SymInt? max_seqlen_kv=None, bool return_lse=False,
+    str? backend=None, str gradients=""
+"""
+_SCHEMAS = (
+    f"attention_forward({_CALL}) -> (Tensor, Tensor)",
+    f"attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, {_CALL})"
+    " -> Tensor[]",
+)
+
+LIBRARY = torch.library.Library("attnfuse", "DEF")
+for _schema in _SCHEMAS:
+    LIBRARY.define(" ".join(_schema.split()), tags=[torch.Tag.pt2_compliant_tag])
+
+attention_forward = torch.ops.attnfuse.attention_forward.default
+attention_backward = torch.ops.attnfuse.attention_backward.default
+
+
+def draw_seed(device: torch.device) -> Tensor:
+    """A dropout seed from torch's generator."""
+    # Inductor swaps other overloads of randint for a generator of its own. It keeps this one,
+    # so compiled and eager code drop the same elements.
+    return torch.ops.aten.randint.generator(2**63 - 1, [], generator=None, device=device)
+
+
+def explain_call(tensors: Tensors, options: Options) -> selection.Explanation:
+    """What `attention_forward` would do with these arguments, in the current grad mode."""
+    options = options._replace(gradients=wanted_gradients(tensors))
+    return selection.explain_problem(_describe(tensors, options), options.backend)
+
+
+def wanted_gradients(tensors: Tensors) -> str:
+    """The value of `Options.gradients` for these inputs, in the current grad mode."""
+    if not torch.is_grad_enabled():
+        return ""
+    return ",".join([name for name, x in tensors.differentiable().items() if x.requires_grad])
+
+
+def kernels_in_profile(profile: torch.profiler.profile) -> Counter[tuple[str, str]]:
+    """How often each (backend, kernel) ran while the profiler was recording."""
+    found = (re.fullmatch(r"attnfuse\[(\w+):(.+)\]", event.name) for event in profile.events())
+    return Counter((match[1], match[2]) for match in found if match)
+
+
+def _describe(tensors: Tensors, options: Options) -> Problem:
+    check_call(tensors, options)
+    problem = Problem.of(tensors, options)
+    check_values(problem, tensors)
+    return problem
+
+
+@contextlib.contextmanager
+def _selected(problem: Problem, forced: str | None) -> Iterator[Backend]:
+    """Yields the problem's backend, inside a range that names it if the profiler is on."""
+    name, backend = selection.select(problem, forced)
+    if not torch.autograd._profiler_enabled():
+        yield backend
+        return
+    with torch.profiler.record_function(f"attnfuse[{name}:{backend.kernel_name(problem)}]"):
+        yield backend
+
+
+def _forward(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
+    tensors, options = Tensors(*inputs), Options(**settings)
+    problem = _describe(tensors, options)
+    with _selected(problem, options.backend) as backend:
+        out, lse = backend.forward(problem, tensors)
+    return out.contiguous(), lse.contiguous()
+
+
+def _forward_fake(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
+    tensors, options = Tensors(*inputs), Options(**settings)
+    check_call(tensors, options)
+    selection.check_backend_name(options.backend)
+    out, lse = empty_outputs(tensors, options.layout)
+    return out, lse
+
+
+def _backward(
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    *inputs: Any,
+    **settings: Any,
+) -> list[Tensor]:
+    tensors, options = Tensors(*inputs), Options(**settings)
+    problem = _describe(tensors, options)
+    with _selected(problem, options.backend) as backend:
+        gradients = backend.backward(problem, tensors, Outputs(out, lse), grad_out, grad_lse)
+    return [gradients[name].contiguous() for name in problem.gradients]
+
+
+def _backward_fake(
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    *inputs: Any,
+    **settings: Any,
+) -> list[Tensor]:
+    named = Tensors(*inputs).differentiable()
+    wanted = filter(None, Options(**settings).gradients.split(","))
+    return [named[name].new_empty(named[name].shape) for name in wanted]
+
+
+LIBRARY.impl("attention_forward", _forward, "CompositeExplicitAutograd")
+LIBRARY.impl("attention_backward", _backward, "CompositeExplicitAutograd")
+torch.library.register_fake(attention_forward, _forward_fake, lib=LIBRARY)
+torch.library.register_fake(attention_backward, _backward_fake, lib=LIBRARY)

@@ -1,0 +1,94 @@
+"""Picks the first backend, in order of preference, that does not refuse a problem."""
+
+import functools
+import importlib
+import importlib.util
+import warnings
+from dataclasses import dataclass
+from typing import cast
+
+from attnfuse_core import Backend, FallbackWarning, Problem, UnsupportedError
+
+# Fastest first: each name, and the module that implements `Backend` for it.
+BACKENDS = {
+    "cpu": "attnfuse_cpu",
+    "reference": "attnfuse_reference",
+}
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Which backend runs a call, on which of its kernels, and why the others refuse it."""
+
+    backend: str
+    kernel: str
+    refused: dict[str, list[str]]
+
+    def __str__(self) -> str:
+        return f"runs on {self.backend} ({self.kernel}){_listing(self.refused)}"
+
+
+def check_backend_name(name: str | None) -> None:
+    if name is not None and name not in BACKENDS:
+        raise ValueError(f"backend must be None or one of {tuple(BACKENDS)}, got {name!r}")
+
+
+@functools.cache
+def load(name: str) -> Backend | None:
+    """The backend, or None if it is not installed. One that is there but broken raises."""
+    if importlib.util.find_spec(BACKENDS[name]) is None:
+        return None
+    return cast(Backend, importlib.import_module(BACKENDS[name]))
+
+
+def installed_backends() -> dict[str, Backend]:
+    return {name: backend for name in BACKENDS if (backend := load(name))}
+
+
+def explain_problem(problem: Problem, forced: str | None = None) -> Explanation:
+    """What `select` would do, with the reasons of every backend that refuses."""
+    name, backend, _ = _first_willing(problem, forced)
+    refused = {other: reasons for other in BACKENDS if (reasons := _refusals(other, problem))}
+    return Explanation(name, backend.kernel_name(problem), refused)
+
+
+@functools.lru_cache(maxsize=1024)
+def select(problem: Problem, forced: str | None) -> tuple[str, Backend]:
+    """A pure function of its arguments, so backward always lands on forward's backend."""
+    name, backend, refused = _first_willing(problem, forced)
+    if name == "reference" and forced is None:
+        _warn_once(_listing(refused))
+    return name, backend
+
+
+def _first_willing(
+    problem: Problem, forced: str | None
+) -> tuple[str, Backend, dict[str, list[str]]]:
+    check_backend_name(forced)
+    refused = {}
+    for name in BACKENDS if forced is None else [forced]:
+        if reasons := _refusals(name, problem):
+            refused[name] = reasons
+        else:
+            return name, cast(Backend, load(name)), refused
+    who = "no backend can" if forced is None else f"backend={forced!r} can't"
+    raise UnsupportedError(f"{who} run this attention:{_listing(refused)}")
+
+
+def _refusals(name: str, problem: Problem) -> list[str]:
+    backend = load(name)
+    return backend.refusals(problem) if backend else [f"attnfuse-{name} is not installed"]
+
+
+def _listing(refused: dict[str, list[str]]) -> str:
+    return "".join(f"\n  {name} refuses: {'; '.join(why)}" for name, why in refused.items())
+
+
+@functools.cache
+def _warn_once(reasons: str) -> None:
+    warnings.warn(
+        "attnfuse is falling back to its reference backend, whose memory grows with the square "
+        f"of the length. Pass backend='reference' to choose it without this warning.{reasons}",
+        FallbackWarning,
+        stacklevel=2,
+    )
