@@ -1,0 +1,68 @@
+// What crosses between the module and the kernel builds: plain data and function pointers only.
+//
+// The other headers are compiled once per instruction set. They keep their code in an unnamed
+// namespace and use no STL, or the linker could hand one build's copy of a function to another.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+namespace attnfuse {
+
+enum class DType : int { kFloat32, kBFloat16, kFloat16, kBool };
+
+// A tensor of up to four axes, with strides in bytes. A broadcast axis has stride 0, and an absent
+// tensor has no data.
+struct View {
+  char* data;
+  DType dtype;
+  int64_t strides[4];
+};
+
+// One sequence of the batch. The starts are 0 unless sequences are packed.
+struct Sequence {
+  int64_t q_start, q_len, kv_start, kv_len;
+};
+
+// Longer than any sequence, yet safe to add to a position.
+constexpr int64_t kUnbounded = int64_t{1} << 40;
+
+struct Call {
+  int64_t batch, q_heads, kv_heads, max_q_len, head_dim, v_head_dim;
+  const Sequence* sequences;
+
+  float scale;
+  float softcap;        // 0 for none
+  int64_t left, right;  // how far a query sees on each side of its diagonal
+  bool bottom_right;
+  double dropout;
+  uint64_t seed;
+
+  View q, k, v, out;  // [batch, head, position, dim]
+  View lse;           // [batch, head, position]
+  View alibi, sinks;  // [batch, head]
+  View mask;          // [batch, head, query, key], like each bias
+  const View* biases;
+  int bias_count;
+};
+
+// Runs `task(job, index, scratch)` once for each index, handing indices out in order. Each thread
+// has `scratch_bytes` of its own, aligned to a cache line.
+struct Pool {
+  using Task = void (*)(const void* job, int64_t index, char* scratch);
+  int threads;
+  void (*run)(const Pool& pool, int64_t tasks, size_t scratch_bytes, Task task, const void* job);
+};
+
+enum CpuFeature : unsigned { kAvx2 = 1, kAvx512 = 2, kAvx512Bf16 = 4 };
+
+// The kernel, compiled for one instruction set.
+struct Build {
+  const char* name;
+  unsigned needs;  // CpuFeature bits
+  void (*forward)(const Call& call, const Pool& pool);
+  // Keeps every thread's multiply-add units full for a while; returns the FLOP done.
+  double (*saturate)(DType dtype, int64_t steps, const Pool& pool);
+};
+
+}  // namespace attnfuse

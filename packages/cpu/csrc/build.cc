@@ -1,0 +1,45 @@
+// One build of the kernel. native.bzl lists the flags that this file is compiled with, once a row.
+#include "abi.h"
+#include "ceiling.h"
+#include "forward.h"
+
+#define ATTNFUSE_QUOTE(name) #name
+#define ATTNFUSE_NAME_OF(name) ATTNFUSE_QUOTE(name)
+
+namespace attnfuse {
+namespace {
+
+#if defined(__AVX512BF16__)
+constexpr unsigned kNeeds = kAvx2 | kAvx512 | kAvx512Bf16;
+#elif defined(__AVX512F__)
+constexpr unsigned kNeeds = kAvx2 | kAvx512;
+#elif defined(__AVX2__)
+constexpr unsigned kNeeds = kAvx2;
+#else
+constexpr unsigned kNeeds = 0;
+#endif
+
+// Without a bfloat16 dot product, 16-bit inputs are widened to float32.
+#if defined(ATTNFUSE_BFLOAT16_DOT)
+using FormatForBFloat16 = BFloat16Format;
+#else
+using FormatForBFloat16 = Float32Format;
+#endif
+
+void forward_any(const Call& call, const Pool& pool) {
+  if (call.q.dtype == DType::kBFloat16) return forward<FormatForBFloat16>(call, pool);
+  forward<Float32Format>(call, pool);
+}
+
+double saturate_any(DType dtype, int64_t steps, const Pool& pool) {
+  if (dtype == DType::kBFloat16) return saturate<FormatForBFloat16>(steps, pool);
+  return saturate<Float32Format>(steps, pool);
+}
+
+}  // namespace
+
+// Constant data: nothing in this file runs until the module has checked the CPU.
+extern constinit const Build ATTNFUSE_BUILD = {ATTNFUSE_NAME_OF(ATTNFUSE_BUILD), kNeeds,
+                                               forward_any, saturate_any};
+
+}  // namespace attnfuse

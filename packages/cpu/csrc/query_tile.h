@@ -1,0 +1,126 @@
+// A tile of queries, one in each vector lane: who they are, and which keys they see.
+//
+// Matrices are held transposed, as one `Strip` per key or per dim. Softmax then needs no reduction
+// across lanes.
+#pragma once
+
+#include "abi.h"
+#include "gemm.h"
+#include "rows.h"
+
+namespace attnfuse {
+namespace {
+
+struct KeyRange {
+  int64_t begin, end;
+
+  int64_t size() const { return end - begin; }
+  bool empty() const { return end <= begin; }
+  KeyRange operator&(KeyRange other) const {
+    return {max(begin, other.begin), min(end, other.end)};
+  }
+};
+
+using IntStrip = Ints[kTileVectors];
+
+// The queries of one KV head are numbered with the query head running fastest. Heads that share
+// keys then share a tile, which also spans fewer positions and so wastes less at a causal edge.
+struct QueryTile {
+  int64_t batch;
+  int count;  // Lanes past this repeat the last query, so that they need no special care.
+  IntStrip head, position;
+  IntStrip diagonal;
+  IntStrip begin, end;  // each lane's visible keys
+  KeyRange seen_by_any, seen_by_all;
+
+  void assign(const Call& call, int64_t batch_index, int64_t kv_head, int64_t first_query) {
+    const Sequence& sequence = call.sequences[batch_index];
+    const int64_t group = call.q_heads / call.kv_heads;
+    const int64_t offset = call.bottom_right ? sequence.kv_len - sequence.q_len : 0;
+    const auto clamp = [&](int64_t key) { return min(max<int64_t>(key, 0), sequence.kv_len); };
+    batch = batch_index;
+    count = min<int64_t>(kTileWidth, sequence.q_len * group - first_query);
+
+    int64_t i = first_query / group, member = first_query % group;
+    for (int lane = 0; lane < kTileWidth; ++lane) {
+      at(head, lane) = kv_head * group + member;
+      at(position, lane) = i;
+      at(diagonal, lane) = i + offset;
+      at(begin, lane) = clamp(i + offset - call.left);
+      at(end, lane) = clamp(i + offset + call.right + 1);
+      if (lane + 1 < count && ++member == group) member = 0, ++i;
+    }
+    seen_by_any = {at(begin, 0), at(end, kTileWidth - 1)};
+    seen_by_all = {at(begin, kTileWidth - 1), at(end, 0)};
+  }
+
+  // A lane's row in a view indexed by [batch, head, position]. Only q and the outputs are packed.
+  char* row(const View& view, int lane, int64_t start = 0, int64_t column = 0) const {
+    return address(view, batch, at(head, lane), start + at(position, lane), column);
+  }
+
+  // Whether every lane has the same row in the view.
+  bool shares_row(const View& view) const {
+    const auto same = [&](const IntStrip& x) { return at(x, 0) == at(x, kTileWidth - 1); };
+    const bool one_head = same(head) && (count == 1 || at(head, 0) == at(head, 1));
+    return (view.strides[1] == 0 || one_head) && (view.strides[2] == 0 || same(position));
+  }
+
+  // One value for each lane, from a view indexed by [batch, head].
+  void read_per_head(const View& view, Strip& to) const {
+    for (int lane = 0; lane < kTileWidth; ++lane) {
+      to[lane / kLanes][lane % kLanes] = read_one(view, address(view, batch, at(head, lane)));
+    }
+  }
+
+  // Reads `columns` of each lane's row, and calls `use(column, vector, values)` with the
+  // transpose, zero-padded to whole vectors. `staging` holds kLanes such padded rows.
+  template <class Use>
+  ATTNFUSE_INLINE void read_transposed(const View& view, int64_t start, int64_t first_column,
+                                       int64_t columns, float* staging, Use use) const {
+    const int64_t pitch = round_up(columns, kLanes);
+    for (int v = 0; v < kTileVectors; ++v) {
+      for (int n = 0; n < kLanes; ++n) {
+        read_row(view, row(view, v * kLanes + n, start, first_column), columns,
+                 staging + n * pitch);
+      }
+      for (int64_t column = 0; column < columns; column += kLanes) {
+        Floats square[kLanes];
+        ATTNFUSE_UNROLL for (int n = 0; n < kLanes; ++n) {
+          square[n] = load<Floats>(staging + n * pitch + column);
+        }
+        transpose(square);
+        ATTNFUSE_UNROLL for (int n = 0; n < kLanes; ++n) use(column + n, v, square[n]);
+      }
+    }
+  }
+
+  // The reverse: writes `from[column] * factor` to each real lane's row.
+  void write_transposed(const Strip* from, const Strip& factor, int64_t columns, float* staging,
+                        const View& view, int64_t start) const {
+    const int64_t pitch = round_up(columns, kLanes);
+    for (int v = 0; v * kLanes < count; ++v) {
+      for (int64_t column = 0; column < columns; column += kLanes) {
+        Floats square[kLanes];
+        ATTNFUSE_UNROLL for (int n = 0; n < kLanes; ++n) square[n] =
+            from[column + n][v] * factor[v];
+        transpose(square);
+        ATTNFUSE_UNROLL for (int n = 0; n < kLanes; ++n) {
+          store(staging + n * pitch + column, square[n]);
+        }
+      }
+      for (int n = 0; n < min(kLanes, count - v * kLanes); ++n) {
+        write_row(view, staging + n * pitch, columns, row(view, v * kLanes + n, start));
+      }
+    }
+  }
+
+ private:
+  static int32_t& at(IntStrip& x, int lane) { return reinterpret_cast<int32_t*>(x)[lane]; }
+  static int32_t at(const IntStrip& x, int lane) {
+    return reinterpret_cast<const int32_t*>(x)[lane];
+  }
+};
+
+}  // namespace
+}  // namespace attnfuse

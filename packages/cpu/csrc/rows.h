@@ -1,0 +1,130 @@
+// Copies between tensors, of any dtype and strides, and aligned float32 scratch.
+#pragma once
+
+#include "abi.h"
+#include "simd.h"
+
+namespace attnfuse {
+namespace {
+
+ATTNFUSE_INLINE char* address(const View& view, int64_t batch, int64_t head, int64_t position = 0,
+                              int64_t last = 0) {
+  const int64_t* strides = view.strides;
+  return view.data + batch * strides[0] + head * strides[1] + position * strides[2] +
+         last * strides[3];
+}
+
+struct Float32 {
+  using Stored = Floats;
+  static Floats decode(Stored x) { return x; }
+  static Stored encode(Floats x) { return x; }
+};
+struct BFloat16 {
+  using Stored = Halves;
+  static Floats decode(Stored x) { return from_bfloat16(x); }
+  static Stored encode(Floats x) { return to_bfloat16(x); }
+};
+struct Float16 {
+  using Stored = Halves;
+  static Floats decode(Stored x) { return from_float16(x); }
+  static Stored encode(Floats x) { return to_float16(x); }
+};
+struct Bool {
+  using Stored = Bytes;
+  static Floats decode(Stored x) { return __builtin_convertvector((Ints)widen(x), Floats); }
+};
+
+template <class Type>
+void read_as(const char* from, int64_t stride, int64_t count, float* to) {
+  using Stored = typename Type::Stored;
+  constexpr int kSize = sizeof(Stored) / kLanes;
+  int64_t n = 0;
+  if (stride == kSize) {
+    for (; n + kLanes <= count; n += kLanes) {
+      store(to + n, Type::decode(load<Stored>(from + n * kSize)));
+    }
+  }
+  for (; n < count; n += kLanes) {
+    char gathered[sizeof(Stored)] = {};
+    for (int64_t lane = 0; lane < min<int64_t>(kLanes, count - n); ++lane) {
+      __builtin_memcpy(gathered + lane * kSize, from + (n + lane) * stride, kSize);
+    }
+    store(to + n, Type::decode(load<Stored>(gathered)));
+  }
+}
+
+// Reads `count` elements along the view's last axis, and pads them with zeros to whole vectors.
+ATTNFUSE_INLINE void read_row(const View& view, const char* from, int64_t count, float* to) {
+  switch (view.dtype) {
+    case DType::kFloat32:
+      return read_as<Float32>(from, view.strides[3], count, to);
+    case DType::kBFloat16:
+      return read_as<BFloat16>(from, view.strides[3], count, to);
+    case DType::kFloat16:
+      return read_as<Float16>(from, view.strides[3], count, to);
+    case DType::kBool:
+      return read_as<Bool>(from, view.strides[3], count, to);
+  }
+}
+
+inline float read_one(const View& view, const char* from) {
+  float values[kLanes];
+  read_row(view, from, 1, values);
+  return values[0];
+}
+
+template <class Type>
+void write_as(const float* from, int64_t count, char* to) {
+  constexpr int kSize = sizeof(typename Type::Stored) / kLanes;
+  int64_t n = 0;
+  for (; n + kLanes <= count; n += kLanes) {
+    store(to + n * kSize, Type::encode(load<Floats>(from + n)));
+  }
+  if (n < count) {
+    const auto last = Type::encode(load<Floats>(from + n));
+    __builtin_memcpy(to + n * kSize, &last, (count - n) * kSize);
+  }
+}
+
+// Writes `count` adjacent elements of a floating-point view.
+ATTNFUSE_INLINE void write_row(const View& view, const float* from, int64_t count, char* to) {
+  if (view.dtype == DType::kBFloat16) return write_as<BFloat16>(from, count, to);
+  if (view.dtype == DType::kFloat16) return write_as<Float16>(from, count, to);
+  write_as<Float32>(from, count, to);
+}
+
+// Asks for a row ahead of time. The hardware can't guess it: tiles touch many short rows.
+ATTNFUSE_INLINE void prefetch_row(const View& view, const char* from, int64_t count) {
+  if (view.strides[3] > kCacheLine) return;
+  for (int64_t byte = 0; byte < count * view.strides[3]; byte += kCacheLine) {
+    __builtin_prefetch(from + byte, 0, 2);
+  }
+}
+
+// A row pitch, in floats, that spans an odd number of cache lines. With a power of two, walking
+// down a column would keep hitting the same few cache sets.
+constexpr int64_t padded_pitch(int64_t floats) {
+  constexpr int64_t kLine = kCacheLine / sizeof(float);
+  return (ceil_div(floats, kLine) | 1) * kLine;
+}
+
+// Hands out cache-line-aligned pieces of one thread's scratch. With no base it only counts.
+class Arena {
+ public:
+  explicit Arena(char* base) : base_(base) {}
+
+  template <class T>
+  T* take(int64_t count) {
+    const size_t offset = used_;
+    used_ += round_up(count * sizeof(T), kCacheLine);
+    return base_ ? reinterpret_cast<T*>(base_ + offset) : nullptr;
+  }
+  size_t used() const { return used_; }
+
+ private:
+  char* base_;
+  size_t used_ = 0;
+};
+
+}  // namespace
+}  // namespace attnfuse

@@ -1,0 +1,92 @@
+// What happens to a block of scaled scores before the softmax: the cap, biases, ALiBi and masks.
+#pragma once
+
+#include "query_tile.h"
+#include "vector_math.h"
+
+namespace attnfuse {
+namespace {
+
+// The scores of one query tile against a range of keys. `data` has room for whole vectors of keys.
+struct ScoreBlock {
+  const Call& call;
+  const QueryTile& tile;
+  KeyRange keys;
+  Strip* data;
+  float* staging;
+
+  void prefetch_terms() const {
+    for (int n = 0; n < call.bias_count; ++n) prefetch(call.biases[n]);
+    if (call.mask.data) prefetch(call.mask);
+  }
+
+  void cap() const {
+    const float softcap = call.softcap, inverse = 1 / softcap;
+    update(keys, [=](Floats score, int32_t, int) { return softcap * tanh(score * inverse); });
+  }
+
+  void add_biases_and_hide() const {
+    for (int n = 0; n < call.bias_count; ++n) {
+      combine(call.biases[n], [](Floats score, Floats bias) { return score + bias; });
+    }
+    if (call.alibi.data) add_alibi();
+    if (call.mask.data) {
+      combine(call.mask, [](Floats score, Floats keep) { return keep != 0 ? score : -kInfinity; });
+    }
+    // Only the edges of the band hold keys that some lanes see and others don't.
+    const int64_t interior = min(max(tile.seen_by_all.begin, keys.begin), keys.end);
+    hide_outside_band({keys.begin, interior});
+    hide_outside_band({max(interior, tile.seen_by_all.end), keys.end});
+  }
+
+ private:
+  template <class Change>
+  ATTNFUSE_INLINE void update(KeyRange range, Change change) const {
+    Strip* scores = data + (range.begin - keys.begin);
+    for (int64_t key = range.begin; key < range.end; ++key, ++scores) {
+      ATTNFUSE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+        (*scores)[v] = change((*scores)[v], key, v);
+      }
+    }
+  }
+
+  // Combines each score with its element of a [batch, head, query, key] view.
+  template <class Combine>
+  void combine(const View& term, Combine with) const {
+    if (tile.shares_row(term)) {
+      read_row(term, tile.row(term, 0, 0, keys.begin), keys.size(), staging);
+      update(keys, [with, row = staging, first = keys.begin](Floats score, int32_t key, int) {
+        return with(score, splat(row[key - first]));
+      });
+      return;
+    }
+    tile.read_transposed(term, 0, keys.begin, keys.size(), staging,
+                         [with, scores = data](int64_t n, int v, Floats values) {
+                           scores[n][v] = with(scores[n][v], values);
+                         });
+  }
+
+  void prefetch(const View& term) const {
+    const int rows = tile.shares_row(term) ? 1 : tile.count;
+    for (int lane = 0; lane < rows; ++lane) {
+      prefetch_row(term, tile.row(term, lane, 0, keys.begin), keys.size());
+    }
+  }
+
+  void add_alibi() const {
+    Strip slopes;
+    tile.read_per_head(call.alibi, slopes);
+    update(keys, [&](Floats score, int32_t key, int v) {
+      return score - slopes[v] * abs(__builtin_convertvector(tile.diagonal[v] - key, Floats));
+    });
+  }
+
+  void hide_outside_band(KeyRange range) const {
+    update(range, [&](Floats score, int32_t key, int v) {
+      return (tile.begin[v] <= key) & (tile.end[v] > key) ? score : -kInfinity;
+    });
+  }
+};
+
+}  // namespace
+}  // namespace attnfuse

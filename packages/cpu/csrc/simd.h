@@ -1,0 +1,186 @@
+// The vector types. Every intrinsic is in this file, each beside a portable form of the same thing.
+#pragma once
+
+#include <stdint.h>
+
+#if defined(__AVX2__)
+// GCC 12 warns about the undefined operands that its own AVX-512 intrinsics pass.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#endif
+
+#define ATTNFUSE_INLINE inline __attribute__((always_inline))
+#define ATTNFUSE_UNROLL _Pragma("GCC unroll 32")
+
+namespace attnfuse {
+namespace {
+
+constexpr int kLanes = ATTNFUSE_LANES;
+constexpr int kCacheLine = 64;
+constexpr float kInfinity = __builtin_inff();
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using WordPairs = uint64_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+
+// For scalars and vectors alike. If either operand is NaN, the result is `b`.
+template <class T>
+ATTNFUSE_INLINE T max(T a, T b) {
+  return a > b ? a : b;
+}
+template <class T>
+ATTNFUSE_INLINE T min(T a, T b) {
+  return a < b ? a : b;
+}
+
+constexpr int64_t ceil_div(int64_t n, int64_t d) { return (n + d - 1) / d; }
+constexpr int64_t round_up(int64_t n, int64_t step) { return ceil_div(n, step) * step; }
+
+template <class T>
+ATTNFUSE_INLINE T load(const void* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+template <class T>
+ATTNFUSE_INLINE void store(void* to, T value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+// Subtracting zero keeps every value, -0 too, so this compiles to a bare broadcast.
+ATTNFUSE_INLINE Floats splat(float x) { return x - Floats{}; }
+ATTNFUSE_INLINE Floats abs(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
+
+ATTNFUSE_INLINE Floats fma(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+// Each lane of `a` and `b` holds two bfloat16; adds both products to that lane of `c`.
+ATTNFUSE_INLINE Floats dot_bfloat16_pairs(Floats a, Floats b, Floats c) {
+#if defined(__AVX512BF16__)
+  return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b);
+#else
+  c = fma((Floats)((Words)a & 0xffff0000), (Floats)((Words)b & 0xffff0000), c);
+  return fma((Floats)((Words)a << 16), (Floats)((Words)b << 16), c);
+#endif
+}
+
+// The full products of the low words of each pair.
+ATTNFUSE_INLINE WordPairs multiply_low_words(WordPairs a, uint32_t b) {
+#if defined(__AVX512F__)
+  return (WordPairs)_mm512_mul_epu32((__m512i)a, _mm512_set1_epi64(b));
+#elif defined(__AVX2__)
+  return (WordPairs)_mm256_mul_epu32((__m256i)a, _mm256_set1_epi64x(b));
+#else
+  return (a & 0xffffffff) * b;
+#endif
+}
+
+ATTNFUSE_INLINE Words widen(Halves x) {
+#if defined(__AVX512F__)
+  return (Words)_mm512_cvtepu16_epi32((__m256i)x);
+#elif defined(__AVX2__)
+  return (Words)_mm256_cvtepu16_epi32((__m128i)x);
+#else
+  return __builtin_convertvector(x, Words);
+#endif
+}
+
+ATTNFUSE_INLINE Words widen(Bytes x) {
+#if defined(__AVX512F__)
+  return (Words)_mm512_cvtepu8_epi32((__m128i)x);
+#elif defined(__AVX2__)
+  return (Words)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((int64_t)x));
+#else
+  return __builtin_convertvector(x, Words);
+#endif
+}
+
+ATTNFUSE_INLINE Floats from_bfloat16(Halves x) { return (Floats)(widen(x) << 16); }
+
+ATTNFUSE_INLINE Halves to_bfloat16(Floats x) {
+  const Words bits = (Words)x;
+  const Words nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+  return __builtin_convertvector(x == x ? nearest_even : Words{} + 0x7fc0, Halves);
+}
+
+constexpr uint32_t kFloat16Rebias = (127 - 15) << 23;
+
+ATTNFUSE_INLINE Floats from_float16(Halves x) {
+#if defined(__AVX512F__)
+  return _mm512_cvtph_ps((__m256i)x);
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps((__m128i)x);
+#else
+  const Words bits = widen(x), size = bits & 0x7fff;
+  const Words subnormal = (Words)(__builtin_convertvector((Ints)size, Floats) * 0x1p-24f);
+  const Words finite = size < 0x400 ? subnormal : (size << 13) + kFloat16Rebias;
+  return (Floats)((size < 0x7c00 ? finite : size << 13 | 0x7f800000) | (bits & 0x8000) << 16);
+#endif
+}
+
+ATTNFUSE_INLINE Halves to_float16(Floats x) {
+#if defined(__AVX512F__)
+  return (Halves)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__AVX2__)
+  return (Halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+#else
+  const Floats size = abs(x);
+  const Words bits = (Words)size;
+  const Words normal = (bits - kFloat16Rebias + 0xfff + ((bits >> 13) & 1)) >> 13;
+  // Beside 0.5, a float's last place is float16's smallest step, so the sum does the rounding.
+  const Words subnormal = (Words)(size + 0.5f) - (Words)splat(0.5f);
+  const Words special = x == x ? Words{} + 0x7c00 : Words{} + 0x7e00;
+  const Words result = size < 0x1p-14f ? subnormal : size < 0x1p16f ? normal : special;
+  return __builtin_convertvector(result | ((Words)x >> 16 & 0x8000), Halves);
+#endif
+}
+
+// Lane n of the result is lane `Pick::lane(n)` of `a` followed by `b`.
+template <class Pick, int... kPicked>
+ATTNFUSE_INLINE Floats shuffle(Floats a, Floats b) {
+  if constexpr (sizeof...(kPicked) < kLanes) {
+    return shuffle<Pick, kPicked..., Pick::lane(sizeof...(kPicked))>(a, b);
+  } else {
+#if defined(__clang__)
+    return __builtin_shufflevector(a, b, kPicked...);
+#else
+    return __builtin_shuffle(a, b, Ints{kPicked...});
+#endif
+  }
+}
+
+// One of the two rows that result from swapping the off-diagonal blocks of kSize lanes.
+template <int kSize, bool kLower>
+struct BlockSwap {
+  static constexpr int lane(int n) { return (n & kSize ? n + kLanes - kSize : n) + kLower * kSize; }
+};
+
+// Transposes a square of vectors by swapping ever smaller blocks across its diagonal.
+template <int kSize = kLanes / 2>
+ATTNFUSE_INLINE void transpose(Floats (&rows)[kLanes]) {
+  ATTNFUSE_UNROLL for (int r = 0; r < kLanes; ++r) {
+    if (r & kSize) continue;
+    const Floats upper = rows[r], lower = rows[r + kSize];
+    rows[r] = shuffle<BlockSwap<kSize, false>>(upper, lower);
+    rows[r + kSize] = shuffle<BlockSwap<kSize, true>>(upper, lower);
+  }
+  if constexpr (kSize > 1) transpose<kSize / 2>(rows);
+}
+
+}  // namespace
+}  // namespace attnfuse

@@ -1,0 +1,65 @@
+// A `Pool` on torch's own threads, so that `torch.set_num_threads` holds and no cores are shared.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <memory>
+#include <new>
+#include <stdexcept>
+
+#include "abi.h"
+
+namespace attnfuse {
+
+class TorchPool : public Pool {
+ public:
+  // `parallel_for` is the address of `torch_parallel_for`, from torch's stable C ABI.
+  TorchPool(uintptr_t parallel_for, int threads)
+      : Pool{threads, &TorchPool::run_tasks},
+        parallel_for_(reinterpret_cast<ParallelFor>(parallel_for)) {}
+
+ private:
+  using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain,
+                                  void (*body)(int64_t, int64_t, void*), void* context);
+
+  struct Queue {
+    int64_t tasks;
+    size_t scratch_bytes;
+    Task task;
+    const void* job;
+    std::atomic<int64_t> next{0};
+  };
+
+  // torch splits a range evenly, but tasks are uneven, so each thread draws from one counter.
+  static void run_tasks(const Pool& pool, int64_t tasks, size_t bytes, Task task, const void* job) {
+    Queue queue{tasks, bytes, task, job};
+    const auto drain = [](int64_t, int64_t, void* context) {
+      Queue& queue = *static_cast<Queue*>(context);
+      char* scratch = thread_scratch(queue.scratch_bytes);
+      for (int64_t index; (index = queue.next++) < queue.tasks;)
+        queue.task(queue.job, index, scratch);
+    };
+    const int64_t workers = std::min<int64_t>(pool.threads, tasks);
+    if (static_cast<const TorchPool&>(pool).parallel_for_(0, workers, 1, drain, &queue) != 0) {
+      throw std::runtime_error("attnfuse's CPU kernel could not allocate its scratch memory");
+    }
+  }
+
+  // Kept between calls: faulting in fresh pages would cost more than a small call does.
+  static char* thread_scratch(size_t bytes) {
+    struct alignas(64) Line {
+      char bytes[64];
+    };
+    thread_local std::unique_ptr<Line[]> lines;
+    thread_local size_t capacity = 0;
+    if (bytes > capacity) {
+      lines = std::make_unique<Line[]>((bytes + sizeof(Line) - 1) / sizeof(Line));
+      capacity = bytes;
+    }
+    return reinterpret_cast<char*>(lines.get());
+  }
+
+  ParallelFor parallel_for_;
+};
+
+}  // namespace attnfuse

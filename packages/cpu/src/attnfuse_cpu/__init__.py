@@ -1,0 +1,6 @@
+"""attnfuse's CPU backend: a tiled, online-softmax C++ kernel that never stores the score matrix."""
+
+from attnfuse_cpu.backend import backward, forward, kernel_name, refusals
+from attnfuse_cpu.builds import instruction_sets, measure_ceiling
+
+__all__ = ["backward", "forward", "instruction_sets", "kernel_name", "measure_ceiling", "refusals"]
