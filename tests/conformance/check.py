@@ -1,0 +1,93 @@
+"""Runs one row of the table on one backend, and holds it to the accuracy rule."""
+
+import functools
+
+import pytest
+import torch
+
+import attnfuse
+from attnfuse_core import Problem
+from attnfuse_ops import draw_seed
+from attnfuse_reference.dropout import keep_mask
+from tests.conformance.plain import plain_attention
+from tests.conformance.table import TABLE, arguments
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+DIFFERENTIABLE = ("q", "k", "v", "bias", "alibi", "sinks")
+ULPS = 3
+
+
+def over_the_table(test):
+    """Parametrises a test by `row`, `dtype` and `training`."""
+    test = pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])(test)
+    test = pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)(test)
+    return pytest.mark.parametrize("row", TABLE.values(), ids=TABLE)(test)
+
+
+def check(row, dtype, training, backend, device="cpu"):
+    """Passes, fails, or skips with the backend's reasons for refusing the row."""
+    call = arguments(row, dtype, device)
+    trained = [name for name in DIFFERENTIABLE if training and name in call.keys() - row.frozen]
+    try:
+        actual = run(functools.partial(attnfuse.attention, backend=backend), call, trained, dtype)
+    except attnfuse.UnsupportedError as refusal:
+        assert f"{backend} refuses: " in str(refusal)
+        pytest.skip(str(refusal).splitlines()[-1].strip())
+
+    exact = {name: x.double() if name in DIFFERENTIABLE else x for name, x in call.items()}
+    reference = functools.partial(attnfuse.attention, backend="reference")
+    expected = run(reference, exact, trained, dtype)
+    plain = run(functools.partial(plain_row, row), call, trained, dtype)
+    for name in expected:
+        assert (actual[name].shape, actual[name].dtype) == (plain[name].shape, plain[name].dtype)
+        _assert_accurate(name, actual[name], plain[name], expected[name], dtype)
+
+
+def plain_row(row, **call):
+    keep = None
+    if "dropout" in call:
+        q = call["q"]
+        lengths = map(max, row.rooms) if row.rooms else row.lengths
+        shape = Problem(q.device, q.dtype, row.batch, *row.heads, *lengths, *row.dims, scale=1.0)
+        keep = keep_mask(shape._replace(dropout=call["dropout"]), draw_seed(q.device))
+    out, lse = plain_attention(**call, keep=keep)
+    return (out, lse) if call.get("return_lse") else out
+
+
+def run(attention, call, trained, dtype):
+    """The outputs and the gradients, by name."""
+    leaves = {name: call[name].detach().requires_grad_() for name in trained}
+    torch.manual_seed(1)
+    outputs = attention(**{**call, **leaves})
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    results = dict(zip(("out", "lse"), (x.detach() for x in outputs), strict=False))
+    if not trained:
+        return results
+
+    generator = torch.Generator().manual_seed(2)
+    # Rounded to `dtype`, so that all three runs get the same values; and not contiguous.
+    upstream = [torch.randn(x.shape[::-1], generator=generator).to(dtype) for x in outputs]
+    upstream = [
+        g.to(x).permute(*reversed(range(g.dim()))) for g, x in zip(upstream, outputs, strict=True)
+    ]
+    gradients = [torch.zeros_like(x) for x in leaves.values()]
+    if outputs[0].requires_grad or outputs[0].numel():
+        gradients = torch.autograd.grad(outputs, list(leaves.values()), upstream)
+    return results | {
+        f"the gradient of {name}": g for name, g in zip(leaves, gradients, strict=True)
+    }
+
+
+def _assert_accurate(name, actual, plain, expected, dtype):
+    finite = expected.isfinite()
+    assert not expected.isnan().any(), f"the reference has NaN in {name}"
+    assert torch.equal(actual[~finite].double(), expected[~finite]), f"{name} misses an infinity"
+    if not finite.any():
+        return
+    actual, plain, expected = (x[finite].double() for x in (actual, plain, expected))
+    # A result that is exactly zero has no last place, but the terms that cancel in it are near 1.
+    size = expected.abs().max().item()
+    size = size if size > 1e-9 else 1.0
+    allowed = 2 * (plain - expected).abs().max().item() + ULPS * torch.finfo(dtype).eps * size
+    error = (actual - expected).abs().max().item()
+    assert error <= allowed < torch.inf, f"{name} is off by {error:.3g}; {allowed:.3g} is allowed"

@@ -1,0 +1,28 @@
+import pytest
+import torch
+
+import attnfuse
+from tests.conformance.check import DIFFERENTIABLE, check, over_the_table, plain_row, run
+from tests.conformance.table import TABLE, arguments
+
+
+@over_the_table
+def test_reference(row, dtype, training):
+    check(row, dtype, training, "reference")
+
+
+@pytest.mark.parametrize("row", TABLE.values(), ids=TABLE)
+def test_reference_is_plain_attention_in_float64(row):
+    call = arguments(row, torch.float64)
+    call = {name: x.double() if name in DIFFERENTIABLE else x for name, x in call.items()}
+    trained = [name for name in DIFFERENTIABLE if name in call]
+
+    def reference(**call):
+        return attnfuse.attention(**call, backend="reference")
+
+    torch.testing.assert_close(
+        run(reference, call, trained, torch.float64),
+        run(lambda **call: plain_row(row, **call), call, trained, torch.float64),
+        rtol=1e-9,
+        atol=1e-9,
+    )
