@@ -18,7 +18,9 @@ def plain_attention(q, k, v, *, layout, keep=None, **call):
 
     def rows(x, b, side):
         """[H, S, D]: a view of the real tokens of sequence b."""
-        if packed:
+        if side == "kv" and "page_table" in call:
+            x = x[call["page_table"][b]].transpose(0, 1).flatten(1, 2)
+        elif packed:
             start, end = call[f"cu_seqlens_{side}"][b : b + 2].tolist()
             x = x[start:end].transpose(0, 1)
         else:

@@ -9,7 +9,7 @@ from attnfuse_core import from_bhsd
 
 @dataclass(frozen=True)
 class Row:
-    """One call. `bias` and `mask` spell a shape: b, h, q or k for a full axis, 1 for a broadcast."""
+    """One call. `bias` and `mask` spell a shape: b, h, q or k for an axis, 1 for a broadcast."""
 
     batch: int = 2
     heads: tuple[int, int] = (2, 2)
@@ -29,6 +29,7 @@ class Row:
     kv_lens: tuple[int, ...] | None = None
     # For "thd": the room that each sequence has.
     rooms: tuple[tuple[int, ...], tuple[int, ...]] | None = None
+    page_size: int | None = None
     storage: str = "contiguous"
     gain: float = 1.0
     # Inputs that take no gradient when the row is run for training.
@@ -111,6 +112,21 @@ TABLE = {
     "packed_causal": Row(**PACKED, heads=(4, 2), options={**CAUSAL, "window": (20, None)}),
     "packed_with_gaps": Row(**PACKED, q_lens=(20, 0, 70, 4), kv_lens=(40, 3, 51, 0), sinks=True),
     "packed_bias": Row(**PACKED, bias="bhqk", alibi="bh"),
+    "paged_decode": Row(
+        heads=(8, 2), lengths=(1, 600), dims=(64, 64), kv_lens=(600, 37), page_size=16
+    ),
+    "paged_prefill": Row(
+        layout="bshd", lengths=(70, 150), kv_lens=(150, 81), page_size=64, options=CAUSAL
+    ),
+    "paged_packed": Row(
+        **PACKED,
+        heads=(4, 2),
+        kv_lens=(40, 7, 70, 0),
+        page_size=5,
+        sinks=True,
+        alibi="h",
+        options={**CAUSAL, "window": (30, None), "softcap": 3.0},
+    ),
     "dropout": Row(options={"dropout": 0.3}, lengths=(70, 103)),
     "dropout_window": Row(
         heads=(4, 2), layout="bshd", lengths=(150, 150), options={"dropout": 0.1, "window": (21, 2)}
@@ -159,6 +175,8 @@ def arguments(row, dtype, device="cpu"):
         x = noise(row.batch, row.heads[side], lengths[side], dim, gain=gain)
         for b, length in enumerate(lens or ()):
             x[b, :, length:] = torch.nan
+        if side and row.page_size:
+            return x
         if row.rooms:
             x = torch.cat([x[b, :, :room] for b, room in enumerate(row.rooms[side])], dim=1)[None]
         return from_bhsd(x, row.layout).contiguous()
@@ -193,10 +211,28 @@ def arguments(row, dtype, device="cpu"):
     for side, name in enumerate(("q", "kv")):
         if lens := (row.q_lens, row.kv_lens)[side]:
             call[f"{name}_lens"] = integers(lens)
-        if row.rooms:
+        if side and row.page_size:
+            call.update(_paged(call, row.page_size, generator), max_seqlen_kv=lengths[side])
+        elif row.rooms:
             call[f"cu_seqlens_{name}"] = integers((0, *row.rooms[side])).cumsum(0).int()
             call[f"max_seqlen_{name}"] = lengths[side]
     return {**call, "layout": row.layout, **row.options}
+
+
+def _paged(call, page_size, generator):
+    """Deals [B, H, S, D] keys and values into shuffled pages. Unused table entries are -1."""
+    batch, _, length, _ = call["k"].shape
+    count = -(-length // page_size)
+    table = torch.randperm(batch * count, generator=generator).to(call["k"].device)
+    pools = {}
+    for name in "kv":
+        padded = torch.nn.functional.pad(
+            call[name], (0, 0, 0, -length % page_size), value=torch.nan
+        )
+        pages = padded.unflatten(2, (count, page_size)).transpose(1, 2).flatten(0, 1)
+        pools[name] = pages[table.argsort()]
+    used = torch.arange(count, device=table.device) * page_size < call["kv_lens"][:, None]
+    return {**pools, "page_table": table.view(batch, count).where(used, -1).int()}
 
 
 def _store(call, storage):

@@ -15,7 +15,7 @@ def test_reference(row, dtype, training):
 def test_reference_is_plain_attention_in_float64(row):
     call = arguments(row, torch.float64)
     call = {name: x.double() if name in DIFFERENTIABLE else x for name, x in call.items()}
-    trained = [name for name in DIFFERENTIABLE if name in call]
+    trained = [name for name in DIFFERENTIABLE if name in call and not row.page_size]
 
     def reference(**call):
         return attnfuse.attention(**call, backend="reference")

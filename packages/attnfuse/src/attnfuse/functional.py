@@ -31,6 +31,7 @@ def attention(
     cu_seqlens_kv: Tensor | None = None,
     max_seqlen_q: int | None = None,
     max_seqlen_kv: int | None = None,
+    page_table: Tensor | None = None,
     dropout: float = 0.0,
     return_lse: bool = False,
     backend: str | None = None,
@@ -56,6 +57,8 @@ def attention(
         cu_seqlens_q, cu_seqlens_kv: [B + 1] offsets of packed sequences.
         max_seqlen_q, max_seqlen_kv: Bounds on the longest packed sequence. Without them, a call
             on a GPU waits for the device.
+        page_table: [B, pages] page numbers, for inference. k and v are then pools of shape
+            [pages, Hkv, page size, D] in every layout, and `kv_lens` is required.
         dropout: The probability of dropping each attention weight.
         return_lse: Also return the log of each softmax denominator.
         backend: Forces a backend, which raises `UnsupportedError` rather than fall back.
@@ -83,6 +86,7 @@ def attention(
         cu_seqlens_kv=cu_seqlens_kv,
         max_seqlen_q=max_seqlen_q,
         max_seqlen_kv=max_seqlen_kv,
+        page_table=page_table,
         dropout=dropout,
         return_lse=return_lse,
         backend=backend,

@@ -3,7 +3,8 @@
 from attnfuse_core.backend import Backend, Support
 from attnfuse_core.call import Gradients, Options, Outputs, Tensors
 from attnfuse_core.errors import FallbackWarning, UnsupportedError
-from attnfuse_core.layout import as_bhsd, empty_outputs, from_bhsd, lse_dtype
+from attnfuse_core.gpu import Gpu, gpu_of
+from attnfuse_core.layout import as_bhsd, empty_outputs, from_bhsd, kv_layout, lse_dtype
 from attnfuse_core.problem import Feature, Problem, ScoreTerm
 from attnfuse_core.validation import check_call, check_values
 
@@ -11,6 +12,7 @@ __all__ = [
     "Backend",
     "FallbackWarning",
     "Feature",
+    "Gpu",
     "Gradients",
     "Options",
     "Outputs",
@@ -24,5 +26,7 @@ __all__ = [
     "check_values",
     "empty_outputs",
     "from_bhsd",
+    "gpu_of",
+    "kv_layout",
     "lse_dtype",
 ]

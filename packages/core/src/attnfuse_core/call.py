@@ -21,6 +21,8 @@ class Tensors(NamedTuple):
     kv_lens: Tensor | None = None
     cu_seqlens_q: Tensor | None = None
     cu_seqlens_kv: Tensor | None = None
+    # [B, pages a sequence]. k and v are then pools, [pages, Hkv, page size, D] in every layout.
+    page_table: Tensor | None = None
     # A 0-dim int64 on q's device, which keys the dropout mask.
     seed: Tensor | None = None
 
@@ -46,8 +48,10 @@ class Options(NamedTuple):
     max_seqlen_kv: int | None = None
     return_lse: bool = False
     backend: str | None = None
-    # Comma-separated keys of `Tensors.differentiable`. Autograd fills this in.
+    # Autograd fills these in, and hands them on to backward: the comma-separated keys of
+    # `Tensors.differentiable` that need gradients, and whether torch's deterministic mode is on.
     gradients: str = ""
+    deterministic: bool = False
 
 
 class Outputs(NamedTuple):

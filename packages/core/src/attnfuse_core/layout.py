@@ -30,6 +30,11 @@ def bhsd_shape(x: Tensor, layout: str) -> tuple[int, int, int, int]:
     return shape[layout.index("b")], shape[layout.index("h")], shape[layout.index("s")], shape[3]
 
 
+def kv_layout(tensors: Tensors, layout: str) -> str:
+    """The layout of k and v. A pool of pages counts as a batch of them."""
+    return layout if tensors.page_table is None else "bhsd"
+
+
 def lse_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype of `lse`, and of accumulation, for inputs of the given dtype."""
     return torch.float64 if dtype == torch.float64 else torch.float32

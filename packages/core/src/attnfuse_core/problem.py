@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from attnfuse_core.call import Options, Tensors
-from attnfuse_core.layout import bhsd_shape
+from attnfuse_core.gpu import Gpu, gpu_of
+from attnfuse_core.layout import bhsd_shape, kv_layout
 
 
 class Feature(enum.Enum):
@@ -24,6 +25,7 @@ class Feature(enum.Enum):
     SINKS = "sinks"
     LENGTHS = "q_lens or kv_lens"
     PACKED = "packed sequences"
+    PAGED = "paged keys and values"
     DROPOUT = "dropout"
     LSE = "returning lse"
     BACKWARD = "gradients"
@@ -31,6 +33,7 @@ class Feature(enum.Enum):
     ALIBI_GRADIENT = "the gradient of ALiBi slopes"
     SINKS_GRADIENT = "the gradient of sinks"
     LSE_GRADIENT = "gradients through lse"
+    PAGED_GRADIENT = "gradients with paged keys and values"
 
 
 class ScoreTerm(NamedTuple):
@@ -52,7 +55,7 @@ class Problem(NamedTuple):
     batch: int
     q_heads: int
     kv_heads: int
-    # Padded lengths; for packed sequences, bounds on the longest.
+    # Padded lengths; for packed or paged sequences, bounds on the longest.
     q_len: int
     kv_len: int
     head_dim: int
@@ -72,18 +75,25 @@ class Problem(NamedTuple):
     has_sinks: bool = False
     has_q_lens: bool = False
     has_kv_lens: bool = False
+    page_size: int | None = None
     return_lse: bool = False
     # The keys of `Tensors.differentiable` whose gradients will be asked for.
     gradients: tuple[str, ...] = ()
+    deterministic: bool = False
+    gpu: Gpu | None = None
 
     @classmethod
     def of(cls, tensors: Tensors, options: Options) -> "Problem":
         """Describes a call that passed `check_call`."""
         batch, q_heads, q_len, head_dim = bhsd_shape(tensors.q, options.layout)
-        _, kv_heads, kv_len, v_head_dim = bhsd_shape(tensors.v, options.layout)
-        if tensors.cu_seqlens_q is not None and tensors.cu_seqlens_kv is not None:
+        _, kv_heads, kv_len, v_head_dim = bhsd_shape(tensors.v, kv_layout(tensors, options.layout))
+        page_size = None
+        if tensors.page_table is not None:
+            page_size, kv_len = kv_len, paged_length(tensors.page_table, kv_len, options)
+        if tensors.cu_seqlens_q is not None:
             batch = len(tensors.cu_seqlens_q) - 1
             q_len = _longest(tensors.cu_seqlens_q, options.max_seqlen_q)
+        if tensors.cu_seqlens_kv is not None:
             kv_len = _longest(tensors.cu_seqlens_kv, options.max_seqlen_kv)
         return cls(
             device=tensors.q.device,
@@ -108,8 +118,11 @@ class Problem(NamedTuple):
             has_sinks=tensors.sinks is not None,
             has_q_lens=tensors.q_lens is not None,
             has_kv_lens=tensors.kv_lens is not None,
+            page_size=page_size,
             return_lse=options.return_lse,
             gradients=tuple(options.gradients.split(",")) if options.gradients else (),
+            deterministic=options.deterministic,
+            gpu=gpu_of(tensors.q.device),
         )
 
     @property
@@ -136,6 +149,7 @@ class Problem(NamedTuple):
             Feature.SINKS: self.has_sinks,
             Feature.LENGTHS: self.has_q_lens or self.has_kv_lens,
             Feature.PACKED: self.layout == "thd",
+            Feature.PAGED: self.page_size is not None,
             Feature.DROPOUT: self.dropout > 0,
             Feature.LSE: self.return_lse,
             Feature.BACKWARD: self.training,
@@ -143,8 +157,15 @@ class Problem(NamedTuple):
             Feature.ALIBI_GRADIENT: "alibi" in self.gradients,
             Feature.SINKS_GRADIENT: "sinks" in self.gradients,
             Feature.LSE_GRADIENT: self.return_lse and self.training,
+            Feature.PAGED_GRADIENT: self.page_size is not None and self.training,
         }
         return [feature for feature, is_used in used.items() if is_used]
+
+
+def paged_length(page_table: Tensor, page_size: int, options: Options) -> int:
+    """The Skv of paged keys: all that the table has room for, unless the caller states less."""
+    room = page_table.shape[1] * page_size
+    return room if options.max_seqlen_kv is None else options.max_seqlen_kv
 
 
 def _longest(cu_seqlens: Tensor, stated: int | None) -> int:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from attnfuse_core.call import Options, Tensors
-from attnfuse_core.layout import LAYOUTS, bhsd_shape
-from attnfuse_core.problem import Problem
+from attnfuse_core.layout import LAYOUTS, bhsd_shape, kv_layout
+from attnfuse_core.problem import Problem, paged_length
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _INTEGERS = (torch.int32, torch.int64)
@@ -22,6 +22,7 @@ _DTYPES = {
     "kv_lens": _INTEGERS,
     "cu_seqlens_q": _INTEGERS,
     "cu_seqlens_kv": _INTEGERS,
+    "page_table": _INTEGERS,
     "seed": (torch.int64,),
 }
 _ALIGNMENTS = ("bottom_right", "top_left")
@@ -42,6 +43,8 @@ def check_call(tensors: Tensors, options: Options) -> None:
     if tensors.cu_seqlens_q is not None:
         batch = tensors.cu_seqlens_q.shape[0] - 1
         lengths = (options.max_seqlen_q, options.max_seqlen_kv)
+    if tensors.page_table is not None:
+        lengths = (lengths[0], _check_paging(tensors, tensors.page_table, batch, options))
     _check_score_terms(tensors, (batch, heads, *lengths))
     _check_shape("alibi", tensors.alibi, {"[Hq]": (heads,), "[B, Hq]": (batch, heads)})
     _check_shape("sinks", tensors.sinks, {"[Hq]": (heads,)})
@@ -76,6 +79,11 @@ def check_values(problem: Problem, tensors: Tensors) -> None:
             limit = longest if offsets is None else f"the room that cu_seqlens_{side} leaves"
             rule = f"{side}_lens must lie between 0 and {limit}"
             _require(((lens >= 0) & (lens <= room)).all(), rule, lens)
+    if (table := tensors.page_table) is not None and tensors.kv_lens is not None:
+        starts = torch.arange(table.shape[1], device=table.device) * tensors.k.shape[2]
+        valid = ((table >= 0) & (table < len(tensors.k))) | (starts >= tensors.kv_lens[:, None])
+        rule = f"page_table must name pages from 0 to {len(tensors.k) - 1} as far as kv_lens reach"
+        _require(valid.all(), rule, table)
 
 
 def _require(valid: Tensor, rule: str, got: Tensor) -> None:
@@ -116,19 +124,20 @@ def _check_dtypes_and_devices(tensors: Tensors) -> None:
 
 
 def _check_qkv(tensors: Tensors, layout: str) -> None:
-    for name, tensor in zip("qkv", tensors[:3], strict=True):
-        if tensor.dim() != len(layout):
+    kv_axes = kv_layout(tensors, layout)
+    for name, tensor, axes in zip("qkv", tensors[:3], (layout, kv_axes, kv_axes), strict=True):
+        if tensor.dim() != len(axes):
             raise ValueError(
-                f"{name} must have {len(layout)} dimensions in layout {layout!r}, "
+                f"{name} must have {len(axes)} dimensions in layout {axes!r}, "
                 f"got shape {tuple(tensor.shape)}"
             )
     batch, q_heads, _, head_dim = bhsd_shape(tensors.q, layout)
-    k_batch, kv_heads, kv_len, k_head_dim = bhsd_shape(tensors.k, layout)
-    v_batch, v_heads, v_len, _ = bhsd_shape(tensors.v, layout)
+    k_batch, kv_heads, kv_len, k_head_dim = bhsd_shape(tensors.k, kv_axes)
+    v_batch, v_heads, v_len, _ = bhsd_shape(tensors.v, kv_axes)
     for name, what, other, expected, got in (
-        ("k", "batch size", "q", batch, k_batch),
+        ("k", "batch size", "q", batch if tensors.page_table is None else k_batch, k_batch),
         ("k", "head dim", "q", head_dim, k_head_dim),
-        ("v", "batch size", "q", batch, v_batch),
+        ("v", "batch size", "k", k_batch, v_batch),
         ("v", "number of heads", "k", kv_heads, v_heads),
         ("v", "length", "k", kv_len, v_len),
     ):
@@ -147,7 +156,12 @@ def _check_packing(tensors: Tensors, options: Options) -> None:
         ("q", tensors.cu_seqlens_q, options.max_seqlen_q),
         ("kv", tensors.cu_seqlens_kv, options.max_seqlen_kv),
     ):
-        if options.layout != "thd":
+        if longest is not None and longest < 0:
+            raise ValueError(f"max_seqlen_{side} must be at least 0, got {longest}")
+        if side == "kv" and tensors.page_table is not None:
+            if offsets is not None:
+                raise ValueError("cu_seqlens_kv must be None with a page_table: pass kv_lens")
+        elif options.layout != "thd":
             if offsets is not None or longest is not None:
                 name = f"max_seqlen_{side}" if offsets is None else f"cu_seqlens_{side}"
                 raise ValueError(f"{name} needs layout 'thd', got layout {options.layout!r}")
@@ -156,8 +170,24 @@ def _check_packing(tensors: Tensors, options: Options) -> None:
         elif offsets.dim() != 1 or offsets.shape[0] == 0:
             got = tuple(offsets.shape)
             raise ValueError(f"cu_seqlens_{side} must have shape [B + 1], got {got}")
-        elif longest is not None and longest < 0:
-            raise ValueError(f"max_seqlen_{side} must be at least 0, got {longest}")
+
+
+def _check_paging(tensors: Tensors, table: Tensor, batch: int, options: Options) -> int:
+    """Returns Skv."""
+    if tensors.kv_lens is None:
+        raise ValueError("page_table needs kv_lens, got None")
+    if table.dim() != 2 or table.shape[0] != batch:
+        got = tuple(table.shape)
+        raise ValueError(f"page_table must have shape [B, pages] with B = {batch}, got {got}")
+    page_size = tensors.k.shape[2]
+    if page_size == 0:
+        raise ValueError(
+            f"k's pages must hold a token at least, got shape {tuple(tensors.k.shape)}"
+        )
+    length, room = paged_length(table, page_size, options), table.shape[1] * page_size
+    if length > room:
+        raise ValueError(f"max_seqlen_kv must fit page_table's {room} tokens, got {length}")
+    return length
 
 
 def _check_score_terms(tensors: Tensors, scores: Sequence[int | None]) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from attnfuse_core import Tensors
-from attnfuse_ops.library import LIBRARY, attention_backward, attention_forward, wanted_gradients
+from attnfuse_ops.library import LIBRARY, attention_backward, attention_forward, training_settings
 
 
 def _flatten(tensors: Tensors) -> list[Any]:
@@ -67,8 +67,8 @@ def _forward(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
         forward_ad.unpack_dual(x).tangent is not None for x in tensors.differentiable().values()
     ):
         raise NotImplementedError("attnfuse attention has no forward-mode derivative")
-    if gradients := wanted_gradients(tensors):
-        return _Attention.apply({**settings, "gradients": gradients}, *_flatten(tensors))
+    if training := training_settings(tensors):
+        return _Attention.apply(settings | training, *_flatten(tensors))
     with torch._C._AutoDispatchBelowAutograd():
         return attention_forward(*inputs, **settings)
 

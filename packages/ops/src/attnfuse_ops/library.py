@@ -29,11 +29,11 @@ from attnfuse_ops import selection
 _CALL = """
     Tensor q, Tensor k, Tensor v, Tensor[] biases, Tensor? alibi=None, Tensor? sinks=None,
     Tensor? mask=None, Tensor? q_lens=None, Tensor? kv_lens=None, Tensor? cu_seqlens_q=None,
-    Tensor? cu_seqlens_kv=None, Tensor? seed=None,
+    Tensor? cu_seqlens_kv=None, Tensor? page_table=None, Tensor? seed=None,
     *, str layout="bhsd", float? scale=None, bool causal=False, SymInt? window_left=None,
     SymInt? window_right=None, str align="bottom_right", float? softcap=None, float dropout=0.0,
     SymInt? max_seqlen_q=None, SymInt? max_seqlen_kv=None, bool return_lse=False,
-    str? backend=None, str gradients=""
+    str? backend=None, str gradients="", bool deterministic=False
 """
 _SCHEMAS = (
     f"attention_forward({_CALL}) -> (Tensor, Tensor)",
@@ -58,15 +58,17 @@ def draw_seed(device: torch.device) -> Tensor:
 
 def explain_call(tensors: Tensors, options: Options) -> selection.Explanation:
     """What `attention_forward` would do with these arguments, in the current grad mode."""
-    options = options._replace(gradients=wanted_gradients(tensors))
+    options = options._replace(**training_settings(tensors))
     return selection.explain_problem(_describe(tensors, options), options.backend)
 
 
-def wanted_gradients(tensors: Tensors) -> str:
-    """The value of `Options.gradients` for these inputs, in the current grad mode."""
+def training_settings(tensors: Tensors) -> dict[str, Any]:
+    """The options that autograd fills in. Empty if no gradient will be asked for."""
     if not torch.is_grad_enabled():
-        return ""
-    return ",".join([name for name, x in tensors.differentiable().items() if x.requires_grad])
+        return {}
+    wanted = [name for name, x in tensors.differentiable().items() if x.requires_grad]
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    return {"gradients": ",".join(wanted), "deterministic": deterministic} if wanted else {}
 
 
 def kernels_in_profile(profile: torch.profiler.profile) -> Counter[tuple[str, str]]:

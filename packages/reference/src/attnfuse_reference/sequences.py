@@ -1,6 +1,6 @@
 """Moves tensors between any layout and the zero-padded [B, H, S, D] that the definition uses."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ class Sequences:
     positions: Tensor  # [S]
     starts: Tensor | None  # [B, 1], if packed
     tokens: int  # the extent of the token axis, if packed
+    page_table: Tensor | None = None
 
     @classmethod
     def of_queries(cls, problem: Problem, tensors: Tensors) -> "Sequences":
@@ -24,7 +25,8 @@ class Sequences:
 
     @classmethod
     def of_keys(cls, problem: Problem, tensors: Tensors) -> "Sequences":
-        return cls._of(problem, problem.kv_len, tensors.k, tensors.kv_lens, tensors.cu_seqlens_kv)
+        keys = cls._of(problem, problem.kv_len, tensors.k, tensors.kv_lens, tensors.cu_seqlens_kv)
+        return replace(keys, page_table=tensors.page_table)
 
     @classmethod
     def _of(
@@ -45,10 +47,13 @@ class Sequences:
 
     def pad(self, x: Tensor) -> Tensor:
         """x as [B, H, S, D], with zeros in the padding whatever was there, NaN included."""
+        if self.page_table is not None:
+            page_size = x.shape[2]
+            pages = self.page_table[:, self.positions // page_size].where(self.real, len(x))
+            return _with_spare(x)[pages, :, self.positions % page_size].transpose(1, 2)
         if self.starts is None:
             return as_bhsd(x, self.layout).where(self.real[:, None, :, None], 0)
-        with_spare = torch.cat([x, x.new_zeros(1, *x.shape[1:])])
-        return with_spare[self._rows(self.starts)].transpose(1, 2)
+        return _with_spare(x)[self._rows(self.starts)].transpose(1, 2)
 
     def unpad(self, x: Tensor, fill: float = 0) -> Tensor:
         """The inverse of `pad`. Whatever belongs to no sequence becomes `fill`."""
@@ -71,3 +76,8 @@ class Sequences:
     def _rows(self, starts: Tensor) -> Tensor:
         """[B, S] indices into packed tokens. Padding points at one spare row past the end."""
         return (starts + self.positions).where(self.real, self.tokens)
+
+
+def _with_spare(x: Tensor) -> Tensor:
+    """x with one more row, of zeros."""
+    return torch.cat([x, x.new_zeros(1, *x.shape[1:])])
