@@ -7,13 +7,13 @@ import torch
 
 import attnfuse
 from attnfuse_core import Problem
-from attnfuse_ops import draw_seed
+from attnfuse_ops import attention_forward, draw_seed
 from attnfuse_reference.dropout import keep_mask
 from tests.conformance.plain import plain_attention
 from tests.conformance.table import TABLE, arguments
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-DIFFERENTIABLE = ("q", "k", "v", "bias", "alibi", "sinks")
+DIFFERENTIABLE = ("q", "k", "v", "bias", "late_bias", "alibi", "sinks")
 ULPS = 3
 
 
@@ -29,18 +29,26 @@ def check(row, dtype, training, backend, device="cpu"):
     call = arguments(row, dtype, device)
     trained = [name for name in DIFFERENTIABLE if training and name in call.keys() - row.frozen]
     try:
-        actual = run(functools.partial(attnfuse.attention, backend=backend), call, trained, dtype)
+        actual = run(functools.partial(attention, backend=backend), call, trained, dtype)
     except attnfuse.UnsupportedError as refusal:
         assert f"{backend} refuses: " in str(refusal)
         pytest.skip(str(refusal).splitlines()[-1].strip())
 
     exact = {name: x.double() if name in DIFFERENTIABLE else x for name, x in call.items()}
-    reference = functools.partial(attnfuse.attention, backend="reference")
+    reference = functools.partial(attention, backend="reference")
     expected = run(reference, exact, trained, dtype)
     plain = run(functools.partial(plain_row, row), call, trained, dtype)
     for name in expected:
         assert (actual[name].shape, actual[name].dtype) == (plain[name].shape, plain[name].dtype)
         _assert_accurate(name, actual[name], plain[name], expected[name], dtype)
+
+
+def attention(q, k, v, *, late_bias=None, **call):
+    """`attnfuse.attention`, or the op itself for a row with a second bias."""
+    if late_bias is None:
+        return attnfuse.attention(q, k, v, **call)
+    biases = [call.pop("bias"), late_bias] if "bias" in call else [late_bias]
+    return attention_forward(q, k, v, biases, **call)[0]
 
 
 def plain_row(row, **call):

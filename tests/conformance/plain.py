@@ -29,6 +29,7 @@ def plain_attention(q, k, v, *, layout, keep=None, **call):
 
     for b in range(batch):
         terms = {"bias": call.get("bias"), "mask": call.get("mask"), "keep": keep}
+        terms["late_bias"] = call.get("late_bias")
         terms = {name: _of_sequence(x, b) for name, x in terms.items() if x is not None}
         if "alibi" in call:
             terms["alibi"] = call["alibi"].expand(batch, heads)[b]
@@ -58,6 +59,10 @@ def _one_sequence(q, k, v, call):
         scores = torch.tanh(scores / call["softcap"]) * call["softcap"]
     if "bias" in call:
         scores = scores + call["bias"][:, :q_len, :kv_len]
+    if "reset_after" in call:
+        scores = scores.masked_fill(~call.pop("mask")[:, :q_len, :kv_len], 0)
+    if "late_bias" in call:
+        scores = scores + call["late_bias"][:, :q_len, :kv_len]
     if "alibi" in call:
         scores = scores - call["alibi"][:, None, None] * (i - j).abs()
     if "mask" in call:

@@ -21,6 +21,8 @@ class Row:
     # What the bias holds besides noise: "inf" or "min" on the upper triangle and on one whole row.
     bias_fill: str | None = None
     float32_bias: bool = False
+    # A second bias. It and the option "reset_after" are arguments of the op, for the rewriter.
+    late_bias: str | None = None
     mask: str | None = None
     alibi: str | None = None
     sinks: bool = False
@@ -101,6 +103,15 @@ TABLE = {
     "bias_finfo_min": Row(bias="b1qk", bias_fill="min", lengths=(200, 200)),
     "mask": Row(mask="bhqk", lengths=(50, 110), options={"return_lse": True}),
     "mask_per_key": Row(mask="b11k", options=CAUSAL),
+    "two_biases": Row(bias="1hqk", late_bias="b1qk", heads=(4, 2)),
+    "two_biases_one_hiding": Row(
+        bias="b1qk", bias_fill="min", late_bias="1h1k", lengths=(200, 200), frozen=("bias",)
+    ),
+    "reset_product": Row(mask="b1qk", late_bias="b1qk", options={"reset_after": 0, "softcap": 2.0}),
+    "reset_bias": Row(bias="1hqk", mask="b1qk", late_bias="b11k", options={"reset_after": 1}),
+    "reset_decode": Row(
+        lengths=(1, 300), bias="1hqk", mask="b11k", late_bias="b11k", options={"reset_after": 1}
+    ),
     "alibi": Row(alibi="h", heads=(4, 2), options=CAUSAL),
     "alibi_per_sequence": Row(alibi="bh", lengths=(40, 90), kv_lens=(90, 55), frozen=()),
     "sinks": Row(sinks=True, heads=(4, 2), options=CAUSAL),
@@ -199,6 +210,8 @@ def arguments(row, dtype, device="cpu"):
             fill = -torch.inf if row.bias_fill == "inf" else torch.finfo(bias.dtype).min
             bias = bias.masked_fill(hidden, fill)
         call["bias"] = bias
+    if row.late_bias:
+        call["late_bias"] = noise(*shape(row.late_bias))
     if row.mask:
         call["mask"] = noise(*shape(row.mask)) > -0.5
         call["mask"][..., 1:2, :] = False

@@ -1,8 +1,7 @@
 import pytest
 import torch
 
-import attnfuse
-from tests.conformance.check import DIFFERENTIABLE, check, over_the_table, plain_row, run
+from tests.conformance.check import DIFFERENTIABLE, attention, check, over_the_table, plain_row, run
 from tests.conformance.table import TABLE, arguments
 
 
@@ -18,7 +17,7 @@ def test_reference_is_plain_attention_in_float64(row):
     trained = [name for name in DIFFERENTIABLE if name in call and not row.page_size]
 
     def reference(**call):
-        return attnfuse.attention(**call, backend="reference")
+        return attention(**call, backend="reference")
 
     torch.testing.assert_close(
         run(reference, call, trained, torch.float64),

@@ -46,6 +46,9 @@ class Options(NamedTuple):
     dropout: float = 0.0
     max_seqlen_q: int | None = None
     max_seqlen_kv: int | None = None
+    # If set, a False in `mask` hides nothing. It resets the score to 0 once this many biases are
+    # in, and a later bias supplies its value: that is `masked_fill` with a finite number, exactly.
+    reset_after: int | None = None
     return_lse: bool = False
     backend: str | None = None
     # Autograd fills these in, and hands them on to backward: the comma-separated keys of

@@ -22,6 +22,7 @@ class Feature(enum.Enum):
     BIAS = "a bias"
     ALIBI = "ALiBi"
     MASK = "a boolean mask"
+    RESET = "a mask that resets scores"
     SINKS = "sinks"
     LENGTHS = "q_lens or kv_lens"
     PACKED = "packed sequences"
@@ -71,6 +72,7 @@ class Problem(NamedTuple):
     dropout: float = 0.0
     biases: tuple[ScoreTerm, ...] = ()
     mask: ScoreTerm | None = None
+    reset_after: int | None = None
     has_alibi: bool = False
     has_sinks: bool = False
     has_q_lens: bool = False
@@ -114,6 +116,7 @@ class Problem(NamedTuple):
             dropout=options.dropout,
             biases=tuple(map(ScoreTerm.of, tensors.biases)),
             mask=None if tensors.mask is None else ScoreTerm.of(tensors.mask),
+            reset_after=options.reset_after,
             has_alibi=tensors.alibi is not None,
             has_sinks=tensors.sinks is not None,
             has_q_lens=tensors.q_lens is not None,
@@ -146,6 +149,7 @@ class Problem(NamedTuple):
             Feature.BIAS: bool(self.biases),
             Feature.ALIBI: self.has_alibi,
             Feature.MASK: self.mask is not None,
+            Feature.RESET: self.reset_after is not None,
             Feature.SINKS: self.has_sinks,
             Feature.LENGTHS: self.has_q_lens or self.has_kv_lens,
             Feature.PACKED: self.layout == "thd",

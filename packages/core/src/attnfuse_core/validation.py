@@ -52,6 +52,13 @@ def check_call(tensors: Tensors, options: Options) -> None:
     _check_shape("kv_lens", tensors.kv_lens, {"[B]": (batch,)})
     _check_shape("cu_seqlens_kv", tensors.cu_seqlens_kv, {"[B + 1]": (batch + 1,)})
     _check_shape("seed", tensors.seed, {"a scalar": ()})
+    if (after := options.reset_after) is not None:
+        if tensors.mask is None:
+            raise ValueError(f"reset_after={after} needs a mask, got None")
+        if not 0 <= after < len(tensors.biases):
+            raise ValueError(
+                f"reset_after must index the {len(tensors.biases)} biases, got {after}"
+            )
     if options.dropout > 0 and tensors.seed is None:
         raise ValueError(f"dropout={options.dropout} needs a seed, got None")
 

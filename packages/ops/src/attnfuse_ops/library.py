@@ -32,7 +32,8 @@ _CALL = """
     Tensor? cu_seqlens_kv=None, Tensor? page_table=None, Tensor? seed=None,
     *, str layout="bhsd", float? scale=None, bool causal=False, SymInt? window_left=None,
     SymInt? window_right=None, str align="bottom_right", float? softcap=None, float dropout=0.0,
-    SymInt? max_seqlen_q=None, SymInt? max_seqlen_kv=None, bool return_lse=False,
+    SymInt? max_seqlen_q=None, SymInt? max_seqlen_kv=None, int? reset_after=None,
+    bool return_lse=False,
     str? backend=None, str gradients="", bool deterministic=False
 """
 _SCHEMAS = (

@@ -33,13 +33,15 @@ class _Attention:
         if problem.softcap is not None:
             self.tanh = torch.tanh(scores / problem.softcap)
             scores = problem.softcap * self.tanh
-        for bias in tensors.biases:
+        for index, bias in enumerate(tensors.biases):
+            if index == problem.reset_after and tensors.mask is not None:
+                scores = scores.where(tensors.mask, 0)
             scores = scores + bias
         if tensors.alibi is not None:
             scores = scores - tensors.alibi.to(dtype)[..., None, None] * self.distance.abs()
 
         visible = queries.real[:, None, :, None] & keys.real[:, None, None, :]
-        if tensors.mask is not None:
+        if tensors.mask is not None and problem.reset_after is None:
             visible = visible & tensors.mask
         if problem.left is not None:
             visible = visible & (self.distance >= -problem.left)
@@ -97,7 +99,10 @@ def backward(
             delta = delta - a.queries.pad_lse(grad_lse).where(a.lse != -torch.inf, 0)
         grad_scores = a.p * (grad_p - delta)
 
-        grad_product = problem.scale * grad_scores
+        before_reset = grad_scores
+        if problem.reset_after is not None and tensors.mask is not None:
+            before_reset = grad_scores.where(tensors.mask, 0)
+        grad_product = problem.scale * before_reset
         if problem.softcap is not None:
             grad_product = grad_product * (1 - a.tanh**2)
 
@@ -107,6 +112,7 @@ def backward(
             "v": to_kv_heads((a.p * a.dropout_factor).mT @ grad_out),
             "sinks": -(a.p_sink * delta).sum(dim=(0, 2, 3)),
         }
+    gradients |= {f"bias{index}": before_reset for index in range(problem.reset_after or 0)}
     if "alibi" in problem.gradients:
         gradients["alibi"] = -(grad_scores * a.distance.abs()).sum(dim=(2, 3))
 
