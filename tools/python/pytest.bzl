@@ -1,0 +1,88 @@
+"""pytest targets: one for each test file."""
+
+load("@host_gpu//:defs.bzl", "HAS_GPU")
+load(":venv.bzl", "venv_test")
+
+_GPU_ENV = ["CUDA_VISIBLE_DEVICES", "LD_LIBRARY_PATH"]
+
+# Where the user's model cache lies, and how this machine reaches the hub.
+_HUB_ENV = [
+    "HF_ENDPOINT",
+    "HF_HOME",
+    "HF_HUB_CACHE",
+    "HF_HUB_DISABLE_XET",
+    "HF_HUB_DOWNLOAD_TIMEOUT",
+    "HF_HUB_ETAG_TIMEOUT",
+    "HF_HUB_OFFLINE",
+    "HOME",
+    "HTTPS_PROXY",
+    "NO_PROXY",
+    "REQUESTS_CA_BUNDLE",
+    "SSL_CERT_DIR",
+    "SSL_CERT_FILE",
+    "XDG_CACHE_HOME",
+    "https_proxy",
+    "no_proxy",
+]
+
+def pytest_test(name, src, gpu = False, hub = False, args = [], data = [], tags = [], timeout = "long", **kwargs):
+    """Runs pytest on one file. It fails unless some case passes.
+
+    Args:
+      name: The target's name.
+      src: The test file.
+      gpu: Whether it needs a GPU. Where there is none, Bazel shows it as SKIPPED.
+      hub: Whether it downloads models. It then runs outside the sandbox, on the user's own cache.
+      args: More arguments for pytest.
+      data: Files that it reads, helper modules included.
+      tags: Bazel's tags.
+      timeout: Bazel's timeout.
+      **kwargs: `deps`, `env`, `shard_count` and the other attributes of a test.
+    """
+    if gpu:
+        tags = tags + ["gpu", "exclusive-if-local"]
+    if hub:
+        tags = tags + ["hub", "no-sandbox", "requires-network"]
+    venv_test(
+        name = name,
+        main = Label(":pytest_main.py"),
+        args = ["$(rootpath %s)" % src] + args,
+        data = [src, Label("//:pyproject.toml")] + data,
+        env_inherit = (_GPU_ENV if gpu else []) + (_HUB_ENV if hub else []),
+        tags = tags,
+        target_compatible_with = [Label("@platforms//:incompatible")] if gpu and not HAS_GPU else [],
+        timeout = timeout,
+        **kwargs
+    )
+
+def pytest_suite(name, folder = "tests", overrides = {}, data = [], **kwargs):
+    """A `pytest_test` for each test_*.py under a folder, named after the file.
+
+    Every other file under the folder is there for each test to import or read. A file with the
+    word gpu in its name, such as test_forward_gpu.py, gets `gpu = True`.
+
+    Args:
+      name: The name of the test_suite that holds them all.
+      folder: Where the tests lie; "." for the BUILD file's own folder.
+      overrides: Arguments for single targets, such as {"test_cpu": {"shard_count": 2}}.
+      data: Files that every test reads, from outside the folder.
+      **kwargs: Arguments for every `pytest_test`.
+    """
+    prefix = "" if folder == "." else folder + "/"
+    pattern = prefix + "**/test_*.py"
+    support = native.glob(
+        [prefix + "**"],
+        exclude = [pattern, "BUILD.bazel", "**/__pycache__/**"],
+        allow_empty = True,
+    )
+    sources = {
+        src.removeprefix(prefix).removesuffix(".py"): src
+        for src in native.glob([pattern], allow_empty = True)
+    }
+    for test in overrides:
+        if test not in sources:
+            fail("overrides names %s, but there is no %s%s.py" % (test, prefix, test))
+    for test, src in sources.items():
+        defaults = {"data": support + data, "gpu": "gpu" in test.split("_")}
+        pytest_test(name = test, src = src, **(defaults | kwargs | overrides.get(test, {})))
+    native.test_suite(name = name, tests = sources.keys())
