@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from setuptools import find_packages
+from setuptools import find_namespace_packages
 
 PROJECTS = {
     path.parent: tomllib.loads(path.read_text())["project"]
@@ -48,7 +48,7 @@ def entry_points() -> dict[str, list[str]]:
 package_dir = {
     package: str(folder / "src" / package.replace(".", "/"))
     for folder in PROJECTS
-    for package in find_packages(folder / "src")
+    for package in find_namespace_packages(folder / "src")
 }
 
 runpy.run_path("tools/packaging/native_setup.py")["setup_with_extensions"](
