@@ -29,7 +29,7 @@ def outside(requirements: Iterable[str]) -> list[str]:
 
 
 def extras() -> dict[str, list[str]]:
-    joined = defaultdict(list)
+    joined: dict[str, list[str]] = defaultdict(list)
     for project in PROJECTS.values():
         for extra, requirements in project.get("optional-dependencies", {}).items():
             joined[extra] += requirements
@@ -37,7 +37,7 @@ def extras() -> dict[str, list[str]]:
 
 
 def entry_points() -> dict[str, list[str]]:
-    joined = defaultdict(list)
+    joined: dict[str, list[str]] = defaultdict(list)
     for project in PROJECTS.values():
         groups = {"console_scripts": project.get("scripts", {}), **project.get("entry-points", {})}
         for group, entries in groups.items():
