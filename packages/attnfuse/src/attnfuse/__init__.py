@@ -2,6 +2,17 @@
 
 from attnfuse.functional import attention, explain
 from attnfuse_core import FallbackWarning, UnsupportedError
+from attnfuse_inductor import Report, Site, fuse_attention, report
 from attnfuse_ops import Explanation
 
-__all__ = ["Explanation", "FallbackWarning", "UnsupportedError", "attention", "explain"]
+__all__ = [
+    "Explanation",
+    "FallbackWarning",
+    "Report",
+    "Site",
+    "UnsupportedError",
+    "attention",
+    "explain",
+    "fuse_attention",
+    "report",
+]

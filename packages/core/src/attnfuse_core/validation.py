@@ -56,9 +56,7 @@ def check_call(tensors: Tensors, options: Options) -> None:
         if tensors.mask is None:
             raise ValueError(f"reset_after={after} needs a mask, got None")
         if not 0 <= after < len(tensors.biases):
-            raise ValueError(
-                f"reset_after must index the {len(tensors.biases)} biases, got {after}"
-            )
+            raise ValueError(f"reset_after must index {len(tensors.biases)} biases, got {after}")
     if options.dropout > 0 and tensors.seed is None:
         raise ValueError(f"dropout={options.dropout} needs a seed, got None")
 

@@ -4,9 +4,10 @@ Selection happens in here, on real shapes, so it costs a compiled caller no guar
 """
 
 import contextlib
+import operator
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -50,11 +51,11 @@ attention_forward = torch.ops.attnfuse.attention_forward.default
 attention_backward = torch.ops.attnfuse.attention_backward.default
 
 
-def draw_seed(device: torch.device) -> Tensor:
-    """A dropout seed from torch's generator."""
+def draw_seed(device: torch.device, call: Callable[..., Any] = operator.call) -> Any:
+    """A dropout seed from torch's generator. A graph builder passes its own way to `call` an op."""
     # Inductor swaps other overloads of randint for a generator of its own. It keeps this one,
     # so compiled and eager code drop the same elements.
-    return torch.ops.aten.randint.generator(2**63 - 1, [], generator=None, device=device)
+    return call(torch.ops.aten.randint.generator, 2**63 - 1, [], generator=None, device=device)
 
 
 def explain_call(tensors: Tensors, options: Options) -> selection.Explanation:

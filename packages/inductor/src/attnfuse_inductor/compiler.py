@@ -1,0 +1,59 @@
+"""The ways into the pass from a model: the `torch.compile` backend, and `report`."""
+
+import contextvars
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from attnfuse_inductor.fuse import fuse_attention
+from attnfuse_inductor.sites import Report, Site
+
+
+def backend(
+    graph_module: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+) -> Any:
+    """Fuses attention, then hands the graph to Inductor with the same `mode` and `options`.
+
+    The pass runs before autograd, so the op brings its own backward; and before Inductor looks in
+    its caches, so they are keyed on the fused graph.
+    """
+    fuse_attention(graph_module)
+    return torch._TorchCompileInductorWrapper(mode, options, None)(graph_module, example_inputs)
+
+
+def report(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """What `backend="attnfuse"` would fuse. It calls the model once, and generates no code."""
+
+    def call() -> Any:
+        return model(*args, **kwargs)
+
+    sites: list[Site] = []
+    token = _sites_run.set(sites)
+    try:
+        # Past this limit Dynamo runs a frame untraced, and its sites would go unreported.
+        with torch._dynamo.config.patch(recompile_limit=256):
+            torch.compile(call, backend=_recording_backend, dynamic=False)()
+    finally:
+        _sites_run.reset(token)
+        torch._dynamo.eval_frame.remove_from_cache(call)
+    return Report(tuple(sites))
+
+
+_sites_run: contextvars.ContextVar[list[Site]] = contextvars.ContextVar("sites_run")
+
+
+def _recording_backend(graph_module: GraphModule, example_inputs: Sequence[Any]) -> Any:
+    """Records sites as graphs run: after a graph break, one cached graph can serve many layers."""
+    sites = fuse_attention(graph_module).sites
+
+    def run(*inputs: Any) -> Any:
+        _sites_run.get().extend(sites)
+        return graph_module(*inputs)
+
+    return run

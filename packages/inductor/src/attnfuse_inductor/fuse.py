@@ -1,0 +1,182 @@
+"""The pass: find each site, prove it, write the op beside it, and only then cut out the old."""
+
+import itertools
+from typing import Any
+
+from torch._subclasses import FakeTensor
+from torch.export import ExportedProgram
+from torch.fx import Graph, GraphModule, Node
+
+from attnfuse_inductor import axes as ax
+from attnfuse_inductor.attention import Attention
+from attnfuse_inductor.builder import Builder
+from attnfuse_inductor.calls import Call, is_tensor, same, value_of
+from attnfuse_inductor.effects import Effects, follow_in_place_results, is_pure
+from attnfuse_inductor.emit import emit
+from attnfuse_inductor.matcher import FLOATS, match
+from attnfuse_inductor.sdpa import is_sdpa, match_sdpa
+from attnfuse_inductor.search import Softmax, reads_only_metadata
+from attnfuse_inductor.sites import Refusal, Report, Site, source_of
+
+
+def fuse_attention(graph_module: GraphModule | ExportedProgram) -> Report:
+    """Replaces each attention in a Dynamo or `torch.export` graph, in place, where that is safe."""
+    if isinstance(graph_module, ExportedProgram):
+        graph_module = graph_module.graph_module
+    if not isinstance(graph_module, GraphModule):
+        got = type(graph_module).__name__
+        raise TypeError(f"graph_module must be a GraphModule or an ExportedProgram, got {got}")
+    sites: list[Site] = []
+    for module in graph_module.modules():  # Checkpointed regions and branches are submodules.
+        if isinstance(module, GraphModule) and any(map(_may_be_site, module.graph.nodes)):
+            sites += _Rewrite(module.graph).run()
+            module.recompile()
+    return Report(tuple(sites))
+
+
+def _may_be_site(node: Node) -> bool:
+    if Call.of(node).name == "softmax" and value_of(node) is None:
+        raise ValueError("graph_module has no traced shapes: take it from Dynamo or torch.export")
+    return is_sdpa(node) or Softmax.at(node) is not None
+
+
+class _Rewrite:
+    def __init__(self, graph: Graph) -> None:
+        follow_in_place_results(graph)
+        self.graph = graph
+        self.effects = Effects(graph)
+        self.replacements: dict[Node, Node] = {}
+        self.absorbed: set[Node] = set()
+        # What the last site built, for the next to use: layers often share their masks.
+        self.known: dict[Any, Node] = {}
+        self.known_at: Node | None = None
+
+    def run(self) -> list[Site]:
+        sites = [self._visit(node) for node in [*filter(_may_be_site, self.graph.nodes)]]
+        for old, new in self.replacements.items():
+            old.replace_all_uses_with(new)
+        for node in sorted(self.absorbed, key=self.effects.position.__getitem__, reverse=True):
+            _erase(node)
+        for old, new in self.replacements.items():
+            new.name = old.name  # An exported program knows its outputs by name.
+        return [site for site in sites if site is not None]
+
+    def _visit(self, node: Node) -> Site | None:
+        softmax = Softmax.at(node)
+        routes: list[Any] = [None]
+        if softmax is not None:
+            routes = [
+                *itertools.product(softmax.paths_from_products(), softmax.paths_to_products())
+            ]
+        reasons = []
+        for route in routes:
+            try:
+                if self.effects.transformed:
+                    raise Refusal("the graph enters a torch.func transform or inference mode")
+                if softmax is None:
+                    site = match_sdpa(node, self.effects)
+                else:
+                    site = match(route[0], softmax, route[1], self.effects)
+                self._check(site)
+                self._absorb_views_of_result(site)
+                return Site(source_of(node), features=self._replace(site))
+            except Refusal as refusal:
+                reasons.append(str(refusal))
+        return Site(source_of(node), reason=reasons[0]) if reasons else None
+
+    def _check(self, site: Attention) -> None:
+        inside, effects = set(site.nodes), self.effects
+        if inside & self.absorbed:
+            raise Refusal("it shares a product with another attention")
+        touched = [x for node in site.nodes for x in (node, *node.all_input_nodes)]
+        for node in filter(is_tensor, touched):
+            value = value_of(node)
+            if type(value) is not FakeTensor or value.is_nested:
+                raise Refusal(
+                    f"it works on a {'nested tensor' if value.is_nested else type(value).__name__}"
+                )
+            if same(value.numel(), 0) or effects.reshaped(node):
+                raise Refusal(f"{node.name} is empty, or is reshaped in place")
+        if site.dtype not in FLOATS:
+            raise Refusal(f"it is computed in {site.dtype}")
+        if len({effects.mode[node].grad for node in inside}) > 1:
+            raise Refusal("gradients are switched on or off part of the way")
+        if inside & {operand.node for operand in site.operands()}:
+            raise Refusal("the scores or probabilities are used twice")
+        for node in site.nodes[:-1]:
+            if outside := [user for user in self._readers(node) if user not in inside]:
+                use = "returned" if outside[0].op == "output" else f"used by {outside[0].name}"
+                raise Refusal(f"the scores or probabilities are also {use}")
+
+    def _readers(self, node: Node) -> list[Node]:
+        live = (user for user in node.users if user in self.effects.live)
+        return [user for user in live if not reads_only_metadata(user, node)]
+
+    def _absorb_views_of_result(self, site: Attention) -> None:
+        """Follows the result to its first copy, so the op can write that layout at once."""
+        (node, axes), views = site.result, []
+        while len(readers := self._readers(node)) == 1:
+            call = Call.of(readers[0])
+            if call.input is not node or not ax.is_view(call) or call.name == "cast":
+                return
+            if self.effects.mode[call.node] != self.effects.mode[node] or self.effects.reshaped(
+                call.node
+            ):
+                return
+            try:
+                node, axes = call.node, ax.after_view(call, axes)
+            except Refusal:
+                return
+            views.append(node)
+            if (
+                value_of(node).untyped_storage()._cdata
+                != value_of(call.input).untyped_storage()._cdata
+            ):
+                site.result = ax.Operand(node, axes)
+                site.nodes += views
+                return
+
+    def _replace(self, site: Attention) -> tuple[str, ...]:
+        created: list[Node] = []
+        known = dict(self.known) if self._can_share(site) else {}
+        try:
+            result, features = emit(site, Builder(site.anchor, created, known), self.effects)
+            # Other code may still ask an absorbed tensor for its shape.
+            stand_ins = {
+                node: Builder(node, created, {}).stand_in(node)
+                for node in site.nodes[:-1]
+                if is_tensor(node) and any(reads_only_metadata(user, node) for user in node.users)
+            }
+        except Refusal:
+            for node in reversed(created):
+                self.graph.erase_node(node)
+            raise
+        for node, stand_in in stand_ins.items():
+            for user in [user for user in node.users if reads_only_metadata(user, node)]:
+                user.replace_input_with(node, stand_in)
+        self.replacements[site.result.node] = result
+        self.absorbed.update(site.nodes)
+        self.known, self.known_at = known, site.anchor
+        return features
+
+    def _can_share(self, site: Attention) -> bool:
+        """Whether what was built for earlier sites comes before this one, and still holds."""
+        last, effects = self.known_at, self.effects
+        if last is None or effects.position[last] > effects.position[site.anchor]:
+            return False
+        sources = {x for node in self.known.values() for x in node.all_input_nodes}
+        changed = any(effects.written(x, last, site.anchor) for x in sources)
+        return not changed and effects.mode[last] == effects.mode[site.anchor]
+
+
+def _erase(node: Node) -> None:
+    """Erases the node, its dead users, and whatever was computed for them alone."""
+    while node.users:
+        _erase(next(iter(node.users)))
+    if node._erased:
+        return
+    sources = node.all_input_nodes
+    node.graph.erase_node(node)
+    for source in sources:
+        if not source.users and is_pure(source):
+            _erase(source)

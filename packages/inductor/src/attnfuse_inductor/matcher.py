@@ -1,0 +1,349 @@
+"""The one matcher. It replays the steps between two products, and refuses what it can't prove."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from attnfuse_inductor import axes as ax
+from attnfuse_inductor.attention import Attention, Factor, Fill, Floor, Term
+from attnfuse_inductor.axes import Axis, Operand
+from attnfuse_inductor.bands import constant_of
+from attnfuse_inductor.calls import Call, is_tensor, same, shape_of, static, value_of
+from attnfuse_inductor.effects import Effects
+from attnfuse_inductor.operands import Operands
+from attnfuse_inductor.products import Product
+from attnfuse_inductor.search import Softmax
+from attnfuse_inductor.sites import Refusal
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# Added to any logit that float32 code can work with, this leaves no trace of it.
+ABSORBING = -1e30
+
+
+def match(above: list[Node], softmax: Softmax, below: list[Node], effects: Effects) -> Attention:
+    """`above` runs from the first product to the logits, `below` from the softmax to the second."""
+    chain = _Chain(Product.of(above[0]), Operands(effects, below[-1]))
+    for node in above[1:]:
+        chain.advance(node, _SCORE_STEPS)
+    chain.softmax(softmax)
+    for node in below[1:-1]:
+        chain.advance(node, _PROBABILITY_STEPS)
+    return chain.finish(Product.of(below[-1]))
+
+
+class _Chain:
+    """The value so far: `terms(outer * tanh(inner * q @ k))`, or the same without the tanh."""
+
+    def __init__(self, product: Product, operands: Operands) -> None:
+        self.product, self.operands = product, operands
+        self.sides, (self.node, self.axes) = product.bind()
+        self.nodes = [self.node]
+        self.widest = self.axes
+        self.inner = 1.0
+        self.outer: float | None = None
+        self.factors: list[Factor] = []
+        self.terms: list[Term] = []
+        self.shifts: list[Operand] = []
+        self.sinks: Operand | None = None
+        self.sink_column: tuple[int, int] | None = None  # its axis, and its index there: 0 or -1
+        self.keys: Axis = []
+        self.dropout = 0.0
+        self.result_scale = 1.0
+        self.result_factors: list[Factor] = []
+
+        call = Call.of(product.node)
+        if call.name == "baddbmm":
+            self._multiply_by(product.node.kwargs.get("alpha", 1), call, divides=False)
+            if beta := self._number(product.node.kwargs.get("beta", 1), call):
+                self._add_bias(call.input, call, beta)
+
+    def advance(self, node: Node, steps: dict[str, Callable[["_Chain", Call], None]]) -> None:
+        call, value = Call.of(node), value_of(node)
+        is_view = ax.is_view(call) and call.input is self.node
+        if not is_view and call.name not in steps:
+            what = "scores" if steps is _SCORE_STEPS else "probabilities"
+            raise Refusal(f"the {what} pass through {call.spelling or node.target}")
+        if call.in_place and call.input is not self.node:
+            raise Refusal(f"{call.spelling} writes the scores into another tensor")
+        if is_tensor(node):
+            if value.dtype not in FLOATS:
+                raise Refusal(f"the scores are cast to {value.dtype}")
+            if value.device != value_of(self.product.node).device:
+                raise Refusal(f"the scores move to {value.device}")
+        if self.sink_column and call.name not in _BESIDE_SINKS:
+            raise Refusal(f"{call.spelling} is applied while the sinks' column is there")
+
+        if not is_view:
+            if is_tensor(node):  # Broadcasting can add leading axes of size 1.
+                self.axes = [[]] * (value.dim() - len(self.axes)) + list(self.axes)
+            steps[call.name](self, call)
+        elif not self.sink_column:
+            self.axes = ax.after_view(call, self.axes)
+        elif value.dim() != len(self.axes):
+            raise Refusal("the scores are reshaped while the sinks' column is there")
+        self.widest = max(self.widest, self.axes, key=len)
+        self.node = node
+        self.nodes.append(node)
+
+    def _beside(self, call: Call, second_only: bool = False) -> Any:
+        """The other argument of a binary call."""
+        if call.input is self.node:
+            return call.other
+        if second_only:
+            raise Refusal(f"the scores are on the right of {call.spelling}")
+        return call.input
+
+    def _operand(self, arg: Node, call: Call) -> Operand:
+        if not is_tensor(arg):
+            return Operand(arg, [])
+        return self.operands.read(ax.broadcast(arg, self.axes), call.node)
+
+    def _constant(self, arg: Any, call: Call) -> float | None:
+        return constant_of(arg, self.operands.effects, call.node)
+
+    def _number(self, arg: Any, call: Call) -> float:
+        """An argument that has to be known now. A symbolic one gets a guard."""
+        number = self._constant(arg, call) if is_tensor(arg) else static(arg)
+        if number is None:
+            raise Refusal(f"{call.spelling} takes a value that is only known at run time")
+        return float(number)
+
+    def _scaling(self, call: Call) -> tuple[Any, bool]:
+        """The multiplier or divisor of a `mul`, `div` or `neg`, and whether it divides."""
+        if call.node.kwargs.get("rounding_mode"):
+            raise Refusal("a division rounds the scores")
+        divides = call.name == "div"
+        return -1 if call.name == "neg" else self._beside(call, second_only=divides), divides
+
+    def _scale(self, call: Call) -> None:
+        arg, divides = self._scaling(call)
+        self._multiply_by(arg, call, divides)
+
+    def _multiply_by(self, arg: Any, call: Call, divides: bool) -> None:
+        if self._constant(arg, call) is None and self.outer is None and not self.terms:
+            self.factors.append(Factor(self._operand(arg, call), divides))
+            return
+        number = _multiplier(self._number(arg, call), divides)
+        if self.terms and number <= 0:
+            raise Refusal(f"the scores are multiplied by {number} after a mask or bias")
+        self.terms = [term._replace(weight=term.weight * number) for term in self.terms]
+        if self.outer is None:
+            self.inner *= number
+        else:
+            self.outer *= number
+
+    def _tanh(self, call: Call) -> None:
+        if self.terms or self.shifts:
+            raise Refusal("the cap comes after a mask or bias, which is not what softcap means")
+        if self.outer is not None:
+            raise Refusal("the scores are capped twice")
+        self.outer = 1.0
+
+    def _add(self, call: Call) -> None:
+        alpha = self._number(call.arg(2, "alpha", default=1), call)
+        other = self._beside(call, second_only=call.name == "sub" or alpha != 1)
+        if call.name == "sub" and (reduction := self._maximum_behind(other)):
+            self.shifts.append(ax.broadcast(other, self.axes))
+            self.nodes += reduction
+        elif self.sink_column:
+            raise Refusal("a bias is added to the sinks too")
+        elif is_tensor(other):
+            self._add_bias(other, call, -alpha if call.name == "sub" else alpha)
+        elif self._number(other, call) != 0:
+            raise Refusal("a number is added to the scores")
+
+    def _add_bias(self, node: Node, call: Call, weight: float) -> None:
+        self.terms += self.operands.read_bias(ax.broadcast(node, self.axes), call.node, weight)
+
+    def _maximum_behind(self, arg: Any) -> list[Node]:
+        """The nodes from the scores' own maximum down to `arg`, if that is what `arg` is."""
+        nodes = []
+        while isinstance(arg, Node) and (call := Call.of(arg)).name in _AROUND_MAXIMUM:
+            nodes.append(arg)
+            if call.name in ("max", "amax"):
+                return nodes[::-1] if call.input is self.node and not is_tensor(call.other) else []
+            if call.name == "getitem" and not is_tensor(call.input) and call.arg(1) != 0:
+                break
+            arg = call.input
+        return []
+
+    def _masked_fill(self, call: Call) -> None:
+        if call.input is not self.node:
+            raise Refusal("the scores fill another tensor")
+        self._fill(call, call.arg(1, "mask"), False, call.arg(2, "value"))
+
+    def _where(self, call: Call) -> None:
+        condition, if_true = call.arg(0, "condition"), call.arg(1, "input", "self", "condition")
+        if_false = call.arg(2, "other")
+        if call.node.op == "call_method":
+            condition, if_true = if_true, call.input
+        keep = if_true is self.node
+        self._fill(call, condition, keep, if_false if keep else if_true)
+
+    def _fill(self, call: Call, condition: Node, keep: bool, value: Any) -> None:
+        is_data = is_tensor(value) and self._constant(value, call) is None
+        filler = self._operand(value, call) if is_data else self._number(value, call)
+        if isinstance(filler, float):  # As the scores' dtype holds it: -1e9 is -inf in float16.
+            exact = torch.tensor(filler, dtype=torch.float64, device="cpu")
+            filler = exact.to(value_of(call.node).dtype).item()
+        if self.shifts and not (isinstance(filler, float) and filler <= ABSORBING):
+            raise Refusal("a finite fill comes after the maximum is subtracted")
+        self.terms.append(Fill(self._operand(condition, call), keep, filler))
+
+    def _clamp(self, call: Call) -> None:
+        low, high = {
+            "clamp": (call.arg(1, "min"), call.arg(2, "max")),
+            "clamp_min": (call.arg(1, "min"), None),
+            "clamp_max": (None, call.arg(1, "max")),
+        }.get(call.name, (self._beside(call), None))
+        limit = max(ABSORBING, torch.finfo(value_of(call.node).dtype).min)
+        if high is not None and (self._number(high, call) < -limit or self.terms):
+            raise Refusal(f"the scores are clamped to at most {self._number(high, call):g}")
+        if low is not None:
+            if (floor := self._number(low, call)) > limit:
+                raise Refusal(f"the scores are clamped to at least {floor:g}")
+            self.terms += [Floor(floor)] if self.terms and floor > -math.inf else []
+
+    def _append_sinks(self, call: Call) -> None:
+        parts, dim = list(call.arg(0, "tensors")), call.arg(1, "dim", "axis", default=0)
+        if self.sinks or self.shifts or len(parts) != 2 or not isinstance(dim, int):
+            raise Refusal("the scores are concatenated with more than one sink")
+        index = -1 if parts[0] is self.node else 0
+        if len(shape_of(parts[index])) != len(self.axes) or not same(
+            shape_of(parts[index])[dim], 1
+        ):
+            raise Refusal("the scores are concatenated with more than one sink")
+        self.sinks = self._operand(parts[index], call)
+        self.sink_column = dim % len(self.axes), index
+
+    def softmax(self, softmax: Softmax) -> None:
+        if not isinstance(softmax.dim, int):
+            raise Refusal("the softmax does not run over one known axis")
+        dim = softmax.dim % len(self.axes)
+        if self.sink_column and self.sink_column[0] != dim:
+            raise Refusal("the scores are concatenated along another axis than the softmax's")
+        self.keys = self.axes[dim]
+        self.node = softmax.nodes[-1]
+        self.nodes += softmax.nodes
+
+    def _slice(self, call: Call) -> None:
+        if not is_tensor(call.input) and call.arg(1) == 0:  # out of native_dropout's pair
+            return
+        if self.sink_column is None or not _drops_column(call, *self.sink_column):
+            raise Refusal("only part of the probabilities is used")
+        self.sink_column = None
+
+    def _dropout(self, call: Call) -> None:
+        if static(call.arg(2, "training", "train", default=True)) is False:
+            return
+        p = self._number(call.arg(1, "p", default=0.5), call)
+        if p >= 1 or (p and self.dropout):
+            raise Refusal("dropout is applied twice, or drops everything")
+        self.dropout = self.dropout or p
+
+    def _weigh(self, call: Call) -> None:
+        arg, divides = self._scaling(call)
+        if (number := self._constant(arg, call)) is None:
+            self.result_factors.append(Factor(self._operand(arg, call), divides))
+        else:
+            self.result_scale *= _multiplier(number, divides)
+
+    def _nan_to_num(self, call: Call) -> None:
+        """The op gives zeros where the softmax of a hidden row gives NaN."""
+        if call.arg(1, "nan") not in (None, 0):
+            raise Refusal("NaN probabilities are replaced by something other than 0")
+
+    def finish(self, second: Product) -> Attention:
+        if self.sink_column:
+            raise Refusal("the sinks' column is multiplied with v")
+        if Call.of(second.node).name == "baddbmm" or second.operands.count(self.node) != 1:
+            raise Refusal("the second product is more than probabilities times v")
+        operands, result = second.bind(Operand(self.node, self.axes))
+        v = operands[1 - second.operands.index(self.node)]
+
+        keys, scores = set(ax.leaves(self.keys)), set(ax.flat(self.axes))
+        held = [set(ax.flat(side.axes)) for side in self.sides]
+        k_side = 0 if keys and keys <= held[0] else 1
+        q, k = self.sides[1 - k_side], self.sides[k_side]
+        summed = (scores | set(ax.flat(v.axes))) - set(ax.flat(result.axes))
+        if keys != summed or not keys <= held[k_side] or keys & held[1 - k_side]:
+            raise Refusal("the softmax does not run over the keys")
+        by_row = [*self.shifts, *(x.operand for x in self.factors + self.result_factors)]
+        if any(keys & set(ax.flat(operand.axes)) for operand in by_row):
+            raise Refusal("the scores or probabilities are scaled or shifted key by key")
+        if self.outer == 0:
+            raise Refusal("the cap is 0")
+
+        row_axis = self.product.row_axis(1 - k_side)
+        head_dim = [x for x in ax.flat([*q.axes, *k.axes]) if x not in scores]
+        v_head_dim = [x for x in ax.flat(v.axes) if x not in scores]
+        query_axis = [] if row_axis is None else q.axes[row_axis]
+        q, q_scale = self.operands.read_scaled(q, self.product.node)
+        k, k_scale = self.operands.read_scaled(k, self.product.node)
+        return Attention(
+            q=q,
+            k=k,
+            v=self.operands.read(v, second.node),
+            result=result,
+            dtype=torch.promote_types(*(value_of(x.node).dtype for x in (self.product, second))),
+            scores=self.widest,
+            query_axis=query_axis,
+            keys=self.keys,
+            head_dim=list(dict.fromkeys(head_dim)),
+            v_head_dim=v_head_dim,
+            # tanh is odd, so a negative cap is a negative scale.
+            scale=q_scale * k_scale * self.inner * (self.outer or 1.0),
+            q_factors=self.factors,
+            softcap=None if self.outer is None else abs(self.outer),
+            terms=self.terms,
+            sinks=self.sinks,
+            dropout=self.dropout,
+            result_scale=self.result_scale,
+            result_factors=self.result_factors,
+            nodes=[*self.nodes, second.node],
+        )
+
+
+def _multiplier(number: float, divides: bool) -> float:
+    if not math.isfinite(number) or (divides and number == 0):
+        raise Refusal("a scale is not finite")
+    return 1 / number if divides else number
+
+
+def _drops_column(call: Call, dim: int, index: int) -> bool:
+    """Whether a slice takes everything but the first (index 0) or last (-1) column of an axis."""
+    before, after = shape_of(call.input), shape_of(call.node)
+    before[dim] -= 1
+    if len(before) != len(after) or not all(map(same, before, after)):
+        return False
+    if call.name == "slice":
+        start = call.arg(2, "start")
+    else:
+        cuts = call.arg(1) if isinstance(call.arg(1), tuple) else (call.arg(1),)
+        if not all(cut is ... or isinstance(cut, slice) for cut in cuts):
+            return False
+        position = dim if ... not in cuts[: dim + 1] else dim - len(before)
+        start = cuts[position].start
+    return bool((start or 0) == index + 1)
+
+
+_SCORE_STEPS = {
+    **dict.fromkeys(("mul", "div", "neg"), _Chain._scale),
+    **dict.fromkeys(("add", "sub"), _Chain._add),
+    **dict.fromkeys(("clamp", "clamp_min", "clamp_max", "max", "maximum"), _Chain._clamp),
+    "tanh": _Chain._tanh,
+    "masked_fill": _Chain._masked_fill,
+    "where": _Chain._where,
+    "cat": _Chain._append_sinks,
+}
+_PROBABILITY_STEPS = {
+    **dict.fromkeys(("mul", "div"), _Chain._weigh),
+    **dict.fromkeys(("getitem", "slice"), _Chain._slice),
+    **dict.fromkeys(("dropout", "native_dropout"), _Chain._dropout),
+    "nan_to_num": _Chain._nan_to_num,
+}
+_BESIDE_SINKS = {"cast", "copy", "sub", "getitem", "slice", "dropout", "native_dropout"}
+_AROUND_MAXIMUM = {"max", "amax", "values", "getitem", "detach", "reshape", "cast", "copy"}

@@ -1,0 +1,84 @@
+"""Matrix products, however they are spelled, as an einsum of two operands."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+from torch.fx import Node
+
+from attnfuse_inductor.axes import Axis, Operand, broadcast, new_axis
+from attnfuse_inductor.calls import Call, is_tensor, shape_of
+from attnfuse_inductor.sites import Refusal
+
+Labels = Sequence[Hashable]
+
+
+def is_product(node: Node) -> bool:
+    call = Call.of(node)
+    return call.name in ("matmul", "baddbmm", "einsum") and len(_operands(call)) == 2
+
+
+@dataclass(frozen=True)
+class Product:
+    node: Node
+    operands: Sequence[Node]
+    labels: Sequence[Labels]  # of each operand's axes
+    result_labels: Labels
+
+    @classmethod
+    def of(cls, node: Node) -> "Product":
+        call = Call.of(node)
+        operands = _operands(call)
+        ranks = [len(shape_of(x)) for x in operands]
+        equation = call.arg(0, "equation") if call.name == "einsum" else "...ij,...jk->...ik"
+        if call.in_place or not isinstance(equation, str) or min(ranks) < 2:
+            raise Refusal(f"this form of {call.spelling} is not supported")
+
+        inputs, arrow, result = equation.replace(" ", "").partition("->")
+        if not arrow:
+            once = sorted(
+                letter for letter in inputs if letter.isalpha() and inputs.count(letter) == 1
+            )
+            result = "..." + "".join(once)
+        labels = [_labels(x, rank) for x, rank in zip(inputs.split(","), ranks, strict=True)]
+        result_labels = _labels(result, len(shape_of(node)))
+        for mine, theirs in (labels, labels[::-1]):
+            if len(set(mine)) < len(mine) or set(mine) - {*theirs, *result_labels}:
+                raise Refusal(f"einsum {equation!r} is more than a matrix product")
+        return cls(node, operands, labels, result_labels)
+
+    def bind(self, known: Operand | None = None) -> tuple[list[Operand], Operand]:
+        """The operands and the result. Axes that `known` does not have get new atoms."""
+        axis: dict[Hashable, Axis] = {}
+        if known is not None:
+            labels = self.labels[self.operands.index(known.node)]
+            axis.update(zip(labels, known.axes, strict=True))
+        for operand, labels in zip(self.operands, self.labels, strict=True):
+            for label, size in zip(labels, shape_of(operand), strict=True):
+                axis[label] = axis.get(label) or new_axis(size)
+        operands = [
+            broadcast(operand, [axis[label] for label in labels])
+            for operand, labels in zip(self.operands, self.labels, strict=True)
+        ]
+        return operands, Operand(self.node, [axis[label] for label in self.result_labels])
+
+    def row_axis(self, side: int) -> int | None:
+        """The last axis of one operand that the other operand lacks: for q, its queries."""
+        own = [n for n, label in enumerate(self.labels[side]) if label not in self.labels[1 - side]]
+        return own[-1] if own else None
+
+
+def _operands(call: Call) -> list[Node]:
+    if call.name == "einsum":
+        rest = call.node.args[1:]
+        found = rest[0] if rest and isinstance(rest[0], Sequence) else rest
+    elif call.name == "baddbmm":
+        found = [call.arg(1, "batch1"), call.arg(2, "batch2")]
+    else:
+        found = [call.input, call.arg(1, "other", "mat2")]
+    return [x for x in found if is_tensor(x)]
+
+
+def _labels(term: str, rank: int) -> Labels:
+    """An ellipsis becomes numbers, counted from its right end as broadcasting does."""
+    before, _, after = term.partition("...")
+    return [*before, *range(rank - len(before) - len(after), 0, -1), *after]

@@ -1,0 +1,73 @@
+"""Reads a call of torch's `scaled_dot_product_attention` as a matched attention."""
+
+import math
+
+import torch
+from torch.fx import Node
+
+from attnfuse_inductor import axes as ax
+from attnfuse_inductor.attention import Attention, Bias, Factor, Fill, Term
+from attnfuse_inductor.axes import Operand
+from attnfuse_inductor.calls import Call, is_tensor, same, shape_of, static, value_of
+from attnfuse_inductor.effects import Effects
+from attnfuse_inductor.operands import Operands
+from attnfuse_inductor.sites import Refusal
+
+
+def is_sdpa(node: Node) -> bool:
+    return Call.of(node).name == "scaled_dot_product_attention" and is_tensor(node)
+
+
+def match_sdpa(node: Node, effects: Effects) -> Attention:
+    call, operands, dtype = Call.of(node), Operands(effects, node), value_of(node).dtype
+    q, k, v = call.arg(0, "query"), call.arg(1, "key"), call.arg(2, "value")
+    dropout = static(call.arg(4, "dropout_p", default=0.0))
+    causal = static(call.arg(5, "is_causal", default=False))
+    if dropout is None or causal is None or dropout >= 1:
+        raise Refusal("dropout_p or is_causal is only known at run time, or drops everything")
+
+    result = Operand(node, [ax.new_axis(size) for size in shape_of(node)])
+    *outer, queries, v_head_dim = result.axes
+    keys, head_dim = ax.new_axis(shape_of(k)[-2]), ax.new_axis(shape_of(q)[-1])
+    scores = [*outer, queries, keys]
+
+    def of_keys(x: Node, last: ax.Axis) -> Operand:
+        axes = [*outer, keys, last]
+        if len(shape_of(x)) > 2 and not same(shape_of(x)[-3], shape_of(node)[-3]):  # enable_gqa
+            axes[-3] = ax.regroup([axes[-3]], [shape_of(x)[-3]])[0]
+        return ax.broadcast(x, axes)
+
+    terms: list[Term] = []
+    if (mask := call.arg(3, "attn_mask")) is not None:
+        if value_of(mask).dtype == torch.bool:
+            terms.append(Fill(operands.read(ax.broadcast(mask, scores), node), True, -math.inf))
+        elif effects.mode[node].autocast and value_of(mask).dtype != dtype:
+            terms.append(Bias(operands.read(ax.broadcast(mask, scores), node), rounded_to=dtype))
+        else:
+            terms += operands.read_bias(ax.broadcast(mask, scores), node, 1.0)
+
+    q_operand, q_scale = operands.read_scaled(ax.broadcast(q, [*outer, queries, head_dim]), node)
+    k_operand, k_scale = operands.read_scaled(of_keys(k, head_dim), node)
+    scale, factors = call.arg(6, "scale"), []
+    if isinstance(scale, Node):
+        scale, factors = 1.0, [Factor(Operand(scale, []), divides=False)]
+    elif scale is None:
+        scale = max(static(shape_of(q)[-1]) or 1, 1) ** -0.5
+    return Attention(
+        q=q_operand,
+        k=k_operand,
+        v=operands.read(of_keys(v, v_head_dim), node),
+        result=result,
+        dtype=dtype,
+        scores=scores,
+        query_axis=queries,
+        keys=keys,
+        head_dim=head_dim,
+        v_head_dim=v_head_dim,
+        scale=scale * q_scale * k_scale,
+        q_factors=factors,
+        terms=terms,
+        top_left_causal=causal,
+        dropout=float(dropout),
+        nodes=[node],
+    )
