@@ -1,9 +1,13 @@
 """Fused attention for PyTorch: any common variant, on the fastest kernel for the device."""
 
+from importlib import metadata
+
 from attnfuse.functional import attention, explain
 from attnfuse_core import FallbackWarning, UnsupportedError
 from attnfuse_inductor import Report, Site, fuse_attention, report
 from attnfuse_ops import Explanation
+
+__version__ = metadata.version("attnfuse")
 
 __all__ = [
     "Explanation",

@@ -1,6 +1,14 @@
 """attnfuse's CPU backend: a tiled, online-softmax C++ kernel that never stores the score matrix."""
 
 from attnfuse_cpu.backend import backward, forward, kernel_name, refusals
-from attnfuse_cpu.builds import instruction_sets, measure_ceiling
+from attnfuse_cpu.builds import current_instruction_set, instruction_sets, measure_ceiling
 
-__all__ = ["backward", "forward", "instruction_sets", "kernel_name", "measure_ceiling", "refusals"]
+__all__ = [
+    "backward",
+    "current_instruction_set",
+    "forward",
+    "instruction_sets",
+    "kernel_name",
+    "measure_ceiling",
+    "refusals",
+]

@@ -30,6 +30,10 @@ def current_build() -> _native.Build:
     return _RUNNABLE[name]
 
 
+def current_instruction_set() -> str:
+    return current_build().name
+
+
 def current_pool() -> _native.TorchPool:
     return _pool(torch.get_num_threads())
 

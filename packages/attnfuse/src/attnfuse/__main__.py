@@ -1,0 +1,5 @@
+import sys
+
+from attnfuse.cli import main
+
+sys.exit(main())

@@ -1,0 +1,86 @@
+"""What `attnfuse bench` runs."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+
+@dataclass(frozen=True)
+class Workload:
+    batch: int
+    heads: int
+    kv_heads: int
+    length: int
+    head_dim: int
+    causal: bool = False
+    queries: int | None = None  # if fewer than `length`
+    training: bool = False
+    # Causality arrives as an additive mask of finfo.min, as transformers passes it.
+    as_mask: bool = False
+    window: int | None = None
+    softcap: float | None = None
+    sinks: bool = False
+
+    @property
+    def q_len(self) -> int:
+        return self.queries or self.length
+
+    @property
+    def flop(self) -> float:
+        """Hidden scores don't count, and backward counts 2.5 times forward."""
+        scores = self.q_len * self.length / (2 if self.causal else 1)
+        if self.window is not None:
+            scores -= max(self.length - self.window, 0) ** 2 / 2
+        return 4 * self.batch * self.heads * scores * self.head_dim * (3.5 if self.training else 1)
+
+    def kv_bytes(self, dtype: torch.dtype) -> int:
+        return 2 * self.batch * self.kv_heads * self.length * self.head_dim * dtype.itemsize
+
+    def __str__(self) -> str:
+        heads = str(self.heads) if self.heads == self.kv_heads else f"{self.heads}/{self.kv_heads}"
+        length = f"{self.queries}/{self.length}" if self.queries else self.length
+        extras = {
+            "causal": self.causal and not self.as_mask and not self.window,
+            "causal mask": self.as_mask,
+            f"window {self.window}": self.window,
+            "softcap": self.softcap,
+            "sinks": self.sinks,
+        }
+        used = [name for name, is_used in extras.items() if is_used]
+        return " ".join([f"{self.batch}x{heads}x{length}x{self.head_dim}", *used])
+
+
+_PREFILL = [
+    Workload(4, 8, 8, 512, 64),
+    Workload(2, 8, 8, 1001, 64, causal=True),
+    Workload(1, 8, 8, 1537, 80),
+    Workload(1, 8, 2, 2048, 128, causal=True),
+    Workload(1, 8, 8, 777, 128),
+    Workload(1, 4, 4, 4096, 64, causal=True),
+    Workload(1, 4, 1, 3001, 192, causal=True),
+    Workload(1, 4, 4, 1024, 256),
+]
+_GEMMA_LIKE = Workload(1, 8, 4, 2048, 128, causal=True, window=512, softcap=30.0, sinks=True)
+
+SUITES = {
+    "prefill": _PREFILL,
+    "training": [replace(workload, training=True) for workload in _PREFILL],
+    # Even in 16 bits, each holds 256 MiB of keys and values or more.
+    "decode": [
+        Workload(8, 32, 8, 8192, 128, queries=1),
+        Workload(1, 32, 8, 65537, 128, queries=1),
+        Workload(32, 16, 8, 4096, 64, queries=1),
+        Workload(16, 8, 4, 4099, 256, queries=1),
+    ],
+    "variants": [
+        _GEMMA_LIKE,
+        replace(_GEMMA_LIKE, length=4096),
+        replace(_GEMMA_LIKE, length=4096, head_dim=64),
+        replace(_GEMMA_LIKE, length=1537, head_dim=256),
+    ],
+    "masks": [
+        Workload(1, 8, 8, 2048, 64, causal=True),
+        Workload(1, 8, 8, 2048, 64, causal=True, as_mask=True),
+        *(Workload(1, 8, 8, n, 64, causal=True, window=512) for n in (2048, 4096, 8192)),
+    ],
+}
