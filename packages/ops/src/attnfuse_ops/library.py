@@ -4,7 +4,6 @@ Selection happens in here, on real shapes, so it costs a compiled caller no guar
 """
 
 import contextlib
-import operator
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -51,7 +50,11 @@ attention_forward = torch.ops.attnfuse.attention_forward.default
 attention_backward = torch.ops.attnfuse.attention_backward.default
 
 
-def draw_seed(device: torch.device, call: Callable[..., Any] = operator.call) -> Any:
+def _invoke(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return op(*args, **kwargs)  # Dynamo can't trace `operator.call`.
+
+
+def draw_seed(device: torch.device, call: Callable[..., Any] = _invoke) -> Any:
     """A dropout seed from torch's generator. A graph builder passes its own way to `call` an op."""
     # Inductor swaps other overloads of randint for a generator of its own. It keeps this one,
     # so compiled and eager code drop the same elements.

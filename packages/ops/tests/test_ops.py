@@ -1,0 +1,169 @@
+import io
+import warnings
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
+
+import attnfuse
+from attnfuse_ops import selection
+
+forward = torch.ops.attnfuse.attention_forward.default
+backward = torch.ops.attnfuse.attention_backward.default
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    torch.manual_seed(0)
+    torch._dynamo.reset()
+    selection.select.cache_clear()
+    selection._warn_once.cache_clear()
+
+
+def qkv(length=9, grad=False, dtype=torch.float32):
+    return [
+        torch.randn(2, heads, length, 8, dtype=dtype, requires_grad=grad) for heads in (4, 2, 2)
+    ]
+
+
+def calls(grad):
+    def noise(*shape):
+        return torch.randn(shape, requires_grad=grad)
+
+    offsets = torch.tensor([0, 4, 9])
+    yield (*qkv(grad=grad), []), {"causal": True, "return_lse": True}
+    yield (
+        (*qkv(grad=grad), [noise(4, 9, 9), noise(2, 1, 1, 9)], None, noise(4)),
+        {"softcap": 2.0, "window_left": 3, "return_lse": True},
+    )
+    yield (
+        (noise(9, 4, 8), noise(9, 2, 8), noise(9, 2, 5), [], *[None] * 5, offsets, offsets),
+        {"layout": "thd", "max_seqlen_q": 5, "max_seqlen_kv": 5, "return_lse": True},
+    )
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_opcheck_forward(grad):
+    for args, kwargs in calls(grad):
+        assert set(torch.library.opcheck(forward, args, kwargs).values()) == {"SUCCESS"}
+
+
+def test_opcheck_backward():
+    for args, kwargs in calls(grad=False):
+        kwargs["gradients"] = "q,k,v" + (",sinks,bias1" if args[3] else "")
+        out, lse = forward(*args, **kwargs)
+        args = (torch.randn_like(out), torch.randn_like(lse), out, lse, *args)
+        assert set(torch.library.opcheck(backward, args, kwargs).values()) == {"SUCCESS"}
+
+
+def variant(q, k, v):
+    sinks = q[0, :, 0, 0]
+    return attnfuse.attention(q, k, v, causal=True, window=(4, None), softcap=2.0, sinks=sinks)
+
+
+def results(function, inputs):
+    out = function(*inputs)
+    return (out, torch.autograd.grad(out.square().sum(), inputs)) if out.requires_grad else out
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiles_whole(dynamic, grad):
+    compiled = torch.compile(variant, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    inputs = qkv(grad=grad)
+    torch.testing.assert_close(results(compiled, inputs), results(variant, inputs))
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_twenty_lengths_make_at_most_two_graphs(grad):
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(variant, fullgraph=True, backend=counter)
+    for length in range(3, 203, 10):
+        inputs = qkv(length, grad)
+        torch.testing.assert_close(results(compiled, inputs), results(variant, inputs))
+    assert counter.frame_count <= 2
+
+
+def test_dropout_repeats_under_inductor_and_checkpointing():
+    def dropped(*inputs):
+        return attnfuse.attention(*inputs, dropout=0.4)
+
+    def seeded(function):
+        torch.manual_seed(5)
+        return results(function, inputs)
+
+    inputs = qkv(grad=True)
+    expected = seeded(dropped)
+    torch.testing.assert_close(seeded(torch.compile(dropped, fullgraph=True)), expected)
+    torch.testing.assert_close(
+        seeded(lambda *x: checkpoint(dropped, *x, use_reentrant=False)), expected
+    )
+
+
+def test_an_exported_program_saves_loads_and_trains():
+    class Model(torch.nn.Module):
+        def forward(self, q, k, v):
+            return variant(q, k, v)
+
+    shapes = [{2: torch.export.Dim("length", max=4096)}] * 3
+    file = io.BytesIO()
+    torch.export.save(torch.export.export(Model(), tuple(qkv()), dynamic_shapes=shapes), file)
+    file.seek(0)
+    loaded, inputs = torch.export.load(file).module(), qkv(30, grad=True)
+    assert forward in [node.target for node in loaded.graph.nodes]
+    torch.testing.assert_close(results(loaded, inputs), results(variant, inputs))
+
+
+def test_explain_names_the_backend_and_each_refusal():
+    assert attnfuse.explain(*qkv()).backend == "cpu"
+    explanation = attnfuse.explain(*qkv(dtype=torch.float64), softcap=2.0)
+    assert explanation.backend == "reference"
+    assert explanation.refused["cpu"] == ["does not support torch.float64"]
+    assert "cpu refuses: does not support torch.float64" in str(explanation)
+
+
+def test_selection_knows_whether_gradients_are_needed():
+    q, k, v = qkv(grad=True)
+    paged = {"page_table": torch.tensor([[0], [1]]), "kv_lens": torch.tensor([9, 4])}
+    with torch.no_grad():
+        assert attnfuse.attention(q, k, v, **paged).shape == q.shape
+    with pytest.raises(attnfuse.UnsupportedError, match="gradients with paged keys"):
+        attnfuse.attention(q, k, v, **paged)
+
+
+def test_falling_back_warns_once_with_the_reasons():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for length in (5, 6, 7):
+            attnfuse.attention(*qkv(length, dtype=torch.float64), softcap=2.0)
+        attnfuse.attention(*qkv(), backend="reference")
+    assert [warning.category for warning in caught] == [attnfuse.FallbackWarning]
+    assert "cpu refuses: does not support torch.float64" in str(caught[0].message)
+
+
+def test_a_forced_backend_never_falls_back():
+    with pytest.raises(attnfuse.UnsupportedError, match=r"does not support torch\.float64"):
+        attnfuse.attention(*qkv(dtype=torch.float64), backend="cpu")
+    with pytest.raises(ValueError, match=r"backend must be .* got 'flash'"):
+        attnfuse.attention(*qkv(), backend="flash")
+
+
+def test_autocast_casts_as_for_sdpa():
+    inputs = qkv(grad=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        out = attnfuse.attention(*inputs)
+    assert torch.equal(out, attnfuse.attention(*(x.bfloat16() for x in inputs)))
+    assert torch.autograd.grad(out.sum(), inputs)[0].dtype == torch.float32
+
+
+def test_other_derivatives_raise():
+    q, k, v = qkv(grad=True)
+    (grad,) = torch.autograd.grad(variant(q, k, v).sum(), q, create_graph=True)
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        grad.sum().backward()
+    with (
+        torch.autograd.forward_ad.dual_level(),
+        pytest.raises(NotImplementedError, match="forward"),
+    ):
+        variant(torch.autograd.forward_ad.make_dual(q, torch.ones_like(q)), k, v)
