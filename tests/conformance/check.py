@@ -72,18 +72,23 @@ def run(attention, call, trained, dtype):
     if not trained:
         return results
 
+    # The gradient of sinks or slopes is a number or two. Comparing errors takes a larger sample.
+    draws = 4 if {"sinks", "alibi"} & leaves.keys() else 1
     generator = torch.Generator().manual_seed(2)
-    # Rounded to `dtype`, so that all three runs get the same values; and not contiguous.
-    upstream = [torch.randn(x.shape[::-1], generator=generator).to(dtype) for x in outputs]
-    upstream = [
-        g.to(x).permute(*reversed(range(g.dim()))) for g, x in zip(upstream, outputs, strict=True)
-    ]
-    gradients = [torch.zeros_like(x) for x in leaves.values()]
-    if outputs[0].requires_grad or outputs[0].numel():
-        gradients = torch.autograd.grad(outputs, list(leaves.values()), upstream)
-    return results | {
-        f"the gradient of {name}": g for name, g in zip(leaves, gradients, strict=True)
-    }
+    samples = [_gradients(outputs, [*leaves.values()], generator, dtype) for _ in range(draws)]
+    gradients = map(torch.stack, zip(*samples, strict=True))
+    return results | {f"the gradient of {x}": g for x, g in zip(leaves, gradients, strict=True)}
+
+
+def _gradients(outputs, leaves, generator, dtype):
+    if not outputs[0].requires_grad and not outputs[0].numel():
+        return [torch.zeros_like(x) for x in leaves]
+    upstream = []
+    for x in outputs:
+        # Rounded to `dtype`, so that all three runs get the same values; and not contiguous.
+        noise = torch.randn(x.shape[::-1], generator=generator).to(dtype).to(x)
+        upstream.append(noise.permute(*reversed(range(x.dim()))))
+    return torch.autograd.grad(outputs, leaves, upstream, retain_graph=True)
 
 
 def _assert_accurate(name, actual, plain, expected, dtype):
