@@ -9,6 +9,7 @@ _X86 = [
     ("avx512", 16, _AVX512),
     ("avx2", 8, _AVX2),
 ]
+_ARM = [("neon", 4, ["-DATTNFUSE_NEON"])]
 _PORTABLE = [
     ("portable", 4, []),
     # Never the best: these let any machine test the tiling and the packing of the wider builds.
@@ -23,7 +24,7 @@ MODULE = "attnfuse_cpu._native"
 
 def objects(machine):
     """Each object file to link, as (name, source, flags), for `platform.machine()`."""
-    builds = (_X86 if machine == "x86_64" else []) + _PORTABLE
+    builds = {"aarch64": _ARM, "arm64": _ARM, "x86_64": _X86}.get(machine, []) + _PORTABLE
     names = ",".join([build[0] for build in builds])
     return [("module", "csrc/module.cc", _FLAGS + ["-DATTNFUSE_BUILDS=" + names])] + [
         (name, "csrc/build.cc", _FLAGS + flags + ["-DATTNFUSE_BUILD=" + name, "-DATTNFUSE_LANES=%d" % lanes])

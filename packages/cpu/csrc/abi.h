@@ -9,7 +9,7 @@
 
 namespace attnfuse {
 
-enum class DType : int { kFloat32, kBFloat16, kFloat16, kBool };
+enum class DType : int { kFloat32, kBFloat16, kFloat16, kBool, kInt64 };
 
 // A tensor of up to four axes, with strides in bytes. A broadcast axis has stride 0, and an absent
 // tensor has no data.
@@ -28,7 +28,7 @@ struct Sequence {
 constexpr int64_t kUnbounded = int64_t{1} << 40;
 
 struct Call {
-  int64_t batch, q_heads, kv_heads, max_q_len, head_dim, v_head_dim;
+  int64_t batch, q_heads, kv_heads, max_q_len, max_kv_len, head_dim, v_head_dim;
   const Sequence* sequences;
 
   float scale;
@@ -44,6 +44,18 @@ struct Call {
   View mask;          // [batch, head, query, key], like each bias
   const View* biases;
   int bias_count;
+  int reset_after;  // how many biases come before a mask that resets scores; -1 if the mask hides
+  View page_table;  // [batch, page]. With one, the batch axis of k and v counts pages.
+  int64_t page_size;
+};
+
+// What backward reads and writes besides the `Call`. All but `out` and `q` are float32, and those
+// that several queries add to start as zeros.
+struct Gradients {
+  View out, lse;       // incoming
+  View q, k, v;        // like their inputs
+  View alibi, sinks;   // [batch, head, position]: each query's share
+  const View* biases;  // like `Call::biases`; no data where none is wanted
 };
 
 // Runs `task(job, index, scratch)` once for each index, handing indices out in order. Each thread
@@ -61,6 +73,7 @@ struct Build {
   const char* name;
   unsigned needs;  // CpuFeature bits
   void (*forward)(const Call& call, const Pool& pool);
+  void (*backward)(const Call& call, const Gradients& gradients, const Pool& pool);
   // Keeps every thread's multiply-add units full for a while; returns the FLOP done.
   double (*saturate)(DType dtype, int64_t steps, const Pool& pool);
 };

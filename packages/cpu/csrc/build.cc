@@ -1,7 +1,10 @@
 // One build of the kernel. native.bzl lists the flags that this file is compiled with, once a row.
 #include "abi.h"
+#include "backward.h"
 #include "ceiling.h"
 #include "forward.h"
+#include "row_products.h"
+#include "tile_products.h"
 
 #define ATTNFUSE_QUOTE(name) #name
 #define ATTNFUSE_NAME_OF(name) ATTNFUSE_QUOTE(name)
@@ -27,8 +30,14 @@ using FormatForBFloat16 = Float32Format;
 #endif
 
 void forward_any(const Call& call, const Pool& pool) {
-  if (call.q.dtype == DType::kBFloat16) return forward<FormatForBFloat16>(call, pool);
-  forward<Float32Format>(call, pool);
+  if (RowProducts::suits(call)) return forward<RowProducts>(call, pool);
+  if (call.q.dtype == DType::kBFloat16) return forward<TileProducts<FormatForBFloat16>>(call, pool);
+  forward<TileProducts<Float32Format>>(call, pool);
+}
+
+void backward_any(const Call& call, const Gradients& gradients, const Pool& pool) {
+  if (call.q.dtype == DType::kBFloat16) return backward<FormatForBFloat16>(call, gradients, pool);
+  backward<Float32Format>(call, gradients, pool);
 }
 
 double saturate_any(DType dtype, int64_t steps, const Pool& pool) {
@@ -40,6 +49,6 @@ double saturate_any(DType dtype, int64_t steps, const Pool& pool) {
 
 // Constant data: nothing in this file runs until the module has checked the CPU.
 extern constinit const Build ATTNFUSE_BUILD = {ATTNFUSE_NAME_OF(ATTNFUSE_BUILD), kNeeds,
-                                               forward_any, saturate_any};
+                                               forward_any, backward_any, saturate_any};
 
 }  // namespace attnfuse

@@ -8,6 +8,7 @@ namespace {
 
 // One Philox call gives the words of this many adjacent keys.
 constexpr int kKeysPerDraw = 4;
+static_assert(kKeyAlignment % kKeysPerDraw == 0);
 
 ATTNFUSE_INLINE void multiply_wide(Words a, uint32_t b, Words& high, Words& low) {
   const WordPairs even = multiply_low_words((WordPairs)a, b);

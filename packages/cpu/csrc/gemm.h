@@ -7,21 +7,33 @@
 namespace attnfuse {
 namespace {
 
-// 6 x 2 sums fill sixteen registers, with their operands. AVX-512 has thirty-two.
+// 6 x 2 sums fill sixteen registers, with their operands. AVX-512 and NEON have thirty-two.
 constexpr int kTileRows = 6;
-constexpr int kTileVectors = kLanes == 16 ? 4 : 2;
+#if ATTNFUSE_LANES == 16 || defined(ATTNFUSE_NEON)
+constexpr int kTileVectors = 4;
+#else
+constexpr int kTileVectors = 2;
+#endif
 constexpr int kTileWidth = kTileVectors * kLanes;
+
+// A longer dot product is summed in several runs, which keeps it accurate and its operand in L1.
+constexpr int64_t kMaxRunLength = 128;
 
 // One row of a matrix that is a tile wide.
 using Strip = Floats[kTileVectors];
 
+inline float* floats(Strip* strips) { return reinterpret_cast<float*>(strips); }
+
 // A format says how operands lie in 32-bit words: `kDepth` steps of the summed axis share a word.
-// `pack` joins that many vectors lane by lane, and `pack_row` joins neighbours within a row.
+// `pack` joins that many vectors lane by lane, and `store_row` joins neighbouring lanes, writing
+// elements `column` and up of a row.
 struct Float32Format {
   static constexpr int kDepth = 1;
   static ATTNFUSE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return fma(a, b, c); }
   static ATTNFUSE_INLINE Floats pack(const Floats (&steps)[1]) { return steps[0]; }
-  static void pack_row(float*, int64_t) {}
+  static ATTNFUSE_INLINE void store_row(float* row, int64_t column, Floats x) {
+    store(row + column, x);
+  }
 };
 
 struct BFloat16Format {
@@ -30,16 +42,24 @@ struct BFloat16Format {
     return dot_bfloat16_pairs(a, b, c);
   }
   static ATTNFUSE_INLINE Floats pack(const Floats (&steps)[2]) {
-    constexpr uint32_t kHalf = 0x8000;
     return (Floats)(((Words)steps[0] + kHalf) >> 16 | (((Words)steps[1] + kHalf) & 0xffff0000));
   }
-  // Only for values that came from bfloat16, so there is nothing to round.
-  static void pack_row(float* row, int64_t count) {
-    for (int64_t n = 0; n < count; n += kLanes) {
-      store(row + n / 2, __builtin_convertvector(load<Words>(row + n) >> 16, Halves));
+  static ATTNFUSE_INLINE void store_row(float* row, int64_t column, Floats x) {
+    store(row + column / 2, __builtin_convertvector(((Words)x + kHalf) >> 16, Halves));
+  }
+  static constexpr uint32_t kHalf = 0x8000;
+};
+
+// Packs a matrix whose columns are the summed axis, in place.
+template <class Format>
+void pack_columns(float* matrix, int64_t rows, int64_t columns, int64_t pitch) {
+  if constexpr (Format::kDepth > 1) {
+    for (float* row = matrix; row < matrix + rows * pitch; row += pitch) {
+      for (int64_t n = 0; n < columns; n += kLanes)
+        Format::store_row(row, n, load<Floats>(row + n));
     }
   }
-};
+}
 
 // Packs a matrix whose rows are the summed axis, in place. A missing last row counts as zeros.
 template <class Format>
@@ -78,6 +98,22 @@ ATTNFUSE_INLINE void multiply_tile(const Scalars& a, const Strip* b, int64_t fir
   }
   ATTNFUSE_UNROLL for (int r = 0; r < kRows; ++r) {
     ATTNFUSE_UNROLL for (int v = 0; v < kTileVectors; ++v) finish(first_row + r, v, sums[r][v]);
+  }
+}
+
+// sums = the dot product of a and b in each lane, added up in the same order as by `dot_with_tile`.
+template <class Format>
+void multiply_lanes(const Strip* a, const Strip* b, int64_t depth, Strip& sums) {
+  for (int v = 0; v < kTileVectors; ++v) {
+    sums[v] = Floats{};
+    for (int64_t first = 0; first < depth; first += kMaxRunLength) {
+      const int64_t end = ceil_div(min(depth, first + kMaxRunLength), Format::kDepth);
+      Floats run = {};
+      for (int64_t word = first / Format::kDepth; word < end; ++word) {
+        run = Format::multiply_add(a[word][v], b[word][v], run);
+      }
+      sums[v] += run;
+    }
   }
 }
 

@@ -2,15 +2,12 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <array>
-#include <optional>
-#include <tuple>
+#include <string>
 #include <vector>
 
 #include "abi.h"
+#include "bound_call.h"
 #include "torch_pool.h"
-
-namespace py = pybind11;
 
 namespace attnfuse {
 
@@ -32,61 +29,30 @@ unsigned cpu_features() {
   return features;
 }
 
-using PyView = std::tuple<uintptr_t, int, std::array<int64_t, 4>>;  // address, DType, byte strides
-
-View to_view(const std::optional<PyView>& view) {
-  if (!view) return {};
-  const auto& [data, dtype, strides] = *view;
-  return {reinterpret_cast<char*>(data),
-          DType{dtype},
-          {strides[0], strides[1], strides[2], strides[3]}};
+void forward(const Build& build, const TorchPool& pool, py::handle problem, py::handle tensors,
+             const Extents& extents, py::handle out, py::handle lse) {
+  const BoundCall bound(problem, tensors, extents, out, lse);
+  py::gil_scoped_release released;
+  build.forward(bound.call, pool);
 }
 
-void forward(const Build& build, const TorchPool& pool, py::handle problem,
-             const std::vector<std::array<int64_t, 4>>& extents, py::dict views,
-             const std::vector<PyView>& bias_views, int64_t seed) {
-  std::vector<Sequence> sequences;
-  for (const auto& [q_start, q_len, kv_start, kv_len] : extents) {
-    sequences.push_back({q_start, q_len, kv_start, kv_len});
-  }
+// `gradients` is keyed like `Tensors.differentiable`, and holds the incoming "out" and "lse" too.
+void backward(const Build& build, const TorchPool& pool, py::handle problem, py::handle tensors,
+              const Extents& extents, py::handle out, py::handle lse, py::dict gradients) {
+  const BoundCall bound(problem, tensors, extents, out, lse);
+  const auto view = [&](const std::string& name, std::string_view axes) {
+    return to_view(gradients.attr("get")(name), axes);
+  };
   std::vector<View> biases;
-  for (const PyView& bias : bias_views) biases.push_back(to_view(bias));
-
-  const auto size = [&](const char* name) { return problem.attr(name).cast<int64_t>(); };
-  const auto reach = [&](const char* name) {
-    return problem.attr(name).cast<std::optional<int64_t>>().value_or(kUnbounded);
-  };
-  const auto view = [&](const char* name) {
-    return to_view(views[name].cast<std::optional<PyView>>());
-  };
-  const Call call = {
-      .batch = size("batch"),
-      .q_heads = size("q_heads"),
-      .kv_heads = size("kv_heads"),
-      .max_q_len = size("q_len"),
-      .head_dim = size("head_dim"),
-      .v_head_dim = size("v_head_dim"),
-      .sequences = sequences.data(),
-      .scale = problem.attr("scale").cast<float>(),
-      .softcap = problem.attr("softcap").cast<std::optional<float>>().value_or(0),
-      .left = reach("left"),
-      .right = reach("right"),
-      .bottom_right = problem.attr("align").cast<std::string>() == "bottom_right",
-      .dropout = problem.attr("dropout").cast<double>(),
-      .seed = static_cast<uint64_t>(seed),
-      .q = view("q"),
-      .k = view("k"),
-      .v = view("v"),
-      .out = view("out"),
-      .lse = view("lse"),
-      .alibi = view("alibi"),
-      .sinks = view("sinks"),
-      .mask = view("mask"),
-      .biases = biases.data(),
-      .bias_count = static_cast<int>(biases.size()),
-  };
+  for (int n = 0; n < bound.call.bias_count; ++n) {
+    biases.push_back(view("bias" + std::to_string(n), "bhsd"));
+  }
+  const std::string& axes = bound.layout;
+  const Gradients views = {view("out", axes),    view("lse", "bhs"), view("q", axes),
+                           view("k", axes),      view("v", axes),    view("alibi", "bhs"),
+                           view("sinks", "bhs"), biases.data()};
   py::gil_scoped_release released;
-  build.forward(call, pool);
+  build.backward(bound.call, views, pool);
 }
 
 }  // namespace
@@ -94,6 +60,7 @@ void forward(const Build& build, const TorchPool& pool, py::handle problem,
 
 PYBIND11_MODULE(_native, module) {
   using namespace attnfuse;
+  to_view(py::none(), "");  // Looks up torch's dtypes now, while no other thread can be in there.
 
   py::class_<TorchPool>(module, "TorchPool").def(py::init<uintptr_t, int>());
 
@@ -102,10 +69,11 @@ PYBIND11_MODULE(_native, module) {
       .def_property_readonly(
           "runs_here", [](const Build& build) { return (build.needs & ~cpu_features()) == 0; })
       .def("forward", &forward)
+      .def("backward", &backward)
       .def(
           "saturate",
-          [](const Build& build, const TorchPool& pool, int dtype, int64_t steps) {
-            return build.saturate(DType{dtype}, steps, pool);
+          [](const Build& build, const TorchPool& pool, bool bfloat16, int64_t steps) {
+            return build.saturate(bfloat16 ? DType::kBFloat16 : DType::kFloat32, steps, pool);
           },
           py::call_guard<py::gil_scoped_release>());
 

@@ -6,20 +6,11 @@
 
 #include "abi.h"
 #include "gemm.h"
+#include "keys.h"
 #include "rows.h"
 
 namespace attnfuse {
 namespace {
-
-struct KeyRange {
-  int64_t begin, end;
-
-  int64_t size() const { return end - begin; }
-  bool empty() const { return end <= begin; }
-  KeyRange operator&(KeyRange other) const {
-    return {max(begin, other.begin), min(end, other.end)};
-  }
-};
 
 using IntStrip = Ints[kTileVectors];
 
@@ -54,6 +45,16 @@ struct QueryTile {
     seen_by_all = {at(begin, kTileWidth - 1), at(end, 0)};
   }
 
+  // How far a key lies from each lane's diagonal.
+  Floats distance(int v, int32_t key) const {
+    return abs(__builtin_convertvector(diagonal[v] - key, Floats));
+  }
+
+  // The keys of a block that the tile works on.
+  KeyRange keys_in(KeyRange block) const {
+    return block & KeyRange{seen_by_any.begin - seen_by_any.begin % kKeyAlignment, seen_by_any.end};
+  }
+
   // A lane's row in a view indexed by [batch, head, position]. Only q and the outputs are packed.
   char* row(const View& view, int lane, int64_t start = 0, int64_t column = 0) const {
     return address(view, batch, at(head, lane), start + at(position, lane), column);
@@ -66,10 +67,16 @@ struct QueryTile {
     return (view.strides[1] == 0 || one_head) && (view.strides[2] == 0 || same(position));
   }
 
-  // One value for each lane, from a view indexed by [batch, head].
-  void read_per_head(const View& view, Strip& to) const {
+  // One value for each lane, from a view indexed by [batch, head] or [batch, head, position].
+  void read_each(const View& view, Strip& to, int64_t start = 0) const {
     for (int lane = 0; lane < kTileWidth; ++lane) {
-      to[lane / kLanes][lane % kLanes] = read_one(view, address(view, batch, at(head, lane)));
+      to[lane / kLanes][lane % kLanes] = read_one(view, row(view, lane, start));
+    }
+  }
+
+  void write_each(const Strip& from, const View& view, int64_t start) const {
+    for (int lane = 0; lane < count; ++lane) {
+      store(row(view, lane, start), from[lane / kLanes][lane % kLanes]);
     }
   }
 
@@ -95,32 +102,43 @@ struct QueryTile {
     }
   }
 
-  // The reverse: writes `from[column] * factor` to each real lane's row.
-  void write_transposed(const Strip* from, const Strip& factor, int64_t columns, float* staging,
-                        const View& view, int64_t start) const {
+  // The reverse: calls `use(lane, values)` for each real lane, with its `from[column] * factor`.
+  template <class Use>
+  ATTNFUSE_INLINE void for_each_row(const Strip* from, float factor, int64_t columns,
+                                    float* staging, Use use) const {
     const int64_t pitch = round_up(columns, kLanes);
     for (int v = 0; v * kLanes < count; ++v) {
       for (int64_t column = 0; column < columns; column += kLanes) {
         Floats square[kLanes];
-        ATTNFUSE_UNROLL for (int n = 0; n < kLanes; ++n) square[n] =
-            from[column + n][v] * factor[v];
+        ATTNFUSE_UNROLL for (int n = 0; n < kLanes; ++n) square[n] = from[column + n][v] * factor;
         transpose(square);
         ATTNFUSE_UNROLL for (int n = 0; n < kLanes; ++n) {
           store(staging + n * pitch + column, square[n]);
         }
       }
       for (int n = 0; n < min(kLanes, count - v * kLanes); ++n) {
-        write_row(view, staging + n * pitch, columns, row(view, v * kLanes + n, start));
+        use(v * kLanes + n, staging + n * pitch);
       }
     }
   }
 
- private:
+  void write_transposed(const Strip* from, float factor, int64_t columns, float* staging,
+                        const View& view, int64_t start) const {
+    for_each_row(from, factor, columns, staging, [&](int lane, const float* values) {
+      write_row(view, values, columns, row(view, lane, start));
+    });
+  }
+
   static int32_t& at(IntStrip& x, int lane) { return reinterpret_cast<int32_t*>(x)[lane]; }
   static int32_t at(const IntStrip& x, int lane) {
     return reinterpret_cast<const int32_t*>(x)[lane];
   }
 };
+
+// Floats of staging that serve every transpose of a call.
+inline int64_t staging_size(const Call& call) {
+  return kLanes * round_up(max(kBlockKeys, max(call.head_dim, call.v_head_dim)), kLanes);
+}
 
 }  // namespace
 }  // namespace attnfuse

@@ -64,6 +64,8 @@ ATTNFUSE_INLINE void read_row(const View& view, const char* from, int64_t count,
       return read_as<Float16>(from, view.strides[3], count, to);
     case DType::kBool:
       return read_as<Bool>(from, view.strides[3], count, to);
+    case DType::kInt64:  // only page tables, which are not read as rows
+      __builtin_unreachable();
   }
 }
 
@@ -93,6 +95,18 @@ ATTNFUSE_INLINE void write_row(const View& view, const float* from, int64_t coun
   write_as<Float32>(from, count, to);
 }
 
+// Adds `factor * from` to a row of a float32 view. If the row is a broadcast, it gets the sum.
+inline void add_row(const View& view, const float* from, float factor, int64_t count, char* to) {
+  const int64_t stride = view.strides[3];
+  int64_t n = 0;
+  if (stride == sizeof(float)) {
+    for (; n + kLanes <= count; n += kLanes, to += sizeof(Floats)) {
+      store(to, fma(load<Floats>(from + n), splat(factor), load<Floats>(to)));
+    }
+  }
+  for (; n < count; ++n, to += stride) store(to, from[n] * factor + load<float>(to));
+}
+
 // Asks for a row ahead of time. The hardware can't guess it: tiles touch many short rows.
 ATTNFUSE_INLINE void prefetch_row(const View& view, const char* from, int64_t count) {
   if (view.strides[3] > kCacheLine) return;
@@ -107,24 +121,6 @@ constexpr int64_t padded_pitch(int64_t floats) {
   constexpr int64_t kLine = kCacheLine / sizeof(float);
   return (ceil_div(floats, kLine) | 1) * kLine;
 }
-
-// Hands out cache-line-aligned pieces of one thread's scratch. With no base it only counts.
-class Arena {
- public:
-  explicit Arena(char* base) : base_(base) {}
-
-  template <class T>
-  T* take(int64_t count) {
-    const size_t offset = used_;
-    used_ += round_up(count * sizeof(T), kCacheLine);
-    return base_ ? reinterpret_cast<T*>(base_ + offset) : nullptr;
-  }
-  size_t used() const { return used_; }
-
- private:
-  char* base_;
-  size_t used_ = 0;
-};
 
 }  // namespace
 }  // namespace attnfuse

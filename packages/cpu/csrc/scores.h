@@ -2,35 +2,47 @@
 #pragma once
 
 #include "query_tile.h"
+#include "survey.h"
 #include "vector_math.h"
 
 namespace attnfuse {
 namespace {
 
-// The scores of one query tile against a range of keys. `data` has room for whole vectors of keys.
+// The scores of one query tile against keys of one block. `data` has room for a whole block.
 struct ScoreBlock {
   const Call& call;
+  const Survey& survey;
   const QueryTile& tile;
   KeyRange keys;
   Strip* data;
   float* staging;
 
   void prefetch_terms() const {
-    for (int n = 0; n < call.bias_count; ++n) prefetch(call.biases[n]);
-    if (call.mask.data) prefetch(call.mask);
+    for (int n = 0; n < survey.terms(); ++n) {
+      if (survey.matters(n, tile, keys)) prefetch(survey.term(n));
+    }
   }
 
   void cap() const {
+    if (call.softcap == 0) return;
     const float softcap = call.softcap, inverse = 1 / softcap;
     update(keys, [=](Floats score, int32_t, int) { return softcap * tanh(score * inverse); });
   }
 
+  // Zeroes whatever lies where a resetting mask is False.
+  void reset() const {
+    if (call.reset_after < 0 || !survey.matters(call.bias_count, tile, keys)) return;
+    combine(call.mask, [](Floats score, Floats keep) { return keep != 0 ? score : 0; });
+  }
+
   void add_biases_and_hide() const {
     for (int n = 0; n < call.bias_count; ++n) {
+      if (n == call.reset_after) reset();
+      if (!survey.matters(n, tile, keys)) continue;
       combine(call.biases[n], [](Floats score, Floats bias) { return score + bias; });
     }
     if (call.alibi.data) add_alibi();
-    if (call.mask.data) {
+    if (call.mask.data && call.reset_after < 0 && survey.matters(call.bias_count, tile, keys)) {
       combine(call.mask, [](Floats score, Floats keep) { return keep != 0 ? score : -kInfinity; });
     }
     // Only the edges of the band hold keys that some lanes see and others don't.
@@ -75,9 +87,9 @@ struct ScoreBlock {
 
   void add_alibi() const {
     Strip slopes;
-    tile.read_per_head(call.alibi, slopes);
+    tile.read_each(call.alibi, slopes);
     update(keys, [&](Floats score, int32_t key, int v) {
-      return score - slopes[v] * abs(__builtin_convertvector(tile.diagonal[v] - key, Floats));
+      return score - slopes[v] * tile.distance(v, key);
     });
   }
 

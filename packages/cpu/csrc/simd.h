@@ -12,6 +12,8 @@
 #endif
 #include <immintrin.h>
 #pragma GCC diagnostic pop
+#elif defined(ATTNFUSE_NEON)
+#include <arm_neon.h>
 #endif
 
 #define ATTNFUSE_INLINE inline __attribute__((always_inline))
@@ -33,11 +35,11 @@ using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 
 // For scalars and vectors alike. If either operand is NaN, the result is `b`.
 template <class T>
-ATTNFUSE_INLINE T max(T a, T b) {
+ATTNFUSE_INLINE constexpr T max(T a, T b) {
   return a > b ? a : b;
 }
 template <class T>
-ATTNFUSE_INLINE T min(T a, T b) {
+ATTNFUSE_INLINE constexpr T min(T a, T b) {
   return a < b ? a : b;
 }
 
@@ -64,6 +66,8 @@ ATTNFUSE_INLINE Floats fma(Floats a, Floats b, Floats c) {
   return _mm512_fmadd_ps(a, b, c);
 #elif defined(__AVX2__)
   return _mm256_fmadd_ps(a, b, c);
+#elif defined(ATTNFUSE_NEON)
+  return vfmaq_f32(c, a, b);
 #else
   return a * b + c;
 #endif
@@ -125,6 +129,8 @@ ATTNFUSE_INLINE Floats from_float16(Halves x) {
   return _mm512_cvtph_ps((__m256i)x);
 #elif defined(__AVX2__)
   return _mm256_cvtph_ps((__m128i)x);
+#elif defined(ATTNFUSE_NEON)
+  return vcvt_f32_f16((float16x4_t)x);
 #else
   const Words bits = widen(x), size = bits & 0x7fff;
   const Words subnormal = (Words)(__builtin_convertvector((Ints)size, Floats) * 0x1p-24f);
@@ -138,6 +144,8 @@ ATTNFUSE_INLINE Halves to_float16(Floats x) {
   return (Halves)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
 #elif defined(__AVX2__)
   return (Halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(ATTNFUSE_NEON)
+  return (Halves)vcvt_f16_f32(x);
 #else
   const Floats size = abs(x);
   const Words bits = (Words)size;
@@ -180,6 +188,25 @@ ATTNFUSE_INLINE void transpose(Floats (&rows)[kLanes]) {
     rows[r + kSize] = shuffle<BlockSwap<kSize, true>>(upper, lower);
   }
   if constexpr (kSize > 1) transpose<kSize / 2>(rows);
+}
+
+// Lane n of the result is the sum of the lanes of rows[n]: a transpose that adds as it goes.
+template <int kSize = 1>
+ATTNFUSE_INLINE Floats sum_each(Floats (&rows)[kLanes]) {
+  ATTNFUSE_UNROLL for (int r = 0; r < kLanes; r += 2 * kSize) {
+    const Floats upper = rows[r], lower = rows[r + kSize];
+    rows[r] = shuffle<BlockSwap<kSize, false>>(upper, lower) +
+              shuffle<BlockSwap<kSize, true>>(upper, lower);
+  }
+  if constexpr (2 * kSize < kLanes) return sum_each<2 * kSize>(rows);
+  return rows[0];
+}
+
+// Whether a comparison holds in any lane.
+ATTNFUSE_INLINE bool any(Ints flags) {
+  int32_t found = 0;
+  ATTNFUSE_UNROLL for (int n = 0; n < kLanes; ++n) found |= flags[n];
+  return found;
 }
 
 }  // namespace

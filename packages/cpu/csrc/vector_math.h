@@ -6,13 +6,15 @@
 namespace attnfuse {
 namespace {
 
-// e^x for x <= 0. -inf gives exactly 0, 0 gives exactly 1, and NaN stays NaN.
+// e^x for x <= 0, and for what rounding leaves just above. -inf gives exactly 0, 0 gives exactly 1,
+// and NaN stays NaN.
 ATTNFUSE_INLINE Floats exp_nonpositive(Floats x) {
   // Adding this rounds to an integer, and leaves it in the low bits as a biased exponent.
   constexpr float kRound = 0x1.8p23f + 127;
-  const Floats power = max(splat(-127), x * 1.44269504f);
-  const Floats whole = power + kRound;
-  const Floats fraction = power - (whole - kRound);
+  const Floats log2_e = splat(1.44269504f);
+  x = max(splat(-88), x);  // whose exponent field comes out as 0
+  const Floats whole = fma(x, log2_e, splat(kRound));
+  const Floats fraction = fma(x, log2_e, kRound - whole);
 
   // A minimax fit of 2^fraction on [-1/2, 1/2].
   Floats y = splat(0.00132647285f);

@@ -1,9 +1,11 @@
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
-from attnfuse_core import Problem
+from torch import Tensor
 
-_View: TypeAlias = tuple[int, int, Sequence[int]]
+from attnfuse_core import Problem, Tensors
+
+_Extents: TypeAlias = Sequence[Sequence[int]] | None
 
 class TorchPool:
     def __init__(self, parallel_for: int, threads: int, /) -> None: ...
@@ -15,12 +17,23 @@ class Build:
         self,
         pool: TorchPool,
         problem: Problem,
-        sequences: Sequence[Sequence[int]],
-        views: dict[str, _View | None],
-        biases: Sequence[_View],
-        seed: int,
+        tensors: Tensors,
+        extents: _Extents,
+        out: Tensor,
+        lse: Tensor,
         /,
     ) -> None: ...
-    def saturate(self, pool: TorchPool, dtype: int, steps: int, /) -> float: ...
+    def backward(
+        self,
+        pool: TorchPool,
+        problem: Problem,
+        tensors: Tensors,
+        extents: _Extents,
+        out: Tensor,
+        lse: Tensor,
+        gradients: Mapping[str, Tensor | None],
+        /,
+    ) -> None: ...
+    def saturate(self, pool: TorchPool, bfloat16: bool, steps: int, /) -> float: ...
 
 BUILDS: list[Build]

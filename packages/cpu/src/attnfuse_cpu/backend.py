@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from attnfuse_core import Feature, Gradients, Outputs, Problem, Support, Tensors, empty_outputs
-from attnfuse_cpu.builds import current_build, current_pool
-from attnfuse_cpu.views import view
+from attnfuse_cpu.builds import current_build, current_instruction_set, current_pool
 
 _SUPPORT = Support(
     device_types=("cpu",),
@@ -20,11 +19,18 @@ _SUPPORT = Support(
         Feature.BIAS,
         Feature.ALIBI,
         Feature.MASK,
+        Feature.RESET,
         Feature.SINKS,
         Feature.LENGTHS,
         Feature.PACKED,
+        Feature.PAGED,
         Feature.DROPOUT,
         Feature.LSE,
+        Feature.BACKWARD,
+        Feature.BIAS_GRADIENT,
+        Feature.ALIBI_GRADIENT,
+        Feature.SINKS_GRADIENT,
+        Feature.LSE_GRADIENT,
     },
 )
 
@@ -34,43 +40,62 @@ def refusals(problem: Problem) -> list[str]:
 
 
 def kernel_name(problem: Problem) -> str:
-    return current_build().name
+    return current_instruction_set()
 
 
 def forward(problem: Problem, tensors: Tensors) -> Outputs:
     out, lse = outputs = empty_outputs(tensors, problem.layout)
-    if problem.has_q_lens or problem.layout == "thd":  # The kernel writes only real rows.
+    if _has_padding_rows(problem):
         out.zero_()
         lse.fill_(-torch.inf)
-    axes = problem.layout.replace("t", "s")
-    alibi, sinks = (None if x is None else x.float() for x in (tensors.alibi, tensors.sinks))
-    views = {
-        "q": view(tensors.q, axes),
-        "k": view(tensors.k, axes),
-        "v": view(tensors.v, axes),
-        "out": view(out, axes),
-        "lse": view(lse, "bhs"),
-        "alibi": None if alibi is None else view(alibi, "bh"),
-        "sinks": None if sinks is None else view(sinks, "h"),
-        "mask": None if tensors.mask is None else view(tensors.mask, "bhsd"),
-    }
-    biases = [view(bias, "bhsd") for bias in tensors.biases]
-    seed = 0 if tensors.seed is None else int(tensors.seed)
-    sequences = _sequences(problem, tensors)
-    current_build().forward(current_pool(), problem, sequences, views, biases, seed)
+    extents = _extents(problem, tensors)
+    current_build().forward(current_pool(), problem, _readable(tensors), extents, out, lse)
     return outputs
 
 
 def backward(
     problem: Problem, tensors: Tensors, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None
 ) -> Gradients:
-    raise NotImplementedError("the cpu backend refuses every problem that needs gradients")
+    q, inputs = tensors.q, tensors.differentiable()
+    per_query = (problem.batch, problem.q_heads, problem.q_len)
+    sums = {"q": q.new_zeros(q.shape) if _has_padding_rows(problem) else q.new_empty(q.shape)}
+    for name in {"k", "v", *problem.gradients} - {"q"}:
+        shape = per_query if name in ("alibi", "sinks") else inputs[name].shape
+        sums[name] = q.new_zeros(shape, dtype=torch.float32)
+
+    extents, incoming = _extents(problem, tensors), {"out": grad_out, "lse": grad_lse}
+    current_build().backward(
+        current_pool(), problem, _readable(tensors), extents, *outputs, sums | incoming
+    )
+
+    for name in sums.keys() & {"alibi", "sinks"}:
+        sums[name] = sums[name].sum(dim=-1).sum_to_size(inputs[name].shape)
+    return {name: sums.pop(name).to(inputs[name].dtype) for name in problem.gradients}
 
 
-def _sequences(problem: Problem, tensors: Tensors) -> list[tuple[int, int, int, int]]:
+def _has_padding_rows(problem: Problem) -> bool:
+    """The kernel writes only real rows."""
+    return problem.has_q_lens or problem.layout == "thd"
+
+
+def _readable(tensors: Tensors) -> Tensors:
+    """Casts the small tensors, whose dtype is the caller's choice, to the one that C++ reads."""
+    for name, dtype in (
+        ("alibi", torch.float32),
+        ("sinks", torch.float32),
+        ("page_table", torch.int64),
+    ):
+        if (x := getattr(tensors, name)) is not None and x.dtype != dtype:
+            tensors = tensors._replace(**{name: x.to(dtype)})
+    return tensors
+
+
+def _extents(problem: Problem, tensors: Tensors) -> list[tuple[int, int, int, int]] | None:
     """For each sequence, where its queries start and how many there are, then the same for keys."""
+    if not (_has_padding_rows(problem) or problem.has_kv_lens):
+        return None
 
-    def extents(longest: int, lens: Tensor | None, offsets: Tensor | None) -> list[list[int]]:
+    def of_side(longest: int, lens: Tensor | None, offsets: Tensor | None) -> list[list[int]]:
         if offsets is None:
             return [
                 [0] * problem.batch,
@@ -78,6 +103,6 @@ def _sequences(problem: Problem, tensors: Tensors) -> list[tuple[int, int, int, 
             ]
         return [offsets[:-1].tolist(), (offsets.diff() if lens is None else lens).tolist()]
 
-    queries = extents(problem.q_len, tensors.q_lens, tensors.cu_seqlens_q)
-    keys = extents(problem.kv_len, tensors.kv_lens, tensors.cu_seqlens_kv)
+    queries = of_side(problem.q_len, tensors.q_lens, tensors.cu_seqlens_q)
+    keys = of_side(problem.kv_len, tensors.kv_lens, tensors.cu_seqlens_kv)
     return list(zip(*queries, *keys, strict=True))

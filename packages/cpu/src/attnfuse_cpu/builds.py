@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 
 from attnfuse_cpu import _native
-from attnfuse_cpu.views import DTYPE_CODES
 
 _RUNNABLE = {build.name: build for build in _native.BUILDS if build.runs_here}
 _BEST = next(iter(_RUNNABLE.values()))
@@ -53,7 +52,7 @@ def measure_ceiling(dtype: torch.dtype) -> float:
 
     def rate() -> float:
         start = time.perf_counter()
-        flop = _BEST.saturate(current_pool(), DTYPE_CODES[dtype], 10_000_000)
+        flop = _BEST.saturate(current_pool(), dtype == torch.bfloat16, 10_000_000)
         return flop / (time.perf_counter() - start)
 
     return max(rate() for _ in range(10))

@@ -1,0 +1,60 @@
+// Keys come in blocks. This is where the rows of a block lie, in pages or not.
+#pragma once
+
+#include "abi.h"
+#include "rows.h"
+
+namespace attnfuse {
+namespace {
+
+// Whole register tiles and whole vectors. Blocks start at multiples of it.
+constexpr int64_t kBlockKeys = 96;
+// Work within a block starts at a multiple of this: where a dropout draw and a packed word start.
+constexpr int64_t kKeyAlignment = 4;
+
+struct KeyRange {
+  int64_t begin, end;
+
+  int64_t size() const { return end - begin; }
+  bool empty() const { return end <= begin; }
+  KeyRange operator&(KeyRange other) const {
+    return {max(begin, other.begin), min(end, other.end)};
+  }
+
+  // The part of this range in the block that holds `key`.
+  KeyRange block_at(int64_t key) const {
+    const int64_t first = key - key % kBlockKeys;
+    return *this & KeyRange{first, first + kBlockKeys};
+  }
+};
+
+// The keys or the values of one KV head of one sequence.
+struct HeadRows {
+  const Call& call;
+  const View& view;
+  int64_t batch, kv_head;
+
+  // Calls `use(n, row)` for the nth row of the range.
+  template <class Use>
+  ATTNFUSE_INLINE void for_each(KeyRange keys, Use use) const {
+    for (int64_t key = keys.begin; key < keys.end;) {
+      char* row = address(view, batch, kv_head, call.sequences[batch].kv_start + key);
+      int64_t run_end = keys.end;
+      if (call.page_table.data) {
+        const int64_t index = key / call.page_size, first = index * call.page_size;
+        row = address(view, load<int64_t>(address(call.page_table, batch, 0, index)), kv_head,
+                      key - first);
+        run_end = min(run_end, first + call.page_size);
+      }
+      for (; key < run_end; ++key, row += view.strides[2]) use(key - keys.begin, row);
+    }
+  }
+
+  // Copies the range to float32 rows.
+  void read(KeyRange keys, int64_t dims, float* to, int64_t pitch) const {
+    for_each(keys, [&](int64_t n, const char* row) { read_row(view, row, dims, to + n * pitch); });
+  }
+};
+
+}  // namespace
+}  // namespace attnfuse

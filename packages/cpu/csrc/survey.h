@@ -1,0 +1,145 @@
+// A first look at the biases and the mask, to learn which blocks need no work.
+//
+// transformers passes causality as a tensor: zeros, which need not be added, and finfo.min, which
+// need not be computed. Each term is summed up in cells of a few queries by one block of keys.
+#pragma once
+
+#include "memory.h"
+#include "query_tile.h"
+
+namespace attnfuse {
+namespace {
+
+// A logit with such a bias has exactly no weight beside one above the second number. It is still a
+// number: a query that sees nothing else averages over such keys.
+constexpr float kFaint = -1e30f, kOutweighsFaint = -1e20f;
+
+// Ordered so that a range of keys is as visible as its most visible cell.
+enum class Visibility : uint8_t { kHidden, kFaint, kVisible };
+
+class Survey {
+ public:
+  Survey(const Call& call, const Pool& pool)
+      : call_(call),
+        terms_(call.bias_count + (call.mask.data != nullptr)),
+        blocks_(ceil_div(call.max_kv_len, kBlockKeys)),
+        grids_(terms_),
+        cells_(lay_out_grids() * blocks_) {
+    if (terms_ == 0 || blocks_ == 0) return;
+    const Pool::Task task = [](const void* survey, int64_t row, char* scratch) {
+      static_cast<const Survey*>(survey)->survey_row(row, reinterpret_cast<float*>(scratch));
+    };
+    pool.run(pool, grids_[terms_ - 1].end, kBlockKeys * sizeof(float), task, this);
+  }
+
+  // The biases, and then the mask.
+  int terms() const { return terms_; }
+  const View& term(int n) const { return n < call_.bias_count ? call_.biases[n] : call_.mask; }
+
+  // Whether the term changes any of these scores.
+  bool matters(int n, const QueryTile& tile, KeyRange keys) const {
+    return !summary(n, tile, keys).neutral;
+  }
+
+  Visibility visibility(const QueryTile& tile, KeyRange keys) const {
+    Visibility least = keys.empty() ? Visibility::kHidden : Visibility::kVisible;
+    // Neither a mask that resets scores nor a bias before it can hide a key.
+    const int end = call_.reset_after < 0 ? terms_ : call_.bias_count;
+    for (int n = max(call_.reset_after, 0); n < end && least != Visibility::kHidden; ++n) {
+      least = min(least, summary(n, tile, keys).visibility);
+    }
+    return least;
+  }
+
+ private:
+  static constexpr int64_t kCellQueries = 16;
+
+  struct Cell {
+    Visibility visibility = Visibility::kHidden;
+    bool neutral = true;
+
+    void include(Cell other) {
+      visibility = max(visibility, other.visibility);
+      neutral &= other.neutral;
+    }
+  };
+
+  // A term's rows of cells. An axis that it broadcasts over has size 1.
+  struct Grid {
+    int64_t begin, end, batch, heads, rows;
+  };
+
+  int64_t lay_out_grids() {
+    int64_t rows = 0;
+    for (int n = 0; n < terms_; ++n) {
+      const int64_t* strides = term(n).strides;
+      Grid& grid =
+          grids_[n] = {rows, 0, strides[0] ? call_.batch : 1, strides[1] ? call_.q_heads : 1,
+                       strides[2] ? ceil_div(call_.max_q_len, kCellQueries) : 1};
+      grid.end = rows += grid.batch * grid.heads * grid.rows;
+    }
+    return rows;
+  }
+
+  void survey_row(int64_t index, float* staging) const {
+    int n = 0;
+    while (index >= grids_[n].end) ++n;
+    const Grid& grid = grids_[n];
+    const View& view = term(n);
+    const int64_t local = index - grid.begin, plane = local / grid.rows;
+    const int64_t first = local % grid.rows * kCellQueries;
+    const int64_t end = view.strides[2] ? min(first + kCellQueries, call_.max_q_len) : 1;
+    for (int64_t query = first; query < end; ++query) {
+      for (int64_t block = 0; block < blocks_; ++block) {
+        Cell& cell = cells_[index * blocks_ + block];
+        // Nothing more can be learnt, so an ordinary bias is hardly read at all.
+        if (cell.visibility == Visibility::kVisible && !cell.neutral) continue;
+        const KeyRange keys = KeyRange{0, call_.max_kv_len}.block_at(block * kBlockKeys);
+        read_row(view, address(view, plane / grid.heads, plane % grid.heads, query, keys.begin),
+                 keys.size(), staging);
+        cell.include(classify(staging, keys.size(), view.dtype == DType::kBool));
+      }
+    }
+  }
+
+  static Cell classify(float* values, int64_t count, bool is_mask) {
+    for (int64_t n = count; n % kLanes; ++n) values[n] = values[0];
+    const float neutral = is_mask, hidden = is_mask ? 0 : -kInfinity;
+    Ints changes = {}, shows = {}, outweighs = {};
+    for (int64_t n = 0; n < count; n += kLanes) {
+      const Floats x = load<Floats>(values + n);
+      changes |= x != neutral;
+      shows |= x != hidden;
+      outweighs |= ~(x <= kFaint);
+    }
+    const Visibility shown = any(outweighs) ? Visibility::kVisible : Visibility::kFaint;
+    return {any(shows) ? shown : Visibility::kHidden, !any(changes)};
+  }
+
+  Cell summary(int n, const QueryTile& tile, KeyRange keys) const {
+    const Grid& grid = grids_[n];
+    const int64_t group = grid.heads > 1 ? call_.q_heads / call_.kv_heads : 1;
+    const int64_t first_head = grid.heads > 1 ? tile.head[0][0] / group * group : 0;
+    const auto row_of = [&](int lane) {
+      return min<int64_t>(QueryTile::at(tile.position, lane) / kCellQueries, grid.rows - 1);
+    };
+    Cell all;
+    for (int64_t head = first_head; head < first_head + group; ++head) {
+      const int64_t plane = min(tile.batch, grid.batch - 1) * grid.heads + head;
+      for (int64_t row = row_of(0); row <= row_of(kTileWidth - 1); ++row) {
+        all.include(
+            cells_[(grid.begin + plane * grid.rows + row) * blocks_ + keys.begin / kBlockKeys]);
+      }
+    }
+    return all;
+  }
+
+  const Call& call_;
+  const int terms_;
+  const int64_t blocks_;
+  const Shared<Grid> grids_;
+  const Shared<Cell> cells_;
+};
+
+}  // namespace
+}  // namespace attnfuse

@@ -1,0 +1,103 @@
+// Attention's matrix products for whole tiles of queries. A block of keys is copied into scratch
+// once, and then serves all of a task's tiles from cache.
+#pragma once
+
+#include "gemm.h"
+#include "keys.h"
+#include "memory.h"
+#include "query_tile.h"
+
+namespace attnfuse {
+namespace {
+
+// to[dim] = the tile's rows of a view, transposed and packed.
+template <class Format>
+void read_tile(const QueryTile& tile, const View& view, int64_t start, int64_t dims, float* staging,
+               Strip* to) {
+  tile.read_transposed(view, start, 0, dims, staging,
+                       [to](int64_t dim, int v, Floats values) { to[dim][v] = values; });
+  pack_rows<Format>(floats(to), dims, kTileWidth, kTileWidth);
+}
+
+// scores[key] = scale * rows[key] . tile. Out of line, like the next, to have every register.
+template <class Format>
+__attribute__((noinline)) void dot_with_tile(const float* rows, int64_t pitch, int64_t keys,
+                                             int64_t dims, const Strip* tile, const float& scale,
+                                             Strip* scores) {
+  multiply<Format>(
+      {rows, pitch, 1}, tile, keys, min(dims, kMaxRunLength),
+      [scores, &scale](int64_t key, int v, Floats sum) { scores[key][v] = sum * scale; });
+  for (int64_t first = kMaxRunLength; first < dims; first += kMaxRunLength) {
+    const int64_t word = first / Format::kDepth;
+    multiply<Format>(
+        {rows + word, pitch, 1}, tile + word, keys, min(dims - first, kMaxRunLength),
+        [scores, &scale](int64_t key, int v, Floats sum) { scores[key][v] += sum * scale; });
+  }
+}
+
+// sums[dim] = decay * sums[dim] + the sum over keys of weights[key] * rows[key][dim]. It packs the
+// weights in place. Each block is summed from zero and then added, which keeps long sums accurate.
+template <class Format>
+__attribute__((noinline)) void add_weighted_rows(const float* rows, int64_t pitch, int64_t keys,
+                                                 int64_t dims, Strip* weights, const Strip& decay,
+                                                 Strip* sums) {
+  pack_rows<Format>(floats(weights), keys, kTileWidth, kTileWidth);
+  multiply<Format>({rows, 1, pitch}, weights, dims, keys,
+                   [sums, &decay](int64_t dim, int v, Floats sum) {
+                     sums[dim][v] = fma(sums[dim][v], decay[v], sum);
+                   });
+}
+
+template <class Format>
+class TileProducts {
+ public:
+  TileProducts(const Call& call, int64_t tiles, Arena& arena)
+      : call_(call),
+        q_strips_(round_up(call.head_dim, kLanes)),
+        out_strips_(round_up(call.v_head_dim, kLanes)),
+        k_pitch_(padded_pitch(call.head_dim)),
+        v_pitch_(padded_pitch(call.v_head_dim)),
+        q_(arena.take<Strip>(tiles * q_strips_)),
+        out_(arena.take<Strip>(tiles * out_strips_)),
+        k_(arena.take<float>(kBlockKeys * k_pitch_)),
+        v_(arena.take<float>(kBlockKeys * v_pitch_)) {}
+
+  void start(int64_t t, const QueryTile& tile, float* staging) {
+    const int64_t start = call_.sequences[tile.batch].q_start;
+    read_tile<Format>(tile, call_.q, start, call_.head_dim, staging, q_ + t * q_strips_);
+    __builtin_memset(sums(t), 0, out_strips_ * sizeof(Strip));
+  }
+
+  void load_block(int64_t batch, int64_t kv_head, KeyRange block, KeyRange /*next*/) {
+    first_key_ = block.begin;
+    HeadRows{call_, call_.k, batch, kv_head}.read(block, call_.head_dim, k_, k_pitch_);
+    pack_columns<Format>(k_, block.size(), call_.head_dim, k_pitch_);
+    HeadRows{call_, call_.v, batch, kv_head}.read(block, call_.v_head_dim, v_, v_pitch_);
+    pack_rows<Format>(v_, block.size(), call_.v_head_dim, v_pitch_);
+  }
+
+  void multiply_keys(int64_t t, KeyRange keys, Strip* scores) {
+    dot_with_tile<Format>(k_ + (keys.begin - first_key_) * k_pitch_, k_pitch_, keys.size(),
+                          call_.head_dim, q_ + t * q_strips_, call_.scale, scores);
+  }
+
+  void multiply_values(int64_t t, KeyRange keys, Strip* weights, const Strip& decay) {
+    add_weighted_rows<Format>(v_ + (keys.begin - first_key_) / Format::kDepth * v_pitch_, v_pitch_,
+                              keys.size(), call_.v_head_dim, weights, decay, sums(t));
+  }
+
+  // [dim], not yet normalised.
+  Strip* sums(int64_t t) { return out_ + t * out_strips_; }
+
+ private:
+  const Call& call_;
+  const int64_t q_strips_, out_strips_, k_pitch_, v_pitch_;
+  Strip* const q_;    // [tile][dim]
+  Strip* const out_;  // [tile][dim]
+  float* const k_;    // [key][dim]
+  float* const v_;    // [key][dim]
+  int64_t first_key_ = 0;
+};
+
+}  // namespace
+}  // namespace attnfuse
