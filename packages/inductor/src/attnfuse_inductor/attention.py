@@ -68,7 +68,7 @@ class Attention:
     head_dim: Axis
     v_head_dim: Axis
 
-    scale: float = 1.0
+    scale: float | None = None
     q_factors: list[Factor] = field(default_factory=list)
     softcap: float | None = None
     terms: list[Term] = field(default_factory=list)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import sympy
 import torch
 from torch.fx import Node
+from torch.utils._sympy.functions import FloorDiv
 
 from attnfuse_inductor.calls import Call, Size, is_tensor, same, same_numel, shape_of, value_of
 from attnfuse_inductor.sites import Refusal
@@ -91,7 +92,11 @@ def broadcast(node: Node, axes: Axes) -> Operand:
 
 def is_view(call: Call) -> bool:
     """Whether the call only rearranges its input's elements, or casts them."""
-    if not same_numel(call.node, call.input):
+    if not is_tensor(call.node) or not is_tensor(call.input):
+        return False
+    if call.name in ("getitem", "expand", "slice", "select") and not same_numel(
+        call.node, call.input
+    ):
         return False
     if call.name == "getitem":
         index = call.arg(1) if isinstance(call.arg(1), tuple) else (call.arg(1),)
@@ -106,14 +111,14 @@ def after_view(call: Call, axes: Axes) -> Axes:
     """The axes of a view, from those of its input."""
     if order := _permutation(call):
         return [axes[source] for source in order]
-    return regroup(axes, shape_of(call.node))
+    return axes if call.name in ("cast", "copy") else regroup(axes, shape_of(call.node))
 
 
 def before_view(call: Call, axes: Axes) -> Axes:
     """The axes of a view's input, from its own."""
     if order := _permutation(call):
         return [axes[order.index(source)] for source in range(len(order))]
-    return regroup(axes, shape_of(call.input))
+    return axes if call.name in ("cast", "copy") else regroup(axes, shape_of(call.input))
 
 
 def is_repeat(call: Call) -> bool:
@@ -131,8 +136,16 @@ def before_repeat(call: Call, axes: Axes) -> Axes:
     if call.name != "repeat_interleave":
         return broadcast(call.input, axes).axes
     dim, before = call.arg(2, "dim"), list(axes)
-    before[dim] = regroup([axes[dim]], [shape_of(call.input)[dim]])[0]
+    before[dim] = slowest_part(axes[dim], shape_of(call.input)[dim])
     return before
+
+
+def slowest_part(axis: Axis, size: Size) -> Axis:
+    """The leading atoms of an axis, for a size that is known to divide it."""
+    atoms, major = leaves(axis), expression(size)
+    if len(atoms) == 1 and _quotient(atoms[0].size, major) is None:
+        atoms[0].parts = [Atom(major), Atom(FloorDiv(atoms[0].size, major))]
+    return regroup([axis], [size])[0]
 
 
 def _permutation(call: Call) -> list[int] | None:

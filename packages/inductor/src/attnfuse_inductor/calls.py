@@ -109,6 +109,11 @@ def same(a: Size, b: Size) -> bool:
     return statically_known_true(a == b)
 
 
+def example(size: Size) -> int:
+    """The size as it was in the trace, or a huge one if it had no value. Asking adds no guard."""
+    return size if isinstance(size, int) else size.node.hint or 2**62
+
+
 def same_numel(a: Node, b: Node) -> bool:
     return is_tensor(a) and is_tensor(b) and same(value_of(a).numel(), value_of(b).numel())
 

@@ -11,7 +11,7 @@ from attnfuse_inductor import axes as ax
 from attnfuse_inductor.attention import Attention, Factor
 from attnfuse_inductor.axes import Axes, Operand
 from attnfuse_inductor.builder import Builder, aten
-from attnfuse_inductor.calls import is_tensor, value_of
+from attnfuse_inductor.calls import example, is_tensor, value_of
 from attnfuse_inductor.effects import Effects
 from attnfuse_inductor.masks import Masks, find_window
 from attnfuse_inductor.sites import Refusal
@@ -108,9 +108,5 @@ def _kept(build: Builder, node: Node, copy: bool) -> Node:
 
 def _memory_order(node: Node) -> list[int]:
     """A dense tensor's dimensions, slowest first. Later views depend on it."""
-
-    def example(size: int | torch.SymInt) -> int:
-        return size if isinstance(size, int) else size.node.hint or 2**62
-
     value = value_of(node)
     return sorted(range(value.dim()), key=lambda dim: -example(value.stride(dim)))

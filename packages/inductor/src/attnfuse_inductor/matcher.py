@@ -15,7 +15,7 @@ from attnfuse_inductor.calls import Call, is_tensor, same, shape_of, static, val
 from attnfuse_inductor.effects import Effects
 from attnfuse_inductor.operands import Operands
 from attnfuse_inductor.products import Product
-from attnfuse_inductor.search import Softmax
+from attnfuse_inductor.search import RESIZING, Softmax
 from attnfuse_inductor.sites import Refusal
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -77,6 +77,8 @@ class _Chain:
             raise Refusal(f"{call.spelling} is applied while the sinks' column is there")
 
         if not is_view:
+            if call.name not in RESIZING and not _same_shape(node, self.node):
+                raise Refusal(f"{call.spelling} may broadcast the scores")
             if is_tensor(node):  # Broadcasting can add leading axes of size 1.
                 self.axes = [[]] * (value.dim() - len(self.axes)) + list(self.axes)
             steps[call.name](self, call)
@@ -305,6 +307,14 @@ class _Chain:
             result_factors=self.result_factors,
             nodes=[*self.nodes, second.node],
         )
+
+
+def _same_shape(result: Node, source: Node) -> bool:
+    """Whether broadcasting left the source's size alone. A symbolic size is never 1."""
+    before = [1] * (len(shape_of(result)) - len(shape_of(source))) + shape_of(source)
+    return all(
+        same(new, 1) or not same(old, 1) for old, new in zip(before, shape_of(result), strict=True)
+    )
 
 
 def _multiplier(number: float, divides: bool) -> float:

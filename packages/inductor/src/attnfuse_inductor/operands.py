@@ -1,5 +1,7 @@
 """Looks behind an operand for the smaller tensors that the kernel can read in its place."""
 
+import contextlib
+
 from torch.fx import Node
 
 from attnfuse_inductor import axes as ax
@@ -51,7 +53,10 @@ class Operands:
     def read_bias(self, operand: Operand, reader: Node, weight: float) -> list[Bias]:
         """A sum that broadcasting makes larger than its parts is taken as those parts."""
         operand = self.read(operand, reader)
-        call = Call.of(operand.node)
+        call, axes = Call.of(operand.node), operand.axes
+        with contextlib.suppress(Refusal):
+            while self._can_skip(call) and _is_exact(call) and ax.is_view(call):
+                call, axes = Call.of(call.input), ax.before_view(call, axes)
         parts = [call.input, call.other]
         if (
             call.name == "add"
@@ -60,7 +65,7 @@ class Operands:
             and all(value_of(part).is_floating_point() for part in parts)
             and not all(same_numel(part, operand.node) for part in parts)
         ):
-            operands = [ax.broadcast(part, operand.axes) for part in parts]
+            operands = [ax.broadcast(part, axes) for part in parts]
             return [bias for x in operands for bias in self.read_bias(x, call.node, weight)]
         return [Bias(operand, weight)]
 

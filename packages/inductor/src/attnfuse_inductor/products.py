@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from attnfuse_inductor.axes import Axis, Operand, broadcast, new_axis
+from attnfuse_inductor.axes import Axis, Operand, broadcast, expression, new_axis
 from attnfuse_inductor.calls import Call, is_tensor, shape_of
 from attnfuse_inductor.sites import Refusal
 
@@ -52,9 +52,11 @@ class Product:
         if known is not None:
             labels = self.labels[self.operands.index(known.node)]
             axis.update(zip(labels, known.axes, strict=True))
-        for operand, labels in zip(self.operands, self.labels, strict=True):
-            for label, size in zip(labels, shape_of(operand), strict=True):
-                axis[label] = axis.get(label) or new_axis(size)
+        pairs = zip(self.operands, self.labels, strict=True)
+        sizes = [x for node, labels in pairs for x in zip(labels, shape_of(node), strict=True)]
+        # Equal sizes may be written differently. `2 * s` says more about views than a symbol does.
+        for label, size in sorted(sizes, key=lambda x: expression(x[1]).is_Symbol):
+            axis[label] = axis.get(label) or new_axis(size)
         operands = [
             broadcast(operand, [axis[label] for label in labels])
             for operand, labels in zip(self.operands, self.labels, strict=True)

@@ -34,7 +34,7 @@ def match_sdpa(node: Node, effects: Effects) -> Attention:
     def of_keys(x: Node, last: ax.Axis) -> Operand:
         axes = [*outer, keys, last]
         if len(shape_of(x)) > 2 and not same(shape_of(x)[-3], shape_of(node)[-3]):  # enable_gqa
-            axes[-3] = ax.regroup([axes[-3]], [shape_of(x)[-3]])[0]
+            axes[-3] = ax.slowest_part(axes[-3], shape_of(x)[-3])
         return ax.broadcast(x, axes)
 
     terms: list[Term] = []
@@ -46,16 +46,12 @@ def match_sdpa(node: Node, effects: Effects) -> Attention:
         else:
             terms += operands.read_bias(ax.broadcast(mask, scores), node, 1.0)
 
-    q_operand, q_scale = operands.read_scaled(ax.broadcast(q, [*outer, queries, head_dim]), node)
-    k_operand, k_scale = operands.read_scaled(of_keys(k, head_dim), node)
     scale, factors = call.arg(6, "scale"), []
     if isinstance(scale, Node):
         scale, factors = 1.0, [Factor(Operand(scale, []), divides=False)]
-    elif scale is None:
-        scale = max(static(shape_of(q)[-1]) or 1, 1) ** -0.5
     return Attention(
-        q=q_operand,
-        k=k_operand,
+        q=operands.read(ax.broadcast(q, [*outer, queries, head_dim]), node),
+        k=operands.read(of_keys(k, head_dim), node),
         v=operands.read(of_keys(v, v_head_dim), node),
         result=result,
         dtype=dtype,
@@ -64,7 +60,7 @@ def match_sdpa(node: Node, effects: Effects) -> Attention:
         keys=keys,
         head_dim=head_dim,
         v_head_dim=v_head_dim,
-        scale=scale * q_scale * k_scale,
+        scale=scale,
         q_factors=factors,
         terms=terms,
         top_left_causal=causal,

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from attnfuse_inductor.calls import Call, is_tensor, same_numel, shape_of, value_of
+from attnfuse_inductor.calls import Call, example, is_tensor, shape_of, value_of
 from attnfuse_inductor.products import is_product
 
 _LONGEST_PATH = 24
 _BARRIERS = {"linear", "embedding", "softmax", "scaled_dot_product_attention"}
 # A sink's column comes and goes through these, and native_dropout's tuple is opened by one.
-_RESIZING = {"cat", "getitem", "slice", "native_dropout"}
+RESIZING = {"cat", "getitem", "slice", "native_dropout"}
 _READS_SHAPE_OF_FIRST = {
     "size",
     "sym_size",
@@ -100,4 +100,5 @@ def _carries_scores(source: Node, user: Node) -> bool:
     name = Call.of(user).name
     if name in _BARRIERS or reads_only_metadata(user, source):
         return False
-    return name in _RESIZING or same_numel(source, user)
+    sizes = [example(value_of(x).numel()) for x in (source, user) if is_tensor(x)]
+    return name in RESIZING or (len(sizes) == 2 and sizes[0] == sizes[1])
