@@ -190,7 +190,7 @@ class BackwardTask {
       const Visibility visibility = job_.survey.visibility(tiles_[t], seen);
       const bool needed =
           visibility == Visibility::kVisible ||
-          (visibility == Visibility::kFaint && states_[t].softmax.needs_faint_keys());
+          (visibility == Visibility::kFaint && states_[t].softmax.needs_faint_keys(tiles_[t]));
       states_[t].keys = needed ? seen : KeyRange{block.begin, block.begin};
       found |= needed;
     }

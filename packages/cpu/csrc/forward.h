@@ -14,7 +14,9 @@ namespace attnfuse {
 namespace {
 
 // Enough queries to make the copy of a block cheap, and few enough to stay in L2.
-constexpr int64_t kMaxForwardQueries = 256;
+inline int64_t max_forward_queries(const Call& call) {
+  return call.head_dim + call.v_head_dim <= 160 ? 512 : 256;
+}
 // Fewer keys than this are not worth a task and a merge.
 constexpr int64_t kMinSplitKeys = 4 * kBlockKeys;
 
@@ -23,7 +25,7 @@ struct ForwardJob {
   ForwardJob(const Call& call, const Pool& pool)
       : call(call),
         survey(call, pool),
-        work(call, pool, kMaxForwardQueries),
+        work(call, pool, max_forward_queries(call)),
         splits(work.tiles_per_task > 1 || pool.threads == 1
                    ? 1
                    : min(ceil_div(Work::wanted_tasks(pool), work.tasks()),
@@ -49,9 +51,7 @@ inline void write_outputs(const Call& call, const QueryTile& tile, const OnlineS
     for (int64_t dim = 0; dim < call.v_head_dim; ++dim) sums[dim][v] *= inverse;
   }
   tile.write_transposed(sums, boost, call.v_head_dim, staging, call.out, start);
-  Strip lse;
-  softmax.log_denominators(lse);
-  tile.write_each(lse, call.lse, start);
+  softmax.write_lse(tile, call.lse, start);
 }
 
 template <class Products>
@@ -128,7 +128,7 @@ class ForwardTask {
         const Visibility visibility = job_.survey.visibility(tiles_[t], seen);
         found_faint |= visibility == Visibility::kFaint;
         if (visibility != wanted) continue;
-        if (wanted == Visibility::kFaint && !softmax_[t].needs_faint_keys()) continue;
+        if (wanted == Visibility::kFaint && !softmax_[t].needs_faint_keys(tiles_[t])) continue;
         if (!loaded) products_.load_block(share.batch, share.kv_head, block, next);
         loaded = true;
         attend_to_block(t, seen);
@@ -145,7 +145,7 @@ class ForwardTask {
     scores.cap();
     scores.add_biases_and_hide();
     Strip decay;
-    softmax_[t].absorb(scores_, keys.size(), decay);
+    softmax_[t].template absorb<Products::kVectors>(scores_, keys.size(), decay);
     if (call_.dropout > 0) drop(call_, tiles_[t], keys, scores_);
     products_.multiply_values(t, keys, scores_, decay);
   }

@@ -88,7 +88,7 @@ ATTNFUSE_INLINE void multiply_tile(const Scalars& a, const Strip* b, int64_t fir
                                    int64_t words, const Finish& finish) {
   Floats sums[kRows][kTileVectors] = {};
   const float* column = a.data + first_row * a.row_stride;
-  _Pragma("GCC unroll 4") for (int64_t word = 0; word < words; ++word, column += a.depth_stride) {
+  _Pragma("GCC unroll 2") for (int64_t word = 0; word < words; ++word, column += a.depth_stride) {
     ATTNFUSE_UNROLL for (int r = 0; r < kRows; ++r) {
       const Floats scalar = splat(column[r * a.row_stride]);
       ATTNFUSE_UNROLL for (int v = 0; v < kTileVectors; ++v) {

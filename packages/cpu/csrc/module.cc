@@ -1,6 +1,7 @@
 // The Python module. It includes no torch header, so one binary serves every torch version.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <sys/mman.h>
 
 #include <string>
 #include <vector>
@@ -29,9 +30,22 @@ unsigned cpu_features() {
   return features;
 }
 
+// For a new, dense tensor. Faulting it in by small pages costs a short call several percent.
+void prefer_huge_pages([[maybe_unused]] py::handle tensor) {
+#if defined(MADV_HUGEPAGE)
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const auto bytes = ATTNFUSE_ATTR(tensor, nbytes).cast<uintptr_t>();
+  if (bytes < kHugePage) return;
+  const auto begin = ATTNFUSE_ATTR(tensor, data_ptr)().cast<uintptr_t>();
+  const uintptr_t first = (begin + kHugePage - 1) & -kHugePage, end = (begin + bytes) & -kHugePage;
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
+}
+
 void forward(const Build& build, const TorchPool& pool, py::handle problem, py::handle tensors,
              const Extents& extents, py::handle out, py::handle lse) {
   const BoundCall bound(problem, tensors, extents, out, lse);
+  prefer_huge_pages(out);
   py::gil_scoped_release released;
   build.forward(bound.call, pool);
 }

@@ -11,8 +11,6 @@ namespace {
 // Logits stay in natural units until their maximum is subtracted: scaling a bias of finfo.min by
 // log2(e) first would overflow, and hide a key that is only very unlikely.
 struct OnlineSoftmax {
-  static constexpr int64_t kRunKeys = 12;
-
   Strip peak;   // the largest logit so far
   Strip total;  // the sum of exp(logit - peak) so far
 
@@ -24,28 +22,35 @@ struct OnlineSoftmax {
   }
 
   // Turns logits into exp(logit - peak). Sums over earlier blocks must be multiplied by `decay`.
+  // Only the first `kVectors` of each strip take part.
+  template <int kVectors = kTileVectors>
   void absorb(Strip* block, int64_t keys, Strip& decay) {
-    Strip highest, base, sum = {};
-    ATTNFUSE_UNROLL for (int v = 0; v < kTileVectors; ++v) highest[v] = peak[v];
-    for (int64_t key = 0; key < keys; key += 2) {  // In pairs, to halve the dependency chain.
-      const Strip& next = block[min(key + 1, keys - 1)];
-      ATTNFUSE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-        highest[v] = max(max(block[key][v], next[v]), highest[v]);
+    constexpr int kKeys = kVectors == 1 ? 4 : 2;  // at a time, to have enough independent work
+    Floats highest[kVectors], base[kVectors], sum[kVectors] = {};
+    ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) {
+      for (int64_t key = keys; key % kKeys; ++key) block[key][v] = splat(-kInfinity);
+      highest[v] = peak[v];
+    }
+    _Pragma("GCC unroll 2") for (int64_t key = 0; key < keys; key += 2) {
+      ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) {
+        highest[v] = max(max(block[key][v], block[key + 1][v]), highest[v]);
       }
     }
-    ATTNFUSE_UNROLL for (int v = 0; v < kTileVectors; ++v) base[v] = finite_or_zero(highest[v]);
+    ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) base[v] = finite_or_zero(highest[v]);
 
-    // Short runs of keys are summed first, which keeps the total accurate.
-    for (int64_t first = 0; first < keys; first += kRunKeys) {
-      Strip run = {};
-      _Pragma("GCC unroll 2") for (int64_t key = first; key < min(first + kRunKeys, keys); ++key) {
-        ATTNFUSE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-          run[v] += block[key][v] = exp_nonpositive(block[key][v] - base[v]);
-        }
+    for (Strip* first = block; first < block + keys; first += kKeys) {
+      Floats weights[kKeys * kVectors], run[kVectors];
+      ATTNFUSE_UNROLL for (int n = 0; n < kKeys * kVectors; ++n) {
+        weights[n] = first[n / kVectors][n % kVectors] - base[n % kVectors];
       }
-      ATTNFUSE_UNROLL for (int v = 0; v < kTileVectors; ++v) sum[v] += run[v];
+      exp_nonpositive(weights);
+      ATTNFUSE_UNROLL for (int n = 0; n < kKeys * kVectors; ++n) {
+        first[n / kVectors][n % kVectors] = weights[n];
+        run[n % kVectors] = n < kVectors ? weights[n] : run[n % kVectors] + weights[n];
+      }
+      ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) sum[v] += run[v];
     }
-    ATTNFUSE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+    ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) {
       decay[v] = exp_nonpositive(peak[v] - base[v]);
       total[v] = fma(total[v], decay[v], sum[v]);
       peak[v] = highest[v];
@@ -68,16 +73,20 @@ struct OnlineSoftmax {
   Floats inverse_total(int v) const { return total[v] == 0 ? 0 : 1 / total[v]; }
 
   // Whether some query has met no logit yet that outweighs a faint one.
-  bool needs_faint_keys() const {
-    Ints low = {};
-    for (int v = 0; v < kTileVectors; ++v) low |= peak[v] < kOutweighsFaint;
-    return any(low);
+  bool needs_faint_keys(const QueryTile& tile) const {
+    for (int lane = 0; lane < tile.count; ++lane) {
+      if (peak[lane / kLanes][lane % kLanes] < kOutweighsFaint) return true;
+    }
+    return false;
   }
 
-  void log_denominators(Strip& lse) const {
-    for (int v = 0; v < kTileVectors; ++v) {
-      for (int n = 0; n < kLanes; ++n) lse[v][n] = peak[v][n] + __builtin_log(total[v][n]);
+  void write_lse(const QueryTile& tile, const View& view, int64_t start) const {
+    Strip lse;
+    for (int lane = 0; lane < tile.count; ++lane) {
+      const int v = lane / kLanes, n = lane % kLanes;
+      lse[v][n] = peak[v][n] + __builtin_log(total[v][n]);
     }
+    tile.write_each(lse, view, start);
   }
 
  private:

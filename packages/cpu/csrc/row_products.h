@@ -1,7 +1,7 @@
 // Attention's matrix products for decoding, where a KV head has too few queries to fill the lanes.
 //
-// Here the lanes hold head dims. Keys and values are read once, in place, so memory sets the pace:
-// each product prefetches, row for row, what the next one will read.
+// Here the lanes hold head dims. Keys and values are read once, in place, so memory sets the pace.
+// A block is read as four streams at once, which keeps more requests in flight than one would.
 #pragma once
 
 #include "keys.h"
@@ -13,20 +13,22 @@ namespace {
 
 class RowProducts {
  public:
+  static constexpr int kVectors = 1;  // of each strip that hold queries
+
   static bool suits(const Call& call) {
-    return call.max_q_len * call.q_heads <= kMaxQueries * call.kv_heads;
+    return call.max_q_len * call.q_heads <= kLanes * call.kv_heads;
   }
 
   RowProducts(const Call& call, int64_t /*tiles*/, Arena& arena)
       : call_(call),
         q_pitch_(round_up(call.head_dim, kLanes)),
         out_pitch_(round_up(call.v_head_dim, kLanes)),
-        q_(arena.take<float>(kMaxQueries * q_pitch_)),
-        out_(arena.take<float>(kMaxQueries * out_pitch_)),
+        q_(arena.take<float>(kLanes * q_pitch_)),
+        out_(arena.take<float>(kLanes * out_pitch_)),
+        block_out_(arena.take<float>(kLanes * out_pitch_)),
         transposed_(arena.take<Strip>(out_pitch_)),
-        k_(call.k, call.head_dim, arena),
-        v_(call.v, call.v_head_dim, arena),
-        next_k_(arena.take<const char*>(kBlockKeys)) {}
+        k_(call, call.k, call.head_dim, arena),
+        v_(call, call.v, call.v_head_dim, arena) {}
 
   void start(int64_t, const QueryTile& tile, float*) {
     queries_ = tile.count;
@@ -34,37 +36,32 @@ class RowProducts {
       const char* row = tile.row(call_.q, lane, call_.sequences[tile.batch].q_start);
       read_row(call_.q, row, call_.head_dim, q_ + lane * q_pitch_);
     }
-    __builtin_memset(out_, 0, kMaxQueries * out_pitch_ * sizeof(float));
+    __builtin_memset(out_, 0, queries_ * out_pitch_ * sizeof(float));
   }
 
-  void load_block(int64_t batch, int64_t kv_head, KeyRange block, KeyRange next) {
-    const HeadRows keys = {call_, call_.k, batch, kv_head};
-    k_.locate(keys, block);
-    v_.locate({call_, call_.v, batch, kv_head}, block);
-    for (int64_t n = 0; n < block.size(); ++n) next_k_[n] = k_.rows[n];
-    keys.for_each(next, [&](int64_t n, const char* row) { next_k_[n] = row; });
+  void load_block(int64_t batch, int64_t kv_head, KeyRange block, KeyRange /*next*/) {
+    slots_ = round_up(block.size(), kAhead);
+    k_.locate({call_, call_.k, batch, kv_head}, block, slots_);
+    v_.locate({call_, call_.v, batch, kv_head}, block, slots_);
   }
 
-  // With one tile to a task, `keys` is always the whole block.
-  void multiply_keys(int64_t, KeyRange keys, Strip* scores) {
-    __builtin_memset(scores, 0, keys.size() * sizeof(Strip));
-    for_each_group(k_, [&]<class Type, int kQueries>(int first) {
-      dot<Type, kQueries>(first, keys.size(), scores);
-    });
+  // With one tile to a task, the keys are always the whole block.
+  void multiply_keys(int64_t, KeyRange, Strip* scores) {
+    for_each_group(
+        k_, [&]<class Type, int kQueries>(int first) { dot<Type, kQueries>(first, scores); });
   }
 
   void multiply_values(int64_t, KeyRange keys, Strip* weights, const Strip& decay) {
-    for_each_group(v_, [&]<class Type, int kQueries>(int first) {
-      // As many sums as there are in `dot`.
-      constexpr int kVectors = kQueries == 4 ? kTileVectors : 4;
-      int64_t dim = 0;
-      for (; dim + kVectors * kLanes <= out_pitch_; dim += kVectors * kLanes) {
-        add_weighted<Type, kQueries, kVectors>(first, dim, keys.size(), weights, decay);
+    for (int64_t key = keys.size(); key < slots_; ++key) weights[key][0] = Floats{};
+    __builtin_memset(block_out_, 0, round_up(queries_, kGroup) * out_pitch_ * sizeof(float));
+    for_each_group(
+        v_, [&]<class Type, int kQueries>(int first) { weigh<Type, kQueries>(first, weights); });
+    for (int query = 0; query < queries_; ++query) {
+      for (int64_t n = query * out_pitch_; n < (query + 1) * out_pitch_; n += kLanes) {
+        store(out_ + n,
+              fma(load<Floats>(out_ + n), splat(decay[0][query]), load<Floats>(block_out_ + n)));
       }
-      for (; dim < out_pitch_; dim += kLanes) {
-        add_weighted<Type, kQueries, 1>(first, dim, keys.size(), weights, decay);
-      }
-    });
+    }
   }
 
   // [dim], not yet normalised.
@@ -79,39 +76,60 @@ class RowProducts {
   }
 
  private:
-  static constexpr int kMaxQueries = min(16, kTileWidth / 2);
   static constexpr int kGroup = 4;  // queries that share each vector of keys or values loaded
+  static constexpr int kStreams = 4;
+  static constexpr int kAhead = 16;  // how many keys ahead rows are asked for
+  static_assert(kBlockKeys % kAhead == 0 && kAhead % kLanes == 0 && kAhead % kStreams == 0);
 
   // A block of keys or values, as pointers to rows of whole vectors.
   struct Block {
-    Block(const View& view, int64_t dims, Arena& arena)
+    Block(const Call& call, const View& view, int64_t dims, Arena& arena)
         : dims(dims),
           in_place(dims % kLanes == 0 &&
                    view.strides[3] == (view.dtype == DType::kFloat32 ? 4 : 2)),
           dtype(in_place ? view.dtype : DType::kFloat32),
-          bytes(in_place ? dims * view.strides[3] : 0),
+          bytes(dims * view.strides[3]),
+          prefetched(in_place &&
+                     (view.strides[3] == 2 || view.strides[2] != bytes || call.page_table.data)),
           rows(arena.take<const char*>(kBlockKeys)),
           copy(arena.take<float>(in_place ? 0 : kBlockKeys * padded_pitch(dims))) {}
 
-    void locate(const HeadRows& head, KeyRange keys) {
-      const int64_t pitch = padded_pitch(dims);
-      if (!in_place) head.read(keys, dims, copy, pitch);
-      head.for_each(keys, [&](int64_t n, const char* row) {
-        rows[n] = in_place ? row : reinterpret_cast<const char*>(copy + n * pitch);
-      });
-      for (int64_t n = keys.size(); n % kLanes; ++n) rows[n] = rows[0];
+    // Slots past the last key repeat the first, and get no weight.
+    void locate(const HeadRows& head, KeyRange keys, int64_t slots) {
+      if (in_place) {
+        head.for_each(keys, [rows = rows](int64_t n, const char* row) { rows[n] = row; });
+      } else {
+        const int64_t pitch = padded_pitch(dims);
+        head.read(keys, dims, copy, pitch);
+        for (int64_t n = 0; n < keys.size(); ++n)
+          rows[n] = reinterpret_cast<char*>(copy + n * pitch);
+      }
+      for (int64_t n = keys.size(); n < slots; ++n) rows[n] = rows[0];
     }
 
     const int64_t dims;
     const bool in_place;
     const DType dtype;
-    const int64_t bytes;  // of a row that is worth prefetching
+    const int64_t bytes;
+    // The hardware can't foresee scattered rows, and 16-bit streams end before it has caught up.
+    const bool prefetched;
     const char** const rows;
     float* const copy;
   };
 
-  template <class Run>
-  void for_each_group(const Block& block, Run run) const {
+  // The key that is read nth: the streams take turns.
+  int64_t key_at(uint64_t n) const { return n % kStreams * (slots_ / kStreams) + n / kStreams; }
+
+  ATTNFUSE_INLINE void prefetch(const Block& block, int64_t first, int count) const {
+    for (int64_t n = first; block.prefetched && n < first + count; ++n) {
+      const char* row = block.rows[key_at(n)];
+      for (int64_t byte = 0; byte < block.bytes; byte += kCacheLine)
+        __builtin_prefetch(row + byte, 0, 2);
+    }
+  }
+
+  template <class Kernel>
+  void for_each_group(const Block& block, Kernel run) const {
     const auto with_type = [&]<class Type>() {
       for (int first = 0; first < queries_; first += kGroup) {
         if (queries_ - first == 1) return run.template operator()<Type, 1>(first);
@@ -130,90 +148,91 @@ class RowProducts {
     return Type::decode(load<Stored>(row + dim * int64_t{sizeof(Stored) / kLanes}));
   }
 
-  // Walks through a block's rows in order, one cache line a step.
-  struct Prefetcher {
-    const char* const* rows;
-    const char* const* end;
-    int64_t bytes, offset = 0;
-
-    ATTNFUSE_INLINE void step() {
-      if (rows == end) return;
-      __builtin_prefetch(*rows + offset, 0, 2);
-      if ((offset += kCacheLine) >= bytes) offset = 0, ++rows;
-    }
-  };
-
   template <class Type, int kQueries>
-  __attribute__((noinline)) void dot(int first, int64_t keys, Strip* scores) const {
+  __attribute__((noinline)) void dot(int first, Strip* scores) const {
     constexpr int kKeys = kLanes / kQueries;  // so that one `sum_each` finishes them all
     const float* q = q_ + first * q_pitch_;
-    for (int64_t key = 0; key < keys; key += kKeys) {
-      for (int n = 0; n < kKeys && first == 0; ++n) {
-        for (int64_t byte = 0; byte < v_.bytes; byte += kCacheLine) {
-          __builtin_prefetch(v_.rows[key + n] + byte, 0, 2);
-        }
-      }
+    for (int64_t slot = 0; slot < slots_; slot += kKeys) {
+      // The last keys' turn is spent on the first values.
+      const int64_t ahead = slot + kAhead;
+      if (first == 0)
+        ahead < slots_ ? prefetch(k_, ahead, kKeys) : prefetch(v_, ahead - slots_, kKeys);
       const char* rows[kKeys];
-      ATTNFUSE_UNROLL for (int n = 0; n < kKeys; ++n) rows[n] = k_.rows[key + n];
+      ATTNFUSE_UNROLL for (int n = 0; n < kKeys; ++n) rows[n] = k_.rows[key_at(slot + n)];
       Floats sums[kLanes] = {};
       for (int64_t dim = 0; dim < q_pitch_; dim += kLanes) {
+        Floats queries[kQueries];
+        ATTNFUSE_UNROLL for (int r = 0; r < kQueries; ++r) {
+          queries[r] = in_register(load<Floats>(q + r * q_pitch_ + dim));
+        }
         ATTNFUSE_UNROLL for (int n = 0; n < kKeys; ++n) {
           const Floats k = vector_at<Type>(rows[n], dim);
           ATTNFUSE_UNROLL for (int r = 0; r < kQueries; ++r) {
-            Floats& sum = sums[n * kQueries + r];
-            sum = fma(k, load<Floats>(q + r * q_pitch_ + dim), sum);
+            sums[n * kQueries + r] = fma(k, queries[r], sums[n * kQueries + r]);
           }
         }
       }
       const Floats dots = sum_each(sums) * call_.scale;
       ATTNFUSE_UNROLL for (int n = 0; n < kKeys; ++n) {
-        __builtin_memcpy(floats(scores + key + n) + first,
+        __builtin_memcpy(floats(scores + key_at(slot + n)) + first,
                          reinterpret_cast<const float*>(&dots) + n * kQueries,
                          kQueries * sizeof(float));
       }
     }
   }
 
-  template <class Type, int kQueries, int kVectors>
-  __attribute__((noinline)) void add_weighted(int first, int64_t dim, int64_t keys, Strip* weights,
-                                              const Strip& decay) {
-    // This pass covers some of the dims. It prefetches as large a share of the next keys.
-    const int64_t from = keys * dim / out_pitch_,
-                  to = keys * (dim + kVectors * kLanes) / out_pitch_;
-    Prefetcher ahead = {next_k_ + from, next_k_ + (first == 0 && k_.bytes ? to : from), k_.bytes};
-    constexpr int kSteps = ceil_div(kVectors * sizeof(typename Type::Stored), kCacheLine);
+  template <class Type, int kQueries>
+  __attribute__((noinline)) void weigh(int first, Strip* weights) const {
+    constexpr int kWidth = kQueries == kGroup ? kTileVectors : 4;
+    for (int64_t slot = 0; slot < slots_; slot += kStreams) {
+      if (first == 0 && slot + kAhead < slots_) prefetch(v_, slot + kAhead, kStreams);
+      Run<kQueries> run;
+      ATTNFUSE_UNROLL for (int n = 0; n < kStreams; ++n) {
+        run.rows[n] = v_.rows[key_at(slot + n)];
+        __builtin_memcpy(run.weights[n], floats(weights + key_at(slot + n)) + first,
+                         sizeof run.weights[n]);
+      }
+      float* out = block_out_ + first * out_pitch_;
+      int64_t dim = 0;
+      for (; dim + kWidth * kLanes <= out_pitch_; dim += kWidth * kLanes)
+        add_run<Type, kWidth>(run, dim, out);
+      for (; dim < out_pitch_; dim += kLanes) add_run<Type, 1>(run, dim, out);
+    }
+  }
 
-    Floats sums[kQueries][kVectors] = {};
-    for (int64_t key = 0; key < keys; ++key) {
-      ATTNFUSE_UNROLL for (int n = 0; n < kSteps; ++n) ahead.step();
-      Floats values[kVectors];
-      ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) {
-        values[v] = vector_at<Type>(v_.rows[key], dim + v * kLanes);
-      }
+  // One key from each stream.
+  template <int kQueries>
+  struct Run {
+    const char* rows[kStreams];
+    float weights[kStreams][kQueries];
+  };
+
+  template <class Type, int kWidth, int kQueries>
+  ATTNFUSE_INLINE void add_run(const Run<kQueries>& run, int64_t dim, float* out) const {
+    const auto each_sum = [&](auto use) {
       ATTNFUSE_UNROLL for (int r = 0; r < kQueries; ++r) {
-        const Floats weight = splat(floats(weights + key)[first + r]);
-        ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) {
-          sums[r][v] = fma(weight, values[v], sums[r][v]);
-        }
+        ATTNFUSE_UNROLL for (int v = 0; v < kWidth; ++v)
+            use(r, v, out + r * out_pitch_ + dim + v * kLanes);
       }
+    };
+    Floats sums[kQueries][kWidth];
+    each_sum([&](int r, int v, float* at) { sums[r][v] = load<Floats>(at); });
+    _Pragma("GCC unroll 4") for (int n = 0; n < kStreams; ++n) {
+      each_sum([&](int r, int v, float*) {
+        sums[r][v] = fma(splat(run.weights[n][r]), vector_at<Type>(run.rows[n], dim + v * kLanes),
+                         sums[r][v]);
+      });
     }
-    ATTNFUSE_UNROLL for (int r = 0; r < kQueries; ++r) {
-      const Floats factor = splat(reinterpret_cast<const float*>(decay)[first + r]);
-      ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) {
-        float* out = out_ + (first + r) * out_pitch_ + dim + v * kLanes;
-        store(out, fma(load<Floats>(out), factor, sums[r][v]));
-      }
-    }
+    each_sum([&](int r, int v, float* at) { store(at, sums[r][v]); });
   }
 
   const Call& call_;
   const int64_t q_pitch_, out_pitch_;
-  float* const q_;    // [query][dim]
-  float* const out_;  // [query][dim]
+  float *const q_, *const out_, *const block_out_;  // [query][dim]
   Strip* const transposed_;
   Block k_, v_;
-  const char** const next_k_;
   int queries_ = 0;
+  int64_t slots_ = 0;  // the block's keys, rounded up to whole runs
 };
 
 }  // namespace

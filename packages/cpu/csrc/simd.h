@@ -43,6 +43,12 @@ ATTNFUSE_INLINE constexpr T min(T a, T b) {
   return a < b ? a : b;
 }
 
+#if defined(__AVX512F__)
+ATTNFUSE_INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+#elif defined(__AVX2__)
+ATTNFUSE_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+#endif
+
 constexpr int64_t ceil_div(int64_t n, int64_t d) { return (n + d - 1) / d; }
 constexpr int64_t round_up(int64_t n, int64_t step) { return ceil_div(n, step) * step; }
 
@@ -60,6 +66,14 @@ ATTNFUSE_INLINE void store(void* to, T value) {
 // Subtracting zero keeps every value, -0 too, so this compiles to a bare broadcast.
 ATTNFUSE_INLINE Floats splat(float x) { return x - Floats{}; }
 ATTNFUSE_INLINE Floats abs(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
+
+// Stops GCC from loading a vector again for each instruction that uses it.
+ATTNFUSE_INLINE Floats in_register(Floats x) {
+#if defined(__AVX2__)
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
 
 ATTNFUSE_INLINE Floats fma(Floats a, Floats b, Floats c) {
 #if defined(__AVX512F__)

@@ -51,12 +51,15 @@ __attribute__((noinline)) void add_weighted_rows(const float* rows, int64_t pitc
 template <class Format>
 class TileProducts {
  public:
+  static constexpr int kVectors = kTileVectors;
+
   TileProducts(const Call& call, int64_t tiles, Arena& arena)
       : call_(call),
         q_strips_(round_up(call.head_dim, kLanes)),
         out_strips_(round_up(call.v_head_dim, kLanes)),
         k_pitch_(padded_pitch(call.head_dim)),
         v_pitch_(padded_pitch(call.v_head_dim)),
+        keys_per_prefetch_(ceil_div(kBlockKeys, tiles)),
         q_(arena.take<Strip>(tiles * q_strips_)),
         out_(arena.take<Strip>(tiles * out_strips_)),
         k_(arena.take<float>(kBlockKeys * k_pitch_)),
@@ -68,7 +71,8 @@ class TileProducts {
     __builtin_memset(sums(t), 0, out_strips_ * sizeof(Strip));
   }
 
-  void load_block(int64_t batch, int64_t kv_head, KeyRange block, KeyRange /*next*/) {
+  void load_block(int64_t batch, int64_t kv_head, KeyRange block, KeyRange next) {
+    batch_ = batch, kv_head_ = kv_head, unfetched_ = next;
     first_key_ = block.begin;
     HeadRows{call_, call_.k, batch, kv_head}.read(block, call_.head_dim, k_, k_pitch_);
     pack_columns<Format>(k_, block.size(), call_.head_dim, k_pitch_);
@@ -77,11 +81,13 @@ class TileProducts {
   }
 
   void multiply_keys(int64_t t, KeyRange keys, Strip* scores) {
+    prefetch(call_.k, call_.head_dim);
     dot_with_tile<Format>(k_ + (keys.begin - first_key_) * k_pitch_, k_pitch_, keys.size(),
                           call_.head_dim, q_ + t * q_strips_, call_.scale, scores);
   }
 
   void multiply_values(int64_t t, KeyRange keys, Strip* weights, const Strip& decay) {
+    unfetched_.begin = prefetch(call_.v, call_.v_head_dim).end;
     add_weighted_rows<Format>(v_ + (keys.begin - first_key_) / Format::kDepth * v_pitch_, v_pitch_,
                               keys.size(), call_.v_head_dim, weights, decay, sums(t));
   }
@@ -90,13 +96,22 @@ class TileProducts {
   Strip* sums(int64_t t) { return out_ + t * out_strips_; }
 
  private:
+  // Each tile asks for its share of the next block, so that copying it never waits for memory.
+  KeyRange prefetch(const View& view, int64_t dims) const {
+    const KeyRange keys = unfetched_ & KeyRange{0, unfetched_.begin + keys_per_prefetch_};
+    HeadRows{call_, view, batch_, kv_head_}.for_each(
+        keys, [&](int64_t, const char* row) { prefetch_row(view, row, dims); });
+    return keys;
+  }
+
   const Call& call_;
-  const int64_t q_strips_, out_strips_, k_pitch_, v_pitch_;
+  const int64_t q_strips_, out_strips_, k_pitch_, v_pitch_, keys_per_prefetch_;
   Strip* const q_;    // [tile][dim]
   Strip* const out_;  // [tile][dim]
   float* const k_;    // [key][dim]
   float* const v_;    // [key][dim]
-  int64_t first_key_ = 0;
+  int64_t batch_ = 0, kv_head_ = 0, first_key_ = 0;
+  KeyRange unfetched_ = {};
 };
 
 }  // namespace

@@ -7,23 +7,35 @@ namespace attnfuse {
 namespace {
 
 // e^x for x <= 0, and for what rounding leaves just above. -inf gives exactly 0, 0 gives exactly 1,
-// and NaN stays NaN.
-ATTNFUSE_INLINE Floats exp_nonpositive(Floats x) {
+// and NaN stays NaN. It takes several vectors in step, because each is one long dependency chain.
+template <int kCount>
+ATTNFUSE_INLINE void exp_nonpositive(Floats (&x)[kCount]) {
   // Adding this rounds to an integer, and leaves it in the low bits as a biased exponent.
   constexpr float kRound = 0x1.8p23f + 127;
-  const Floats log2_e = splat(1.44269504f);
-  x = max(splat(-88), x);  // whose exponent field comes out as 0
-  const Floats whole = fma(x, log2_e, splat(kRound));
-  const Floats fraction = fma(x, log2_e, kRound - whole);
-
   // A minimax fit of 2^fraction on [-1/2, 1/2].
-  Floats y = splat(0.00132647285f);
-  y = fma(y, fraction, splat(0.00967151299f));
-  y = fma(y, fraction, splat(0.0555073358f));
-  y = fma(y, fraction, splat(0.240222424f));
-  y = fma(y, fraction, splat(0.693147004f));
-  y = fma(y, fraction, splat(1));
-  return y * (Floats)((Words)whole << 23);
+  constexpr float kFit[] = {0.00132647285f, 0.00967151299f, 0.0555073358f,
+                            0.240222424f,   0.693147004f,   1};
+  const Floats log2_e = splat(1.44269504f);
+  Floats whole[kCount], fraction[kCount];
+  ATTNFUSE_UNROLL for (int n = 0; n < kCount; ++n) {
+    x[n] = max(splat(-88), x[n]);  // whose exponent field comes out as 0
+    whole[n] = fma(x[n], log2_e, splat(kRound));
+  }
+  ATTNFUSE_UNROLL for (int n = 0; n < kCount; ++n) {
+    fraction[n] = fma(x[n], log2_e, kRound - whole[n]);
+    x[n] = splat(kFit[0]);
+  }
+  ATTNFUSE_UNROLL for (int step = 1; step < 6; ++step) {
+    ATTNFUSE_UNROLL for (int n = 0; n < kCount; ++n) x[n] =
+        fma(x[n], fraction[n], splat(kFit[step]));
+  }
+  ATTNFUSE_UNROLL for (int n = 0; n < kCount; ++n) x[n] *= (Floats)((Words)whole[n] << 23);
+}
+
+ATTNFUSE_INLINE Floats exp_nonpositive(Floats x) {
+  Floats one[] = {x};
+  exp_nonpositive(one);
+  return one[0];
 }
 
 ATTNFUSE_INLINE Floats tanh(Floats x) {

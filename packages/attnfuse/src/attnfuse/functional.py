@@ -66,34 +66,15 @@ def attention(
     Returns:
         The output, or `(out, lse)`. A query that sees no key gives zeros.
     """
-    tensors, settings = _pack(
-        q,
-        k,
-        v,
-        layout=layout,
-        scale=scale,
-        causal=causal,
-        window=window,
-        align=align,
-        softcap=softcap,
-        bias=bias,
-        alibi=alibi,
-        mask=mask,
-        sinks=sinks,
-        q_lens=q_lens,
-        kv_lens=kv_lens,
-        cu_seqlens_q=cu_seqlens_q,
-        cu_seqlens_kv=cu_seqlens_kv,
-        max_seqlen_q=max_seqlen_q,
-        max_seqlen_kv=max_seqlen_kv,
-        page_table=page_table,
-        dropout=dropout,
-        return_lse=return_lse,
-        backend=backend,
-    )
-    seed = draw_seed(q.device) if dropout else None
-    out, lse = attention_forward(*tensors[:-1], seed, **settings)
+    positional, keywords = _pack(**locals())
+    if dropout:
+        keywords["seed"] = draw_seed(q.device)
+    out, lse = attention_forward(*positional, **keywords)
     return (out, lse) if return_lse else out
+
+
+_DEFAULTS = Tensors._field_defaults | Options._field_defaults
+_PLAIN = (str, bool, float)
 
 
 def explain(q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> Explanation:
@@ -102,9 +83,10 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> Explanation:
     It computes no attention, and leaves torch's generator as it was.
     """
     inspect.signature(attention).bind(q, k, v, **arguments)
-    tensors, settings = _pack(q, k, v, **arguments)
+    positional, keywords = _pack(q, k, v, **arguments)
+    optional = {name: keywords.pop(name) for name in Tensors._fields if name in keywords}
     any_seed = torch.empty((), dtype=torch.int64, device=q.device)
-    return explain_call(tensors._replace(seed=any_seed), Options(**settings))
+    return explain_call(Tensors(*positional, **optional, seed=any_seed), Options(**keywords))
 
 
 def _pack(
@@ -114,19 +96,22 @@ def _pack(
     *,
     window: tuple[int | None, int | None] | None = None,
     bias: Tensor | None = None,
-    **settings: Any,
-) -> tuple[Tensors, dict[str, Any]]:
-    """Splits `attention`'s arguments into the op's tensors and its keywords."""
+    **others: Any,
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """`attention`'s arguments as the op takes them. Defaults are left out: each costs time."""
+    keywords = {
+        name: x
+        for name, x in others.items()
+        if x is not None and not (type(x) in _PLAIN and x == _DEFAULTS[name])
+    }
     for name, x in (("q", q), ("k", k), ("v", v)):
         if not isinstance(x, Tensor):
             raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
     if window is not None:
         if not isinstance(window, (tuple, list)) or len(window) != 2:
             raise TypeError(f"window must be a pair (left, right) or None, got {window!r}")
-        settings["window_left"], settings["window_right"] = window
-    optional = {name: settings.pop(name) for name in Tensors._fields if name in settings}
-    q, k, v = _autocast(q, k, v)
-    return Tensors(q, k, v, [] if bias is None else [bias], **optional), settings
+        keywords["window_left"], keywords["window_right"] = window
+    return (*_autocast(q, k, v), [] if bias is None else [bias]), keywords
 
 
 def _autocast(*tensors: Tensor) -> tuple[Tensor, ...]:

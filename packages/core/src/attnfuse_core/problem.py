@@ -128,6 +128,13 @@ class Problem(NamedTuple):
             gpu=gpu_of(tensors.q.device),
         )
 
+    @staticmethod
+    def reads_values(tensors: Tensors, options: Options) -> bool:
+        """Whether `of` looks into a tensor, rather than at its shape alone."""
+        return (tensors.cu_seqlens_q is not None and options.max_seqlen_q is None) or (
+            tensors.cu_seqlens_kv is not None and options.max_seqlen_kv is None
+        )
+
     @property
     def training(self) -> bool:
         """Whether a backward pass may follow."""

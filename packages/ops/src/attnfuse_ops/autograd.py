@@ -9,10 +9,17 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
 from torch.autograd import forward_ad
 
 from attnfuse_core import Tensors
-from attnfuse_ops.library import LIBRARY, attention_backward, attention_forward, training_settings
+from attnfuse_ops.library import (
+    LIBRARY,
+    attention_backward,
+    attention_forward,
+    run_forward,
+    training_settings,
+)
 
 
 def _flatten(tensors: Tensors) -> list[Any]:
@@ -61,7 +68,11 @@ class _NoSecondDerivative(torch.autograd.Function):
         raise NotImplementedError("attnfuse attention has no second derivative")
 
 
-def _forward(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
+_BELOW_AUTOGRAD = torch._C._after_ADInplaceOrView_keyset.remove(DispatchKey.BackendSelect)
+_DEVICES = (DispatchKey.CPU, DispatchKey.CUDA)
+
+
+def _forward(keys: DispatchKeySet, *inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
     tensors = Tensors(*inputs)
     if forward_ad._current_level >= 0 and any(
         forward_ad.unpack_dual(x).tangent is not None for x in tensors.differentiable().values()
@@ -70,6 +81,9 @@ def _forward(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
     if training := training_settings(tensors):
         return _Attention.apply(settings | training, *_flatten(tensors))
     with torch._C._AutoDispatchBelowAutograd():
+        # With no mode or subclass below, a second trip through the dispatcher only costs time.
+        if (keys & _BELOW_AUTOGRAD).highestPriorityTypeId() in _DEVICES:
+            return run_forward(*inputs, **settings)
         return attention_forward(*inputs, **settings)
 
 
@@ -82,5 +96,5 @@ def _backward(*inputs: Any, **settings: Any) -> list[Tensor]:
     return list(_NoSecondDerivative.apply(gradients, *sources))
 
 
-LIBRARY.impl("attention_forward", _forward, "Autograd")
+LIBRARY.impl("attention_forward", _forward, "Autograd", with_keyset=True)
 LIBRARY.impl("attention_backward", _backward, "Autograd")

@@ -3,17 +3,15 @@
 Selection happens in here, on real shapes, so it costs a compiled caller no guards.
 """
 
-import contextlib
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from attnfuse_core import (
-    Backend,
     Options,
     Outputs,
     Problem,
@@ -63,17 +61,17 @@ def draw_seed(device: torch.device, call: Callable[..., Any] = _invoke) -> Any:
 
 def explain_call(tensors: Tensors, options: Options) -> selection.Explanation:
     """What `attention_forward` would do with these arguments, in the current grad mode."""
-    options = options._replace(**training_settings(tensors))
-    return selection.explain_problem(_describe(tensors, options), options.backend)
+    problem = _describe(tensors, options._asdict() | training_settings(tensors))
+    return selection.explain_problem(problem, options.backend)
 
 
 def training_settings(tensors: Tensors) -> dict[str, Any]:
     """The options that autograd fills in. Empty if no gradient will be asked for."""
-    if not torch.is_grad_enabled():
+    if not torch.is_grad_enabled() or not torch._C._any_requires_grad(*tensors):
         return {}
     wanted = [name for name, x in tensors.differentiable().items() if x.requires_grad]
     deterministic = torch.are_deterministic_algorithms_enabled()
-    return {"gradients": ",".join(wanted), "deterministic": deterministic} if wanted else {}
+    return {"gradients": ",".join(wanted), "deterministic": deterministic}
 
 
 def kernels_in_profile(profile: torch.profiler.profile) -> Counter[tuple[str, str]]:
@@ -82,29 +80,41 @@ def kernels_in_profile(profile: torch.profiler.profile) -> Counter[tuple[str, st
     return Counter((match[1], match[2]) for match in found if match)
 
 
-def _describe(tensors: Tensors, options: Options) -> Problem:
-    check_call(tensors, options)
-    problem = Problem.of(tensors, options)
+# Checking a call takes longer than a small attention does, and calls repeat.
+_CHECKED: dict[Hashable, Problem] = {}
+_MAX_CHECKED = 1024
+
+
+def _describe(tensors: Tensors, settings: dict[str, Any]) -> Problem:
+    signature = (
+        *settings.items(),
+        *[(x.shape, x.dtype, x.device) if isinstance(x, Tensor) else None for x in tensors],
+        *[(x.shape, x.dtype, x.device) for x in tensors.biases],
+    )
+    if (problem := _CHECKED.get(signature)) is None:
+        options = Options(**settings)
+        check_call(tensors, options)
+        problem = Problem.of(tensors, options)
+        if len(_CHECKED) >= _MAX_CHECKED:
+            _CHECKED.clear()
+        if not Problem.reads_values(tensors, options):
+            _CHECKED[signature] = problem
     check_values(problem, tensors)
     return problem
 
 
-@contextlib.contextmanager
-def _selected(problem: Problem, forced: str | None) -> Iterator[Backend]:
-    """Yields the problem's backend, inside a range that names it if the profiler is on."""
+def _run(problem: Problem, forced: str | None, function: str, *args: Any) -> Any:
+    """Calls a function of the problem's backend, in a range that names it if the profiler is on."""
     name, backend = selection.select(problem, forced)
     if not torch.autograd._profiler_enabled():
-        yield backend
-        return
+        return getattr(backend, function)(problem, *args)
     with torch.profiler.record_function(f"attnfuse[{name}:{backend.kernel_name(problem)}]"):
-        yield backend
+        return getattr(backend, function)(problem, *args)
 
 
-def _forward(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
-    tensors, options = Tensors(*inputs), Options(**settings)
-    problem = _describe(tensors, options)
-    with _selected(problem, options.backend) as backend:
-        out, lse = backend.forward(problem, tensors)
+def run_forward(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
+    tensors = Tensors(*inputs)
+    out, lse = _run(_describe(tensors, settings), settings.get("backend"), "forward", tensors)
     return out.contiguous(), lse.contiguous()
 
 
@@ -124,10 +134,10 @@ def _backward(
     *inputs: Any,
     **settings: Any,
 ) -> list[Tensor]:
-    tensors, options = Tensors(*inputs), Options(**settings)
-    problem = _describe(tensors, options)
-    with _selected(problem, options.backend) as backend:
-        gradients = backend.backward(problem, tensors, Outputs(out, lse), grad_out, grad_lse)
+    tensors = Tensors(*inputs)
+    problem = _describe(tensors, settings)
+    arguments = tensors, Outputs(out, lse), grad_out, grad_lse
+    gradients = _run(problem, settings.get("backend"), "backward", *arguments)
     return [gradients[name].contiguous() for name in problem.gradients]
 
 
@@ -144,7 +154,7 @@ def _backward_fake(
     return [named[name].new_empty(named[name].shape) for name in wanted]
 
 
-LIBRARY.impl("attention_forward", _forward, "CompositeExplicitAutograd")
+LIBRARY.impl("attention_forward", run_forward, "CompositeExplicitAutograd")
 LIBRARY.impl("attention_backward", _backward, "CompositeExplicitAutograd")
 torch.library.register_fake(attention_forward, _forward_fake, lib=LIBRARY)
 torch.library.register_fake(attention_backward, _backward_fake, lib=LIBRARY)
