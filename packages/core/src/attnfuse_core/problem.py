@@ -83,6 +83,8 @@ class Problem(NamedTuple):
     gradients: tuple[str, ...] = ()
     deterministic: bool = False
     gpu: Gpu | None = None
+    # The backend that the caller named. A backend may take some problems only when asked to.
+    backend: str | None = None
 
     @classmethod
     def of(cls, tensors: Tensors, options: Options) -> "Problem":
@@ -126,6 +128,7 @@ class Problem(NamedTuple):
             gradients=tuple(options.gradients.split(",")) if options.gradients else (),
             deterministic=options.deterministic,
             gpu=gpu_of(tensors.q.device),
+            backend=options.backend,
         )
 
     @property
