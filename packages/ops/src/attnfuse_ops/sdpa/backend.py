@@ -1,0 +1,119 @@
+"""Forward and backward: a call is put in the terms of torch's kernel, and its results in ours."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from attnfuse_core import (
+    Feature,
+    Gradients,
+    Outputs,
+    Problem,
+    Tensors,
+    as_bhsd,
+    empty_outputs,
+    from_bhsd,
+)
+from attnfuse_ops.sdpa.bias import Rows, fold, has_band, needs_bias, real_tokens
+from attnfuse_ops.sdpa.choice import kernel_for
+from attnfuse_ops.sdpa.kernels import Call, Kernel, is_aligned
+
+
+def forward(problem: Problem, tensors: Tensors) -> Outputs:
+    if _is_empty(problem):
+        out, lse = empty_outputs(tensors, problem.layout)
+        return Outputs(out.zero_(), lse.fill_(-torch.inf))
+    kernel = kernel_for(problem)
+    with torch._C._DisableAutocast():
+        call, rows = _translate(problem, tensors, kernel)
+        out, lse = kernel.forward(call)
+    if rows is not None:
+        out, lse = out.masked_fill_(rows.blind, 0), rows.our_lse(lse)
+    return Outputs(from_bhsd(_narrow(out, problem.v_head_dim), problem.layout), lse)
+
+
+def backward(
+    problem: Problem, tensors: Tensors, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None
+) -> Gradients:
+    inputs = {name: x for name, x in tensors.differentiable().items() if name in problem.gradients}
+    if _is_empty(problem):
+        return {name: x.new_zeros(x.shape) for name, x in inputs.items()}
+    kernel = kernel_for(problem)
+    with torch._C._DisableAutocast():
+        call, rows = _translate(problem, tensors, kernel)
+        out, grad_out = (as_bhsd(x, problem.layout) for x in (outputs.out, grad_out))
+        lse = outputs.lse
+        if rows is not None and call.bias is not None:
+            lse, grad_out = rows.their_lse(lse), grad_out.masked_fill(rows.blind, 0)
+            if problem.biases and Feature.LSE in kernel.features:
+                # The kernel rebuilds probabilities from lse. Gradients are linear in each row of
+                # grad_out, so that is where a row's wrong total can be divided out.
+                overcount = rows.overcount(call.bias, problem.kv_len)
+                grad_out = (grad_out / overcount.to(lse.dtype)).to(problem.dtype)
+        out, grad_out = (_fit(x, call.v.shape[-1], kernel) for x in (out, grad_out))
+        grad_q, grad_k, grad_v, *grad_bias = kernel.backward(call, Outputs(out, lse), grad_out)
+
+        if problem.scale <= 0:
+            grad_q = grad_q * _sign(problem)
+        if grad_k.shape[1] != problem.kv_heads:
+            grad_k, grad_v = (x.unflatten(1, (-1, problem.group)).sum(2) for x in (grad_k, grad_v))
+        qkv = {"q": grad_q, "k": grad_k, "v": grad_v}
+        return {
+            name: from_bhsd(_narrow(qkv[name], x.shape[-1]), problem.layout)
+            if name in qkv
+            else grad_bias[0].sum_to_size(x.shape).to(x.dtype, copy=len(problem.biases) > 1)
+            for name, x in inputs.items()
+        }
+
+
+def _translate(problem: Problem, tensors: Tensors, kernel: Kernel) -> tuple[Call, Rows | None]:
+    q, k, v = (as_bhsd(x, problem.layout) for x in tensors[:3])
+    # The kernels multiply what is hidden by zero, which does not silence a NaN.
+    if tensors.q_lens is not None:
+        q = q.where(real_tokens(tensors.q_lens, problem.q_len), 0)
+    if tensors.kv_lens is not None:
+        real = real_tokens(tensors.kv_lens, problem.kv_len)
+        k, v = k.where(real, 0), v.where(real, 0)
+    if problem.scale <= 0:  # They also scale the -inf of causal masking.
+        q = q * _sign(problem)
+    if problem.group > 1 and not kernel.groups_heads:
+        k, v = (x.repeat_interleave(problem.group, dim=1) for x in (k, v))
+
+    dims = [max(problem.head_dim, 1), max(problem.v_head_dim, 1)]
+    dims = [max(dims)] * 2 if kernel.equal_head_dims else dims
+    head_dim, v_head_dim = (dim + -dim % kernel.alignment for dim in dims)
+    bias, rows = None, None
+    if needs_bias(problem, kernel):
+        bias, rows = fold(problem, tensors, kernel)
+    call = Call(
+        q=_fit(q, head_dim, kernel),
+        k=_fit(k, head_dim, kernel),
+        v=_fit(v, v_head_dim, kernel),
+        bias=bias,
+        causal=bias is None and has_band(problem),
+        scale=abs(problem.scale) or 1.0,
+        dropout=problem.dropout,
+        seed=tensors.seed,
+        training=problem.training,
+        trains_bias=problem.training and Feature.BIAS_GRADIENT in problem.features,
+    )
+    return call, rows
+
+
+def _fit(x: Tensor, head_dim: int, kernel: Kernel) -> Tensor:
+    """x as the kernel can read it. Zeros that widen a head change no product."""
+    if x.shape[-1] != head_dim:
+        x = pad(x, (0, head_dim - x.shape[-1]))
+    return x if is_aligned(x, kernel.alignment) else x.new_empty(x.shape).copy_(x)
+
+
+def _narrow(x: Tensor, head_dim: int) -> Tensor:
+    return x if x.shape[-1] == head_dim else x[..., :head_dim]
+
+
+def _sign(problem: Problem) -> int:
+    return (problem.scale > 0) - (problem.scale < 0)
+
+
+def _is_empty(problem: Problem) -> bool:
+    return 0 in (problem.batch, problem.q_heads, problem.q_len, problem.kv_len)

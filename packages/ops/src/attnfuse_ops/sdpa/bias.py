@@ -1,0 +1,116 @@
+"""Folds all that hides or shifts a score into the one additive bias that torch's kernels take."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnfuse_core import Feature, Problem, Tensors, lse_dtype
+from attnfuse_ops.sdpa.kernels import Kernel
+
+# Stands in for a bias such as finfo.min. It swallows any score too, but a kernel can multiply it
+# by log2(e), and divide again, with neither overflow nor rounding.
+_FLOOR = -(2.0**100)
+
+
+class Rows(NamedTuple):
+    """The rows of a bias on which torch's kernels and attnfuse disagree. Each is [.., Sq, 1]."""
+
+    # No key is visible.
+    blind: Tensor
+    # The bias is so negative that scores vanish in rounding, and the row averages v.
+    flat: Tensor
+    # The row's largest bias.
+    peak: Tensor
+
+    def our_lse(self, lse: Tensor) -> Tensor:
+        return torch.where((self.blind | self.flat)[..., 0], self.peak[..., 0], lse)
+
+    def their_lse(self, lse: Tensor) -> Tensor:
+        return lse.masked_fill(self.blind[..., 0], 0).masked_fill(self.flat[..., 0], _FLOOR)
+
+    def overcount(self, bias: Tensor, kv_len: int) -> Tensor:
+        """What each row of exp(score - lse) sums to: ln(n) vanishes from a flat row's lse."""
+        keys = (bias.expand(-1, -1, -1, kv_len) > -torch.inf).sum(dim=-1, keepdim=True)
+        return keys.where(self.flat, 1)
+
+
+def has_band(problem: Problem) -> bool:
+    """Whether causality or a window hides any key. From a single new token, causality does not."""
+    sees_the_end = problem.q_len == 1 and problem.align == "bottom_right"
+    return problem.left is not None or (problem.right is not None and not sees_the_end)
+
+
+def needs_bias(problem: Problem, kernel: Kernel) -> bool:
+    """Whether the problem takes more than the kernel's causal flag."""
+    if problem.biases or problem.mask or Feature.LENGTHS in problem.features:
+        return True
+    if not has_band(problem):
+        return False
+    same_diagonal = problem.align == kernel.align or problem.q_len == problem.kv_len
+    blind_rows = problem.align == "bottom_right" and problem.q_len > problem.kv_len
+    return Feature.WINDOW in problem.features or not same_diagonal or blind_rows
+
+
+def real_tokens(lens: Tensor, length: int) -> Tensor:
+    """[B, 1, S, 1]: True at a token, False in the padding."""
+    return torch.arange(length, device=lens.device)[:, None] < lens[:, None, None, None]
+
+
+def fold(problem: Problem, tensors: Tensors, kernel: Kernel) -> tuple[Tensor, Rows | None]:
+    """The bias, in four dimensions and no larger than its terms make it, and its odd rows."""
+    # A bias that trains needs a gradient for each of its elements, expanded or not.
+    view = _in_4d if Feature.BIAS_GRADIENT in problem.features else _compact
+    terms = [view(bias) for bias in tensors.biases]
+    dtype = problem.dtype
+    if kernel.float32_bias and [term.dtype for term in terms] not in ([], [dtype]):
+        dtype = lse_dtype(dtype)
+    terms = [term.to(dtype) for term in terms] or [tensors.q.new_zeros(1, 1, 1, 1)]
+    bias = functools.reduce(torch.add, terms)
+    if conditions := _visibility(problem, tensors):
+        bias = bias.where(functools.reduce(torch.logical_and, conditions), -torch.inf)
+
+    peak = bias.amax(dim=-1, keepdim=True).to(lse_dtype(dtype))
+    sunk = peak < -8 / torch.finfo(peak.dtype).eps  # Here, floats lie at least 8 apart.
+    if bias.is_cpu and not sunk.any():  # Elsewhere, asking would wait for the device.
+        return bias, None
+    blind = peak == -torch.inf
+    rows = Rows(blind, sunk & ~blind, peak)
+    if tensors.biases and dtype != torch.float16:  # No other row can be flat.
+        levelled = torch.where(bias == peak.to(dtype), bias.new_full((), _FLOOR), -torch.inf)
+        bias = levelled.where(rows.flat, bias)
+    return bias, rows
+
+
+def _in_4d(term: Tensor) -> Tensor:
+    return term[(None,) * (4 - term.dim())]
+
+
+def _compact(term: Tensor) -> Tensor:
+    """A 4-D view with whatever the caller expanded shrunk back to 1."""
+    term = _in_4d(term)
+    return term[tuple(slice(None if stride else 1) for stride in term.stride())]
+
+
+def _visibility(problem: Problem, tensors: Tensors) -> list[Tensor]:
+    """Conditions that a visible key meets. Each broadcasts to [B, Hq, Sq, Skv]."""
+    conditions = [] if tensors.mask is None else [_compact(tensors.mask)]
+    q_len: Tensor | int = problem.q_len
+    kv_len: Tensor | int = problem.kv_len
+    if tensors.q_lens is not None:
+        conditions.append(real_tokens(tensors.q_lens, problem.q_len))
+        q_len = tensors.q_lens[:, None, None, None]
+    if tensors.kv_lens is not None:
+        conditions.append(real_tokens(tensors.kv_lens, problem.kv_len).mT)
+        kv_len = tensors.kv_lens[:, None, None, None]
+    if has_band(problem):
+        keys = torch.arange(problem.kv_len, device=problem.device)
+        diagonal = torch.arange(problem.q_len, device=problem.device)[:, None]
+        if problem.align == "bottom_right":
+            diagonal = diagonal + (kv_len - q_len)
+        if problem.left is not None:
+            conditions.append(keys >= diagonal - problem.left)
+        if problem.right is not None:
+            conditions.append(keys <= diagonal + problem.right)
+    return conditions

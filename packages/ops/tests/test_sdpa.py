@@ -1,0 +1,150 @@
+"""What the conformance table does not show: who gets a call, and the paths for other devices."""
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+import attnfuse
+from attnfuse_core import Gpu, Options, Problem, ScoreTerm, Tensors
+from attnfuse_ops import sdpa, selection
+from attnfuse_ops.sdpa import backend, kernels
+
+BIAS = ScoreTerm((1, 1, 512, 512), torch.bfloat16)
+MASK = ScoreTerm((1, 1, 512, 512), torch.bool)
+TRAINING = ("q", "k", "v")
+
+
+def problem(device="cpu", arch=None, **changes):
+    gpu = arch and Gpu(arch, None, present=False)
+    plain = Problem(torch.device(device), torch.bfloat16, 1, 8, 2, 512, 512, 64, 64, 0.125, gpu=gpu)
+    return plain._replace(**changes)
+
+
+def qkv(length=40, dim=16, dtype=torch.float32):
+    torch.manual_seed(0)
+    return [torch.randn(2, 2, length, dim, dtype=dtype, requires_grad=True) for _ in "qkv"]
+
+
+@pytest.mark.parametrize(
+    ("amx", "changes", "takes"),
+    [
+        (False, {}, False),
+        (False, {"backend": "sdpa"}, True),
+        (False, {"dtype": torch.float64}, True),
+        (False, {"head_dim": 1024}, True),
+        (True, {}, True),
+        (True, {"right": 0, "mask": MASK}, True),
+        (True, {"dtype": torch.float32}, False),
+        (True, {"dtype": torch.float16}, False),
+        (True, {"q_len": 1}, False),
+        (True, {"left": 100}, False),
+    ],
+)
+def test_on_a_cpu_it_takes_only_what_ours_does_worse(amx, changes, takes, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": amx})
+    reasons = sdpa.refusals(problem(**changes))
+    assert not reasons if takes else "slower here than the cpu backend" in reasons[0]
+
+
+def test_it_takes_the_cpu_when_ours_is_not_installed(monkeypatch):
+    monkeypatch.setattr(selection, "load", lambda name: None)
+    assert sdpa.refusals(problem(dtype=torch.float32)) == []
+
+
+@pytest.mark.parametrize(
+    ("asked", "kernel"),
+    [
+        (problem("cuda", 80, right=0, dropout=0.1, gradients=TRAINING), "flash"),
+        (problem("cuda", 80, right=0, q_len=7), "flash"),
+        (problem("cuda", 80, right=0, q_len=7, align="top_left"), "efficient"),
+        (problem("cuda", 80, right=0, kv_len=7), "efficient"),
+        (problem("cuda", 80, dtype=torch.float32), "efficient"),
+        (problem("cuda", 75, dtype=torch.float16), "efficient"),
+        (problem("cuda", 86, head_dim=256, gradients=TRAINING), "efficient"),
+        (problem("cuda", 90, mask=MASK, dropout=0.1), "efficient"),
+        (problem("cuda", 90, biases=(BIAS,), gradients=("bias0",)), "efficient"),
+        (problem("mps", mask=MASK, right=0, dropout=0.1, gradients=TRAINING), "torch's choice"),
+        (problem("xpu", biases=(BIAS,)), "torch's choice"),
+    ],
+)
+def test_common_sdpa_calls_have_a_kernel(asked, kernel):
+    assert (sdpa.refusals(asked), sdpa.kernel_name(asked)) == ([], kernel)
+
+
+@pytest.mark.parametrize(
+    ("asked", "reason"),
+    [
+        (problem("cuda", 75), "no fused kernel on this GPU"),
+        (problem("cuda", 90, dtype=torch.float64), "does not support torch.float64"),
+        (problem("cuda", 90, biases=(BIAS._replace(dtype=torch.float32),)), "would round"),
+        (problem("mps", return_lse=True), "returning lse"),
+        (problem(dropout=0.1, backend="sdpa"), "dropout"),
+        (problem(biases=(BIAS,), gradients=("bias0",), backend="sdpa"), "gradient of a bias"),
+    ],
+)
+def test_refusals(asked, reason):
+    assert reason in "; ".join(sdpa.refusals(asked))
+
+
+def test_training_runs_each_fused_kernel_once():
+    inputs = qkv()
+    with torch.profiler.profile() as profile:
+        attnfuse.attention(*inputs, window=(9, 0), backend="sdpa").sum().backward()
+    ran = [event.name for event in profile.events() if "scaled_dot_product" in event.name]
+    kernel = "aten::_scaled_dot_product_flash_attention_for_cpu"
+    assert ran == [kernel, f"{kernel}_backward"]
+
+
+@pytest.mark.parametrize("fill", [torch.finfo(torch.float32).min, -1e30, -1e9])
+@pytest.mark.parametrize("keys", [1, 40], ids=["per_query", "per_key"])
+def test_a_row_that_its_bias_swamps_averages_v(fill, keys):
+    """torch's own backward makes such a row's gradients as many times too large as it has keys."""
+    bias = torch.zeros(40, keys)
+    bias[[0, 17]] = fill
+
+    def results(name):
+        inputs = qkv()
+        out = attnfuse.attention(*inputs, bias=bias, causal=keys > 1, backend=name)
+        return out, torch.autograd.grad(out.sum(), inputs)
+
+    torch.testing.assert_close(results("sdpa"), results("reference"))
+
+
+def test_dropout_elsewhere_follows_the_seed_and_spares_the_generator(monkeypatch):
+    """With v = I the output is the dropped probabilities, and with grad_out = I so is dvᵀ."""
+    monkeypatch.setattr(backend, "kernel_for", lambda problem: kernels.PUBLIC)
+    q, k, _ = (x.detach() for x in qkv())
+    eye = torch.eye(40).expand(2, 2, 40, 40)
+    tensors = Tensors(q, k, eye, seed=torch.tensor(7))
+    asked = Problem.of(tensors, Options(dropout=0.5, gradients="v"))
+    state = torch.get_rng_state()
+    outputs = sdpa.forward(asked, tensors)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert 0.45 < (outputs.out == 0).float().mean() < 0.55
+
+    torch.manual_seed(1)
+    torch.testing.assert_close(
+        sdpa.backward(asked, tensors, outputs, eye, None)["v"].mT, outputs.out
+    )
+    other = sdpa.forward(asked, tensors._replace(seed=torch.tensor(8)))
+    assert not torch.equal(other.out, outputs.out)
+
+
+@pytest.mark.parametrize("kernel", [kernels.FLASH, kernels.EFFICIENT], ids=["flash", "efficient"])
+def test_gpu_kernels_are_called_as_their_schemas_ask(kernel, monkeypatch):
+    """On fake tensors: this checks arguments and shapes, and runs no kernel."""
+    monkeypatch.setattr(backend, "kernel_for", lambda problem: kernel)
+    with FakeTensorMode():
+
+        def empty(*shape):
+            return torch.empty(shape, dtype=torch.bfloat16, device="meta")
+
+        biases = [empty(4, 1, 45), empty(33, 45)] if kernel is kernels.EFFICIENT else []
+        tensors = Tensors(empty(2, 33, 4, 37), empty(2, 45, 2, 37), empty(2, 45, 2, 21), biases)
+        inputs = tensors.differentiable()
+        asked = Problem.of(tensors, Options("bshd", causal=True, gradients=",".join(inputs)))
+        outputs = sdpa.forward(asked, tensors)
+        gradients = sdpa.backward(asked, tensors, outputs, outputs.out, None)
+    assert (outputs.out.shape, outputs.lse.shape) == ((2, 33, 4, 21), (2, 4, 33))
+    for name, x in inputs.items():
+        assert (gradients[name].shape, gradients[name].dtype) == (x.shape, x.dtype)
