@@ -2,6 +2,7 @@
 
 from importlib import metadata
 
+from attnfuse.drop_in import scaled_dot_product_attention
 from attnfuse.functional import attention, explain
 from attnfuse_core import FallbackWarning, UnsupportedError
 from attnfuse_inductor import Report, Site, fuse_attention, report
@@ -19,4 +20,5 @@ __all__ = [
     "explain",
     "fuse_attention",
     "report",
+    "scaled_dot_product_attention",
 ]
