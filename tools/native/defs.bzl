@@ -1,24 +1,30 @@
-"""Rules for Python extensions in C++. They call the host's compiler, and need no rules_cc."""
+"""Rules for Python extensions in C++ and CUDA. They call the host's compiler, and need no rules_cc."""
 
 load("@host_tools//:defs.bzl", "CXX", "EXT_SUFFIX", "MACHINE")
 
 NativeInfo = provider(
     doc = "What a target gives to the compiles and the link that depend on it.",
     fields = {
+        "archives": "depset of static libraries, which are linked after every object",
         "hdrs": "depset of headers",
         "includes": "depset of include directories",
-        "objects": "depset of objects and archives, in link order",
+        "objects": "depset of objects, in link order",
     },
 )
 
 # The compiler finds its assembler and linker here.
 _ENV = {"PATH": CXX.rpartition("/")[0] + ":/usr/bin:/bin"}
 
+_HOST_FLAGS = ["-fPIC", "-fvisibility=hidden"]
+
+_CUDA = Label(":cuda_toolchain_type")
+
 _DEPS = attr.label_list(providers = [NativeInfo])
 
-def _with_deps(ctx, hdrs = [], includes = [], objects = []):
+def _with_deps(ctx, hdrs = [], includes = [], objects = [], archives = []):
     deps = [dep[NativeInfo] for dep in ctx.attr.deps]
     return NativeInfo(
+        archives = depset(archives, transitive = [dep.archives for dep in deps]),
         hdrs = depset(hdrs, transitive = [dep.hdrs for dep in deps]),
         includes = depset(includes, transitive = [dep.includes for dep in deps]),
         objects = depset(objects, transitive = [dep.objects for dep in deps], order = "topological"),
@@ -38,39 +44,76 @@ header_library = rule(
     },
 )
 
-def _cxx_object_impl(ctx):
+def _compile(ctx, compiler, flags, mnemonic, tools = depset()):
     headers = _with_deps(ctx, ctx.files.hdrs)
     output = ctx.actions.declare_file(ctx.label.name + ".o")
     args = ctx.actions.args()
-    args.add_all(["-fPIC", "-fvisibility=hidden"] + ctx.attr.copts)
+    args.add_all(flags + ctx.attr.copts)
     args.add_all(headers.includes, before_each = "-isystem")
     args.add("-c", ctx.file.src).add("-o", output)
     ctx.actions.run(
-        executable = CXX,
+        executable = compiler,
         arguments = [args],
-        inputs = depset([ctx.file.src, ctx.file._cxx_version], transitive = [headers.hdrs]),
+        inputs = depset([ctx.file.src, ctx.file._cxx_version], transitive = [headers.hdrs, tools]),
         outputs = [output],
         env = _ENV,
-        mnemonic = "CppCompile",
+        mnemonic = mnemonic,
         progress_message = "Compiling %{label}",
     )
+    return output
+
+_OBJECT_ATTRS = {
+    "copts": attr.string_list(),
+    "deps": _DEPS,
+    "hdrs": attr.label_list(allow_files = True),
+    "src": attr.label(mandatory = True, allow_single_file = [".cc", ".cu"]),
+    # An input only so that a new compiler rebuilds everything.
+    "_cxx_version": attr.label(default = "@host_tools//:cxx_version.txt", allow_single_file = True),
+}
+
+def _cxx_object_impl(ctx):
+    output = _compile(ctx, CXX, _HOST_FLAGS, "CppCompile")
     return [DefaultInfo(files = depset([output])), _with_deps(ctx, objects = [output])]
 
 cxx_object = rule(
     implementation = _cxx_object_impl,
     doc = "One source file, compiled with its own flags.",
+    attrs = _OBJECT_ATTRS,
+)
+
+def _cuda_toolchain_impl(ctx):
+    return [platform_common.ToolchainInfo(
+        cudart = ctx.file.cudart,
+        files = depset(ctx.files.files),
+        nvcc = ctx.file.nvcc,
+    )]
+
+cuda_toolchain = rule(
+    implementation = _cuda_toolchain_impl,
+    doc = "nvcc, for a `toolchain` of the type //tools/native:cuda_toolchain_type.",
     attrs = {
-        "copts": attr.string_list(),
-        "deps": _DEPS,
-        "hdrs": attr.label_list(allow_files = True),
-        "src": attr.label(mandatory = True, allow_single_file = [".cc"]),
-        # An input only so that a new compiler rebuilds everything.
-        "_cxx_version": attr.label(default = "@host_tools//:cxx_version.txt", allow_single_file = True),
+        "cudart": attr.label(mandatory = True, allow_single_file = [".a"]),
+        "files": attr.label(mandatory = True, doc = "All that nvcc runs or includes."),
+        "nvcc": attr.label(mandatory = True, allow_single_file = True),
     },
 )
 
+def _cuda_object_impl(ctx):
+    cuda = ctx.toolchains[_CUDA]
+    flags = ["-ccbin", CXX, "-Xcompiler=" + ",".join(_HOST_FLAGS)]
+    output = _compile(ctx, cuda.nvcc, flags, "CudaCompile", cuda.files)
+    return [DefaultInfo(files = depset([output])), _with_deps(ctx, objects = [output], archives = [cuda.cudart])]
+
+cuda_object = rule(
+    implementation = _cuda_object_impl,
+    doc = "One CUDA source file. Whatever links it also gets CUDA's static runtime.",
+    attrs = _OBJECT_ATTRS,
+    toolchains = [_CUDA],
+)
+
 def _py_extension_impl(ctx):
-    objects = _with_deps(ctx).objects
+    info = _with_deps(ctx)
+    objects = info.objects.to_list() + info.archives.to_list()
     output = ctx.actions.declare_file("src/" + ctx.attr.module.replace(".", "/") + EXT_SUFFIX)
     ctx.actions.run(
         executable = CXX,
@@ -104,11 +147,12 @@ def native_extension(name, module, objects, deps = []):
     targets = []
     for object_name, source, flags in objects(MACHINE):
         targets.append("%s_%s" % (name, object_name))
-        cxx_object(
+        (cuda_object if source.endswith(".cu") else cxx_object)(
             name = targets[-1],
             src = source,
             hdrs = native.glob(["csrc/**/*.h"]),
             copts = flags,
             deps = deps + [Label("//third_party/python:pybind11")],
         )
+    native.filegroup(name = name + "_objects", srcs = targets, visibility = [Label("//tools/gpu:__pkg__")])
     py_extension(name = name, module = module, deps = targets)
