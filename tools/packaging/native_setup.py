@@ -7,14 +7,43 @@ import os
 import platform
 import runpy
 import shlex
+import shutil
 import sysconfig
 import tempfile
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
+
+# The folders that a CUDA extension includes, in NVIDIA's wheels.
+CUDA_INCLUDES = {
+    "nvidia-cuda-cccl": "nvidia/cu13/include",
+    "nvidia-cuda-crt": "nvidia/cu13/include",
+    "nvidia-cuda-nvrtc": "nvidia/cu13/include",
+    "nvidia-cuda-runtime": "nvidia/cu13/include",
+    "nvidia-cudnn-cu13": "nvidia/cudnn/include",
+    "nvidia-cudnn-frontend": "include",
+}
+
+
+def in_wheel(distribution: str, path: str) -> str:
+    try:
+        return str(metadata.distribution(distribution).locate_file(path))
+    except metadata.PackageNotFoundError:
+        raise CompileError(f"the CUDA extension needs {distribution} to be installed") from None
+
+
+def wants_cuda() -> bool:
+    """Whether the root's distribution gets its CUDA extension, which takes 800 MB of wheels."""
+    asked = os.environ.get("ATTNFUSE_GPU")
+    if asked not in (None, "0", "1"):
+        raise ValueError(f"ATTNFUSE_GPU must be 0 or 1, got {asked!r}")
+    return asked == "1" if asked else shutil.which("nvidia-smi") is not None
 
 
 class NativeExtension(Extension):
@@ -24,6 +53,9 @@ class NativeExtension(Extension):
             (name, package / source, flags)
             for name, source, flags in description["objects"](platform.machine())
         ]
+        self.uses_cuda = any(source.suffix == ".cu" for _, source, _ in self.objects)
+        project = tomllib.loads((package / "pyproject.toml").read_text())
+        self.requirements: list[str] = project["build-system"]["requires"]
         inputs = [package / "native.bzl", *sorted(package.glob("csrc/**/*.*"))]
         super().__init__(description["MODULE"], sources=[], depends=[str(path) for path in inputs])
 
@@ -43,24 +75,42 @@ class BuildNative(build_ext):
         import pybind11
 
         cxx = shlex.split(os.environ.get("CXX", "g++"))
-        common = ["-fPIC", "-fvisibility=hidden"]
-        common += ["-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include")]
+        host_flags = ["-fPIC", "-fvisibility=hidden"]
+        compilers = {".cc": [*cxx, *host_flags]}
+        includes = [pybind11.get_include(), sysconfig.get_path("include")]
+        archives = []
+        if ext.uses_cuda:
+            nvcc = in_wheel("nvidia-cuda-nvcc", "nvidia/cu13/bin/nvcc")
+            compilers[".cu"] = [nvcc, "-ccbin", cxx[-1], f"-Xcompiler={','.join(host_flags)}"]
+            includes += [in_wheel(*place) for place in CUDA_INCLUDES.items()]
+            archives.append(in_wheel("nvidia-cuda-runtime", "nvidia/cu13/lib/libcudart_static.a"))
+        common = [word for path in dict.fromkeys(includes) for word in ("-isystem", path)]
         folder = Path(self.build_temp, ext.name)
         folder.mkdir(parents=True, exist_ok=True)
 
         def compile_object(name: str, source: Path, flags: list[str]) -> str:
             target = str(folder / f"{name}.o")
-            self.spawn([*cxx, *common, *flags, "-c", str(source), "-o", target])
+            self.spawn(
+                [*compilers[source.suffix], *common, *flags, "-c", str(source), "-o", target]
+            )
             return target
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             jobs = [pool.submit(compile_object, *spec) for spec in ext.objects]
-        self.spawn([*cxx, "-shared", *(job.result() for job in jobs), "-o", str(output)])
+        objects = [job.result() for job in jobs]
+        self.spawn([*cxx, "-shared", *objects, *archives, "-o", str(output)])
 
 
 def setup_with_extensions(folders: list[Path], **arguments: Any) -> None:
     """`setuptools.setup`, with the extension of each folder that has a native.bzl."""
     extensions = [NativeExtension(path) for path in folders if (path / "native.bzl").exists()]
+    if len(folders) > 1:  # The root, which must also install where there is no CUDA.
+        extensions = [ext for ext in extensions if not ext.uses_cuda or wants_cuda()]
+        for ext in extensions:
+            if ext.uses_cuda:
+                arguments["setup_requires"] = ext.requirements
+                # Unless it was asked for, a failure leaves it out, and its backend says so.
+                ext.optional = "ATTNFUSE_GPU" not in os.environ
     # setuptools never empties its own build/, so a deleted module would ship from there.
     with tempfile.TemporaryDirectory() as build:
         setup(
