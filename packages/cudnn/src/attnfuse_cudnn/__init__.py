@@ -1,0 +1,5 @@
+"""attnfuse's cuDNN backend: fused attention graphs, run by the cuDNN that torch loaded."""
+
+from attnfuse_cudnn.backend import backward, forward, kernel_name, refusals
+
+__all__ = ["backward", "forward", "kernel_name", "refusals"]

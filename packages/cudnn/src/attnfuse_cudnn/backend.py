@@ -1,0 +1,46 @@
+"""The backend's functions."""
+
+import importlib.util
+
+import torch
+from torch import Tensor
+
+from attnfuse_core import Gradients, Outputs, Problem, Tensors
+from attnfuse_cudnn import support
+from attnfuse_cudnn.form import recipe_for
+
+# pip leaves the extension out on a machine with no NVIDIA driver. The table answers without it.
+HAS_EXTENSION = importlib.util.find_spec("attnfuse_cudnn._native") is not None
+if HAS_EXTENSION:
+    from attnfuse_cudnn import plans
+    from attnfuse_cudnn.call import Call
+
+
+def refusals(problem: Problem) -> list[str]:
+    """The table's reasons, and then, if the GPU is here, those of cuDNN itself."""
+    reasons = support.refusals(problem)
+    if reasons or not (problem.gpu and problem.gpu.present):
+        return reasons
+    if not HAS_EXTENSION:
+        return ["its extension was not built: install attnfuse again with ATTNFUSE_GPU=1"]
+    return plans.rejections(recipe_for(problem).form)
+
+
+def kernel_name(problem: Problem) -> str:
+    if not (problem.gpu and problem.gpu.present):
+        return "sdpa"
+    recipe = recipe_for(problem)
+    return "sdpa on padded copies" if recipe.stage_queries or recipe.stage_keys else "sdpa"
+
+
+def forward(problem: Problem, tensors: Tensors) -> Outputs:
+    with torch.cuda.device(tensors.q.get_device()):
+        return Call(problem, tensors).forward()
+
+
+def backward(
+    problem: Problem, tensors: Tensors, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None
+) -> Gradients:
+    assert grad_lse is None, "gradients through lse are refused"
+    with torch.cuda.device(tensors.q.get_device()):
+        return Call(problem, tensors).backward(outputs, grad_out)

@@ -1,0 +1,188 @@
+"""How a problem is put to cuDNN. Many problems share one `Form`, and so one plan."""
+
+import functools
+import threading
+from typing import NamedTuple
+
+import torch
+
+from attnfuse_core import Gpu, Problem, ScoreTerm
+
+TILE = 128
+
+# A model's few fixed lengths get plans of their own, which need no copies. Once it has shown more
+# than this many, its lengths vary, and new ones are padded up to a bucket.
+EXACT_LENGTHS = 4
+
+
+class Form(NamedTuple):
+    """All that a graph depends on, but for strides. Its sizes may exceed the problem's."""
+
+    device: torch.device
+    gpu: Gpu
+    dtype: torch.dtype
+    layout: str
+    kv_layout: str
+    batch: int
+    q_heads: int
+    kv_heads: int
+    q_len: int
+    kv_len: int
+    head_dim: int
+    v_head_dim: int
+    scale: float
+    left: int | None
+    right: int | None
+    bottom_right: bool
+    softcap: float | None
+    dropout: float
+    bias: ScoreTerm | None
+    alibi: bool
+    # Whether the graph reads each sequence's lengths, and whether those can differ.
+    lengths: bool
+    uneven: bool
+    training: bool
+    bias_gradient: bool
+    deterministic: bool
+
+
+class Recipe(NamedTuple):
+    """A problem's form, and the work around cuDNN's kernels that it takes."""
+
+    form: Form
+    # Inputs are copied if they must grow to the form's size, or may hold NaN in their padding:
+    # cuDNN multiplies whole tiles, and 0 * NaN is NaN.
+    stage_queries: bool
+    stage_keys: bool
+    # Rows that may see nothing, or be seen by nothing. cuDNN leaves them unwritten or NaN.
+    idle_queries: bool
+    idle_keys: bool
+
+
+def bucket(length: int) -> int:
+    """Rounds up to 128, 256, 384, 512, 768, 1024, 1536... One query stays one: that is decode."""
+    step = max(TILE, 1 << max((length - 1).bit_length() - 2, 0))
+    return length if length == 1 else _round_up(length, step)
+
+
+def is_uneven(problem: Problem) -> bool:
+    """Whether the real lengths are known only on the device."""
+    return problem.has_q_lens or problem.has_kv_lens or problem.layout == "thd"
+
+
+def band(problem: Problem) -> tuple[int | None, bool]:
+    """The right bound, and whether the diagonal is bottom-right, in their simplest spelling."""
+    right = problem.right
+    if problem.align == "top_left":
+        return right, False
+    if problem.q_len == 1:  # The only query sees the last key.
+        right = None
+    matters = problem.left is not None or right is not None or problem.has_alibi
+    return right, matters and (is_uneven(problem) or problem.q_len != problem.kv_len)
+
+
+@functools.lru_cache(maxsize=1024)
+def recipe_for(problem: Problem) -> Recipe:
+    """The same for a problem every time: a dropout mask depends on the form's sizes."""
+    form = _sized(_sizeless(problem), problem)
+    padded_queries = form.layout != "thd" and form.q_len != problem.q_len
+    padded_keys = form.kv_layout != "thd" and form.kv_len != problem.kv_len
+    offset = problem.kv_len - problem.q_len if problem.align == "bottom_right" else 0
+    return Recipe(
+        form,
+        stage_queries=padded_queries or problem.has_q_lens,
+        stage_keys=padded_keys or problem.has_kv_lens,
+        idle_queries=form.uneven
+        or bool(problem.biases)
+        or _misses(problem.q_len, problem.kv_len, offset, problem.left, problem.right),
+        idle_keys=form.uneven
+        or _misses(problem.kv_len, problem.q_len, -offset, problem.right, problem.left),
+    )
+
+
+def _misses(rows: int, columns: int, offset: int, before: int | None, after: int | None) -> bool:
+    """Whether the band misses the first or the last row altogether."""
+    first = after is not None and offset + after < 0
+    return first or (before is not None and rows - 1 + offset - before >= columns)
+
+
+def _sizeless(problem: Problem) -> Form:
+    """What stays the same while a model's lengths change."""
+    assert problem.gpu is not None
+    right, bottom_right = band(problem)
+    packed = problem.layout == "thd"
+    bias = None
+    for shape, dtype in problem.biases:
+        bias = ScoreTerm((*shape[:2], min(shape[2], 2), min(shape[3], 2)), dtype)
+    return Form(
+        device=problem.device,
+        gpu=problem.gpu,
+        dtype=problem.dtype,
+        layout=problem.layout,
+        kv_layout="bshd" if packed and problem.page_size else problem.layout,
+        # More sequences cost a packed batch no copy, as they are empty.
+        batch=1 << (problem.batch - 1).bit_length()
+        if packed and not problem.page_size
+        else problem.batch,
+        q_heads=problem.q_heads,
+        kv_heads=problem.kv_heads,
+        q_len=0,
+        kv_len=0,
+        head_dim=problem.head_dim,
+        v_head_dim=problem.v_head_dim,
+        scale=problem.scale,
+        left=problem.left,
+        right=right,
+        bottom_right=bottom_right,
+        softcap=problem.softcap,
+        dropout=problem.dropout,
+        bias=bias,
+        alibi=problem.has_alibi,
+        lengths=False,
+        uneven=is_uneven(problem),
+        # Checkpointing may run the call again with gradients, and that must draw the same mask.
+        training=problem.training or problem.dropout > 0,
+        bias_gradient="bias0" in problem.gradients,
+        deterministic=problem.deterministic and problem.training,
+    )
+
+
+def _sized(family: Form, problem: Problem) -> Form:
+    q_len = _planned_length(family, "q", family.layout, problem.q_len)
+    kv_len = _planned_length(family, "kv", family.kv_layout, problem.kv_len)
+    bias = family.bias
+    if bias is not None:
+        kv_len = _round_up(kv_len, 8)  # So that each row of the bias is aligned.
+        batch, heads, rows, columns = bias.shape
+        shape = (batch, heads, q_len if rows > 1 else 1, kv_len if columns > 1 else 1)
+        bias = bias._replace(shape=shape)
+    lengths = (
+        family.uneven
+        or (q_len, kv_len) != (problem.q_len, problem.kv_len)
+        # cuDNN takes these bands only along with lengths.
+        or (q_len > kv_len and (family.bottom_right or family.left is not None))
+        # Without lengths, backward scores a partial tile's spare keys 0 instead of hiding them,
+        # and gives NaN where lse is below -88.
+        or (family.training and kv_len % TILE != 0)
+    )
+    return family._replace(q_len=q_len, kv_len=kv_len, bias=bias, lengths=lengths)
+
+
+# This is never emptied, but it gains an entry only when a plan is built, which takes far longer.
+_exact_lengths: dict[tuple[Form, str], set[int]] = {}
+_lock = threading.Lock()
+
+
+def _planned_length(family: Form, side: str, layout: str, length: int) -> int:
+    if layout == "thd" or length == bucket(length):
+        return bucket(length)
+    key = family._replace(training=False, bias_gradient=False, deterministic=False), side
+    with _lock:
+        exact = _exact_lengths.setdefault(key, set())
+        if len(exact) < EXACT_LENGTHS:
+            exact.add(length)
+        return length if length in exact else bucket(length)
+
+
+def _round_up(n: int, step: int) -> int:
+    return -(-n // step) * step
