@@ -11,6 +11,7 @@ from attnfuse_core import Backend, FallbackWarning, Problem, UnsupportedError
 
 # Fastest first: each name, and the module that implements `Backend` for it.
 BACKENDS = {
+    "cudnn": "attnfuse_cudnn",
     "cpu": "attnfuse_cpu",
     "reference": "attnfuse_reference",
 }
