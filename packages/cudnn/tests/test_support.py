@@ -1,0 +1,79 @@
+"""The table of rules, against the limits that NVIDIA publishes."""
+
+import re
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import attnfuse_cudnn
+from attnfuse_cudnn import backend
+from packages.cudnn.tests.absent_gpu import problem_on
+from packages.cudnn.tests.sweep import FEATURES, problem_with
+
+
+def takes(arch, cudnn, dims, training):
+    problem = problem_on(arch, cudnn, head_dim=dims[0], v_head_dim=dims[1], training=training)
+    return not attnfuse_cudnn.refusals(problem)
+
+
+@pytest.mark.parametrize(
+    ("arch", "dims", "training", "last_without", "first_with"),
+    [
+        (80, (256, 256), False, 90900, 91002),
+        (89, (192, 128), False, 90900, 91002),
+        (120, (256, 256), False, 90900, 91002),
+        (90, (256, 256), False, 90000, 90100),
+        (100, (256, 256), False, 90800, 90900),
+        (90, (256, 256), True, 90400, 90500),
+        (90, (192, 128), True, 90400, 90500),
+        (100, (128, 128), True, 90600, 90700),
+        (100, (192, 128), True, 91002, 91100),
+        (103, (192, 128), True, 91002, 91100),
+        (100, (256, 256), True, 92200, 92300),
+    ],
+)
+def test_the_first_version_for_head_dims(arch, dims, training, last_without, first_with):
+    assert not takes(arch, last_without, dims, training)
+    assert takes(arch, first_with, dims, training)
+    assert takes(arch, 92400, dims, training)
+
+
+@pytest.mark.parametrize(
+    ("arch", "dims"),
+    [(80, (136, 136)), (120, (192, 128)), (100, (192, 192)), (100, (160, 128)), (90, (256, 128))],
+)
+def test_forward_is_refused_where_backward_would_be(arch, dims):
+    assert takes(arch, 92400, dims, training=False)
+    assert not takes(arch, 92400, dims, training=True)
+
+
+@pytest.mark.parametrize(
+    ("arch", "cudnn", "dims"),
+    [(75, 92400, (64, 64)), (90, None, (64, 64)), (90, 91001, (64, 64)), (90, 92400, (264, 64))],
+)
+def test_never(arch, cudnn, dims):
+    assert not takes(arch, cudnn, dims, training=False)
+
+
+@pytest.mark.parametrize("arch", [80, 90, 100])
+def test_dropout_has_one_backend_with_gradients_and_without(arch):
+    for name in FEATURES:
+        inference, training = (problem_with([name, "dropout"], arch, 92400, x) for x in (0, 1))
+        calls = inference._replace(deterministic=False), training
+        assert len({bool(attnfuse_cudnn.refusals(call)) for call in calls}) == 1, name
+
+
+def test_without_the_extension_only_a_real_gpu_is_refused(monkeypatch):
+    monkeypatch.setattr(backend, "HAS_EXTENSION", False)
+    absent = problem_on(90, 92400)
+    assert attnfuse_cudnn.refusals(absent) == []
+    (reason,) = attnfuse_cudnn.refusals(absent._replace(gpu=absent.gpu._replace(present=True)))
+    assert "ATTNFUSE_GPU=1" in reason
+
+
+def test_pip_and_bazel_build_with_the_same_wheels():
+    project = tomllib.loads(Path("packages/cudnn/pyproject.toml").read_text())
+    asked = [text for text in project["build-system"]["requires"] if text.startswith("nvidia")]
+    lock = Path("third_party/cuda/toolkit.lock").read_text()
+    assert asked == re.findall(r"^nvidia\S+", lock, re.MULTILINE)

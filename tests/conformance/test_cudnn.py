@@ -1,0 +1,49 @@
+"""The cuDNN backend around a model of cuDNN. test_cudnn_gpu.py runs the same cases on a GPU."""
+
+import pytest
+import torch
+
+from attnfuse_cudnn import form
+from tests.conformance.cudnn_cases import (
+    ROWS,
+    VIEWS,
+    check_dropout,
+    check_row,
+    check_views,
+    over_the_rows,
+)
+from tests.conformance.cudnn_model import modelled_gpu
+
+
+@over_the_rows
+def test_exact_plans(row, dtype, training):
+    with modelled_gpu():
+        check_row(row, dtype, training, "cpu")
+
+
+@pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
+@pytest.mark.parametrize("row", ROWS.values(), ids=ROWS)
+def test_bucketed_plans(row, training, monkeypatch):
+    monkeypatch.setattr(form, "EXACT_LENGTHS", 0)
+    with modelled_gpu():
+        check_row(row, torch.bfloat16, training, "cpu")
+
+
+@pytest.mark.parametrize("name", ["packed_causal", "packed_with_gaps", "packed_three"])
+def test_packed_with_padded_statistics(name):
+    with modelled_gpu(arch=80):
+        check_row(ROWS[name], torch.float16, True, "cpu")
+
+
+@pytest.mark.parametrize("exact_lengths", [0, 4])
+@pytest.mark.parametrize("length", [128, 77])
+def test_dropout(length, exact_lengths, monkeypatch):
+    monkeypatch.setattr(form, "EXACT_LENGTHS", exact_lengths)
+    with modelled_gpu():
+        check_dropout(length, "cpu")
+
+
+@pytest.mark.parametrize("name", VIEWS)
+def test_views(name):
+    with modelled_gpu():
+        check_views(name, "cpu")
