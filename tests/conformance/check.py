@@ -34,13 +34,19 @@ def check(row, dtype, training, backend, device="cpu"):
         assert f"{backend} refuses: " in str(refusal)
         pytest.skip(str(refusal).splitlines()[-1].strip())
 
-    exact = {name: x.double() if name in DIFFERENTIABLE else x for name, x in call.items()}
-    reference = functools.partial(attention, backend="reference")
-    expected = run(reference, exact, trained, dtype)
-    plain = run(functools.partial(plain_row, row), call, trained, dtype)
+    expected, plain = _yardsticks(row, dtype, device, tuple(trained))
     for name in expected:
         assert (actual[name].shape, actual[name].dtype) == (plain[name].shape, plain[name].dtype)
         _assert_accurate(name, actual[name], plain[name], expected[name], dtype)
+
+
+@functools.lru_cache(maxsize=1)  # A backend's builds run a row one after another.
+def _yardsticks(row, dtype, device, trained):
+    """The reference's results in float64, and plain torch's in the row's own dtype."""
+    call = arguments(row, dtype, device)
+    exact = {name: x.double() if name in DIFFERENTIABLE else x for name, x in call.items()}
+    expected = run(functools.partial(attention, backend="reference"), exact, trained, dtype)
+    return expected, run(functools.partial(plain_row, row), call, trained, dtype)
 
 
 def attention(q, k, v, *, late_bias=None, **call):

@@ -7,7 +7,7 @@ import torch
 from attnfuse_core import from_bhsd
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Row:
     """One call. `bias` and `mask` spell a shape: b, h, q or k for an axis, 1 for a broadcast."""
 

@@ -1,9 +1,13 @@
 """Every site of every model in the zoo is fused, and the model still computes the same."""
 
+import itertools
+import os
+
 import pytest
 import torch
 
 import attnfuse
+from attnfuse_ops import kernels_in_profile
 from tests.models import zoo
 
 
@@ -39,12 +43,45 @@ def fresh_dynamo():
     torch._dynamo.reset()
 
 
-@pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
-@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
-@pytest.mark.parametrize("batch", [1, 2])
+def train_without_dropout(model):
+    for holder in (*model.modules(), model.config):
+        for name, value in list(vars(holder).items()):
+            if ("drop" in name or name == "p") and isinstance(value, float):
+                setattr(holder, name, 0.0)
+    return model.train()
+
+
+# Tracing all 224 cases takes ten minutes of one core. This half holds every pair of settings.
+GRID = [
+    (batch, dynamic, training)
+    for batch, dynamic, training in itertools.product((1, 2), (False, True), (False, True))
+    if (batch + dynamic + training) % 2 or os.environ.get("ATTNFUSE_TEST_FULL_GRID")
+]
+
+
+@pytest.mark.parametrize(("batch", "dynamic", "training"), GRID)
 @pytest.mark.parametrize("model_type", zoo.ZOO)
 def test_every_site_is_fused(model_type, batch, dynamic, training):
     model, sites = zoo.build(model_type), []
+    model = train_without_dropout(model) if training else model
     compiled = torch.compile(model, backend=pass_alone(sites), dynamic=dynamic)
     assert_like_eager(model, compiled, zoo.inputs(model, batch), training)
     assert [site.reason for site in sites] == [None] * zoo.ZOO[model_type][0]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "attention", "batch", "dynamic", "training"),
+    [
+        ("llama", "eager", 1, False, True),
+        ("gemma2", "eager", 2, True, False),
+        ("llama", "sdpa", 2, False, False),
+    ],
+)
+def test_through_inductor(model_type, attention, batch, dynamic, training):
+    model = zoo.build(model_type, attention)
+    inputs = zoo.inputs(model, batch)
+    compiled = torch.compile(model, backend="attnfuse", fullgraph=True, dynamic=dynamic)
+    assert_like_eager(model, compiled, inputs, training)
+    with torch.profiler.profile() as profile:
+        outputs_and_gradients(model, compiled, inputs, training)
+    assert kernels_in_profile(profile).total() == zoo.ZOO[model_type][0] * (1 + training)

@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 
@@ -30,10 +31,10 @@ def best_times(
 
 def peak_bytes(profile: torch.profiler.profile, device: torch.device) -> int:
     """The most that tensors made during a memory profile held at once."""
-    assert profile.profiler is not None and profile.profiler.kineto_results is not None
+    recorder: Any = profile.profiler
     changes = sorted(
         (event.start_ns(), event.nbytes())
-        for event in profile.profiler.kineto_results.events()
+        for event in recorder.kineto_results.events()
         if event.name() == "[memory]" and event.device_type().name.lower() == device.type
     )
     return max(itertools.accumulate((size for _, size in changes), initial=0))

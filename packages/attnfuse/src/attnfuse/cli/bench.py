@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 import json
 import statistics
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -61,10 +62,12 @@ _CHART_TYPES = (".png", ".svg", ".pdf")
 _LEGEND = "Shapes are batch x heads x tokens x head dim."
 
 
-def _run_suite(suite: str, dtype_name: str, peers: list[str], advance: Any) -> Result:
+def _run_suite(
+    suite: str, dtype_name: str, peers: list[str], advance: Callable[[], None]
+) -> Result:
     dtype, by_bandwidth = DTYPES[dtype_name], suite == "decode"
     ceiling = read_bandwidth() if by_bandwidth else measure_ceiling(dtype)
-    rows = []
+    rows: list[Result] = []
     for work in SUITES[suite]:
         try:
             seconds = measure(work, dtype, peers)

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import logging
 import os
 from collections import Counter
 from collections.abc import Callable
@@ -91,6 +92,7 @@ def _device(name: str) -> torch.device:
 def _load(args: argparse.Namespace, attention: str, device: torch.device) -> Any:
     import transformers  # It takes seconds, and no other command needs it.
 
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # about absent CUDA
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
@@ -168,4 +170,4 @@ def _show(args: argparse.Namespace, runs: list[Run], report: attnfuse.Report) ->
     ran = ", ".join(f"{x['backend']} ({x['kernel']})" for x in runs[-1].kernels)
     print(f"\nattnfuse ran on: {ran or 'no kernel of its own'}")
     for site, count in Counter(report.sites).items():
-        print(f"  {count} x {site}")
+        print(f"  {count} x {str(site).rpartition('site-packages/')[2]}")

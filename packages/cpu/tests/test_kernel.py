@@ -1,0 +1,105 @@
+"""What the conformance table does not show: threads, skipping, memory and the choice of build."""
+
+import functools
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import attnfuse
+import attnfuse_cpu
+from attnfuse.benchmark.timing import peak_bytes
+from tests.conformance.check import DIFFERENTIABLE, attention, check, run
+from tests.conformance.table import CAUSAL, TABLE, Row, arguments
+
+BUILDS = [name for name, runs_here in attnfuse_cpu.instruction_sets().items() if runs_here]
+MIN = torch.finfo(torch.float32).min
+
+# With this many threads, tasks are one tile each, keys are split, and sums are shared.
+THREADED = {
+    **{name: TABLE[name] for name in TABLE if name.startswith(("decode", "paged", "packed"))},
+    **{name: TABLE[name] for name in ("everything", "bias_finfo_min", "two_biases", "lengths")},
+    "split_tiles": Row(batch=1, heads=(2, 1), lengths=(20, 1700), sinks=True, options=CAUSAL),
+    "split_window": Row(batch=1, lengths=(3, 2000), options={"window": (450, 0), "dropout": 0.2}),
+    "long_chain": Row(batch=1, heads=(2, 1), lengths=(400, 400), bias="11qk", options=CAUSAL),
+}
+
+
+@pytest.fixture
+def five_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(5)
+    yield
+    torch.set_num_threads(before)
+
+
+def results(call):
+    trained = [name for name in DIFFERENTIABLE if name in call and "page_table" not in call]
+    return run(functools.partial(attention, backend="cpu"), call, trained, call["q"].dtype)
+
+
+@pytest.mark.parametrize("build", {BUILDS[0]: None, "portable16": None})
+@pytest.mark.parametrize("row", THREADED.values(), ids=THREADED)
+def test_threads_are_right_and_repeat_bit_for_bit(row, build, five_threads, monkeypatch):
+    monkeypatch.setenv("ATTNFUSE_CPU_ISA", build)
+    check(row, torch.float32, not row.page_size, "cpu")
+    call = arguments(row, torch.float32)
+    torch.testing.assert_close(results(call), results(call), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("fill", [MIN, -torch.inf])
+@pytest.mark.parametrize("q_len", [1, 300])
+def test_hidden_blocks_are_never_read(fill, q_len):
+    call = arguments(Row(batch=1, lengths=(q_len, 700)), torch.float32)
+    hidden = (torch.arange(700) < 200) | (torch.arange(700) >= 500)
+    expected = results({**call, "k": call["k"][:, :, 200:500], "v": call["v"][:, :, 200:500]})
+    for x in (call["k"], call["v"]):
+        x[:, :, :192] = x[:, :, 576:] = torch.nan
+    for masking in ({"bias": torch.zeros(700).masked_fill(hidden, fill)}, {"mask": ~hidden}):
+        actual = results(call | masking)
+        for name in ("out", "the gradient of q"):
+            torch.testing.assert_close(actual[name], expected[name])
+
+
+def test_skipping_spares_the_rows_that_are_all_faint():
+    call = arguments(Row(batch=1, lengths=(300, 300)), torch.float32)
+    left_padded = torch.full((300, 300), MIN).triu(1).index_fill(1, torch.arange(130), MIN)
+    out = attnfuse.attention(**call, bias=left_padded, backend="cpu")
+    average = call["v"].mean(dim=2, keepdim=True).expand(-1, -1, 130, -1)
+    torch.testing.assert_close(out[:, :, :130], average)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_training_at_32768_tokens_needs_linear_memory(dtype):
+    qkv = [torch.randn(1, 1, 32768, 64, dtype=dtype, requires_grad=True) for _ in range(3)]
+    upstream = torch.ones_like(qkv[0])
+    with torch.profiler.profile(profile_memory=True) as profile:
+        out = attnfuse.attention(*qkv, window=(64, 0), backend="cpu")
+        torch.autograd.grad(out, qkv, upstream)
+    assert 0 < peak_bytes(profile, out.device) < 3 * sum(x.nbytes for x in qkv)
+
+
+def test_python_threads_do_not_disturb_each_other():
+    calls = [arguments(Row(lengths=(n, n), options=CAUSAL), torch.float32) for n in range(90, 130)]
+    expected = [attnfuse.attention(**call) for call in calls]
+    with ThreadPoolExecutor(4) as pool:
+        actual = list(pool.map(lambda call: attnfuse.attention(**call), calls))
+    torch.testing.assert_close(actual, expected)
+
+
+def test_nan_in_a_query_stays_in_its_row():
+    call = arguments(Row(), torch.float32)
+    call["q"][1, 0, 5, 3] = torch.nan
+    assert attnfuse.attention(**call).isnan().any(dim=-1).nonzero().tolist() == [[1, 0, 5]]
+
+
+def test_the_best_build_runs_unless_another_is_named(monkeypatch):
+    call = arguments(Row(), torch.float32)
+    capability = torch.backends.cpu.get_cpu_capability().lower()
+    if capability.startswith("avx"):
+        assert attnfuse.explain(**call).kernel.startswith(capability)
+    monkeypatch.setenv("ATTNFUSE_CPU_ISA", "portable")
+    assert attnfuse.explain(**call).kernel == "portable"
+    monkeypatch.setenv("ATTNFUSE_CPU_ISA", "mmx")
+    with pytest.raises(ValueError, match=r"ATTNFUSE_CPU_ISA must be one of .* got 'mmx'"):
+        attnfuse.attention(**call)
