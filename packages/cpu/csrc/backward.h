@@ -216,18 +216,32 @@ class BackwardTask {
 
   bool plain() const { return call_.softcap == 0 && call_.reset_after < 0 && call_.dropout == 0; }
 
+  // Each tile asks for its share of the next keys and values, and of the rows that this block adds
+  // to.
+  void ask_for_next_block(int64_t t, KeyRange block) {
+    const int64_t each = ceil_div(kBlockKeys, share_.tiles), first = block.begin + t * each;
+    const KeyRange now = block & KeyRange{first, first + each};
+    const KeyRange next = share_.keys & KeyRange{first + kBlockKeys, first + kBlockKeys + each};
+    rows_of(job_.gradients.k).ask_for(now, call_.head_dim, ahead_);
+    rows_of(job_.gradients.v).ask_for(now, call_.v_head_dim, ahead_);
+    rows_of(call_.k).ask_for(next, call_.head_dim, ahead_);
+    rows_of(call_.v).ask_for(next, call_.v_head_dim, ahead_);
+  }
+
   // Fills `scores_` with logits and `grad_p_` with the gradient of the probabilities.
   void compute_block(int64_t t, KeyRange block) {
     const ScoreBlock scores = block_of(t, scores_);
     const int64_t first = scores.keys.begin - block.begin, count = scores.keys.size();
-    scores.prefetch_terms();
+    ahead_.clear();
+    scores.ask_for_terms(ahead_);
+    ask_for_next_block(t, block);
     dot_with_tile<Format>(k_ + first * k_pitch_, k_pitch_, count, call_.head_dim,
-                          q_ + t * q_strips_, call_.scale, scores_);
+                          q_ + t * q_strips_, call_.scale, scores_, ahead_);
     scores.cap();
     if (!plain()) prepare_factors(t);
     scores.add_biases_and_hide();
     dot_with_tile<Format>(v_ + first * v_pitch_, v_pitch_, count, call_.v_head_dim,
-                          grad_out_ + t * out_strips_, 1, grad_p_);
+                          grad_out_ + t * out_strips_, 1, grad_p_, ahead_);
   }
 
   // Adds to the tile's own gradients, and leaves its weights for those of the keys and values.
@@ -255,7 +269,7 @@ class BackwardTask {
     Strip undecayed;
     for (Floats& factor : undecayed) factor = splat(1);
     add_weighted_rows<Format>(k_by_key_ + first / Format::kDepth * k_pitch_, k_pitch_, count,
-                              call_.head_dim, grad_p_, undecayed, grad_q_ + t * q_strips_);
+                              call_.head_dim, grad_p_, undecayed, grad_q_ + t * q_strips_, ahead_);
   }
 
   // `slope_` is the derivative of each logit by its scaled product, and `kept_` dropout's factor.
@@ -375,6 +389,7 @@ class BackwardTask {
   Strip* const grad_logits_;  // [tile][key], or one tile's if no bias waits for them
   float* const staging_;
   KeyGradient<Format> grad_k_, grad_v_;
+  Prefetcher ahead_;
   Share share_ = {};
   int64_t q_start_ = 0;
 };

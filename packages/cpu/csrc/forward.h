@@ -140,14 +140,15 @@ class ForwardTask {
 
   void attend_to_block(int64_t t, KeyRange keys) {
     const ScoreBlock scores = {call_, job_.survey, tiles_[t], keys, scores_, staging_};
-    scores.prefetch_terms();
-    products_.multiply_keys(t, keys, scores_);
+    ahead_.clear();
+    scores.ask_for_terms(ahead_);
+    products_.multiply_keys(t, keys, scores_, ahead_);
     scores.cap();
     scores.add_biases_and_hide();
     Strip decay;
     softmax_[t].template absorb<Products::kVectors>(scores_, keys.size(), decay);
     if (call_.dropout > 0) drop(call_, tiles_[t], keys, scores_);
-    products_.multiply_values(t, keys, scores_, decay);
+    products_.multiply_values(t, keys, scores_, decay, ahead_);
   }
 
   const ForwardJob& job_;
@@ -157,6 +158,7 @@ class ForwardTask {
   OnlineSoftmax* const softmax_;
   Strip* const scores_;  // [key]
   float* const staging_;
+  Prefetcher ahead_;
 };
 
 template <class Products>

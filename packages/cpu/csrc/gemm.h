@@ -1,6 +1,7 @@
 // The one register-tile routine behind every matrix product, and the operand formats it takes.
 #pragma once
 
+#include "prefetch.h"
 #include "rows.h"
 #include "simd.h"
 
@@ -121,11 +122,12 @@ void multiply_lanes(const Strip* a, const Strip* b, int64_t depth, Strip& sums) 
 // `finish(row, vector, sum)` straight from its register.
 template <class Format, class Finish>
 ATTNFUSE_INLINE void multiply(Scalars a, const Strip* b, int64_t rows, int64_t depth,
-                              Finish finish) {
+                              Prefetcher* ahead, Finish finish) {
   const int64_t words = ceil_div(depth, Format::kDepth);
   int64_t row = 0;
   // Fewer than four rows can't hide the multiply-add's latency, so 8 rows go as 4 + 4, not 6 + 2.
   for (; rows - row >= kTileRows && rows - row != 8; row += kTileRows) {
+    if (ahead) ahead->step();
     multiply_tile<Format, kTileRows>(a, b, row, words, finish);
   }
   for (; rows - row >= 4; row += 4) multiply_tile<Format, 4>(a, b, row, words, finish);

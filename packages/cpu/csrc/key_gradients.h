@@ -67,7 +67,7 @@ class KeyGradient {
     for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
       float* to = gradient_ + keys.begin * pitch_ + chunk * kTileWidth;
       multiply<Format>(weights, rows_ + chunk * queries_ + first * kWordsPerTile, keys.size(),
-                       (end - first) * kTileWidth,
+                       (end - first) * kTileWidth, nullptr,
                        [to, pitch = pitch_](int64_t key, int v, Floats sum) {
                          store(to + key * pitch + v * kLanes, sum);
                        });

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "abi.h"
+#include "prefetch.h"
 #include "rows.h"
 
 namespace attnfuse {
@@ -48,6 +49,10 @@ struct HeadRows {
       }
       for (; key < run_end; ++key, row += view.strides[2]) use(key - keys.begin, row);
     }
+  }
+
+  void ask_for(KeyRange keys, int64_t dims, Prefetcher& ahead) const {
+    for_each(keys, [&](int64_t, const char* row) { ahead.add(view, row, dims); });
   }
 
   // Copies the range to float32 rows.

@@ -6,6 +6,7 @@
 
 #include "keys.h"
 #include "memory.h"
+#include "prefetch.h"
 #include "query_tile.h"
 
 namespace attnfuse {
@@ -46,12 +47,12 @@ class RowProducts {
   }
 
   // With one tile to a task, the keys are always the whole block.
-  void multiply_keys(int64_t, KeyRange, Strip* scores) {
+  void multiply_keys(int64_t, KeyRange, Strip* scores, Prefetcher&) {
     for_each_group(
         k_, [&]<class Type, int kQueries>(int first) { dot<Type, kQueries>(first, scores); });
   }
 
-  void multiply_values(int64_t, KeyRange keys, Strip* weights, const Strip& decay) {
+  void multiply_values(int64_t, KeyRange keys, Strip* weights, const Strip& decay, Prefetcher&) {
     for (int64_t key = keys.size(); key < slots_; ++key) weights[key][0] = Floats{};
     __builtin_memset(block_out_, 0, round_up(queries_, kGroup) * out_pitch_ * sizeof(float));
     for_each_group(
@@ -85,10 +86,10 @@ class RowProducts {
   struct Block {
     Block(const Call& call, const View& view, int64_t dims, Arena& arena)
         : dims(dims),
+          bytes(dims * view.strides[3]),
           in_place(dims % kLanes == 0 &&
                    view.strides[3] == (view.dtype == DType::kFloat32 ? 4 : 2)),
           dtype(in_place ? view.dtype : DType::kFloat32),
-          bytes(dims * view.strides[3]),
           prefetched(in_place &&
                      (view.strides[3] == 2 || view.strides[2] != bytes || call.page_table.data)),
           rows(arena.take<const char*>(kBlockKeys)),
@@ -107,10 +108,9 @@ class RowProducts {
       for (int64_t n = keys.size(); n < slots; ++n) rows[n] = rows[0];
     }
 
-    const int64_t dims;
+    const int64_t dims, bytes;
     const bool in_place;
     const DType dtype;
-    const int64_t bytes;
     // The hardware can't foresee scattered rows, and 16-bit streams end before it has caught up.
     const bool prefetched;
     const char** const rows;
@@ -120,11 +120,9 @@ class RowProducts {
   // The key that is read nth: the streams take turns.
   int64_t key_at(uint64_t n) const { return n % kStreams * (slots_ / kStreams) + n / kStreams; }
 
-  ATTNFUSE_INLINE void prefetch(const Block& block, int64_t first, int count) const {
+  ATTNFUSE_INLINE void fetch_ahead(const Block& block, int64_t first, int count) const {
     for (int64_t n = first; block.prefetched && n < first + count; ++n) {
-      const char* row = block.rows[key_at(n)];
-      for (int64_t byte = 0; byte < block.bytes; byte += kCacheLine)
-        __builtin_prefetch(row + byte, 0, 2);
+      prefetch(block.rows[key_at(n)], block.bytes);
     }
   }
 
@@ -156,7 +154,7 @@ class RowProducts {
       // The last keys' turn is spent on the first values.
       const int64_t ahead = slot + kAhead;
       if (first == 0)
-        ahead < slots_ ? prefetch(k_, ahead, kKeys) : prefetch(v_, ahead - slots_, kKeys);
+        ahead < slots_ ? fetch_ahead(k_, ahead, kKeys) : fetch_ahead(v_, ahead - slots_, kKeys);
       const char* rows[kKeys];
       ATTNFUSE_UNROLL for (int n = 0; n < kKeys; ++n) rows[n] = k_.rows[key_at(slot + n)];
       Floats sums[kLanes] = {};
@@ -185,7 +183,7 @@ class RowProducts {
   __attribute__((noinline)) void weigh(int first, Strip* weights) const {
     constexpr int kWidth = kQueries == kGroup ? kTileVectors : 4;
     for (int64_t slot = 0; slot < slots_; slot += kStreams) {
-      if (first == 0 && slot + kAhead < slots_) prefetch(v_, slot + kAhead, kStreams);
+      if (first == 0 && slot + kAhead < slots_) fetch_ahead(v_, slot + kAhead, kStreams);
       Run<kQueries> run;
       ATTNFUSE_UNROLL for (int n = 0; n < kStreams; ++n) {
         run.rows[n] = v_.rows[key_at(slot + n)];

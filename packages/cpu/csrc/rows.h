@@ -107,14 +107,6 @@ inline void add_row(const View& view, const float* from, float factor, int64_t c
   for (; n < count; ++n, to += stride) store(to, from[n] * factor + load<float>(to));
 }
 
-// Asks for a row ahead of time. The hardware can't guess it: tiles touch many short rows.
-ATTNFUSE_INLINE void prefetch_row(const View& view, const char* from, int64_t count) {
-  if (view.strides[3] > kCacheLine) return;
-  for (int64_t byte = 0; byte < count * view.strides[3]; byte += kCacheLine) {
-    __builtin_prefetch(from + byte, 0, 2);
-  }
-}
-
 // A row pitch, in floats, that spans an odd number of cache lines. With a power of two, walking
 // down a column would keep hitting the same few cache sets.
 constexpr int64_t padded_pitch(int64_t floats) {

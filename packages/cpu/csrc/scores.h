@@ -17,9 +17,14 @@ struct ScoreBlock {
   Strip* data;
   float* staging;
 
-  void prefetch_terms() const {
+  void ask_for_terms(Prefetcher& ahead) const {
     for (int n = 0; n < survey.terms(); ++n) {
-      if (survey.matters(n, tile, keys)) prefetch(survey.term(n));
+      if (!survey.matters(n, tile, keys)) continue;
+      const View& term = survey.term(n);
+      const int rows = tile.shares_row(term) ? 1 : tile.count;
+      for (int lane = 0; lane < rows; ++lane) {
+        ahead.add(term, tile.row(term, lane, 0, keys.begin), keys.size());
+      }
     }
   }
 
@@ -76,13 +81,6 @@ struct ScoreBlock {
                          [with, scores = data](int64_t n, int v, Floats values) {
                            scores[n][v] = with(scores[n][v], values);
                          });
-  }
-
-  void prefetch(const View& term) const {
-    const int rows = tile.shares_row(term) ? 1 : tile.count;
-    for (int lane = 0; lane < rows; ++lane) {
-      prefetch_row(term, tile.row(term, lane, 0, keys.begin), keys.size());
-    }
   }
 
   void add_alibi() const {

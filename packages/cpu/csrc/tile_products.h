@@ -23,14 +23,14 @@ void read_tile(const QueryTile& tile, const View& view, int64_t start, int64_t d
 template <class Format>
 __attribute__((noinline)) void dot_with_tile(const float* rows, int64_t pitch, int64_t keys,
                                              int64_t dims, const Strip* tile, const float& scale,
-                                             Strip* scores) {
+                                             Strip* scores, Prefetcher& ahead) {
   multiply<Format>(
-      {rows, pitch, 1}, tile, keys, min(dims, kMaxRunLength),
+      {rows, pitch, 1}, tile, keys, min(dims, kMaxRunLength), &ahead,
       [scores, &scale](int64_t key, int v, Floats sum) { scores[key][v] = sum * scale; });
   for (int64_t first = kMaxRunLength; first < dims; first += kMaxRunLength) {
     const int64_t word = first / Format::kDepth;
     multiply<Format>(
-        {rows + word, pitch, 1}, tile + word, keys, min(dims - first, kMaxRunLength),
+        {rows + word, pitch, 1}, tile + word, keys, min(dims - first, kMaxRunLength), &ahead,
         [scores, &scale](int64_t key, int v, Floats sum) { scores[key][v] += sum * scale; });
   }
 }
@@ -40,9 +40,9 @@ __attribute__((noinline)) void dot_with_tile(const float* rows, int64_t pitch, i
 template <class Format>
 __attribute__((noinline)) void add_weighted_rows(const float* rows, int64_t pitch, int64_t keys,
                                                  int64_t dims, Strip* weights, const Strip& decay,
-                                                 Strip* sums) {
+                                                 Strip* sums, Prefetcher& ahead) {
   pack_rows<Format>(floats(weights), keys, kTileWidth, kTileWidth);
-  multiply<Format>({rows, 1, pitch}, weights, dims, keys,
+  multiply<Format>({rows, 1, pitch}, weights, dims, keys, &ahead,
                    [sums, &decay](int64_t dim, int v, Floats sum) {
                      sums[dim][v] = fma(sums[dim][v], decay[v], sum);
                    });
@@ -80,16 +80,16 @@ class TileProducts {
     pack_rows<Format>(v_, block.size(), call_.v_head_dim, v_pitch_);
   }
 
-  void multiply_keys(int64_t t, KeyRange keys, Strip* scores) {
-    prefetch(call_.k, call_.head_dim);
+  void multiply_keys(int64_t t, KeyRange keys, Strip* scores, Prefetcher& ahead) {
+    ask_for_next_block(ahead);
     dot_with_tile<Format>(k_ + (keys.begin - first_key_) * k_pitch_, k_pitch_, keys.size(),
-                          call_.head_dim, q_ + t * q_strips_, call_.scale, scores);
+                          call_.head_dim, q_ + t * q_strips_, call_.scale, scores, ahead);
   }
 
-  void multiply_values(int64_t t, KeyRange keys, Strip* weights, const Strip& decay) {
-    unfetched_.begin = prefetch(call_.v, call_.v_head_dim).end;
+  void multiply_values(int64_t t, KeyRange keys, Strip* weights, const Strip& decay,
+                       Prefetcher& ahead) {
     add_weighted_rows<Format>(v_ + (keys.begin - first_key_) / Format::kDepth * v_pitch_, v_pitch_,
-                              keys.size(), call_.v_head_dim, weights, decay, sums(t));
+                              keys.size(), call_.v_head_dim, weights, decay, sums(t), ahead);
   }
 
   // [dim], not yet normalised.
@@ -97,11 +97,11 @@ class TileProducts {
 
  private:
   // Each tile asks for its share of the next block, so that copying it never waits for memory.
-  KeyRange prefetch(const View& view, int64_t dims) const {
+  void ask_for_next_block(Prefetcher& ahead) {
     const KeyRange keys = unfetched_ & KeyRange{0, unfetched_.begin + keys_per_prefetch_};
-    HeadRows{call_, view, batch_, kv_head_}.for_each(
-        keys, [&](int64_t, const char* row) { prefetch_row(view, row, dims); });
-    return keys;
+    unfetched_.begin = keys.end;
+    HeadRows{call_, call_.k, batch_, kv_head_}.ask_for(keys, call_.head_dim, ahead);
+    HeadRows{call_, call_.v, batch_, kv_head_}.ask_for(keys, call_.v_head_dim, ahead);
   }
 
   const Call& call_;
