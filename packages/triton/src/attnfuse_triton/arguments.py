@@ -1,0 +1,126 @@
+"""Turns a call into the records that the kernels take."""
+
+from collections.abc import Sequence
+
+import torch
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from attnfuse_core import Problem, Tensors, as_bhsd, kv_layout
+from attnfuse_triton.kernels.blocks import part_widths
+from attnfuse_triton.kernels.records import (
+    Call,
+    Dropout,
+    Pages,
+    Scoring,
+    Side,
+    Term,
+    Tokens,
+    Variant,
+    sealed,
+)
+from attnfuse_triton.tiles import Tile
+
+_DESCRIPTOR_ALIGNMENT = 16
+
+
+def variant_of(problem: Problem) -> Variant:
+    # A gain can wait for the exponent only if it keeps the order of logits, and nothing is added to
+    # them. It also costs the last bits of large logits, which float32 would miss.
+    keeps_order = problem.softcap is not None or problem.scale >= torch.finfo(torch.float32).tiny
+    has_addends = bool(problem.biases) or problem.has_alibi
+    return Variant(
+        head_dim=problem.head_dim,
+        v_head_dim=problem.v_head_dim,
+        group=problem.group,
+        top_left=problem.align == "top_left",
+        page_size=problem.page_size,
+        reset_after=problem.reset_after,
+        folded=keeps_order and not has_addends and problem.dtype != torch.float32,
+    )
+
+
+def call_of(problem: Problem, tensors: Tensors) -> Call:
+    q, k, mask = tensors.q, tensors.k, tensors.mask
+    pages, kv_len = None, problem.kv_len
+    if (table := tensors.page_table) is not None:
+        pages = Pages(table.contiguous(), sealed(table.shape[1]), sealed(len(k)))
+        kv_len = kv_len if len(k) else 0  # There is no page to clamp a bad number to.
+    scoring = Scoring(problem.scale, problem.scale, None)
+    if problem.softcap is not None:
+        scoring = Scoring(problem.scale, problem.softcap, problem.scale / problem.softcap)
+    dropout = None
+    if problem.dropout:
+        dropout = Dropout(tensors.seed, int(problem.dropout * 2**32), 1 / (1 - problem.dropout))
+    kv_axes = kv_layout(tensors, problem.layout)
+    return Call(
+        q=tokens(q, problem.layout),
+        k=tokens(k, kv_axes),
+        v=tokens(tensors.v, kv_axes),
+        heads=problem.q_heads,
+        queries=_side(q, problem.q_len, tensors.q_lens, tensors.cu_seqlens_q),
+        keys=_side(k, kv_len, tensors.kv_lens, tensors.cu_seqlens_kv),
+        pages=pages,
+        left=problem.left,
+        right=problem.right,
+        scoring=scoring,
+        biases=tuple(_term(bias, "bhsd") for bias in tensors.biases),
+        mask=None if mask is None else _term(mask.view(torch.uint8), "bhsd"),
+        alibi=None if tensors.alibi is None else _term(tensors.alibi, "bh"),
+        sinks=None if tensors.sinks is None else _term(tensors.sinks, "h"),
+        dropout=dropout,
+    )
+
+
+def tokens(x: Tensor, layout: str) -> Tokens:
+    batch, head, token, step = _strides(x, layout.replace("t", "s"))
+    size = x.element_size()
+    return Tokens(x, batch * size, head * size, token * size, step)
+
+
+def descriptor(x: Tensor, layout: str, tile: Tile) -> TensorDescriptor | None:
+    """Loads one step of a walk over x. None where the tile or the copy engine won't have it."""
+    if not tile.descriptors:
+        return None
+    x = as_bhsd(x, layout)
+    widths = part_widths(x.shape[3], 8 * x.element_size())
+    # The stride of an axis of size 1 is arbitrary, and yet checked.
+    strides = [
+        stride if size > 1 else _DESCRIPTOR_ALIGNMENT
+        for size, stride in zip(x.shape[:3], x.stride(), strict=False)
+    ]
+    in_bytes = [stride * x.element_size() for stride in strides]
+    if (
+        len(widths) > 1
+        or x.stride(3) != 1
+        or x.data_ptr() % _DESCRIPTOR_ALIGNMENT
+        or not all(0 < size < 2**31 for size in x.shape)
+        or not all(0 < n < 2**40 and n % _DESCRIPTOR_ALIGNMENT == 0 for n in in_bytes)
+    ):
+        return None
+    return TensorDescriptor(x, list(x.shape), [*strides, 1], [1, 1, tile.step, widths[0]])
+
+
+def _side(x: Tensor, longest: int, lens: Tensor | None, offsets: Tensor | None) -> Side:
+    return Side(
+        longest=sealed(longest),
+        tokens=sealed(longest if offsets is None else len(x)),
+        lens=None if lens is None else lens.contiguous(),
+        offsets=None if offsets is None else offsets.contiguous(),
+    )
+
+
+def _term(x: Tensor, axes: str) -> Term:
+    batch, head, query, step = _strides(x, axes)
+    size = x.element_size()
+    row_bytes = x.shape[-1] * size if step else 0
+    has_axes = tl.constexpr(query != 0), tl.constexpr(step != 0)
+    return Term(x, batch * size, head * size, query * size, step, row_bytes, *has_axes)
+
+
+def _strides(x: Tensor, axes: str) -> Sequence[int]:
+    """In the order "bhsd", and 0 for an axis that is of size 1 or, as in broadcasting, missing."""
+    found = zip(reversed(axes), reversed(x.shape), reversed(x.stride()), strict=False)
+    strides = {axis: stride for axis, size, stride in found if size != 1}
+    return [strides.get(axis, 0) for axis in "bhsd"]

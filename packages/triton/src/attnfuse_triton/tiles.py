@@ -1,0 +1,111 @@
+"""Which tile a kernel runs a problem with. It is looked up: nobody waits for an autotuner."""
+
+import re
+from typing import Literal, NamedTuple, get_args
+
+from attnfuse_core import Problem
+from attnfuse_triton.tile_table import TABLE
+
+SMALLEST_TILE = 16  # what a tensor core takes, along every axis
+
+# With more queries than this, a head has enough of them to be worth tiles of its own.
+_MOST_DECODE_QUERIES = 32
+
+Stage = Literal["prefill", "decode", "grad_queries", "grad_keys"]
+STAGES: tuple[Stage, ...] = get_args(Stage)
+
+
+class Tile(NamedTuple):
+    """A program owns some tokens of one side, and walks over those of the other in steps."""
+
+    owned: int
+    step: int
+    warps: int
+    stages: int  # the depth of the pipeline of loads
+    descriptors: bool = False  # whether to load through tensor descriptors, where strides allow
+
+    def __str__(self) -> str:
+        return f"{self.owned}x{self.step},w{self.warps},s{self.stages}" + ",d" * self.descriptors
+
+    @classmethod
+    def parse(cls, text: str) -> "Tile":
+        owned, step, warps, stages = map(int, re.findall(r"\d+", text))
+        return cls(owned, step, warps, stages, text.endswith(",d"))
+
+    def smaller(self) -> "Tile | None":
+        """The next tile to try if this one needs too much shared memory."""
+        if self.stages > 2:
+            return self._replace(stages=self.stages - 1)
+        if self.step > SMALLEST_TILE:
+            return self._replace(step=self.step // 2)
+        if self.owned > SMALLEST_TILE:
+            return self._replace(owned=self.owned // 2, warps=min(self.warps, 4))
+        return self._replace(stages=1) if self.stages > 1 else None
+
+
+class Row(NamedTuple):
+    """What a row of the table is for."""
+
+    arch: int
+    bits: int
+    dim: int
+
+
+Table = dict[Row, dict[Stage, Tile]]
+
+
+def parse_table(text: str) -> Table:
+    table = {}
+    for line in text.strip().splitlines()[1:]:
+        cells = line.split()
+        tiles = zip(STAGES, cells[3:], strict=True)
+        table[Row(*map(int, cells[:3]))] = {s: Tile.parse(cell) for s, cell in tiles if cell != "-"}
+    return table
+
+
+TILES = parse_table(TABLE)
+_DIMS = sorted({row.dim for row in TILES})
+_ARCHS = {row.arch for row in TILES}
+
+
+def is_decode(problem: Problem) -> bool:
+    return problem.q_len <= _MOST_DECODE_QUERIES
+
+
+def row_for(problem: Problem) -> Row:
+    # The interpreter takes sm90's tiles, so that it runs the descriptors too.
+    arch = 90 if problem.gpu is None else problem.gpu.arch
+    if arch not in _ARCHS:  # Any chip has sm86's instructions, and at least its shared memory.
+        arch = 100 if 100 < arch < 120 else 86
+    widest = max(problem.head_dim, problem.v_head_dim)
+    return Row(arch, 8 * problem.dtype.itemsize, next(dim for dim in _DIMS if widest <= dim))
+
+
+def tile_for(problem: Problem, stage: Stage) -> Tile:
+    """The table's tile, which is for plain attention, cut to what the problem adds to that."""
+    tile = TILES[row_for(problem)][stage]
+    if stage != "decode" and (extra := _extra_bytes(problem)):
+        step = tile.step // 2 if stage == "prefill" else min(tile.step, 32)
+        step = max(step if extra <= 4 else step // 2, SMALLEST_TILE)
+        tile = tile._replace(step=step, warps=8 if tile.owned >= 128 else tile.warps)
+    if tile.descriptors and (problem.layout == "thd" or problem.has_q_lens or problem.has_kv_lens):
+        # Edges then come through pointers, which need registers of their own.
+        if stage == "grad_keys":
+            tile = tile._replace(step=min(tile.step, 32), descriptors=False)
+        else:
+            tile = tile._replace(step=min(tile.step, 64))
+    if problem.page_size is not None:  # Looking pages up takes every other stage of the pipeline.
+        tile = tile._replace(stages=2 * tile.stages - 1)
+    return tile
+
+
+def keys_share_a_pass(problem: Problem) -> bool:
+    """Whether registers hold the gradients of k and v at once. If not, each gets a launch."""
+    room = 256 if _extra_bytes(problem) else 512
+    return (problem.head_dim + problem.v_head_dim) * problem.dtype.itemsize <= room
+
+
+def _extra_bytes(problem: Problem) -> int:
+    """About how much comes with each score, and wants registers and shared memory too."""
+    terms = sum(term.dtype.itemsize for term in (*problem.biases, problem.mask) if term)
+    return terms + 2 * bool(problem.dropout) + problem.has_alibi

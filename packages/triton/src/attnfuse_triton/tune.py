@@ -1,0 +1,137 @@
+"""Tunes tiles on this machine's GPU, and prints tile_table.py with the winners in it."""
+
+import argparse
+import functools
+import math
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+from triton.runtime.errors import OutOfResources
+from triton.testing import do_bench
+
+from attnfuse_core import Options, Problem, Tensors
+from attnfuse_triton import launch, passes, tile_table
+from attnfuse_triton.backend import refusals
+from attnfuse_triton.tiles import SMALLEST_TILE, STAGES, TILES, Row, Stage, Table, Tile, row_for
+
+# A tile must win by more than the noise of a measurement.
+_MARGIN = 0.98
+_WIDEST_WITHOUT_SPILLS = 128
+
+
+def neighbours(tile: Tile, row: Row) -> Iterator[Tile]:
+    """The tiles that differ from this one in one choice."""
+    changes = [
+        tile._replace(step=tile.step * 2),
+        tile._replace(step=tile.step // 2),
+        tile._replace(stages=tile.stages + 1),
+        tile._replace(stages=tile.stages - 1),
+        tile._replace(warps=12 - tile.warps),
+        tile._replace(owned=tile.owned * 2, warps=8),
+        tile._replace(owned=tile.owned // 2, warps=4),
+    ]
+    if row.arch >= 90:
+        changes.append(tile._replace(descriptors=not tile.descriptors))
+    for change in changes:
+        sizes_fit = all(SMALLEST_TILE <= size <= 256 for size in (change.owned, change.step))
+        if sizes_fit and 1 <= change.stages <= 5:
+            yield change
+
+
+def descend(tile: Tile, row: Row, cost: Callable[[Tile], float]) -> Tile:
+    """Moves to the best neighbour until none is better. A full search would compile for hours."""
+    while True:
+        best = min(neighbours(tile, row), key=cost)
+        if not cost(best) < _MARGIN * cost(tile):
+            return tile
+        tile = best
+
+
+def workload(row: Row, stage: Stage, device: str) -> tuple[Problem, Tensors]:
+    """Causal attention with grouped heads, large enough to fill any GPU."""
+    batch, q_len, kv_len = (32, 1, 4096) if stage == "decode" else (2, 4096, 4096)
+    dtype = torch.bfloat16 if row.bits == 16 else torch.float32
+    q = torch.randn(batch, 32, q_len, row.dim, dtype=dtype, device=device)
+    k = torch.randn(batch, 8, kv_len, row.dim, dtype=dtype, device=device)
+    v = torch.randn(batch, 8, kv_len, min(row.dim, 512), dtype=dtype, device=device)
+    gradients = {"grad_queries": "q", "grad_keys": "k,v"}.get(stage, "")
+    tensors = Tensors(q, k, v)
+    return Problem.of(tensors, Options(causal=True, gradients=gradients)), tensors
+
+
+def milliseconds(problem: Problem, tensors: Tensors, stage: Stage, tile: Tile) -> float:
+    """The time of one stage's kernels. Infinite for a tile that does not fit, or that spills."""
+    timed, compiled = [], []
+
+    def run(problem: Problem, current: Stage, plan: launch.Plan) -> None:
+        if current != stage:
+            return launch.run(problem, current, plan)
+        timed.append(plan(tile))
+        compiled.append(timed[-1].start())
+
+    try:
+        outputs = passes.forward(problem, tensors, run)
+        if problem.training:
+            passes.backward(problem, tensors, outputs, torch.randn_like(outputs.out), None, run)
+    except OutOfResources:
+        return math.inf
+    if problem.head_dim <= _WIDEST_WITHOUT_SPILLS and any(kernel.n_spills for kernel in compiled):
+        return math.inf
+    return float(do_bench(lambda: [each.start() for each in timed], return_mode="median"))
+
+
+def source_of(table: Table) -> str:
+    """tile_table.py, holding this table."""
+    lines = [("arch", "bits", "dim", *STAGES)]
+    for row, tiles in sorted(table.items()):
+        lines.append((*map(str, row), *(str(tiles.get(stage, "-")) for stage in STAGES)))
+    widths = [5, 5, 5] + [18] * len(STAGES)
+    text = "\n".join("".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    return Path(tile_table.__file__).read_text().replace(tile_table.TABLE, f"\n{text}\n")
+
+
+def main(argv: list[str] | None = None) -> str | None:
+    parser = argparse.ArgumentParser(prog="python -m attnfuse_triton.tune", description=__doc__)
+    dims = sorted({row.dim for row in TILES})
+    parser.add_argument("--dims", type=int, nargs="+", choices=dims, default=dims)
+    parser.add_argument("--bits", type=int, nargs="+", choices=(16, 32), default=[16])
+    parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)
+    parser.add_argument(
+        "--seconds", type=float, default=math.inf, help="start no further search after so long"
+    )
+    parser.add_argument("--output", type=Path, help="write the file here instead of printing it")
+    args = parser.parse_args(argv)
+
+    if not torch.cuda.is_available():
+        return "tuning needs a GPU, and torch finds none"
+    probe, _ = workload(Row(0, 16, dims[0]), "prefill", "cuda")
+    if (reasons := refusals(probe)) or probe.gpu is None:
+        return f"triton refuses this GPU: {'; '.join(reasons)}"
+
+    table = {row: dict(tiles) for row, tiles in TILES.items()}
+    # A chip that has borrowed another's rows gets a copy of them all.
+    borrowed, arch = row_for(probe).arch, probe.gpu.arch
+    table |= {row._replace(arch=arch): dict(TILES[row]) for row in TILES if row.arch == borrowed}
+    deadline = time.monotonic() + args.seconds
+    for row in (Row(arch, bits, dim) for bits in args.bits for dim in args.dims):
+        for stage, before in table[row].items():
+            if stage not in args.stages or time.monotonic() > deadline:
+                continue
+            call = workload(row, stage, "cuda")
+            cost = functools.cache(functools.partial(milliseconds, *call, stage))
+            table[row][stage] = after = descend(before, row, cost)
+            report = f"{before} {cost(before):.3f} ms -> {after} {cost(after):.3f} ms"
+            print(f"sm{arch}, {row.bits} bits, dim {row.dim}, {stage}: {report}", file=sys.stderr)
+
+    if args.output:
+        args.output.write_text(source_of(table))
+    else:
+        print(source_of(table), end="")
+    return None
+
+
+if __name__ == "__main__":
+    sys.exit(main())
