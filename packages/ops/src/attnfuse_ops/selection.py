@@ -12,6 +12,7 @@ from attnfuse_core import Backend, FallbackWarning, Problem, UnsupportedError
 # Fastest first: each name, and the module that implements `Backend` for it.
 BACKENDS = {
     "cudnn": "attnfuse_cudnn",
+    "triton": "attnfuse_triton",
     "sdpa": "attnfuse_ops.sdpa",
     "cpu": "attnfuse_cpu",
     "reference": "attnfuse_reference",
