@@ -1,0 +1,29 @@
+"""The whole table on the Triton kernels, in Triton's interpreter."""
+
+import pytest
+import torch
+
+from attnfuse_triton.tiles import Tile
+from tests.conformance import interpreter
+from tests.conformance.check import DTYPES, check
+from tests.conformance.table import TABLE
+
+pytestmark = interpreter.MARKS
+
+
+def whole_sequences(problem, stage):
+    """The interpreter's time goes by the number of tiles, and hardly by their size."""
+    rows = problem.q_len * (problem.group if stage == "decode" else 1)
+    rows, keys = (1 << (min(max(n, 16), 1024) - 1).bit_length() for n in (rows, problem.kv_len))
+    return Tile(keys, rows, 4, 1) if stage == "grad_keys" else Tile(rows, keys, 4, 1)
+
+
+@pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
+@pytest.mark.parametrize("row", TABLE.values(), ids=TABLE)
+def test_triton(row, dtype, monkeypatch):
+    interpreter.hurry(monkeypatch)
+    if dtype != torch.float16:  # float16 crosses the edges of sm90's own tiles.
+        monkeypatch.setattr("attnfuse_triton.launch.tile_for", whole_sequences)
+    # Training runs the same forward kernel as inference, and checks its outputs too.
+    training = row.page_size is None and max(row.dims) <= 256
+    check(row, dtype, training, "triton")

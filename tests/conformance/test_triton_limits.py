@@ -1,0 +1,149 @@
+"""What the table does not ask of the Triton kernels, in Triton's interpreter."""
+
+import pytest
+import torch
+
+import attnfuse
+import attnfuse_triton
+from attnfuse_core import Options, Problem, Tensors
+from attnfuse_triton.tiles import Tile
+from tests.conformance import interpreter
+from tests.conformance.check import check
+from tests.conformance.table import CAUSAL, Row
+
+pytestmark = interpreter.MARKS
+
+ONE_HEAD = {"batch": 1, "heads": (1, 1), "dims": (16, 16)}
+SMALL_TILES = {
+    "window": Row(**ONE_HEAD, lengths=(50, 75), options={"window": (35, 3)}),
+    "fewer_keys": Row(**ONE_HEAD, lengths=(70, 37), options=CAUSAL),
+    "dropout": Row(**ONE_HEAD, lengths=(35, 37), options={"dropout": 0.4}),
+    "bias_per_head": Row(batch=1, dims=(16, 16), lengths=(33, 20), bias="1h11", sinks=True),
+    "decode_strided": Row(**ONE_HEAD, lengths=(3, 40), storage="reversed"),
+    "decode_over_tiles": Row(
+        batch=1, heads=(7, 1), dims=(16, 16), lengths=(5, 40), options=CAUSAL, alibi="h"
+    ),
+}
+
+
+@pytest.fixture(autouse=True)
+def _hurry(monkeypatch):
+    interpreter.hurry(monkeypatch)
+
+
+@pytest.mark.parametrize("row", SMALL_TILES.values(), ids=SMALL_TILES)
+def test_smallest_tiles(row, monkeypatch):
+    interpreter.use_tile(monkeypatch, Tile(16, 16, 4, 1, descriptors=True))
+    check(row, torch.float16, True, "triton")
+
+
+def test_splits_keep_their_weights_under_a_bias_of_finfo_min():
+    v = torch.randn(1, 1, 700, 16)  # Two splits, of unequal lengths.
+    q, bias = torch.randn(1, 1, 1, 16), torch.full((700,), torch.finfo(torch.float32).min)
+    out = attnfuse.attention(q, v, v, bias=bias, backend="triton")
+    torch.testing.assert_close(out, v.mean(2, keepdim=True))
+
+
+def test_walks_visit_what_is_visible_and_mask_only_what_is_cut(monkeypatch):
+    from attnfuse_triton.kernels import ranges
+
+    visits, tile_at = [], ranges.tile_at
+
+    def spy(walk, step, edge):
+        tile = tile_at(walk, step, edge)
+        visits.append(bool(edge))
+        return tile
+
+    monkeypatch.setattr(ranges, "tile_at", spy)
+    interpreter.use_tile(monkeypatch, Tile(16, 16, 4, 1))
+    q, k = (torch.randn(1, 1, length, 16, requires_grad=True) for length in (64, 128))
+    call = {"causal": True, "window": (40, None), "kv_lens": torch.tensor([96])}
+    attnfuse.attention(q, k, k, **call, backend="triton").sum().backward()
+
+    distance = torch.arange(96) - torch.arange(32, 96)[:, None]
+    tiles = ((distance <= 0) & (distance >= -40)).view(4, 16, 6, 16).sum((1, 3))
+    whole, cut = (tiles == 256).sum(), ((tiles > 0) & (tiles < 256)).sum()
+    # Forward walks once, and backward twice.
+    assert (visits.count(False), visits.count(True)) == (3 * whole, 3 * cut)
+
+
+@pytest.fixture
+def fenced(monkeypatch):
+    """Fails any load or store outside the tensors that a launch was given."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    from attnfuse_triton.launch import Launch
+
+    storages, start = [], Launch.start
+
+    def fenced_start(launch):
+        leaves = torch.utils._pytree.tree_leaves(launch.arguments)
+        storages[:] = [x.untyped_storage() for x in leaves if isinstance(x, torch.Tensor)]
+        return start(launch)
+
+    def fence(name, mask_at):
+        access = getattr(builder, name)
+
+        def checked(*arguments):
+            touched = arguments[0].data[arguments[mask_at].data.astype(bool)]
+            inside = sum(
+                (touched >= s.data_ptr()) & (touched < s.data_ptr() + s.nbytes()) for s in storages
+            )
+            assert inside.all()
+            return access(*arguments)
+
+        monkeypatch.setattr(builder, name, checked)
+
+    monkeypatch.setattr(Launch, "start", fenced_start)
+    fence("create_masked_load", 1)
+    fence("create_masked_store", 2)
+    interpreter.use_tile(monkeypatch, Tile(32, 32, 4, 1))
+
+
+WILD = torch.tensor([-5, 2**40, 7, -(2**40)])
+
+
+@pytest.mark.parametrize("wild", ["lengths", "offsets", "pages"])
+def test_bad_lengths_stay_inside_the_tensors(wild, fenced):
+    """On a GPU, only an assertion on the device stands between these and the kernels."""
+    x, bias = torch.randn(3, 1, 20, 16), torch.randn(3, 1, 20, 20)
+    options = Options(causal=True, gradients="q,k,v,bias0")
+    tensors = Tensors(x, x, x, [bias], q_lens=WILD[:3], kv_lens=WILD[:3])
+    if wild == "offsets":
+        x, offsets = torch.randn(30, 1, 16), torch.tensor([-5, 25, 2**40, 7])
+        tensors = Tensors(x, x, x, [bias], cu_seqlens_q=offsets, cu_seqlens_kv=offsets)
+        options = options._replace(layout="thd", max_seqlen_q=20, max_seqlen_kv=20)
+    elif wild == "pages":
+        tensors = Tensors(x, x, x, kv_lens=WILD[:3], page_table=WILD.expand(3, 4))
+        options = Options()
+    problem = Problem.of(tensors, options)
+    outputs = attnfuse_triton.forward(problem, tensors)
+    if problem.training:
+        attnfuse_triton.backward(problem, tensors, outputs, x, None)
+    assert outputs.out.isfinite().all()
+
+
+def test_offsets_beyond_32_bits(monkeypatch):
+    interpreter.use_tile(monkeypatch, Tile(64, 64, 4, 1))
+    # Never touched but for these rows, so it takes address space and no memory.
+    room = torch.empty(40 * 2**26, dtype=torch.float16)
+    x = room.as_strided((1, 1, 40, 16), (0, 0, 2**26, 1)).normal_()
+    expected = attnfuse.attention(*[x.contiguous()] * 3, causal=True, backend="triton")
+    assert torch.equal(attnfuse.attention(x, x, x, causal=True, backend="triton"), expected)
+
+
+@pytest.mark.parametrize(("head_dim", "v_head_dim"), [(0, 8), (8, 0)])
+def test_empty_head_dims(head_dim, v_head_dim):
+    q, v = torch.randn(1, 1, 5, head_dim), torch.randn(1, 1, 5, v_head_dim)
+    torch.testing.assert_close(
+        attnfuse.attention(q, q, v, return_lse=True, backend="triton"),
+        attnfuse.attention(q, q, v, return_lse=True, backend="reference"),
+    )
+
+
+def test_automatic_selection_never_picks_the_interpreter():
+    x = torch.randn(1, 1, 4, 16)
+    explanation = attnfuse.explain(x, x, x)
+    assert explanation.backend != "triton"
+    assert "only backend='triton'" in explanation.refused["triton"][0]
+    assert attnfuse.explain(x, x, x, backend="triton").kernel == "decode, interpreted"
