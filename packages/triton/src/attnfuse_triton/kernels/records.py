@@ -109,6 +109,8 @@ class Call(NamedTuple):
     alibi: Term | None
     sinks: Term | None
     dropout: Dropout | None
+    # Triton 3.6 forgets the constants of nested records that come after a record's own last one.
+    last: None = None
 
 
 class Partials(NamedTuple):
