@@ -22,8 +22,11 @@ def whole_sequences(problem, stage):
 @pytest.mark.parametrize("row", TABLE.values(), ids=TABLE)
 def test_triton(row, dtype, monkeypatch):
     interpreter.hurry(monkeypatch)
-    if dtype != torch.float16:  # float16 crosses the edges of sm90's own tiles.
+    # float16 crosses the edges of tiles: those of sm90, but for the many small ones of a bias.
+    if dtype != torch.float16:
         monkeypatch.setattr("attnfuse_triton.launch.tile_for", whole_sequences)
+    elif row.bias:
+        interpreter.use_tile(monkeypatch, Tile(128, 128, 4, 1, descriptors=True))
     # Training runs the same forward kernel as inference, and checks its outputs too.
     training = row.page_size is None and max(row.dims) <= 256
     check(row, dtype, training, "triton")
