@@ -4,6 +4,8 @@ import warnings
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import attnfuse
@@ -55,6 +57,15 @@ def test_opcheck_backward():
         out, lse = forward(*args, **kwargs)
         args = (torch.randn_like(out), torch.randn_like(lse), out, lse, *args)
         assert set(torch.library.opcheck(backward, args, kwargs).values()) == {"SUCCESS"}
+
+
+def test_backward_checks_what_it_is_handed():
+    inputs = *qkv(), []
+    out, lse = forward(*inputs)
+    with pytest.raises(ValueError, match=r"grad_out must have shape \(2, 4, 9, 8\)"):
+        backward(out[:1], None, out, lse, *inputs, gradients="q")
+    with pytest.raises(ValueError, match=r"lse must have .* dtype torch\.float32"):
+        backward(out, None, out, lse.half(), *inputs, gradients="q")
 
 
 def variant(q, k, v):
@@ -147,6 +158,27 @@ def test_a_forced_backend_never_falls_back():
         attnfuse.attention(*qkv(dtype=torch.float64), backend="cpu")
     with pytest.raises(ValueError, match=r"backend must be .* got 'flash'"):
         attnfuse.attention(*qkv(), backend="flash")
+
+
+def test_a_repeated_call_is_still_seen_by_modes_profilers_and_autograd():
+    inputs = qkv()
+    expected = [variant(*inputs) for _ in range(2)][-1]
+    traced = make_fx(variant)(*inputs)
+    assert forward in [node.target for node in traced.graph.nodes]
+    with torch.profiler.profile() as profile:
+        variant(*inputs)
+    assert "attnfuse::attention_forward" in [event.name for event in profile.events()]
+    with FakeTensorMode() as mode:
+        assert variant(*map(mode.from_tensor, inputs)).shape == expected.shape
+    assert torch.equal(variant(*(torch._neg_view(-x) for x in inputs)), expected)
+    assert variant(*(x.requires_grad_() for x in inputs)).requires_grad
+
+
+def test_a_repeated_call_still_checks_values():
+    inputs = qkv()
+    attnfuse.attention(*inputs, kv_lens=torch.tensor([9, 4]))
+    with pytest.raises(ValueError, match="kv_lens must lie between 0 and 9"):
+        attnfuse.attention(*inputs, kv_lens=torch.tensor([10, 4]))
 
 
 def test_autocast_casts_as_for_sdpa():

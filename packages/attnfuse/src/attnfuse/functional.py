@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attnfuse_core import Options, Tensors
-from attnfuse_ops import Explanation, attention_forward, draw_seed, explain_call
+from attnfuse_ops import Explanation, call_forward, draw_seed, explain_call
 
 
 def attention(
@@ -66,15 +66,11 @@ def attention(
     Returns:
         The output, or `(out, lse)`. A query that sees no key gives zeros.
     """
-    positional, keywords = _pack(**locals())
+    tensors, settings = _pack(locals())
     if dropout:
-        keywords["seed"] = draw_seed(q.device)
-    out, lse = attention_forward(*positional, **keywords)
+        tensors = tensors._replace(seed=draw_seed(q.device))
+    out, lse = call_forward(tensors, settings)
     return (out, lse) if return_lse else out
-
-
-_DEFAULTS = Tensors._field_defaults | Options._field_defaults
-_PLAIN = (str, bool, float)
 
 
 def explain(q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> Explanation:
@@ -82,41 +78,40 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> Explanation:
 
     It computes no attention, and leaves torch's generator as it was.
     """
-    inspect.signature(attention).bind(q, k, v, **arguments)
-    positional, keywords = _pack(q, k, v, **arguments)
-    optional = {name: keywords.pop(name) for name in Tensors._fields if name in keywords}
+    tensors, settings = _pack(inspect.signature(attention).bind(q, k, v, **arguments).arguments)
     any_seed = torch.empty((), dtype=torch.int64, device=q.device)
-    return explain_call(Tensors(*positional, **optional, seed=any_seed), Options(**keywords))
+    return explain_call(tensors._replace(seed=any_seed), Options(**settings))
 
 
-def _pack(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    window: tuple[int | None, int | None] | None = None,
-    bias: Tensor | None = None,
-    **others: Any,
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
+_DEFAULTS = Options._field_defaults
+_SIDES = ("window_left", "window_right")
+_TENSORS = frozenset({*Tensors._fields, "bias"})
+
+
+def _pack(arguments: dict[str, Any]) -> tuple[Tensors, dict[str, Any]]:
     """`attention`'s arguments as the op takes them. Defaults are left out: each costs time."""
-    keywords = {
-        name: x
-        for name, x in others.items()
-        if x is not None and not (type(x) in _PLAIN and x == _DEFAULTS[name])
-    }
-    for name, x in (("q", q), ("k", k), ("v", v)):
-        if not isinstance(x, Tensor):
-            raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
-    if window is not None:
-        if not isinstance(window, (tuple, list)) or len(window) != 2:
-            raise TypeError(f"window must be a pair (left, right) or None, got {window!r}")
-        keywords["window_left"], keywords["window_right"] = window
-    return (*_autocast(q, k, v), [] if bias is None else [bias]), keywords
+    tensors, settings = {}, {}
+    for name, x in arguments.items():
+        if x is None and name not in ("q", "k", "v"):
+            continue
+        if name in _TENSORS:
+            if not isinstance(x, Tensor):
+                raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
+            tensors[name] = x
+        elif name == "window":
+            if not isinstance(x, (tuple, list)) or len(x) != 2:
+                raise TypeError(f"window must be a pair (left, right) or None, got {x!r}")
+            settings.update({side: n for side, n in zip(_SIDES, x, strict=True) if n is not None})
+        elif _DEFAULTS[name] is None or x != _DEFAULTS[name]:
+            settings[name] = x
+    q, k, v = _autocast(tensors.pop("q"), tensors.pop("k"), tensors.pop("v"))
+    biases = [tensors.pop("bias")] if "bias" in tensors else []
+    return Tensors(q, k, v, biases, **tensors), settings
 
 
 def _autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
     """Casts as autocast does for SDPA. A bias is left alone: finfo.min would round to -inf."""
-    device = tensors[0].device.type
+    device = "cpu" if tensors[0].is_cpu else tensors[0].device.type
     if device == "meta" or not torch.is_autocast_enabled(device):
         return tensors
     dtype = torch.get_autocast_dtype(device)

@@ -6,7 +6,7 @@ from attnfuse_core.errors import FallbackWarning, UnsupportedError
 from attnfuse_core.gpu import Gpu, gpu_of
 from attnfuse_core.layout import as_bhsd, empty_outputs, from_bhsd, kv_layout, lse_dtype
 from attnfuse_core.problem import Feature, Problem, ScoreTerm
-from attnfuse_core.validation import check_call, check_values
+from attnfuse_core.validation import check_call, check_outputs, check_values
 
 __all__ = [
     "Backend",
@@ -23,6 +23,7 @@ __all__ = [
     "UnsupportedError",
     "as_bhsd",
     "check_call",
+    "check_outputs",
     "check_values",
     "empty_outputs",
     "from_bhsd",

@@ -1,7 +1,7 @@
 """The records that a call travels in. Their fields and defaults are those of the ops' schemas."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -25,6 +25,15 @@ class Tensors(NamedTuple):
     page_table: Tensor | None = None
     # A 0-dim int64 on q's device, which keys the dropout mask.
     seed: Tensor | None = None
+
+    def flattened(self) -> tuple[Any, ...]:
+        """Each field's tensor or None, with None for the biases, and then the biases one by one."""
+        return (*self[:3], None, *self[4:], *self.biases)
+
+    @classmethod
+    def unflattened(cls, flat: Sequence[Any]) -> "Tensors":
+        count = len(cls._fields)
+        return cls(*flat[:count])._replace(biases=flat[count:])
 
     def differentiable(self) -> dict[str, Tensor]:
         """The inputs that have a gradient, by name: q, k, v, alibi, sinks, bias0, bias1..."""

@@ -40,10 +40,14 @@ def lse_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
+def output_shapes(tensors: Tensors, layout: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shapes of `out` and `lse`."""
+    batch, heads, length, _ = bhsd_shape(tensors.q, layout)
+    lse_shape = (heads, length) if layout == "thd" else (batch, heads, length)
+    return (*tensors.q.shape[:-1], tensors.v.shape[-1]), lse_shape
+
+
 def empty_outputs(tensors: Tensors, layout: str) -> Outputs:
     """Uninitialised outputs. Both are contiguous, whatever the inputs' strides."""
-    q = tensors.q
-    batch, heads, length, _ = bhsd_shape(q, layout)
-    lse_shape = (heads, length) if layout == "thd" else (batch, heads, length)
-    out = q.new_empty((*q.shape[:-1], tensors.v.shape[-1]))
-    return Outputs(out, q.new_empty(lse_shape, dtype=lse_dtype(q.dtype)))
+    q, (out_shape, lse_shape) = tensors.q, output_shapes(tensors, layout)
+    return Outputs(q.new_empty(out_shape), q.new_empty(lse_shape, dtype=lse_dtype(q.dtype)))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attnfuse_core.call import Options, Tensors
-from attnfuse_core.layout import LAYOUTS, bhsd_shape, kv_layout
+from attnfuse_core.layout import LAYOUTS, bhsd_shape, kv_layout, lse_dtype, output_shapes
 from attnfuse_core.problem import Problem, paged_length
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -59,6 +59,19 @@ def check_call(tensors: Tensors, options: Options) -> None:
             raise ValueError(f"reset_after must index {len(tensors.biases)} biases, got {after}")
     if options.dropout > 0 and tensors.seed is None:
         raise ValueError(f"dropout={options.dropout} needs a seed, got None")
+
+
+def check_outputs(tensors: Tensors, layout: str, **given: Tensor | None) -> None:
+    """Checks what backward is handed: `out`, `lse`, and their gradients as `grad_out` and so on."""
+    q, (out_shape, lse_shape) = tensors.q, output_shapes(tensors, layout)
+    for name, x in given.items():
+        is_lse = name.endswith("lse")
+        expected = (lse_shape, lse_dtype(q.dtype)) if is_lse else (out_shape, q.dtype)
+        if x is not None and (tuple(x.shape), x.dtype, x.device) != (*expected, q.device):
+            raise ValueError(
+                f"{name} must have shape {expected[0]} and dtype {expected[1]} on {q.device}, "
+                f"got {tuple(x.shape)} and {x.dtype} on {x.device}"
+            )
 
 
 def check_values(problem: Problem, tensors: Tensors) -> None:

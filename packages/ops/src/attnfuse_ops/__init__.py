@@ -3,11 +3,13 @@
 from attnfuse_ops import autograd as _autograd  # noqa: F401  (registers the ops' derivatives)
 from attnfuse_ops.library import attention_forward, draw_seed, explain_call, kernels_in_profile
 from attnfuse_ops.selection import BACKENDS, Explanation, explain_problem, installed_backends
+from attnfuse_ops.shortcut import call_forward
 
 __all__ = [
     "BACKENDS",
     "Explanation",
     "attention_forward",
+    "call_forward",
     "draw_seed",
     "explain_call",
     "explain_problem",

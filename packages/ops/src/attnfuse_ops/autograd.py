@@ -9,7 +9,6 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, DispatchKeySet
 from torch.autograd import forward_ad
 
 from attnfuse_core import Tensors
@@ -17,26 +16,15 @@ from attnfuse_ops.library import (
     LIBRARY,
     attention_backward,
     attention_forward,
-    run_forward,
     training_settings,
 )
-
-
-def _flatten(tensors: Tensors) -> list[Any]:
-    """Autograd does not look inside lists, so the biases go last, one by one."""
-    return [*tensors._replace(biases=None), *tensors.biases]  # type: ignore[arg-type]
-
-
-def _unflatten(flat: tuple[Any, ...]) -> Tensors:
-    fields = len(Tensors._fields)
-    return Tensors(*flat[:fields])._replace(biases=flat[fields:])
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, settings: dict[str, Any], *flat: Any) -> tuple[Tensor, Tensor]:
         with torch._C._AutoDispatchBelowAutograd():
-            out, lse = attention_forward(*_unflatten(flat), **settings)
+            out, lse = attention_forward(*Tensors.unflattened(flat), **settings)
         ctx.settings = settings
         ctx.save_for_backward(out, lse, *flat)
         ctx.set_materialize_grads(False)
@@ -47,7 +35,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Any, ...]:
         out, lse, *flat = ctx.saved_tensors
-        tensors = _unflatten(tuple(flat))
+        tensors = Tensors.unflattened(flat)
         if grad_out is None:
             grad_out = torch.zeros_like(out)
         results = attention_backward(grad_out, grad_lse, out, lse, *tensors, **ctx.settings)
@@ -68,22 +56,16 @@ class _NoSecondDerivative(torch.autograd.Function):
         raise NotImplementedError("attnfuse attention has no second derivative")
 
 
-_BELOW_AUTOGRAD = torch._C._after_ADInplaceOrView_keyset.remove(DispatchKey.BackendSelect)
-_DEVICES = (DispatchKey.CPU, DispatchKey.CUDA)
-
-
-def _forward(keys: DispatchKeySet, *inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
+def _forward(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
     tensors = Tensors(*inputs)
     if forward_ad._current_level >= 0 and any(
         forward_ad.unpack_dual(x).tangent is not None for x in tensors.differentiable().values()
     ):
         raise NotImplementedError("attnfuse attention has no forward-mode derivative")
     if training := training_settings(tensors):
-        return _Attention.apply(settings | training, *_flatten(tensors))
+        # Autograd does not look inside lists.
+        return _Attention.apply(settings | training, *tensors.flattened())
     with torch._C._AutoDispatchBelowAutograd():
-        # With no mode or subclass below, a second trip through the dispatcher only costs time.
-        if (keys & _BELOW_AUTOGRAD).highestPriorityTypeId() in _DEVICES:
-            return run_forward(*inputs, **settings)
         return attention_forward(*inputs, **settings)
 
 
@@ -96,5 +78,5 @@ def _backward(*inputs: Any, **settings: Any) -> list[Tensor]:
     return list(_NoSecondDerivative.apply(gradients, *sources))
 
 
-LIBRARY.impl("attention_forward", _forward, "Autograd", with_keyset=True)
+LIBRARY.impl("attention_forward", _forward, "Autograd")
 LIBRARY.impl("attention_backward", _backward, "Autograd")

@@ -5,7 +5,7 @@ Selection happens in here, on real shapes, so it costs a compiled caller no guar
 
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,10 +17,11 @@ from attnfuse_core import (
     Problem,
     Tensors,
     check_call,
-    check_values,
+    check_outputs,
     empty_outputs,
 )
 from attnfuse_ops import selection
+from attnfuse_ops.checked import describe
 
 # The fields of `Tensors` and then those of `Options`, with the same defaults: the dispatcher
 # leaves out arguments that have their default value.
@@ -61,7 +62,7 @@ def draw_seed(device: torch.device, call: Callable[..., Any] = _invoke) -> Any:
 
 def explain_call(tensors: Tensors, options: Options) -> selection.Explanation:
     """What `attention_forward` would do with these arguments, in the current grad mode."""
-    problem = _describe(tensors, options._asdict() | training_settings(tensors))
+    problem = describe(tensors, options._asdict() | training_settings(tensors))
     return selection.explain_problem(problem, options.backend)
 
 
@@ -80,42 +81,23 @@ def kernels_in_profile(profile: torch.profiler.profile) -> Counter[tuple[str, st
     return Counter((match[1], match[2]) for match in found if match)
 
 
-# Checking a call takes longer than a small attention does, and calls repeat.
-_CHECKED: dict[Hashable, Problem] = {}
-_MAX_CHECKED = 1024
-
-
-def _describe(tensors: Tensors, settings: dict[str, Any]) -> Problem:
-    signature = (
-        *settings.items(),
-        *[(x.shape, x.dtype, x.device) if isinstance(x, Tensor) else None for x in tensors],
-        *[(x.shape, x.dtype, x.device) for x in tensors.biases],
-    )
-    if (problem := _CHECKED.get(signature)) is None:
-        options = Options(**settings)
-        check_call(tensors, options)
-        problem = Problem.of(tensors, options)
-        if len(_CHECKED) >= _MAX_CHECKED:
-            _CHECKED.clear()
-        if not Problem.reads_values(tensors, options):
-            _CHECKED[signature] = problem
-    check_values(problem, tensors)
-    return problem
-
-
-def _run(problem: Problem, forced: str | None, function: str, *args: Any) -> Any:
+def _run(problem: Problem, function: str, *args: Any) -> Any:
     """Calls a function of the problem's backend, in a range that names it if the profiler is on."""
-    name, backend = selection.select(problem, forced)
+    name, backend = selection.select(problem, problem.backend)
     if not torch.autograd._profiler_enabled():
         return getattr(backend, function)(problem, *args)
     with torch.profiler.record_function(f"attnfuse[{name}:{backend.kernel_name(problem)}]"):
         return getattr(backend, function)(problem, *args)
 
 
-def run_forward(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
-    tensors = Tensors(*inputs)
-    out, lse = _run(_describe(tensors, settings), settings.get("backend"), "forward", tensors)
+def forward_problem(problem: Problem, tensors: Tensors) -> tuple[Tensor, Tensor]:
+    out, lse = _run(problem, "forward", tensors)
     return out.contiguous(), lse.contiguous()
+
+
+def _forward(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
+    tensors = Tensors(*inputs)
+    return forward_problem(describe(tensors, settings), tensors)
 
 
 def _forward_fake(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
@@ -135,9 +117,10 @@ def _backward(
     **settings: Any,
 ) -> list[Tensor]:
     tensors = Tensors(*inputs)
-    problem = _describe(tensors, settings)
+    problem = describe(tensors, settings)
+    check_outputs(tensors, problem.layout, out=out, lse=lse, grad_out=grad_out, grad_lse=grad_lse)
     arguments = tensors, Outputs(out, lse), grad_out, grad_lse
-    gradients = _run(problem, settings.get("backend"), "backward", *arguments)
+    gradients = _run(problem, "backward", *arguments)
     return [gradients[name].contiguous() for name in problem.gradients]
 
 
@@ -154,7 +137,7 @@ def _backward_fake(
     return [named[name].new_empty(named[name].shape) for name in wanted]
 
 
-LIBRARY.impl("attention_forward", run_forward, "CompositeExplicitAutograd")
+LIBRARY.impl("attention_forward", _forward, "CompositeExplicitAutograd")
 LIBRARY.impl("attention_backward", _backward, "CompositeExplicitAutograd")
 torch.library.register_fake(attention_forward, _forward_fake, lib=LIBRARY)
 torch.library.register_fake(attention_backward, _backward_fake, lib=LIBRARY)

@@ -32,10 +32,7 @@ def ours(work: Workload, dtype: torch.dtype, backend: str = "cpu") -> Attend:
 def sdpa(work: Workload, dtype: torch.dtype) -> Attend | None:
     if work.softcap:
         return None
-    masking: dict[str, Any] = {"is_causal": work.causal}
-    if work.as_mask or work.window:
-        masking = {"attn_mask": _bias(work, dtype)}
-    return functools.partial(scaled_dot_product_attention, enable_gqa=True, **masking)
+    return functools.partial(scaled_dot_product_attention, enable_gqa=True, **_masking(work, dtype))
 
 
 def zentorch(work: Workload, dtype: torch.dtype) -> Attend | None:
@@ -44,15 +41,13 @@ def zentorch(work: Workload, dtype: torch.dtype) -> Attend | None:
     if importlib.util.find_spec("zentorch") is None:
         return None
     importlib.import_module("zentorch")
-    masking: dict[str, Any] = {"is_causal": work.causal}
-    if work.as_mask or work.window:
-        masking = {"attn_mask": _bias(work, dtype)}
+    masking = _masking(work, dtype)
     return lambda q, k, v: torch.ops.zentorch.zentorch_sdpa(q, k, v, **masking)[0]
 
 
 def flex(work: Workload, dtype: torch.dtype) -> Attend | None:
     """Compiled, on the workloads that SDPA has no fused kernel for. It leaves out the sinks."""
-    if not work.window or work.training:
+    if not work.softcap or work.training:
         return None
     cap = work.softcap
     blocks = create_block_mask(
@@ -60,11 +55,21 @@ def flex(work: Workload, dtype: torch.dtype) -> Attend | None:
     )
     torch.compiler.reset()  # Every workload is another shape, and would count as a recompile.
     compiled: Any = torch.compile(flex_attention, dynamic=False)
-    capped = None if cap is None else lambda score, b, h, i, j: cap * torch.tanh(score / cap)
+
+    def capped(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return cap * torch.tanh(score / cap)
+
     return functools.partial(compiled, score_mod=capped, block_mask=blocks, enable_gqa=True)
 
 
 PEERS = {"sdpa": sdpa, "zentorch": zentorch, "flex": flex}
+
+
+def _masking(work: Workload, dtype: torch.dtype) -> dict[str, Any]:
+    """In the terms of torch's SDPA."""
+    if work.as_mask or work.window:
+        return {"attn_mask": _bias(work, dtype)}
+    return {"is_causal": work.causal}
 
 
 def _visible(work: Workload, i: Tensor, j: Tensor) -> Tensor:
