@@ -15,6 +15,9 @@ from tests.conformance.table import TABLE, arguments
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 DIFFERENTIABLE = ("q", "k", "v", "bias", "late_bias", "alibi", "sinks")
 ULPS = 3
+# The gradient of sinks or slopes is a number or two, so the largest error in one is mostly luck.
+# Rows that have them are differentiated for this many incoming gradients.
+DRAWS = 16
 
 
 def over_the_table(test):
@@ -24,29 +27,29 @@ def over_the_table(test):
     return pytest.mark.parametrize("row", TABLE.values(), ids=TABLE)(test)
 
 
-def check(row, dtype, training, backend, device="cpu"):
+def check(row, dtype, training, backend, device="cpu", draws=DRAWS):
     """Passes, fails, or skips with the backend's reasons for refusing the row."""
     call = arguments(row, dtype, device)
     trained = [name for name in DIFFERENTIABLE if training and name in call.keys() - row.frozen]
     try:
-        actual = run(functools.partial(attention, backend=backend), call, trained, dtype)
+        actual = run(functools.partial(attention, backend=backend), call, trained, dtype, draws)
     except attnfuse.UnsupportedError as refusal:
         assert f"{backend} refuses: " in str(refusal)
         pytest.skip(str(refusal).splitlines()[-1].strip())
 
-    expected, plain = _yardsticks(row, dtype, device, tuple(trained))
+    expected, plain = _yardsticks(row, dtype, device, tuple(trained), draws)
     for name in expected:
         assert (actual[name].shape, actual[name].dtype) == (plain[name].shape, plain[name].dtype)
         _assert_accurate(name, actual[name], plain[name], expected[name], dtype)
 
 
 @functools.lru_cache(maxsize=1)  # A backend's builds run a row one after another.
-def _yardsticks(row, dtype, device, trained):
+def _yardsticks(row, dtype, device, trained, draws):
     """The reference's results in float64, and plain torch's in the row's own dtype."""
     call = arguments(row, dtype, device)
     exact = {name: x.double() if name in DIFFERENTIABLE else x for name, x in call.items()}
-    expected = run(functools.partial(attention, backend="reference"), exact, trained, dtype)
-    return expected, run(functools.partial(plain_row, row), call, trained, dtype)
+    expected = run(functools.partial(attention, backend="reference"), exact, trained, dtype, draws)
+    return expected, run(functools.partial(plain_row, row), call, trained, dtype, draws)
 
 
 def attention(q, k, v, *, late_bias=None, **call):
@@ -68,7 +71,7 @@ def plain_row(row, **call):
     return (out, lse) if call.get("return_lse") else out
 
 
-def run(attention, call, trained, dtype):
+def run(attention, call, trained, dtype, draws=1):
     """The outputs and the gradients, by name."""
     leaves = {name: call[name].detach().requires_grad_() for name in trained}
     torch.manual_seed(1)
@@ -78,8 +81,7 @@ def run(attention, call, trained, dtype):
     if not trained:
         return results
 
-    # The gradient of sinks or slopes is a number or two. Comparing errors takes a larger sample.
-    draws = 4 if {"sinks", "alibi"} & leaves.keys() else 1
+    draws = draws if {"sinks", "alibi"} & leaves.keys() else 1
     generator = torch.Generator().manual_seed(2)
     samples = [_gradients(outputs, [*leaves.values()], generator, dtype) for _ in range(draws)]
     gradients = map(torch.stack, zip(*samples, strict=True))

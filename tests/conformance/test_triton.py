@@ -29,4 +29,4 @@ def test_triton(row, dtype, monkeypatch):
         interpreter.use_tile(monkeypatch, Tile(128, 128, 4, 1, descriptors=True))
     # Training runs the same forward kernel as inference, and checks its outputs too.
     training = row.page_size is None and max(row.dims) <= 256
-    check(row, dtype, training, "triton")
+    check(row, dtype, training, "triton", draws=4)

@@ -34,7 +34,7 @@ def _hurry(monkeypatch):
 @pytest.mark.parametrize("row", SMALL_TILES.values(), ids=SMALL_TILES)
 def test_smallest_tiles(row, monkeypatch):
     interpreter.use_tile(monkeypatch, Tile(16, 16, 4, 1, descriptors=True))
-    check(row, torch.float16, True, "triton")
+    check(row, torch.float16, True, "triton", draws=4)
 
 
 def test_splits_keep_their_weights_under_a_bias_of_finfo_min():
