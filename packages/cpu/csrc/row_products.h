@@ -31,19 +31,31 @@ class RowProducts {
         k_(call, call.k, call.head_dim, arena),
         v_(call, call.v, call.v_head_dim, arena) {}
 
-  void start(int64_t, const QueryTile& tile, float*) {
+  void start(int64_t, const QueryTile& tile, float* staging) {
     queries_ = tile.count;
     for (int lane = 0; lane < round_up(queries_, kGroup); ++lane) {
       const char* row = tile.row(call_.q, lane, call_.sequences[tile.batch].q_start);
-      read_row(call_.q, row, call_.head_dim, q_ + lane * q_pitch_);
+      read_row(call_.q, row, call_.head_dim, staging);
+      for (int64_t dim = 0; dim < q_pitch_; ++dim)
+        q_[lane * q_pitch_ + k_.place_of(dim)] = staging[dim];
     }
     __builtin_memset(out_, 0, queries_ * out_pitch_ * sizeof(float));
   }
 
-  void load_block(int64_t batch, int64_t kv_head, KeyRange block, KeyRange /*next*/) {
+  void load_block(int64_t batch, int64_t kv_head, KeyRange block, KeyRange next) {
     slots_ = round_up(block.size(), kAhead);
     k_.locate({call_, call_.k, batch, kv_head}, block, slots_);
     v_.locate({call_, call_.v, batch, kv_head}, block, slots_);
+
+    fetched_ = kAhead;
+    for (const char*& row : next_) row = k_.rows[0];
+    const int64_t stream_keys = round_up(max<int64_t>(next.size(), 0), kAhead) / kStreams;
+    for (int stream = 0; stream < kStreams && k_.prefetched; ++stream) {
+      const int64_t first = next.begin + stream * stream_keys;
+      HeadRows{call_, call_.k, batch, kv_head}.for_each(
+          next & KeyRange{first, first + kAhead / kStreams},
+          [&](int64_t n, const char* row) { next_[n * kStreams + stream] = row; });
+    }
   }
 
   // With one tile to a task, the keys are always the whole block.
@@ -70,7 +82,7 @@ class RowProducts {
     __builtin_memset(transposed_, 0, out_pitch_ * sizeof(Strip));
     for (int lane = 0; lane < queries_; ++lane) {
       for (int64_t dim = 0; dim < out_pitch_; ++dim) {
-        floats(transposed_ + dim)[lane] = out_[lane * out_pitch_ + dim];
+        floats(transposed_ + dim)[lane] = out_[lane * out_pitch_ + v_.place_of(dim)];
       }
     }
     return transposed_;
@@ -87,7 +99,7 @@ class RowProducts {
     Block(const Call& call, const View& view, int64_t dims, Arena& arena)
         : dims(dims),
           bytes(dims * view.strides[3]),
-          in_place(dims % kLanes == 0 &&
+          in_place(dims % (view.dtype == DType::kBFloat16 ? 2 * kLanes : kLanes) == 0 &&
                    view.strides[3] == (view.dtype == DType::kFloat32 ? 4 : 2)),
           dtype(in_place ? view.dtype : DType::kFloat32),
           prefetched(in_place &&
@@ -108,6 +120,11 @@ class RowProducts {
       for (int64_t n = keys.size(); n < slots; ++n) rows[n] = rows[0];
     }
 
+    int64_t place_of(uint64_t dim) const {
+      const int64_t within = dim % (2 * kLanes);
+      return dtype == DType::kBFloat16 ? dim - within + within % 2 * kLanes + within / 2 : dim;
+    }
+
     const int64_t dims, bytes;
     const bool in_place;
     const DType dtype;
@@ -120,10 +137,16 @@ class RowProducts {
   // The key that is read nth: the streams take turns.
   int64_t key_at(uint64_t n) const { return n % kStreams * (slots_ / kStreams) + n / kStreams; }
 
-  ATTNFUSE_INLINE void fetch_ahead(const Block& block, int64_t first, int count) const {
-    for (int64_t n = first; block.prefetched && n < first + count; ++n) {
-      prefetch(block.rows[key_at(n)], block.bytes);
+  // Asks for the rows up to `kAhead` past this one, counting keys, then values, then the next keys.
+  ATTNFUSE_INLINE void fetch_past(int64_t position) {
+    for (int64_t n = fetched_; n < position + kAhead; ++n) {
+      const bool is_value = n >= slots_ && n < 2 * slots_;
+      const Block& block = is_value ? v_ : k_;
+      if (!block.prefetched) continue;
+      prefetch(n < 2 * slots_ ? block.rows[key_at(n - is_value * slots_)] : next_[n - 2 * slots_],
+               block.bytes);
     }
+    fetched_ = max(fetched_, position + kAhead);
   }
 
   template <class Kernel>
@@ -140,33 +163,39 @@ class RowProducts {
     with_type.template operator()<Float32>();
   }
 
+  // How many vectors one load gives.
   template <class Type>
-  static ATTNFUSE_INLINE Floats vector_at(const char* row, int64_t dim) {
+  static constexpr int kPerLoad = __is_same(Type, BFloat16) ? 2 : 1;
+
+  // The vth vector of a row. A load of bfloat16 is split into its even and its odd dims, which
+  // takes one instruction each; `Block::place_of` says where a dim then lies.
+  template <class Type>
+  static ATTNFUSE_INLINE Floats vector_at(const char* row, int64_t dim, int v) {
     using Stored = typename Type::Stored;
-    return Type::decode(load<Stored>(row + dim * int64_t{sizeof(Stored) / kLanes}));
+    const char* first = row + dim * int64_t{sizeof(Stored) / kLanes};
+    if constexpr (kPerLoad<Type> == 1)
+      return Type::decode(load<Stored>(first + v * sizeof(Stored)));
+    const Words pairs = load<Words>(first + v / 2 * sizeof(Words));
+    return (Floats)(v % 2 ? pairs & 0xffff0000 : pairs << 16);
   }
 
   template <class Type, int kQueries>
-  __attribute__((noinline)) void dot(int first, Strip* scores) const {
+  __attribute__((noinline)) void dot(int first, Strip* scores) {
     constexpr int kKeys = kLanes / kQueries;  // so that one `sum_each` finishes them all
     const float* q = q_ + first * q_pitch_;
     for (int64_t slot = 0; slot < slots_; slot += kKeys) {
-      // The last keys' turn is spent on the first values.
-      const int64_t ahead = slot + kAhead;
-      if (first == 0)
-        ahead < slots_ ? fetch_ahead(k_, ahead, kKeys) : fetch_ahead(v_, ahead - slots_, kKeys);
+      fetch_past(slot + kKeys);
       const char* rows[kKeys];
       ATTNFUSE_UNROLL for (int n = 0; n < kKeys; ++n) rows[n] = k_.rows[key_at(slot + n)];
       Floats sums[kLanes] = {};
-      for (int64_t dim = 0; dim < q_pitch_; dim += kLanes) {
-        Floats queries[kQueries];
-        ATTNFUSE_UNROLL for (int r = 0; r < kQueries; ++r) {
-          queries[r] = in_register(load<Floats>(q + r * q_pitch_ + dim));
-        }
-        ATTNFUSE_UNROLL for (int n = 0; n < kKeys; ++n) {
-          const Floats k = vector_at<Type>(rows[n], dim);
+      for (int64_t dim = 0; dim < q_pitch_; dim += kPerLoad<Type> * kLanes) {
+        ATTNFUSE_UNROLL for (int v = 0; v < kPerLoad<Type>; ++v) {
           ATTNFUSE_UNROLL for (int r = 0; r < kQueries; ++r) {
-            sums[n * kQueries + r] = fma(k, queries[r], sums[n * kQueries + r]);
+            const Floats query = in_register(load<Floats>(q + r * q_pitch_ + dim + v * kLanes));
+            ATTNFUSE_UNROLL for (int n = 0; n < kKeys; ++n) {
+              Floats& sum = sums[n * kQueries + r];
+              sum = fma(vector_at<Type>(rows[n], dim, v), query, sum);
+            }
           }
         }
       }
@@ -180,48 +209,53 @@ class RowProducts {
   }
 
   template <class Type, int kQueries>
-  __attribute__((noinline)) void weigh(int first, Strip* weights) const {
+  __attribute__((noinline)) void weigh(int first, Strip* weights) {
+    // Unless rows are prefetched, each stream must be read in order: one row of it at a time.
+    constexpr int kRun = __is_same(Type, Float32) ? kStreams : kAhead;
     constexpr int kWidth = kQueries == kGroup ? kTileVectors : 4;
-    for (int64_t slot = 0; slot < slots_; slot += kStreams) {
-      if (first == 0 && slot + kAhead < slots_) fetch_ahead(v_, slot + kAhead, kStreams);
-      Run<kQueries> run;
-      ATTNFUSE_UNROLL for (int n = 0; n < kStreams; ++n) {
+    const int64_t rows_per_pass = ceil_div(kRun * kWidth * kLanes, max<int64_t>(out_pitch_, 1));
+    for (int64_t slot = 0; slot < slots_; slot += kRun) {
+      Run<kRun, kQueries> run;
+      ATTNFUSE_UNROLL for (int n = 0; n < kRun; ++n) {
         run.rows[n] = v_.rows[key_at(slot + n)];
         __builtin_memcpy(run.weights[n], floats(weights + key_at(slot + n)) + first,
                          sizeof run.weights[n]);
       }
       float* out = block_out_ + first * out_pitch_;
-      int64_t dim = 0;
-      for (; dim + kWidth * kLanes <= out_pitch_; dim += kWidth * kLanes)
+      int64_t dim = 0, passed = 0;
+      for (; dim + kWidth * kLanes <= out_pitch_; dim += kWidth * kLanes) {
+        fetch_past(slots_ + slot + min<int64_t>(passed += rows_per_pass, kRun));
         add_run<Type, kWidth>(run, dim, out);
-      for (; dim < out_pitch_; dim += kLanes) add_run<Type, 1>(run, dim, out);
+      }
+      fetch_past(slots_ + slot + kRun);
+      for (; dim < out_pitch_; dim += kPerLoad<Type> * kLanes) {
+        add_run<Type, kPerLoad<Type>>(run, dim, out);
+      }
     }
   }
 
-  // One key from each stream.
-  template <int kQueries>
+  // Keys that are taken through all the dims together.
+  template <int kRun, int kQueries>
   struct Run {
-    const char* rows[kStreams];
-    float weights[kStreams][kQueries];
+    const char* rows[kRun];
+    float weights[kRun][kQueries];
   };
 
-  template <class Type, int kWidth, int kQueries>
-  ATTNFUSE_INLINE void add_run(const Run<kQueries>& run, int64_t dim, float* out) const {
-    const auto each_sum = [&](auto use) {
-      ATTNFUSE_UNROLL for (int r = 0; r < kQueries; ++r) {
-        ATTNFUSE_UNROLL for (int v = 0; v < kWidth; ++v)
-            use(r, v, out + r * out_pitch_ + dim + v * kLanes);
-      }
+  template <class Type, int kWidth, int kRun, int kQueries>
+  ATTNFUSE_INLINE void add_run(const Run<kRun, kQueries>& run, int64_t dim, float* out) const {
+    const int64_t pitch = out_pitch_;
+    const auto each_sum = [&](auto use) __attribute__((always_inline)) {
+      ATTNFUSE_UNROLL for (int n = 0; n < kQueries * kWidth; ++n) use(n / kWidth, n % kWidth);
     };
     Floats sums[kQueries][kWidth];
-    each_sum([&](int r, int v, float* at) { sums[r][v] = load<Floats>(at); });
-    _Pragma("GCC unroll 4") for (int n = 0; n < kStreams; ++n) {
-      each_sum([&](int r, int v, float*) {
-        sums[r][v] = fma(splat(run.weights[n][r]), vector_at<Type>(run.rows[n], dim + v * kLanes),
-                         sums[r][v]);
+    each_sum([&](int r, int v) { sums[r][v] = load<Floats>(out + r * pitch + dim + v * kLanes); });
+    _Pragma("GCC unroll 1") for (int n = 0; n < kRun; ++n) {
+      each_sum([&](int r, int v) {
+        sums[r][v] =
+            fma(splat(run.weights[n][r]), vector_at<Type>(run.rows[n], dim, v), sums[r][v]);
       });
     }
-    each_sum([&](int r, int v, float* at) { store(at, sums[r][v]); });
+    each_sum([&](int r, int v) { store(out + r * pitch + dim + v * kLanes, sums[r][v]); });
   }
 
   const Call& call_;
@@ -229,6 +263,8 @@ class RowProducts {
   float *const q_, *const out_, *const block_out_;  // [query][dim]
   Strip* const transposed_;
   Block k_, v_;
+  const char* next_[kAhead];  // the keys that the next block reads first
+  int64_t fetched_ = 0;
   int queries_ = 0;
   int64_t slots_ = 0;  // the block's keys, rounded up to whole runs
 };
