@@ -48,6 +48,7 @@ def run_fused(function, *inputs, training=True, dynamic=False, tolerance=2e-4):
     torch._dynamo.reset()
     compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic)
     actual, expected = results(compiled, inputs, training), results(function, inputs, training)
+    assert not [site for site in sites if "the rewriter failed" in str(site)]
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
     for ours, theirs in zip(actual[0], expected[0], strict=True):
         assert ours.squeeze().stride() == theirs.squeeze().stride()

@@ -96,13 +96,25 @@ def test_exported_graphs(decompose, unlift):
     assert_fused_and_right(graph_module if unlift else program.module(), Layer(), qkv(12))
 
 
+def test_sdpa_after_export_has_decomposed_it():
+    class Sdpa(torch.nn.Module):
+        def forward(self, q, mask):
+            return torch.nn.functional.scaled_dot_product_attention(q, q, q, mask)
+
+    inputs = noise(2, 3, 7, 8), torch.ones(7, 7, dtype=torch.bool).tril(-1)
+    program = torch.export.export(Sdpa(), inputs).run_decompositions()
+    assert [site.reason for site in attnfuse.fuse_attention(program).sites] == [None]
+    assert_fused_and_right(program.module(), Sdpa(), inputs)
+
+
 def test_a_fused_program_runs_in_a_new_process(tmp_path):
     program = exported()
     attnfuse.fuse_attention(program)
     torch.export.save(program, tmp_path / "fused.pt2")
     torch.save((qkv(12), Layer()(*qkv(12))), tmp_path / "case.pt")
     script = f"""
-import attnfuse, torch
+import attnfuse, sys, torch
+assert not {{"sympy", "torch._dynamo", "torch._inductor"}} & set(sys.modules), "a costly import"
 module = torch.export.load(r"{tmp_path}/fused.pt2").module()
 inputs, expected = torch.load(r"{tmp_path}/case.pt")
 torch.testing.assert_close(module(*inputs), expected)

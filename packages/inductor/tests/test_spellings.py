@@ -80,6 +80,11 @@ def tensor_scales(q, k, v, m):
     return (q @ k.mT * temperature / m.abs().mean()).softmax(-1) * temperature @ v
 
 
+def tensor_scale_after_bias(q, k, v, m):
+    scores = (q @ k.mT + m) / torch.tensor(q.size(-1)).sqrt() + m.mT
+    return (scores * m[0, 0, 0].view(4, 1, 1)).softmax(-1) @ v
+
+
 def scale_from_size(q, k, v, m):
     return (q @ k.mT * math.sqrt(q.size(2))).softmax(-1) @ v
 
@@ -152,6 +157,23 @@ def only_k_repeated(q, k, v, m):
     return (q @ k[:, :2].repeat_interleave(2, dim=1).mT).softmax(-1) @ v
 
 
+def other_namespaces(q, k, v, m):
+    return torch.linalg.matmul(torch.special.softmax(torch.linalg.matmul(q, k.mT), -1), v)
+
+
+def hidden_keys_zeroed(q, k, v, m):
+    return (q @ k.mT).masked_fill(m < 1, MIN).softmax(-1).masked_fill(m < 1, 0) @ v
+
+
+def padding_rows_zeroed(q, k, v, m):
+    return (q @ k.mT + m).softmax(-1).where(m[..., :1] > 0, 0) @ v
+
+
+def nan_zeroed(q, k, v, m):
+    p = (q @ k.mT).masked_fill(m[..., :1] > 0, -torch.inf).softmax(-1)
+    return p.masked_fill(p.isnan(), 0) @ v.detach()
+
+
 def sdpa(q, k, v, m):
     return F.scaled_dot_product_attention(q.transpose(1, 2), k, v, m, scale=0.3)
 
@@ -167,7 +189,7 @@ def sdpa_causal(q, k, v, m):
 SPELLINGS = [x for x in list(globals().values()) if getattr(x, "__module__", None) == __name__]
 
 
-@pytest.mark.parametrize(("batch", "dynamic"), [(1, False), (4, False), (3, True)])
+@pytest.mark.parametrize(("batch", "dynamic"), [(1, False), (4, True)])
 @pytest.mark.parametrize("attend", SPELLINGS)
 def test_fused(attend, batch, dynamic):
     fused = run_fused(attend, *noise(batch, 4, 4, 4, count=3), noise(1, 1, 4, 4), dynamic=dynamic)

@@ -8,6 +8,9 @@ from torch.fx import Node
 
 from attnfuse_inductor.axes import Atom, Axes, Axis, Operand, flat, leaves
 
+# Added to any logit that float32 code can work with, this leaves no trace of it.
+ABSORBING = -1e30
+
 
 class Factor(NamedTuple):
     """A multiplier that is only known at run time: a symbolic number, or a tensor."""
@@ -17,11 +20,12 @@ class Factor(NamedTuple):
 
 
 class Bias(NamedTuple):
-    """scores += weight * operand"""
+    """scores += weight * factors * operand"""
 
     operand: Operand
     weight: float = 1.0
     rounded_to: torch.dtype | None = None
+    factors: tuple[Factor, ...] = ()
 
 
 class Fill(NamedTuple):

@@ -103,7 +103,7 @@ def is_view(call: Call) -> bool:
         return all(x is None or x is ... or type(x) in (int, slice) for x in index)
     if call.name == "reshape":  # `view` can also reinterpret the bits.
         return bool(value_of(call.node).dtype == value_of(call.input).dtype)
-    kinds = ("cast", "copy", "expand", "slice", "select")
+    kinds = ("cast", "clone", "expand", "slice", "select")
     return call.name in kinds or _permutation(call) is not None
 
 
@@ -111,14 +111,14 @@ def after_view(call: Call, axes: Axes) -> Axes:
     """The axes of a view, from those of its input."""
     if order := _permutation(call):
         return [axes[source] for source in order]
-    return axes if call.name in ("cast", "copy") else regroup(axes, shape_of(call.node))
+    return axes if call.name in ("cast", "clone") else regroup(axes, shape_of(call.node))
 
 
 def before_view(call: Call, axes: Axes) -> Axes:
     """The axes of a view's input, from its own."""
     if order := _permutation(call):
         return [axes[order.index(source)] for source in range(len(order))]
-    return axes if call.name in ("cast", "copy") else regroup(axes, shape_of(call.input))
+    return axes if call.name in ("cast", "clone") else regroup(axes, shape_of(call.input))
 
 
 def is_repeat(call: Call) -> bool:

@@ -12,7 +12,6 @@ import sympy
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.node import map_arg
 
 from attnfuse_inductor import axes as ax
 from attnfuse_inductor.axes import Axes, Axis, Operand
@@ -21,7 +20,8 @@ from attnfuse_inductor.effects import Effects
 from attnfuse_inductor.sites import Refusal
 
 _COMPARISONS = ("lt", "le", "gt", "ge")
-_POINTWISE = {"add", "sub", "rsub", "mul", "div", "neg", "sqrt", "log", "minimum", "maximum"}
+_POINTWISE = {"add", "sub", "rsub", "mul", "div", "neg", "minimum", "maximum"}
+_POINTWISE |= {"pow", "sqrt", "rsqrt", "log"}
 _POINTWISE |= {"eq", "ne", *_COMPARISONS, "not", "and", "or", "where", "masked_fill"}
 # Where each factory takes its value from: an argument's position, or the value itself.
 _FILLED = {"full": 1, "full_like": 1, "new_full": 2, "fill": 1, "scalar_tensor": 0, "tensor": 0}
@@ -228,11 +228,8 @@ def _run(call: Call, tensors: dict[Node, Tensor]) -> Tensor:
             raise _Unknown
         return value
 
-    node = call.node
-    args, kwargs = map_arg(node.args, concrete), map_arg(node.kwargs, concrete)
-    function = getattr(Tensor, node.target) if isinstance(node.target, str) else node.target
-    result: Tensor = function(*args, **kwargs)
-    return result.to(value_of(node).dtype)
+    result: Tensor = call.run(concrete)
+    return result.to(value_of(call.node).dtype)
 
 
 def _combine(function: Callable[..., Tensor], bands: Sequence[Ramp | Band]) -> Band:

@@ -11,11 +11,13 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Node
 from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
 
 from attnfuse_inductor import axes as ax
+from attnfuse_inductor.attention import Factor
 from attnfuse_inductor.axes import Axes, Operand
-from attnfuse_inductor.calls import is_tensor, shape_of, value_of
+from attnfuse_inductor.calls import FLOATS, is_tensor, shape_of, value_of
 from attnfuse_inductor.sites import Refusal
 
 aten = torch.ops.aten
@@ -33,6 +35,18 @@ _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
 }
 
 
+@contextlib.contextmanager
+def all_or_nothing() -> Iterator[list[Node]]:
+    """A list for builders to note their nodes in. An exception takes them out of the graph."""
+    created: list[Node] = []
+    try:
+        yield created
+    except Exception:
+        for node in reversed(created):
+            node.graph.erase_node(node)
+        raise
+
+
 class Builder:
     """Inserts before `anchor`. Equal calls give one node, through `known`, which sites share."""
 
@@ -47,7 +61,7 @@ class Builder:
 
     def fresh(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
         """A node of its own, for a call that is random or whose result may be written to."""
-        with self._tracing():
+        with self.tracing():
             value = target(*map_arg(args, value_of), **map_arg(kwargs, value_of))
         with self.anchor.graph.inserting_before(self.anchor):
             node = self.anchor.graph.call_function(target, args, kwargs)
@@ -58,8 +72,8 @@ class Builder:
         return node
 
     @contextlib.contextmanager
-    def _tracing(self) -> Iterator[None]:
-        mode = value_of(self.anchor).fake_mode
+    def tracing(self) -> Iterator[None]:
+        mode = tree_leaves(value_of(self.anchor))[0].fake_mode
         quiet = mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext()
         with mode, quiet, enable_python_dispatcher(), torch.no_grad():
             yield
@@ -97,6 +111,11 @@ class Builder:
             return self.call(aten._to_copy.default, node, dtype=dtype)
         return node
 
+    def floating(self, node: Node, dtype: torch.dtype = torch.float32) -> Node:
+        """The node as the op can read it: in `dtype`, unless it has one of the op's already."""
+        own = value_of(node).dtype
+        return self.cast(node, own if own in FLOATS else dtype)
+
     def arrange(self, operand: Operand, axes: Axes, broadcast: bool = False) -> Node:
         """The operand with other axes, repeated over the atoms that it lacks.
 
@@ -113,6 +132,15 @@ class Builder:
             node = self.reshape(node, [ax.extent([x] if x in present else []) for x in wanted])
             node = self.call(aten.expand.default, node, [self.size(atom.size) for atom in wanted])
         return self.reshape(node, [ax.extent(axis) for axis in axes])
+
+    def times(self, node: Node, factors: Sequence[Factor], axes: Axes) -> Node:
+        """A tensor with these axes, multiplied by the factors."""
+        for operand, divides in factors:
+            factor = operand.node
+            if is_tensor(factor) and value_of(factor).dim():
+                factor = self.arrange(operand, axes, broadcast=True)
+            node = self.call(aten.div.Tensor if divides else aten.mul.Tensor, node, factor)
+        return node
 
     def stand_in(self, node: Node) -> Node:
         """A tensor with the node's shape, dtype and device, and one element behind it."""

@@ -1,20 +1,24 @@
 """Reads nodes the same however they were spelled: function, method, operator, aten, in place."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses import FakeTensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.node import map_arg
 
 Size = int | torch.SymInt
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 _MODULES = {
     *("builtins", "math", "operator", "_operator"),
-    *("torch", "torch._C", "torch._C._nn", "torch._tensor"),
-    *("torch.functional", "torch.nn.functional"),
+    *("torch", "torch._C", "torch._C._linalg", "torch._C._nn", "torch._C._special"),
+    *("torch._tensor", "torch.functional", "torch.nn.functional"),
 }
 _SPELLINGS = {
     "add": "iadd radd",
@@ -24,12 +28,12 @@ _SPELLINGS = {
     "and": "iand logical_and bitwise_and",
     "or": "ior logical_or bitwise_or",
     "not": "invert logical_not bitwise_not",
-    "matmul": "bmm mm",
-    "softmax": "_softmax _safe_softmax",
+    "matmul": "bmm mm linalg_matmul",
+    "softmax": "_softmax _safe_softmax special_softmax",
     "clamp": "clip",
     "cat": "concat concatenate",
     "cast": "to _to_copy type type_as float double half bfloat16 bool int long",
-    "copy": "clone contiguous alias",
+    "clone": "contiguous alias",
     "reshape": "view _unsafe_view view_as reshape_as flatten unflatten squeeze unsqueeze",
     "expand": "expand_as broadcast_to",
     "transpose": "swapaxes swapdims",
@@ -74,6 +78,12 @@ class Call:
     def other(self) -> Any:
         return self.arg(1, "other")
 
+    def run(self, value: Callable[[Node], Any]) -> Any:
+        """Makes the call, with `value(node)` for each node among its arguments."""
+        target = self.node.target
+        function = getattr(Tensor, target) if isinstance(target, str) else target
+        return function(*map_arg(self.node.args, value), **map_arg(self.node.kwargs, value))
+
 
 def _raw_name(node: Node) -> str:
     target = node.target
@@ -100,6 +110,12 @@ def is_tensor(arg: Any) -> bool:
     return isinstance(arg, Node) and isinstance(value_of(arg), Tensor)
 
 
+def is_plain_tensor(arg: Any) -> bool:
+    """Not sparse, nested, a subclass, or wrapped by a torch.func transform."""
+    value = value_of(arg)
+    return type(value) is FakeTensor and value.layout == torch.strided and not value.is_nested
+
+
 def shape_of(node: Node) -> list[Size]:
     return list(value_of(node).shape)
 
@@ -111,7 +127,7 @@ def same(a: Size, b: Size) -> bool:
 
 def example(size: Size) -> int:
     """The size as it was in the trace, or a huge one if it had no value. Asking adds no guard."""
-    return size if isinstance(size, int) else size.node.hint or 2**62
+    return size if isinstance(size, int) else int(getattr(size.node, "hint", None) or 2**62)
 
 
 def same_numel(a: Node, b: Node) -> bool:

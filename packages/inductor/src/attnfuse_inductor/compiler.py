@@ -1,14 +1,27 @@
-"""The ways into the pass from a model: the `torch.compile` backend, and `report`."""
+"""The ways into the pass: `fuse_attention`, the `torch.compile` backend, and `report`."""
 
 import contextvars
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from attnfuse_inductor.fuse import fuse_attention
 from attnfuse_inductor.sites import Report, Site
+
+
+def fuse_attention(graph_module: GraphModule | ExportedProgram) -> Report:
+    """Replaces each attention in a Dynamo or `torch.export` graph, in place, where that is safe."""
+    # The pass needs sympy and torch's tracing tools, which `import attnfuse` should not pay for.
+    from attnfuse_inductor.fuse import rewrite
+
+    if isinstance(graph_module, ExportedProgram):
+        graph_module = graph_module.graph_module
+    if not isinstance(graph_module, GraphModule):
+        got = type(graph_module).__name__
+        raise TypeError(f"graph_module must be a GraphModule or an ExportedProgram, got {got}")
+    return rewrite(graph_module)
 
 
 def backend(

@@ -1,4 +1,4 @@
-"""What a graph does besides computing values: writes to memory, and changes of mode.
+"""What a graph does besides computing values: its writes to memory.
 
 The fused op reads its inputs later than the code that it replaces did, and all at once. That is
 only the same if nothing happens to them in between.
@@ -7,55 +7,38 @@ only the same if nothing happens to them in between.
 import inspect
 from collections import defaultdict
 from collections.abc import Hashable
-from typing import NamedTuple
 
-import torch
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Graph, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from attnfuse_inductor.calls import Call, is_tensor, value_of
+from attnfuse_inductor.calls import Call, is_plain_tensor, is_tensor, value_of
+from attnfuse_inductor.modes import Mode
 
 # These change a traced value's own shape, so what the graph says of earlier nodes is then wrong.
 _RESHAPES_IN_PLACE = {"t", "transpose", "swapaxes", "swapdims", "squeeze", "unsqueeze"}
 _RESHAPES_IN_PLACE |= {"resize", "resize_as", "as_strided", "set", "requires_grad", "detach"}
 _UPDATES_STATISTICS = {"batch_norm", "native_batch_norm", "instance_norm"}
-_TRANSFORMS = ("_increment_nesting", "_enter_dual_level", "_enter_inference_mode")
-
-
-class Mode(NamedTuple):
-    grad: bool
-    autocast: bool
 
 
 class Effects:
     """An analysis of a graph as it stands. It knows nothing of nodes that are added later."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, modes: dict[Node, Mode]) -> None:
         nodes = list(graph.nodes)
         self.position = {node: index for index, node in enumerate(nodes)}
-        self.transformed = any(word in str(node.target) for node in nodes for word in _TRANSFORMS)
+        self.mode = modes
         # Nothing guards against two inputs sharing memory on a later call.
-        self._inputs = {_storage(x) for x in nodes if x.op in ("placeholder", "get_attr")}
+        self._inputs = {storage_of(x) for x in nodes if x.op in ("placeholder", "get_attr")}
 
         self._writes: dict[Hashable, list[Node]] = defaultdict(list)
         self._reshaped: set[Hashable] = set()
-        self.mode: dict[Node, Mode] = {}
-        grad = torch.is_grad_enabled()
-        autocast = [any(map(torch.is_autocast_enabled, ("cpu", "cuda")))]
         for node in nodes:
             call = Call.of(node)
             for written in _written_by(call):
                 self._writes[self._memory(written)].append(node)
                 if call.in_place and call.spelling in _RESHAPES_IN_PLACE:
                     self._reshaped.add(self._memory(written))
-            if node.target is torch._C._set_grad_enabled:
-                grad = bool(node.args[0])
-            elif node.target is torch.amp._enter_autocast:
-                autocast.append(bool(call.arg(2, default=True)))
-            elif node.target is torch.amp._exit_autocast and len(autocast) > 1:
-                autocast.pop()
-            self.mode[node] = Mode(grad, autocast[-1])
 
         self.live: set[Node] = set()
         for node in reversed(nodes):
@@ -75,8 +58,21 @@ class Effects:
     def reshaped(self, tensor: Node) -> bool:
         return self._memory(tensor) in self._reshaped
 
+    def same_value(self, first: Node, second: Node, until: Node) -> bool:
+        """Whether two masks are equal until then: one node, or `~x` or `x == 0` written twice."""
+        start = min(first, second, key=self.position.__getitem__)
+        if first is second:
+            return not self.written(first, first, until)
+        spelled = [(node.target, node.args, node.kwargs) for node in (first, second)]
+        tensors = [first, second, *first.all_input_nodes]
+        return (
+            Call.of(first).name in ("not", "eq", "ne", "lt", "le", "gt", "ge")
+            and spelled[0] == spelled[1]
+            and not any(self.written(tensor, start, until) for tensor in tensors)
+        )
+
     def _memory(self, tensor: Node) -> Hashable:
-        storage = _storage(tensor)
+        storage = storage_of(tensor)
         return "an input" if storage in self._inputs else storage
 
 
@@ -100,11 +96,8 @@ def follow_in_place_results(graph: Graph) -> None:
                     user.replace_input_with(call.input, node)
 
 
-def _storage(node: Node) -> Hashable:
-    value = value_of(node)
-    if is_tensor(node) and value.layout == torch.strided:
-        return StorageWeakRef(value.untyped_storage())
-    return None
+def storage_of(node: Node) -> Hashable:
+    return StorageWeakRef(value_of(node).untyped_storage()) if is_plain_tensor(node) else None
 
 
 def _written_by(call: Call) -> list[Node]:

@@ -8,10 +8,10 @@ from torch.fx import Node
 
 from attnfuse_core import Options
 from attnfuse_inductor import axes as ax
-from attnfuse_inductor.attention import Attention, Factor
+from attnfuse_inductor.attention import Attention
 from attnfuse_inductor.axes import Axes, Operand
 from attnfuse_inductor.builder import Builder, aten
-from attnfuse_inductor.calls import example, is_tensor, value_of
+from attnfuse_inductor.calls import example, value_of
 from attnfuse_inductor.effects import Effects
 from attnfuse_inductor.masks import Masks, find_window
 from attnfuse_inductor.sites import Refusal
@@ -36,7 +36,7 @@ def emit(site: Attention, build: Builder, effects: Effects) -> tuple[Node, tuple
     layout = next((x for x in out_axes if ax.flat(out_axes[x]) == ax.flat(in_memory)), "bhsd")
     q_axes = laid_out(layout, batch, heads, queries, site.head_dim)
 
-    q = _times(build, build.arrange(site.q, q_axes), site.q_factors, q_axes)
+    q = build.times(build.arrange(site.q, q_axes), site.q_factors, q_axes)
     k = build.arrange(site.k, laid_out(layout, batch, kv_heads, site.keys, site.head_dim))
     v = build.arrange(site.v, laid_out(layout, batch, kv_heads, site.keys, site.v_head_dim))
     window = find_window(site, scores, effects)
@@ -45,7 +45,7 @@ def emit(site: Attention, build: Builder, effects: Effects) -> tuple[Node, tuple
     if site.sinks is not None:
         if not set(ax.flat(site.sinks.axes)) <= set(heads):
             raise Refusal("the sinks vary along more than the heads")
-        tensors["sinks"] = build.arrange(site.sinks, [heads])
+        tensors["sinks"] = build.floating(build.arrange(site.sinks, [heads]))
     if site.dropout:
         tensors["seed"] = draw_seed(value_of(q).device, build.fresh)
 
@@ -60,8 +60,9 @@ def emit(site: Attention, build: Builder, effects: Effects) -> tuple[Node, tuple
     settings = {n: x for n, x in options._asdict().items() if x != Options._field_defaults[n]}
     inputs = (*(build.cast(x, site.dtype) for x in (q, k, v)), masks.biases)
     if value_of(site.anchor).requires_grad:  # Backward will read what eager code never kept.
+        arguments: Any = inputs, tensors
         inputs, tensors = torch.fx.map_arg(
-            (inputs, tensors), lambda x: _kept(build, x, effects.written(x, site.anchor))
+            arguments, lambda x: _kept(build, x, effects.written(x, site.anchor))
         )
     tensors = {name: x for name, x in tensors.items() if x is not None}
     outputs = build.fresh(attention_forward, *inputs, **tensors, **settings)
@@ -70,7 +71,7 @@ def emit(site: Attention, build: Builder, effects: Effects) -> tuple[Node, tuple
     out = _kept(build, out, effects.written(site.result.node, site.result.node))
     if site.result_scale != 1:
         out = build.call(aten.mul.Tensor, out, site.result_scale)
-    out = _times(build, out, site.result_factors, out_axes[layout])
+    out = build.times(out, site.result_factors, out_axes[layout])
     out = build.arrange(Operand(out, out_axes[layout]), in_memory)
     out = build.cast(out, value_of(site.result.node).dtype)
     if ax.flat(out_axes[layout]) != ax.flat(in_memory) or site.result_factors:
@@ -89,15 +90,6 @@ def emit(site: Attention, build: Builder, effects: Effects) -> tuple[Node, tuple
         "dropout": site.dropout,
     }
     return out, tuple(name for name, used in features.items() if used)
-
-
-def _times(build: Builder, node: Node, factors: list[Factor], axes: Axes) -> Node:
-    for operand, divides in factors:
-        factor = operand.node
-        if is_tensor(factor) and value_of(factor).dim():
-            factor = build.arrange(operand, axes, broadcast=True)
-        node = build.call(aten.div.Tensor if divides else aten.mul.Tensor, node, factor)
-    return node
 
 
 def _kept(build: Builder, node: Node, copy: bool) -> Node:

@@ -1,35 +1,30 @@
 """The pass: find each site, prove it, write the op beside it, and only then cut out the old."""
 
 import itertools
+import warnings
 from typing import Any
 
-from torch._subclasses import FakeTensor
-from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 
 from attnfuse_inductor import axes as ax
 from attnfuse_inductor.attention import Attention
-from attnfuse_inductor.builder import Builder
-from attnfuse_inductor.calls import Call, is_tensor, same, value_of
-from attnfuse_inductor.effects import Effects, follow_in_place_results, is_pure
+from attnfuse_inductor.builder import Builder, all_or_nothing
+from attnfuse_inductor.calls import FLOATS, Call, is_plain_tensor, is_tensor, same, value_of
+from attnfuse_inductor.composites import inline_composites, is_composite
+from attnfuse_inductor.effects import Effects, follow_in_place_results, is_pure, storage_of
 from attnfuse_inductor.emit import emit
-from attnfuse_inductor.matcher import FLOATS, match
+from attnfuse_inductor.matcher import match
+from attnfuse_inductor.modes import Mode, graphs_with_modes
 from attnfuse_inductor.sdpa import is_sdpa, match_sdpa
 from attnfuse_inductor.search import Softmax, reads_only_metadata
 from attnfuse_inductor.sites import Refusal, Report, Site, source_of
 
 
-def fuse_attention(graph_module: GraphModule | ExportedProgram) -> Report:
-    """Replaces each attention in a Dynamo or `torch.export` graph, in place, where that is safe."""
-    if isinstance(graph_module, ExportedProgram):
-        graph_module = graph_module.graph_module
-    if not isinstance(graph_module, GraphModule):
-        got = type(graph_module).__name__
-        raise TypeError(f"graph_module must be a GraphModule or an ExportedProgram, got {got}")
+def rewrite(root: GraphModule) -> Report:
     sites: list[Site] = []
-    for module in graph_module.modules():  # Checkpointed regions and branches are submodules.
-        if isinstance(module, GraphModule) and any(map(_may_be_site, module.graph.nodes)):
-            sites += _Rewrite(module.graph).run()
+    for module, modes in graphs_with_modes(root):
+        if any(map(_may_be_site, module.graph.nodes)):
+            sites += _Rewrite(module.graph, modes).run()
             module.recompile()
     return Report(tuple(sites))
 
@@ -37,14 +32,15 @@ def fuse_attention(graph_module: GraphModule | ExportedProgram) -> Report:
 def _may_be_site(node: Node) -> bool:
     if Call.of(node).name == "softmax" and value_of(node) is None:
         raise ValueError("graph_module has no traced shapes: take it from Dynamo or torch.export")
-    return is_sdpa(node) or Softmax.at(node) is not None
+    return is_sdpa(node) or is_composite(node) or Softmax.at(node) is not None
 
 
 class _Rewrite:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, modes: dict[Node, Mode]) -> None:
+        inline_composites(modes)
         follow_in_place_results(graph)
         self.graph = graph
-        self.effects = Effects(graph)
+        self.effects = Effects(graph, modes)
         self.replacements: dict[Node, Node] = {}
         self.absorbed: set[Node] = set()
         # What the last site built, for the next to use: layers often share their masks.
@@ -62,6 +58,14 @@ class _Rewrite:
         return [site for site in sites if site is not None]
 
     def _visit(self, node: Node) -> Site | None:
+        try:
+            return self._try_routes(node)
+        except Exception as error:  # The graph is still whole, so the compile can go on.
+            site = Site(source_of(node), reason=f"the rewriter failed with {error!r}")
+            warnings.warn(f"attnfuse: {site}", RuntimeWarning, stacklevel=1)
+            return site
+
+    def _try_routes(self, node: Node) -> Site | None:
         softmax = Softmax.at(node)
         routes: list[Any] = [None]
         if softmax is not None:
@@ -71,8 +75,9 @@ class _Rewrite:
         reasons = []
         for route in routes:
             try:
-                if self.effects.transformed:
-                    raise Refusal("the graph enters a torch.func transform or inference mode")
+                if is_composite(node):
+                    raise Refusal(f"it is inside torch's {Call.of(node).name}")
+                self._check_calls([node] if softmax is None else [*route[0], *route[1]])
                 if softmax is None:
                     site = match_sdpa(node, self.effects)
                 else:
@@ -84,19 +89,25 @@ class _Rewrite:
                 reasons.append(str(refusal))
         return Site(source_of(node), reason=reasons[0]) if reasons else None
 
+    def _check_calls(self, nodes: list[Node]) -> None:
+        """What must hold before the matcher can trust their shapes."""
+        if any(self.effects.mode[node].transformed for node in nodes):
+            raise Refusal("it is inside a torch.func transform")
+        touched = [x for node in nodes for x in (node, *node.all_input_nodes)]
+        for node in filter(is_tensor, touched):
+            value = value_of(node)
+            if not is_plain_tensor(node):
+                kind = "nested tensor" if value.is_nested else type(value).__name__
+                raise Refusal(f"it works on a {kind}")
+            if same(value.numel(), 0) or self.effects.reshaped(node):
+                raise Refusal(f"{node.name} is empty, or is reshaped in place")
+
     def _check(self, site: Attention) -> None:
         inside, effects = set(site.nodes), self.effects
         if inside & self.absorbed:
             raise Refusal("it shares a product with another attention")
-        touched = [x for node in site.nodes for x in (node, *node.all_input_nodes)]
-        for node in filter(is_tensor, touched):
-            value = value_of(node)
-            if type(value) is not FakeTensor or value.is_nested:
-                raise Refusal(
-                    f"it works on a {'nested tensor' if value.is_nested else type(value).__name__}"
-                )
-            if same(value.numel(), 0) or effects.reshaped(node):
-                raise Refusal(f"{node.name} is empty, or is reshaped in place")
+        if any(node.kwargs.get("out") is not None for node in inside):
+            raise Refusal("a step writes its result into another tensor")
         if site.dtype not in FLOATS:
             raise Refusal(f"it is computed in {site.dtype}")
         if len({effects.mode[node].grad for node in inside}) > 1:
@@ -114,32 +125,26 @@ class _Rewrite:
 
     def _absorb_views_of_result(self, site: Attention) -> None:
         """Follows the result to its first copy, so the op can write that layout at once."""
-        (node, axes), views = site.result, []
+        (node, axes), views, effects = site.result, [], self.effects
         while len(readers := self._readers(node)) == 1:
             call = Call.of(readers[0])
             if call.input is not node or not ax.is_view(call) or call.name == "cast":
                 return
-            if self.effects.mode[call.node] != self.effects.mode[node] or self.effects.reshaped(
-                call.node
-            ):
+            if effects.mode[call.node] != effects.mode[node] or effects.reshaped(call.node):
                 return
             try:
                 node, axes = call.node, ax.after_view(call, axes)
             except Refusal:
                 return
             views.append(node)
-            if (
-                value_of(node).untyped_storage()._cdata
-                != value_of(call.input).untyped_storage()._cdata
-            ):
+            if storage_of(node) != storage_of(call.input):
                 site.result = ax.Operand(node, axes)
                 site.nodes += views
                 return
 
     def _replace(self, site: Attention) -> tuple[str, ...]:
-        created: list[Node] = []
         known = dict(self.known) if self._can_share(site) else {}
-        try:
+        with all_or_nothing() as created:
             result, features = emit(site, Builder(site.anchor, created, known), self.effects)
             # Other code may still ask an absorbed tensor for its shape.
             stand_ins = {
@@ -147,10 +152,6 @@ class _Rewrite:
                 for node in site.nodes[:-1]
                 if is_tensor(node) and any(reads_only_metadata(user, node) for user in node.users)
             }
-        except Refusal:
-            for node in reversed(created):
-                self.graph.erase_node(node)
-            raise
         for node, stand_in in stand_ins.items():
             for user in [user for user in node.users if reads_only_metadata(user, node)]:
                 user.replace_input_with(node, stand_in)

@@ -9,13 +9,12 @@ import torch
 from torch.fx import Node
 
 from attnfuse_inductor import axes as ax
-from attnfuse_inductor.attention import Attention, Bias, Fill, Floor, Term
+from attnfuse_inductor.attention import ABSORBING, Attention, Bias, Fill, Floor, Term
 from attnfuse_inductor.axes import Axes, Operand
 from attnfuse_inductor.bands import Band, band_of
 from attnfuse_inductor.builder import Builder, aten
 from attnfuse_inductor.calls import same, value_of
 from attnfuse_inductor.effects import Effects
-from attnfuse_inductor.matcher import ABSORBING, FLOATS
 from attnfuse_inductor.sites import Refusal
 
 
@@ -84,7 +83,7 @@ def _resets(term: Term) -> bool:
 def _visible(term: Term, band: Band, hides_below: float) -> Band | None:
     """The reading of the band in which the term leaves the inside alone and hides the outside."""
     for reading in band.readings():
-        if isinstance(term, Bias) and reading.inside == 0:
+        if isinstance(term, Bias) and reading.inside == 0 and not term.factors:
             beyond = float(reading.outside)
         elif isinstance(term, Fill) and reading.inside == term.keep:
             beyond = math.inf if isinstance(term.value, Operand) else term.value
@@ -109,7 +108,7 @@ class Masks:
         mask_is_free = not any(map(_resets, terms))
         for term in terms:
             if isinstance(term, Bias):
-                self.biases.append(self._values(term.operand, term.weight, term.rounded_to))
+                self.biases.append(self._values(term))
             elif isinstance(term, Floor):
                 self._reset(self._above(term.value * term.weight), term.value * term.weight)
             elif _resets(term):
@@ -121,15 +120,20 @@ class Masks:
         self.biases = [self._keys_innermost(bias) for bias in self.biases]
         self.mask = self.mask and self._keys_innermost(self.mask)
 
-    def _values(self, operand: Operand, weight: float, dtype: torch.dtype | None = None) -> Node:
-        node = self.build.arrange(operand, self.scores, broadcast=True)
-        own = value_of(node).dtype
-        node = self.build.cast(node, dtype or (own if own in FLOATS else self.dtype))
-        return node if weight == 1 else self.build.call(aten.mul.Tensor, node, weight)
+    def _values(self, bias: Bias) -> Node:
+        build = self.build
+        node = build.floating(build.arrange(bias.operand, self.scores, broadcast=True), self.dtype)
+        if bias.rounded_to:
+            node = build.cast(node, bias.rounded_to)
+        if bias.weight != 1 or bias.factors:
+            node = build.cast(node, torch.promote_types(value_of(node).dtype, self.dtype))
+        if bias.weight != 1:
+            node = build.call(aten.mul.Tensor, node, bias.weight)
+        return build.times(node, bias.factors, self.scores)
 
     def _filler(self, fill: Fill) -> Node | float:
         if isinstance(fill.value, Operand):
-            return self._values(fill.value, fill.weight)
+            return self._values(Bias(fill.value, fill.weight))
         return fill.value * fill.weight
 
     def _keep(self, fill: Fill) -> Node:
@@ -151,6 +155,8 @@ class Masks:
         )
 
     def _reset(self, keep: Node, value: Node | float) -> None:
+        if isinstance(value, float) and torch.finfo(self.dtype).max < abs(value) < math.inf:
+            raise Refusal(f"the fill {value:g} does not fit {self.dtype}")
         if self.reset_after is None:
             self.reset_after = len(self.biases)
         late = self.biases[self.reset_after :]

@@ -1,26 +1,23 @@
 """The one matcher. It replays the steps between two products, and refuses what it can't prove."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from attnfuse_inductor import axes as ax
-from attnfuse_inductor.attention import Attention, Factor, Fill, Floor, Term
+from attnfuse_inductor.attention import ABSORBING, Attention, Bias, Factor, Fill, Floor, Term
 from attnfuse_inductor.axes import Axis, Operand
 from attnfuse_inductor.bands import constant_of
-from attnfuse_inductor.calls import Call, is_tensor, same, shape_of, static, value_of
+from attnfuse_inductor.calls import FLOATS, Call, is_tensor, same, shape_of, static, value_of
 from attnfuse_inductor.effects import Effects
+from attnfuse_inductor.idioms import drops_column, hidden_row_test, maximum_behind
 from attnfuse_inductor.operands import Operands
 from attnfuse_inductor.products import Product
 from attnfuse_inductor.search import RESIZING, Softmax
 from attnfuse_inductor.sites import Refusal
-
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-# Added to any logit that float32 code can work with, this leaves no trace of it.
-ABSORBING = -1e30
 
 
 def match(above: list[Node], softmax: Softmax, below: list[Node], effects: Effects) -> Attention:
@@ -47,6 +44,7 @@ class _Chain:
         self.factors: list[Factor] = []
         self.terms: list[Term] = []
         self.shifts: list[Operand] = []
+        self.shift_cancels_terms = False  # It brings a row of finfo.min back to 0.
         self.sinks: Operand | None = None
         self.sink_column: tuple[int, int] | None = None  # its axis, and its index there: 0 or -1
         self.keys: Axis = []
@@ -60,7 +58,7 @@ class _Chain:
             if beta := self._number(product.node.kwargs.get("beta", 1), call):
                 self._add_bias(call.input, call, beta)
 
-    def advance(self, node: Node, steps: dict[str, Callable[["_Chain", Call], None]]) -> None:
+    def advance(self, node: Node, steps: Mapping[str, Callable[..., None]]) -> None:
         call, value = Call.of(node), value_of(node)
         is_view = ax.is_view(call) and call.input is self.node
         if not is_view and call.name not in steps:
@@ -125,8 +123,13 @@ class _Chain:
         self._multiply_by(arg, call, divides)
 
     def _multiply_by(self, arg: Any, call: Call, divides: bool) -> None:
-        if self._constant(arg, call) is None and self.outer is None and not self.terms:
-            self.factors.append(Factor(self._operand(arg, call), divides))
+        biases = [term for term in self.terms if isinstance(term, Bias)]
+        # A number takes a guard instead, which leaves the biases as they are.
+        can_wait = not self.terms or (is_tensor(arg) and len(biases) == len(self.terms))
+        if self._constant(arg, call) is None and self.outer is None and can_wait:
+            factor = Factor(self._operand(arg, call), divides)
+            self.factors.append(factor)
+            self.terms = [bias._replace(factors=(*bias.factors, factor)) for bias in biases]
             return
         number = _multiplier(self._number(arg, call), divides)
         if self.terms and number <= 0:
@@ -147,11 +150,14 @@ class _Chain:
     def _add(self, call: Call) -> None:
         alpha = self._number(call.arg(2, "alpha", default=1), call)
         other = self._beside(call, second_only=call.name == "sub" or alpha != 1)
-        if call.name == "sub" and (reduction := self._maximum_behind(other)):
+        if call.name == "sub" and (reduction := maximum_behind(other, self.node)):
             self.shifts.append(ax.broadcast(other, self.axes))
+            self.shift_cancels_terms = bool(self.terms)
             self.nodes += reduction
         elif self.sink_column:
             raise Refusal("a bias is added to the sinks too")
+        elif self.shift_cancels_terms:
+            raise Refusal("the maximum is subtracted between two biases")
         elif is_tensor(other):
             self._add_bias(other, call, -alpha if call.name == "sub" else alpha)
         elif self._number(other, call) != 0:
@@ -160,38 +166,27 @@ class _Chain:
     def _add_bias(self, node: Node, call: Call, weight: float) -> None:
         self.terms += self.operands.read_bias(ax.broadcast(node, self.axes), call.node, weight)
 
-    def _maximum_behind(self, arg: Any) -> list[Node]:
-        """The nodes from the scores' own maximum down to `arg`, if that is what `arg` is."""
-        nodes = []
-        while isinstance(arg, Node) and (call := Call.of(arg)).name in _AROUND_MAXIMUM:
-            nodes.append(arg)
-            if call.name in ("max", "amax"):
-                return nodes[::-1] if call.input is self.node and not is_tensor(call.other) else []
-            if call.name == "getitem" and not is_tensor(call.input) and call.arg(1) != 0:
-                break
-            arg = call.input
-        return []
-
-    def _masked_fill(self, call: Call) -> None:
-        if call.input is not self.node:
-            raise Refusal("the scores fill another tensor")
-        self._fill(call, call.arg(1, "mask"), False, call.arg(2, "value"))
-
-    def _where(self, call: Call) -> None:
+    def _selection(self, call: Call) -> tuple[Node, bool, Any]:
+        """A `where` or `masked_fill` as `where(condition == keep, the chain's value, value)`."""
+        if call.name == "masked_fill":
+            if call.input is not self.node:
+                raise Refusal("the scores fill another tensor")
+            return call.arg(1, "mask"), False, call.arg(2, "value")
         condition, if_true = call.arg(0, "condition"), call.arg(1, "input", "self", "condition")
-        if_false = call.arg(2, "other")
         if call.node.op == "call_method":
             condition, if_true = if_true, call.input
         keep = if_true is self.node
-        self._fill(call, condition, keep, if_false if keep else if_true)
+        return condition, keep, call.arg(2, "other") if keep else if_true
 
-    def _fill(self, call: Call, condition: Node, keep: bool, value: Any) -> None:
+    def _fill(self, call: Call) -> None:
+        condition, keep, value = self._selection(call)
         is_data = is_tensor(value) and self._constant(value, call) is None
         filler = self._operand(value, call) if is_data else self._number(value, call)
         if isinstance(filler, float):  # As the scores' dtype holds it: -1e9 is -inf in float16.
             exact = torch.tensor(filler, dtype=torch.float64, device="cpu")
             filler = exact.to(value_of(call.node).dtype).item()
-        if self.shifts and not (isinstance(filler, float) and filler <= ABSORBING):
+        unaffected = -math.inf if self.shift_cancels_terms else ABSORBING
+        if self.shifts and not (isinstance(filler, float) and filler <= unaffected):
             raise Refusal("a finite fill comes after the maximum is subtracted")
         self.terms.append(Fill(self._operand(condition, call), keep, filler))
 
@@ -222,19 +217,20 @@ class _Chain:
         self.sink_column = dim % len(self.axes), index
 
     def softmax(self, softmax: Softmax) -> None:
-        if not isinstance(softmax.dim, int):
+        if not isinstance(softmax.dim, int) or not self.axes:
             raise Refusal("the softmax does not run over one known axis")
         dim = softmax.dim % len(self.axes)
         if self.sink_column and self.sink_column[0] != dim:
             raise Refusal("the scores are concatenated along another axis than the softmax's")
         self.keys = self.axes[dim]
+        self.normalised = softmax.logits, dim, softmax.nodes[-1]
         self.node = softmax.nodes[-1]
         self.nodes += softmax.nodes
 
     def _slice(self, call: Call) -> None:
         if not is_tensor(call.input) and call.arg(1) == 0:  # out of native_dropout's pair
             return
-        if self.sink_column is None or not _drops_column(call, *self.sink_column):
+        if self.sink_column is None or not drops_column(call, *self.sink_column):
             raise Refusal("only part of the probabilities is used")
         self.sink_column = None
 
@@ -257,6 +253,33 @@ class _Chain:
         """The op gives zeros where the softmax of a hidden row gives NaN."""
         if call.arg(1, "nan") not in (None, 0):
             raise Refusal("NaN probabilities are replaced by something other than 0")
+
+    def _zero(self, call: Call) -> None:
+        """Zeroing whole rows, or keys that are hidden already, is the same as hiding them."""
+        condition, keep, value = self._selection(call)
+        if self._constant(value, call) != 0:
+            raise Refusal("probabilities are replaced by something other than 0")
+        follows_softmax = self.node is self.normalised[-1] and not keep
+        if follows_softmax and (test := hidden_row_test(condition, *self.normalised)):
+            self.nodes += test
+            return
+        hide = Fill(self._operand(condition, call), keep, -math.inf)
+        if not set(ax.leaves(self.keys)) & set(ax.flat(hide.condition.axes)):
+            self.terms.append(hide)
+        elif self.terms and self._hides_the_same(self.terms[-1], hide):
+            self.terms[-1] = hide
+        else:
+            raise Refusal("probabilities are zeroed where the scores may not have been hidden")
+
+    def _hides_the_same(self, term: Term, hide: Fill) -> bool:
+        if not isinstance(term, Fill) or isinstance(term.value, Operand) or term.keep != hide.keep:
+            return False
+        (first, first_axes), (second, second_axes) = term.condition, hide.condition
+        return (
+            term.value * term.weight <= (ABSORBING if len(self.terms) == 1 else -math.inf)
+            and ax.flat(first_axes) == ax.flat(second_axes)
+            and self.operands.effects.same_value(first, second, self.operands.anchor)
+        )
 
     def finish(self, second: Product) -> Attention:
         if self.sink_column:
@@ -311,10 +334,9 @@ class _Chain:
 
 def _same_shape(result: Node, source: Node) -> bool:
     """Whether broadcasting left the source's size alone. A symbolic size is never 1."""
-    before = [1] * (len(shape_of(result)) - len(shape_of(source))) + shape_of(source)
-    return all(
-        same(new, 1) or not same(old, 1) for old, new in zip(before, shape_of(result), strict=True)
-    )
+    before, after = shape_of(source), shape_of(result)
+    pairs = zip([1] * (len(after) - len(before)) + before, after, strict=False)
+    return len(after) >= len(before) and all(same(y, 1) or not same(x, 1) for x, y in pairs)
 
 
 def _multiplier(number: float, divides: bool) -> float:
@@ -323,37 +345,19 @@ def _multiplier(number: float, divides: bool) -> float:
     return 1 / number if divides else number
 
 
-def _drops_column(call: Call, dim: int, index: int) -> bool:
-    """Whether a slice takes everything but the first (index 0) or last (-1) column of an axis."""
-    before, after = shape_of(call.input), shape_of(call.node)
-    before[dim] -= 1
-    if len(before) != len(after) or not all(map(same, before, after)):
-        return False
-    if call.name == "slice":
-        start = call.arg(2, "start")
-    else:
-        cuts = call.arg(1) if isinstance(call.arg(1), tuple) else (call.arg(1),)
-        if not all(cut is ... or isinstance(cut, slice) for cut in cuts):
-            return False
-        position = dim if ... not in cuts[: dim + 1] else dim - len(before)
-        start = cuts[position].start
-    return bool((start or 0) == index + 1)
-
-
 _SCORE_STEPS = {
     **dict.fromkeys(("mul", "div", "neg"), _Chain._scale),
     **dict.fromkeys(("add", "sub"), _Chain._add),
     **dict.fromkeys(("clamp", "clamp_min", "clamp_max", "max", "maximum"), _Chain._clamp),
     "tanh": _Chain._tanh,
-    "masked_fill": _Chain._masked_fill,
-    "where": _Chain._where,
+    **dict.fromkeys(("masked_fill", "where"), _Chain._fill),
     "cat": _Chain._append_sinks,
 }
 _PROBABILITY_STEPS = {
     **dict.fromkeys(("mul", "div"), _Chain._weigh),
     **dict.fromkeys(("getitem", "slice"), _Chain._slice),
     **dict.fromkeys(("dropout", "native_dropout"), _Chain._dropout),
+    **dict.fromkeys(("masked_fill", "where"), _Chain._zero),
     "nan_to_num": _Chain._nan_to_num,
 }
-_BESIDE_SINKS = {"cast", "copy", "sub", "getitem", "slice", "dropout", "native_dropout"}
-_AROUND_MAXIMUM = {"max", "amax", "values", "getitem", "detach", "reshape", "cast", "copy"}
+_BESIDE_SINKS = {"cast", "clone", "sub", "getitem", "slice", "dropout", "native_dropout"}

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch.fx import Node
 
@@ -71,7 +72,7 @@ class Product:
 
 def _operands(call: Call) -> list[Node]:
     if call.name == "einsum":
-        rest = call.node.args[1:]
+        rest: Any = call.node.args[1:]
         found = rest[0] if rest and isinstance(rest[0], Sequence) else rest
     elif call.name == "baddbmm":
         found = [call.arg(1, "batch1"), call.arg(2, "batch2")]

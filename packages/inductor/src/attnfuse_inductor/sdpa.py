@@ -20,6 +20,9 @@ def is_sdpa(node: Node) -> bool:
 
 def match_sdpa(node: Node, effects: Effects) -> Attention:
     call, operands, dtype = Call.of(node), Operands(effects, node), value_of(node).dtype
+    device = value_of(node).device
+    if device.type != "cpu" and (device.type != "cuda" or torch.version.hip):
+        raise Refusal(f"attnfuse has no kernel for {device} that could be faster than torch's")
     q, k, v = call.arg(0, "query"), call.arg(1, "key"), call.arg(2, "value")
     dropout = static(call.arg(4, "dropout_p", default=0.0))
     causal = static(call.arg(5, "is_causal", default=False))
@@ -41,14 +44,15 @@ def match_sdpa(node: Node, effects: Effects) -> Attention:
     if (mask := call.arg(3, "attn_mask")) is not None:
         if value_of(mask).dtype == torch.bool:
             terms.append(Fill(operands.read(ax.broadcast(mask, scores), node), True, -math.inf))
-        elif effects.mode[node].autocast and value_of(mask).dtype != dtype:
+        elif device.type in effects.mode[node].autocast and value_of(mask).dtype != dtype:
             terms.append(Bias(operands.read(ax.broadcast(mask, scores), node), rounded_to=dtype))
         else:
             terms += operands.read_bias(ax.broadcast(mask, scores), node, 1.0)
 
     scale, factors = call.arg(6, "scale"), []
     if isinstance(scale, Node):
-        scale, factors = 1.0, [Factor(Operand(scale, []), divides=False)]
+        factors.append(Factor(Operand(scale, []), divides=False))
+        scale = 1.0
     return Attention(
         q=operands.read(ax.broadcast(q, [*outer, queries, head_dim]), node),
         k=operands.read(of_keys(k, head_dim), node),

@@ -43,8 +43,8 @@ class Report:
 
 
 def source_of(node: Node) -> str:
-    """The innermost line that made the node, torch's own wrappers aside."""
+    """The innermost line that made the node, torch's wrappers and ours aside."""
     frames = re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "")
-    torch_home = Path(torch.__file__).parent
-    frames = [frame for frame in frames if torch_home not in Path(frame[0]).parents] or frames
+    wrappers = {Path(torch.__file__).parent, Path(__file__).parent}
+    frames = [frame for frame in frames if wrappers.isdisjoint(Path(frame[0]).parents)] or frames
     return ":".join(frames[-1]) if frames else f"<graph>:{node.name}"
