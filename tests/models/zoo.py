@@ -87,11 +87,38 @@ ZOO = {
     "clip": (2, {"text_config": _TEXT, "vision_config": _VISION, "projection_dim": 8}),
 }
 
+# Unusual spellings: local blocks with global keys, einsum over sequence-first tensors, torch's own
+# multi-head attention with a gated bias, and a finite fill before a bias.
+MORE = {
+    "longt5": (
+        3,
+        {
+            **_T5,
+            "encoder_attention_type": "transient-global",
+            "local_radius": 3,
+            "global_block_size": 4,
+        },
+    ),
+    "xlnet": (1, {**_SIZES, "d_head": 8, "d_inner": 32}),
+    "wavlm": (
+        1,
+        {
+            **_TEXT,
+            "conv_dim": (8, 8),
+            "conv_stride": (4, 4),
+            "conv_kernel": (8, 8),
+            "num_conv_pos_embeddings": 4,
+            "num_conv_pos_embedding_groups": 2,
+        },
+    ),
+    "gpt_neo": (1, {**_TEXT, "attention_types": [[["local"], 1]], "window_size": 4}),
+}
+
 
 def build(model_type, attention="eager", **overrides):
     """A model whose logits are large: tiny weights would hide a lost cap, sink or bias."""
     torch.manual_seed(0)
-    settings = ZOO[model_type][1] if model_type in ZOO else _GROUPED
+    _, settings = (ZOO | MORE).get(model_type, (None, _GROUPED))
     config = transformers.AutoConfig.for_model(model_type, **settings | overrides)
     config.use_cache = False
     model = transformers.AutoModel.from_config(config, attn_implementation=attention)
@@ -115,6 +142,8 @@ def inputs(model, batch, length=11):
     decoder = {"decoder_input_ids": torch.randint(3, VOCAB, (batch, 7), generator=generator)}
     if kind == "whisper":
         return {"input_features": torch.randn(batch, 8, 24, generator=generator)} | decoder
+    if kind == "wavlm":
+        return {"input_values": torch.randn(batch, 200, generator=generator)}
     if kind in ("vit", "swin"):
         return pixels
     if kind == "clip":
