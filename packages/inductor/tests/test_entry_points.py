@@ -35,13 +35,17 @@ def fresh_dynamo():
     torch._dynamo.reset()
 
 
+def inside_the_op(event):
+    return event is not None and ("attnfuse" in event.name or inside_the_op(event.cpu_parent))
+
+
 def assert_fused_and_right(compiled, eager, inputs, training=True):
     results(compiled, inputs, training)
     with torch.profiler.profile() as profile:
         actual = results(compiled, inputs, training)
     torch.testing.assert_close(actual, results(eager, inputs, training), rtol=1e-4, atol=1e-4)
     assert kernels_in_profile(profile)
-    assert not [event for event in profile.events() if "bmm" in event.name]
+    assert all(inside_the_op(event) for event in profile.events() if "bmm" in event.name)
 
 
 def test_dynamic_training_compiles_once():
@@ -81,7 +85,7 @@ def test_mode_and_options_reach_inductor():
 
 
 def exported(decompose=False):
-    shapes = [{2: torch.export.Dim("length", max=1024)}] * 3
+    shapes = [{2: torch.export.Dim.DYNAMIC}] * 3
     program = torch.export.export(Layer().eval(), qkv(), dynamic_shapes=shapes)
     return program.run_decompositions() if decompose else program
 

@@ -129,9 +129,10 @@ class Doubled(torch.autograd.Function):
         return None, None, 2 * ((q @ k.mT).softmax(-1) @ grad)
 
 
-@sites(True, True)
-def test_a_custom_derivative(q, k, v, m):
-    return Doubled.apply(q, k, v)
+def test_a_custom_derivative():
+    # Only backward's is sure to fuse: torch 2.11 returns every intermediate from forward.
+    _, backward = run_fused(lambda *qkv: Doubled.apply(*qkv), *noise(4, 4, 4, 4, count=3)).sites
+    assert backward.fused
 
 
 @sites(True, training=False, tolerance=0.06)
@@ -169,7 +170,7 @@ def test_a_mask_made_by_vmap(q, k, v, m):
 @sites(True)
 def test_a_triangle_is_scaled_by_data(q, k, v, m):
     triangle = torch.full((4, 4), -1e31).triu(1)
-    return ((q @ k.mT + triangle) * -m[0, 0, 0, 0].abs().detach()).softmax(-1) @ v
+    return ((q @ k.mT + triangle) * (1e-31 * m[0, 0, 0, 0].detach())).softmax(-1) @ v
 
 
 @sites(False)

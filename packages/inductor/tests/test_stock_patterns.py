@@ -23,6 +23,8 @@ def test_pattern(pattern, batch):
     tensors["attn_mask"] = tensors["attention_mask"] = noise(batch, 1, 1, 4)
     if "attn_mask == 0" in source:
         tensors["attn_mask"] = torch.tensor([[1, 2, 0, 1]] * batch)
+    if "float16" in source:
+        tensors["value"] = tensors["value"].half()
     given = [name for name in names if name in tensors]
     numbers = {name: 0.0 if "dropout" in name else 0.7 for name in names if name not in tensors}
 
