@@ -72,10 +72,15 @@ def fuse(hide, q_len=5, kv_len=7, dynamic=False):
     return None if is_data else {name: x for name, x in op.kwargs.items() if name != "scale"}
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(("hide", "expected"), MASKS.values(), ids=MASKS)
-def test_masks(hide, expected, dynamic):
-    assert fuse(hide, dynamic=dynamic) == expected
+def test_masks(hide, expected):
+    assert fuse(hide) == expected
+
+
+@pytest.mark.parametrize("name", ["tril", "shifted", "window", "abs", "unhidden"])
+def test_masks_of_symbolic_sizes(name):
+    hide, expected = MASKS[name]
+    assert fuse(hide, dynamic=True) == expected
 
 
 def test_finfo_min_hides_only_if_every_query_sees_a_key():

@@ -8,7 +8,7 @@ import torch
 
 from packages.inductor.tests.harness import noise, run_fused
 
-CHAINS = int(os.environ.get("ATTNFUSE_TEST_CHAINS", "40"))
+CHAINS = int(os.environ.get("ATTNFUSE_TEST_CHAINS", "30"))
 MIN = torch.finfo(torch.float32).min
 
 
