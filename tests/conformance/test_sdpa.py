@@ -69,3 +69,11 @@ def test_sdpa_is_the_reference_in_float64(row, kernel, monkeypatch, request):
     except attnfuse.UnsupportedError as refusal:
         pytest.skip(str(refusal).splitlines()[-1].strip())
     torch.testing.assert_close(actual, results("reference"), rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("backend", ["sdpa", "cpu"])
+def test_a_huge_positive_bias_swallows_scores_too(backend):
+    call = arguments(TABLE["plain"], torch.float32)
+    call["bias"] = torch.zeros(70).index_fill(0, torch.tensor([3, 9, 50]), 1e31)
+    runs = (functools.partial(attention, backend=name) for name in (backend, "reference"))
+    torch.testing.assert_close(*(run(each, call, "qkv", torch.float32) for each in runs))

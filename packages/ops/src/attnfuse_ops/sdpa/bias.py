@@ -19,7 +19,7 @@ class Rows(NamedTuple):
 
     # No key is visible.
     blind: Tensor
-    # The bias is so negative that scores vanish in rounding, and the row averages v.
+    # The bias is so far from 0 that scores vanish in rounding, and the row averages v.
     flat: Tensor
     # The row's largest bias.
     peak: Tensor
@@ -72,7 +72,7 @@ def fold(problem: Problem, tensors: Tensors, kernel: Kernel) -> tuple[Tensor, Ro
         bias = bias.where(functools.reduce(torch.logical_and, conditions), -torch.inf)
 
     peak = bias.amax(dim=-1, keepdim=True).to(lse_dtype(dtype))
-    sunk = peak < -8 / torch.finfo(peak.dtype).eps  # Here, floats lie at least 8 apart.
+    sunk = peak.abs() > 8 / torch.finfo(peak.dtype).eps  # Here, floats lie at least 8 apart.
     if bias.is_cpu and not sunk.any():  # Elsewhere, asking would wait for the device.
         return bias, None
     blind = peak == -torch.inf
