@@ -26,7 +26,7 @@ def test_a_rehearsal(tmp_path):
     ours = [row["outcome"] for row in results["tests"] if "cudnn" in row["name"]]
     assert ours == ["passed", "passed", "skipped"]
     (row,) = results["benchmarks"]
-    assert row["seconds"].keys() == {"attnfuse cpu", "sdpa flash"}
+    assert row["seconds"].keys() == {"attnfuse cpu", "attnfuse sdpa", "sdpa flash"}
     assert "runs on cuda" in row["not_timed"]["attnfuse cudnn"]
     table = (tmp_path / "results.md").read_text()
     assert "rehearsal" in table
