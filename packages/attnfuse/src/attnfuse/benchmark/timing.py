@@ -22,7 +22,7 @@ def best_times(
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
-            turn_ends = time.perf_counter() + 0.05
+            turn_ends = time.perf_counter() + 0.25
             times[name].append(timed(call))
             while time.perf_counter() < turn_ends:
                 times[name].append(timed(call))
