@@ -47,7 +47,7 @@ void forward(const Build& build, const TorchPool& pool, py::handle problem, py::
   const BoundCall bound(problem, tensors, extents, out, lse);
   prefer_huge_pages(out);
   py::gil_scoped_release released;
-  build.forward(bound.call, pool);
+  build.forward(bound.call, pool.sized_for(bound.call));
 }
 
 // `gradients` is keyed like `Tensors.differentiable`, and holds the incoming "out" and "lse" too.
@@ -66,7 +66,7 @@ void backward(const Build& build, const TorchPool& pool, py::handle problem, py:
                            view("k", axes),      view("v", axes),    view("alibi", "bhs"),
                            view("sinks", "bhs"), biases.data()};
   py::gil_scoped_release released;
-  build.backward(bound.call, views, pool);
+  build.backward(bound.call, views, pool.sized_for(bound.call));
 }
 
 }  // namespace

@@ -18,6 +18,15 @@ class TorchPool : public Pool {
       : Pool{threads, &TorchPool::run_tasks},
         parallel_for_(reinterpret_cast<ParallelFor>(parallel_for)) {}
 
+  // Waking other threads takes longer than a tiny call does.
+  TorchPool sized_for(const Call& call) const {
+    constexpr double kMinSharedWork = 1 << 18;  // multiply-adds
+    const double scores = double(call.batch * call.q_heads) * call.max_q_len * call.max_kv_len;
+    TorchPool pool = *this;
+    if (scores * (call.head_dim + call.v_head_dim) < kMinSharedWork) pool.threads = 1;
+    return pool;
+  }
+
  private:
   using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain,
                                   void (*body)(int64_t, int64_t, void*), void* context);

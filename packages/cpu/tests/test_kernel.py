@@ -15,7 +15,7 @@ from tests.conformance.table import CAUSAL, TABLE, Row, arguments
 BUILDS = [name for name, runs_here in attnfuse_cpu.instruction_sets().items() if runs_here]
 MIN = torch.finfo(torch.float32).min
 
-# With this many threads, tasks are one tile each, keys are split, and sums are shared.
+# With five threads, tasks are one tile each, keys are split, and sums are shared.
 THREADED = {
     **{name: TABLE[name] for name in TABLE if name.startswith(("decode", "paged", "packed"))},
     **{name: TABLE[name] for name in ("everything", "bias_finfo_min", "two_biases", "lengths")},

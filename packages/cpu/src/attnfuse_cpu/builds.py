@@ -55,4 +55,4 @@ def measure_ceiling(dtype: torch.dtype) -> float:
         flop = _BEST.saturate(current_pool(), dtype == torch.bfloat16, 10_000_000)
         return flop / (time.perf_counter() - start)
 
-    return max(rate() for _ in range(10))
+    return max(rate() for _ in range(5))

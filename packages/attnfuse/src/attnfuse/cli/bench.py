@@ -66,17 +66,20 @@ def _run_suite(
     suite: str, dtype_name: str, peers: list[str], advance: Callable[[], None]
 ) -> Result:
     dtype, by_bandwidth = DTYPES[dtype_name], suite == "decode"
-    ceiling = read_bandwidth() if by_bandwidth else measure_ceiling(dtype)
-    rows: list[Result] = []
+    # The ceiling is measured all along: one taken at a bad moment would flatter every row.
+    ceiling, times = 0.0, {}
     for work in SUITES[suite]:
         try:
-            seconds = measure(work, dtype, peers)
+            times[work] = measure(work, dtype, peers)
         except WrongResult as error:
             raise CommandError(error) from error
+        ceiling = max(ceiling, read_bandwidth() if by_bandwidth else measure_ceiling(dtype))
+        advance()
+    rows: list[Result] = []
+    for work, seconds in times.items():
         at_best = (work.kv_bytes(dtype) if by_bandwidth else work.flop) / ceiling
         shares = {name: at_best / time for name, time in seconds.items()}
         rows.append({"shape": str(work), "seconds": seconds, "share": shares})
-        advance()
     everywhere = [name for name in shares if all(name in row["share"] for row in rows)]
     means = {x: statistics.geometric_mean(row["share"][x] for row in rows) for x in everywhere}
     unit = "GB/s" if by_bandwidth else "GFLOP/s"
