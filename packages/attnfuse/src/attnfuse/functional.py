@@ -66,7 +66,33 @@ def attention(
     Returns:
         The output, or `(out, lse)`. A query that sees no key gives zeros.
     """
-    tensors, settings = _pack(locals())
+    # Spelled out, because Dynamo in torch 2.11 can't trace `locals()`.
+    arguments = {
+        "q": q,
+        "k": k,
+        "v": v,
+        "layout": layout,
+        "scale": scale,
+        "causal": causal,
+        "window": window,
+        "align": align,
+        "softcap": softcap,
+        "bias": bias,
+        "alibi": alibi,
+        "mask": mask,
+        "sinks": sinks,
+        "q_lens": q_lens,
+        "kv_lens": kv_lens,
+        "cu_seqlens_q": cu_seqlens_q,
+        "cu_seqlens_kv": cu_seqlens_kv,
+        "max_seqlen_q": max_seqlen_q,
+        "max_seqlen_kv": max_seqlen_kv,
+        "page_table": page_table,
+        "dropout": dropout,
+        "return_lse": return_lse,
+        "backend": backend,
+    }
+    tensors, settings = _pack(arguments)
     if dropout:
         tensors = tensors._replace(seed=draw_seed(q.device))
     out, lse = call_forward(tensors, settings)
