@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from attnfuse_core import FallbackWarning, Feature, Outputs
+from attnfuse_core import FallbackWarning, Feature, Outputs, lse_dtype
 
 aten = torch.ops.aten
 
@@ -158,7 +158,7 @@ class Public(Kernel):
             warnings.warn(message, FallbackWarning, stacklevel=2)
         # What needs gradients sways torch's choice, and two kernels drop different elements.
         out = self._record(call)[0].detach() if call.training and call.dropout else self._run(call)
-        return Outputs(out, out.new_zeros(out.shape[:3], dtype=torch.float32))
+        return Outputs(out, out.new_zeros(out.shape[:3], dtype=lse_dtype(out.dtype)))
 
     def backward(self, call: Call, outputs: Outputs, grad_out: Tensor) -> Sequence[Tensor]:
         out, leaves = self._record(call)
