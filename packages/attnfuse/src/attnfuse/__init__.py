@@ -2,6 +2,7 @@
 
 from importlib import metadata
 
+from attnfuse.distributed import context_parallel_attention, shard_sequence, unshard_sequence
 from attnfuse.drop_in import scaled_dot_product_attention
 from attnfuse.functional import attention, explain
 from attnfuse_core import FallbackWarning, UnsupportedError
@@ -17,8 +18,11 @@ __all__ = [
     "Site",
     "UnsupportedError",
     "attention",
+    "context_parallel_attention",
     "explain",
     "fuse_attention",
     "report",
     "scaled_dot_product_attention",
+    "shard_sequence",
+    "unshard_sequence",
 ]

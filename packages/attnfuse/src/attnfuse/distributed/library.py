@@ -1,0 +1,135 @@
+"""The ring and all_gather as a pair of ops, with their collectives inside.
+
+Traced, they would give each rank another graph, as long as the group is large, and the compiler
+would keep every visiting block for backward rather than send it round again.
+"""
+
+import functools
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from attnfuse.distributed import all_gather, ring
+from attnfuse.distributed.group import Group
+from attnfuse.distributed.partial import Backward, Call, Forward
+from attnfuse.distributed.stand_ins import unsharded
+from attnfuse_core import Outputs, Problem, Tensors, empty_outputs
+from attnfuse_ops.checked import describe
+
+_STRATEGIES: dict[str, Any] = {"ring": ring, "all_gather": all_gather}
+
+# Past `order`, these are fields of `Options`.
+_CALL = """
+    Tensor q, Tensor k, Tensor v, Tensor? alibi, Tensor? sinks, Tensor? seed,
+    *, str group, int rank, int size, str strategy, str order,
+    str layout="bhsd", float? scale=None, bool causal=False, SymInt? window_left=None,
+    SymInt? window_right=None, str align="bottom_right", float? softcap=None, float dropout=0.0,
+    bool return_lse=False, str? backend=None, str gradients="", bool deterministic=False
+"""
+_SCHEMAS = (
+    f"context_parallel_forward({_CALL}) -> (Tensor, Tensor)",
+    "context_parallel_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse,"
+    f" {_CALL}) -> Tensor[]",
+)
+_INPUTS = ("q", "k", "v", "alibi", "sinks", "seed")
+
+_LIBRARY = torch.library.Library("attnfuse", "FRAGMENT")
+for _schema in _SCHEMAS:
+    # A CUDA graph must not capture them unasked: the other ranks may not be capturing.
+    _tags = [torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe]
+    _LIBRARY.define(" ".join(_schema.split()), tags=_tags)
+
+context_parallel_forward = torch.ops.attnfuse.context_parallel_forward.default
+context_parallel_backward = torch.ops.attnfuse.context_parallel_backward.default
+
+
+def _tensors(inputs: tuple[Any, ...]) -> Tensors:
+    return Tensors(**dict(zip(_INPUTS, inputs, strict=True)))
+
+
+def _prepare(
+    tensors: Tensors, group: str, rank: int, size: int, strategy: str, order: str, **settings: Any
+) -> tuple[Problem, Group]:
+    stand_ins = unsharded(tensors, settings.get("layout", "bhsd"), size)
+    whole = describe(stand_ins, settings)
+    if whole.backend is not None:
+        # Ranks have different blocks. Each checks them all, so that none is left waiting.
+        for block in _kinds_of_block(whole, size, strategy, order):
+            Call.of(whole, stand_ins, block).backend()
+    return whole, Group(group, rank, size)
+
+
+@functools.lru_cache(maxsize=256)
+def _kinds_of_block(whole: Problem, size: int, strategy: str, order: str) -> list[Any]:
+    kinds = {
+        (block.shape, block.left, block.right, block.align, block.far_diagonal is None): block
+        for rank in range(size)
+        for block in _STRATEGIES[strategy].blocks_of(whole, rank, size, order)
+    }
+    return list(kinds.values())
+
+
+def _forward(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
+    tensors = _tensors(inputs)
+    whole, group = _prepare(tensors, **settings)
+    merged = Forward(whole, tensors)
+    _STRATEGIES[settings["strategy"]].forward(merged, group, settings["order"])
+    out, lse = merged.result()
+    return out, lse
+
+
+def _backward(
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    *inputs: Any,
+    **settings: Any,
+) -> list[Tensor]:
+    tensors = _tensors(inputs)
+    whole, group = _prepare(tensors, **settings)
+    summed = Backward(whole, tensors, Outputs(out, lse), grad_out, grad_lse)
+    of_keys = _STRATEGIES[settings["strategy"]].backward(summed, group, settings["order"])
+    return list(summed.result(*of_keys).values())
+
+
+def _forward_fake(*inputs: Any, layout: str = "bhsd", **settings: Any) -> tuple[Tensor, Tensor]:
+    out, lse = empty_outputs(_tensors(inputs), layout)
+    return out, lse
+
+
+def _backward_fake(*inputs: Any, gradients: str, **settings: Any) -> list[Tensor]:
+    named = _tensors(inputs[4:]).differentiable()
+    return [named[name].new_empty(named[name].shape) for name in gradients.split(",")]
+
+
+def _save(
+    ctx: Any, inputs: tuple[Any, ...], keyword_only_inputs: dict[str, Any], output: Outputs
+) -> None:
+    ctx.settings = keyword_only_inputs
+    ctx.save_for_backward(*output, *inputs)
+    if not ctx.settings["return_lse"]:
+        ctx.mark_non_differentiable(output[1])
+
+
+def _differentiate(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
+    wanted = [name for name, needs in zip(_INPUTS, ctx.needs_input_grad, strict=True) if needs]
+    settings = ctx.settings | {"gradients": ",".join(wanted)}
+    incoming = grad_out, grad_lse if settings["return_lse"] else None
+    results = context_parallel_backward(*incoming, *ctx.saved_tensors, **settings)
+    return tuple(map(dict(zip(wanted, results, strict=True)).get, _INPUTS))
+
+
+def _refuse_second_derivative(ctx: Any, *grads: Any) -> NoReturn:
+    raise NotImplementedError("attnfuse attention has no second derivative")
+
+
+_LIBRARY.impl("context_parallel_forward", _forward, "CompositeExplicitAutograd")
+_LIBRARY.impl("context_parallel_backward", _backward, "CompositeExplicitAutograd")
+torch.library.register_fake(context_parallel_forward, _forward_fake, lib=_LIBRARY)
+torch.library.register_fake(context_parallel_backward, _backward_fake, lib=_LIBRARY)
+torch.library.register_autograd(
+    context_parallel_forward, _differentiate, setup_context=_save, lib=_LIBRARY
+)
+torch.library.register_autograd(context_parallel_backward, _refuse_second_derivative, lib=_LIBRARY)
