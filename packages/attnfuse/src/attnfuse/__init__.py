@@ -8,12 +8,14 @@ from attnfuse.functional import attention, explain
 from attnfuse_core import FallbackWarning, UnsupportedError
 from attnfuse_inductor import Report, Site, fuse_attention, report
 from attnfuse_ops import Explanation
+from attnfuse_ops.cache import KVCache
 
 __version__ = metadata.version("attnfuse")
 
 __all__ = [
     "Explanation",
     "FallbackWarning",
+    "KVCache",
     "Report",
     "Site",
     "UnsupportedError",

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from attnfuse_core import Options, Tensors
 from attnfuse_ops import Explanation, call_forward, draw_seed, explain_call
+from attnfuse_ops.cache import KVCache, call_cached, explain_cached
 
 
 def attention(
@@ -32,6 +33,8 @@ def attention(
     max_seqlen_q: int | None = None,
     max_seqlen_kv: int | None = None,
     page_table: Tensor | None = None,
+    cache: KVCache | None = None,
+    slots: Tensor | None = None,
     dropout: float = 0.0,
     return_lse: bool = False,
     backend: str | None = None,
@@ -59,6 +62,9 @@ def attention(
             on a GPU waits for the device.
         page_table: [B, pages] page numbers, for inference. k and v are then pools of shape
             [pages, Hkv, page size, D] in every layout, and `kv_lens` is required.
+        cache: Appends k and v to it, and then attends over all that it holds. Lengths and offsets
+            count the new tokens; a mask or a bias spans the cached keys too.
+        slots: [B] the cache's sequence that each one of the batch extends. By default its own.
         dropout: The probability of dropping each attention weight.
         return_lse: Also return the log of each softmax denominator.
         backend: Forces a backend, which raises `UnsupportedError` rather than fall back.
@@ -95,7 +101,10 @@ def attention(
     tensors, settings = _pack(arguments)
     if dropout:
         tensors = tensors._replace(seed=draw_seed(q.device))
-    out, lse = call_forward(tensors, settings)
+    if cache is None and slots is None:
+        out, lse = call_forward(tensors, settings)
+    else:
+        out, lse = call_cached(cache, slots, tensors, settings)
     return (out, lse) if return_lse else out
 
 
@@ -104,9 +113,12 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> Explanation:
 
     It computes no attention, and leaves torch's generator as it was.
     """
+    cache, slots = arguments.pop("cache", None), arguments.pop("slots", None)
     tensors, settings = _pack(inspect.signature(attention).bind(q, k, v, **arguments).arguments)
-    any_seed = torch.empty((), dtype=torch.int64, device=q.device)
-    return explain_call(tensors._replace(seed=any_seed), Options(**settings))
+    tensors = tensors._replace(seed=torch.empty((), dtype=torch.int64, device=q.device))
+    if cache is None and slots is None:
+        return explain_call(tensors, Options(**settings))
+    return explain_cached(cache, slots, tensors, Options(**settings))
 
 
 _DEFAULTS = Options._field_defaults

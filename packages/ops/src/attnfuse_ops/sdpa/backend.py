@@ -20,7 +20,7 @@ from attnfuse_ops.sdpa.kernels import Call, Kernel, is_aligned
 
 
 def forward(problem: Problem, tensors: Tensors) -> Outputs:
-    if _is_empty(problem):
+    if _is_empty(problem) or not len(tensors.k):  # The latter may be a pool with no page.
         out, lse = empty_outputs(tensors, problem.layout)
         return Outputs(out.zero_(), lse.fill_(-torch.inf))
     kernel = kernel_for(problem)
@@ -67,7 +67,11 @@ def backward(
 
 
 def _translate(problem: Problem, tensors: Tensors, kernel: Kernel) -> tuple[Call, Rows | None]:
-    q, k, v = (as_bhsd(x, problem.layout) for x in tensors[:3])
+    q = as_bhsd(tensors.q, problem.layout)
+    if tensors.page_table is None:
+        k, v = (as_bhsd(x, problem.layout) for x in tensors[1:3])
+    else:
+        k, v = (_gather(pool, tensors.page_table, problem.kv_len) for pool in tensors[1:3])
     # The kernels multiply what is hidden by zero, which does not silence a NaN.
     if tensors.q_lens is not None:
         q = q.where(real_tokens(tensors.q_lens, problem.q_len), 0)
@@ -98,6 +102,13 @@ def _translate(problem: Problem, tensors: Tensors, kernel: Kernel) -> tuple[Call
         trains_bias=problem.training and Feature.BIAS_GRADIENT in problem.features,
     )
     return call, rows
+
+
+def _gather(pool: Tensor, table: Tensor, length: int) -> Tensor:
+    """[B, Hkv, length, D] out of pages. Past a sequence's end, the table may hold anything."""
+    positions, size = torch.arange(length, device=pool.device), pool.shape[2]
+    pages = table[:, positions // size].clamp(0, len(pool) - 1)
+    return pool[pages, :, positions % size].transpose(1, 2)
 
 
 def _fit(x: Tensor, head_dim: int, kernel: Kernel) -> Tensor:

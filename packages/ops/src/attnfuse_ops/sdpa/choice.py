@@ -19,6 +19,7 @@ _TRANSLATED = (
     Feature.BIAS,
     Feature.MASK,
     Feature.LENGTHS,
+    Feature.PAGED,
     Feature.BACKWARD,
 )
 _MAX_HEAD_DIM = 65536

@@ -1,0 +1,103 @@
+"""`attnfuse::attention_cached`. Exported programs name its schema: only ever extend it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from attnfuse_core import Options, Tensors, UnsupportedError, check_call, empty_outputs
+from attnfuse_ops import checked, selection
+from attnfuse_ops.cache.kv_cache import KVCache
+from attnfuse_ops.cache.step import Step, completed, without_terms
+from attnfuse_ops.cache.store import Store
+from attnfuse_ops.library import _CALL, LIBRARY, training_settings
+from attnfuse_ops.shortcut import _is_unobserved
+
+# The fields of `Store`, the slots, and then a call that holds the new tokens.
+_SCHEMA = f"""attention_cached(
+    Tensor(a!) keys, Tensor(b!) values, Tensor(c!) lengths, Tensor(d!)? table, SymInt max_len,
+    Tensor? slots, {_CALL}) -> (Tensor, Tensor)"""
+LIBRARY.define(" ".join(_SCHEMA.split()), tags=[torch.Tag.pt2_compliant_tag])
+
+attention_cached = torch.ops.attnfuse.attention_cached.default
+
+
+def call_cached(
+    cache: KVCache | None, slots: Tensor | None, tensors: Tensors, settings: dict[str, Any]
+) -> tuple[Tensor, Tensor]:
+    """Calls the op, and like `call_forward` skips the dispatcher where that has nothing to do."""
+    store = _store_of(cache, slots)
+    if not torch.compiler.is_compiling() and _is_unobserved(tensors):
+        tensors, settings = completed(tensors, settings)
+        if alone := checked.recall(*without_terms(tensors, settings)):
+            return Step.plan(store, slots, tensors, settings, alone).run()
+    return attention_cached(*store, slots, *tensors, **settings)
+
+
+def explain_cached(
+    cache: KVCache | None, slots: Tensor | None, tensors: Tensors, options: Options
+) -> selection.Explanation:
+    """What `attention_cached` would do with these arguments. The cache stays as it is."""
+    store = _store_of(cache, slots)
+    _refuse_derivatives(tensors)
+    step = _plan(store, slots, tensors, options._asdict())
+    return selection.explain_problem(step.problem, options.backend)
+
+
+def _store_of(cache: KVCache | None, slots: Tensor | None) -> Store:
+    if cache is None:
+        raise ValueError("slots needs a cache, got None")
+    if not isinstance(cache, KVCache):
+        raise TypeError(f"cache must be an attnfuse.KVCache, got {type(cache).__name__}")
+    if slots is not None and not isinstance(slots, Tensor):
+        raise TypeError(f"slots must be a tensor, got {type(slots).__name__}")
+    return cache._store()
+
+
+def _split(inputs: tuple[Any, ...]) -> tuple[Store, Tensor | None, Tensors]:
+    count = len(Store._fields)
+    return Store(*inputs[:count]), inputs[count], Tensors(*inputs[count + 1 :])
+
+
+def _plan(store: Store, slots: Tensor | None, new: Tensors, settings: dict[str, Any]) -> Step:
+    new, settings = completed(new, settings)
+    return Step.plan(store, slots, new, settings, checked.describe(*without_terms(new, settings)))
+
+
+def _kernel(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
+    return _plan(*_split(inputs), settings).run()
+
+
+def _fake(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
+    store, slots, new = _split(inputs)
+    new, settings = without_terms(*completed(new, settings))
+    options = Options(**settings)
+    check_call(new, options)
+    store.check(new, options.layout, slots)
+    selection.check_backend_name(options.backend)
+    out, lse = empty_outputs(new, options.layout)
+    return out, lse
+
+
+def _autograd(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
+    _refuse_derivatives(_split(inputs)[2])
+    with torch._C._AutoDispatchBelowAutograd():
+        return attention_cached(*inputs, **settings)
+
+
+def _refuse_derivatives(new: Tensors) -> None:
+    if training := training_settings(new):
+        raise UnsupportedError(
+            f"attention with a cache has no gradients, but {training['gradients']} require grad: "
+            "call it under torch.no_grad() or torch.inference_mode()"
+        )
+    if forward_ad._current_level >= 0 and any(
+        forward_ad.unpack_dual(x).tangent is not None for x in new.differentiable().values()
+    ):
+        raise UnsupportedError("attention with a cache has no forward-mode derivative")
+
+
+LIBRARY.impl("attention_cached", _kernel, "CompositeExplicitAutograd")
+LIBRARY.impl("attention_cached", _autograd, "Autograd")
+torch.library.register_fake(attention_cached, _fake, lib=LIBRARY)

@@ -1,0 +1,80 @@
+"""A cache's state as the op takes it: tensors, and nothing that the host must keep in step."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnfuse_core import Tensors
+from attnfuse_core.layout import bhsd_shape
+
+INTEGERS = (torch.int32, torch.int64)
+
+
+class Store(NamedTuple):
+    """Pools of [pages, Hkv, page size, D]. Without a table, sequence i lies in page i.
+
+    A GPU can't leave a write out without the host's knowing, so padding and refused steps are
+    written to the last slot of the last page. That page is spare, or else that slot of each page.
+    """
+
+    keys: Tensor
+    values: Tensor
+    lengths: Tensor  # [batch]
+    # [batch, pages a sequence]. An entry counts only as far as the length reaches.
+    table: Tensor | None
+    max_len: int
+
+    @property
+    def page_size(self) -> int:
+        return self.keys.shape[2]
+
+    @property
+    def last_page(self) -> int:
+        return self.keys.shape[0] - 1
+
+    def check(self, new: Tensors, layout: str, slots: Tensor | None) -> None:
+        """Checks that a valid call's keys fit in here. It looks at no tensor's contents."""
+        k, keys = new.k, self.keys
+        if k.dtype != keys.dtype:
+            raise TypeError(f"k and v must have the cache's dtype, {keys.dtype}, got {k.dtype}")
+        if k.device != keys.device:
+            raise ValueError(f"k must be on the cache's device, {keys.device}, got {k.device}")
+        batch, heads, _, head_dim = bhsd_shape(k, layout)
+        got = (heads, head_dim, new.v.shape[-1])
+        if got != (expected := (keys.shape[1], keys.shape[3], self.values.shape[3])):
+            raise ValueError(
+                f"k and v must have the cache's (kv_heads, head_dim, v_head_dim) = {expected}, "
+                f"got {got} (layout {layout!r})"
+            )
+        if new.cu_seqlens_q is not None:
+            batch = new.cu_seqlens_q.shape[0] - 1
+        if batch > (rows := self.lengths.shape[0]):
+            raise ValueError(f"the cache has room for {rows} sequences, got a batch of {batch}")
+        if slots is None:
+            return
+        if slots.dtype not in INTEGERS:
+            raise TypeError(f"slots must have dtype torch.int32 or torch.int64, got {slots.dtype}")
+        if slots.device != keys.device:
+            raise ValueError(f"slots must be on q's device, {keys.device}, got {slots.device}")
+        if slots.shape != (batch,):
+            raise ValueError(f"slots must have shape [B] = {(batch,)}, got {tuple(slots.shape)}")
+
+
+def pages_for(tokens: int, page_size: int) -> int:
+    return -(-tokens // page_size)
+
+
+def is_readable(x: Tensor) -> bool:
+    """Whether the host can look at x without waiting for a device or breaking a graph."""
+    return x.is_cpu and not torch.compiler.is_compiling()
+
+
+def require(valid: Tensor, rule: str, got: Tensor) -> Tensor:
+    """Raises, or asserts on the device. There the caller goes on, and must heed the result."""
+    valid = valid.all()
+    if not is_readable(valid):
+        torch._assert_async(valid, rule)
+    elif not valid:
+        raise ValueError(f"{rule}, got {got.tolist()}")
+    return valid

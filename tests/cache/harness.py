@@ -1,0 +1,77 @@
+"""What the tests of the cache share."""
+
+import pytest
+import torch
+
+import attnfuse
+from attnfuse_ops.cache import pages, placement, store
+
+KINDS = {"contiguous": {}, "paged": {"page_size": 4}}
+over_the_kinds = pytest.mark.parametrize("paging", KINDS.values(), ids=KINDS)
+
+Q_HEADS, KV_HEADS, LENGTH = 4, 2, 29
+_generator = torch.Generator().manual_seed(0)
+VARIANTS = {
+    "plain": {},
+    "window": {"window": (5, 0)},
+    "softcap": {"softcap": 1.5},
+    "sinks": {"sinks": torch.randn(Q_HEADS, generator=_generator)},
+    "alibi": {"alibi": torch.rand(Q_HEADS, generator=_generator)},
+    "bias": {"bias": torch.randn(2, Q_HEADS, 1, LENGTH, generator=_generator)},
+    "mask": {"mask": torch.arange(LENGTH) % 3 != 1},
+}
+SDPA_VARIANTS = ("plain", "window", "bias", "mask")
+
+
+def check_decoding(backend, variant, paging, dtype=torch.float32, device="cpu", steps=None):
+    """A prefill, a chunk and then single tokens give what the reference gives in one full pass."""
+    torch.manual_seed(0)
+    q = torch.randn(2, Q_HEADS, LENGTH, 16, device=device).to(dtype)
+    k = torch.randn(2, KV_HEADS, LENGTH, 16, device=device).to(dtype)
+    v = torch.randn(2, KV_HEADS, LENGTH, 8, device=device).to(dtype)
+    options = {"causal": True, "return_lse": True}
+    for name, x in VARIANTS[variant].items():
+        options[name] = x.to(device) if torch.is_tensor(x) else x
+    if "bias" in options:
+        options["bias"] = options["bias"].to(dtype)
+    full = attnfuse.attention(q.double(), k.double(), v.double(), backend="reference", **options)
+
+    cache = attnfuse.KVCache(
+        3, 40, KV_HEADS, 16, v_head_dim=8, dtype=dtype, device=device, **paging
+    )
+    poison(cache)
+    steps = steps or [18, 5, 1, 1, 1, 1, 1, 1]
+    parts = [
+        attnfuse.attention(*new, cache=cache, backend=backend, **options)
+        for new in zip(*(x[:, :, : sum(steps)].split(steps, dim=2) for x in (q, k, v)), strict=True)
+    ]
+    assert cache.lengths.tolist() == [sum(steps), sum(steps), 0]
+    tolerance = (
+        16 * torch.finfo(dtype).eps if dtype == torch.float32 else 4 * torch.finfo(dtype).eps
+    )
+    for pieces, expected in zip(zip(*parts, strict=True), full, strict=True):
+        actual, expected = torch.cat(pieces, dim=2).double(), expected[:, :, : sum(steps)]
+        torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def poison(cache):
+    """Puts NaN in every slot that no sequence holds."""
+    count, _, size, _ = cache.keys.shape
+    unused = torch.ones(count, size, dtype=torch.bool, device=cache.keys.device)
+    for row, length in enumerate(cache.lengths.tolist()):
+        at = torch.arange(length, device=unused.device)
+        unused[row if cache.table is None else cache.table[row, at // size], at % size] = False
+    for pool in (cache.keys, cache.values):
+        pool.transpose(1, 2)[unused] = torch.nan
+
+
+def as_on_a_device(monkeypatch):
+    """Takes the paths of a GPU, where the host reads nothing and a failed assertion stops nothing.
+
+    Returns the list in which failed assertions are noted.
+    """
+    failures = []
+    for module in (pages, placement, store):
+        monkeypatch.setattr(module, "is_readable", lambda x: False)
+    monkeypatch.setattr(torch, "_assert_async", lambda valid, rule: valid or failures.append(rule))
+    return failures

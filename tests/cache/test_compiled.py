@@ -1,0 +1,133 @@
+"""The cache under torch.compile and torch.export."""
+
+import copy
+import re
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor.utils import run_and_get_code
+
+import attnfuse
+from attnfuse_ops.cache import attention_cached
+from tests.cache.harness import over_the_kinds
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch._dynamo.reset()
+
+
+def new_cache(paging):
+    return attnfuse.KVCache(2, 251, 2, 8, dtype=torch.float32, **paging)
+
+
+def tokens(count):
+    return [torch.randn(2, heads, count, 8) for heads in (4, 2, 2)]
+
+
+def step(q, k, v, cache, **options):
+    return attnfuse.attention(q, k * 2, v, causal=True, window=(40, 0), cache=cache, **options) + 1
+
+
+@over_the_kinds
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_prefill_a_chunk_and_200_steps_make_three_graphs(paging, mode):
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(step, backend=counter, fullgraph=True)
+    with mode():
+        for _layer in range(2):
+            ours, eager = new_cache(paging), new_cache(paging)
+            for count in [20, 7, *[1] * 200]:
+                new = tokens(count)
+                torch.testing.assert_close(compiled(*new, ours), step(*new, eager))
+            assert ours.lengths.tolist() == [227, 227]
+    assert counter.frame_count <= 3
+
+
+@over_the_kinds
+@torch._dynamo.config.patch(error_on_recompile=True)
+def test_packed_steps_of_any_mix_share_a_graph(paging):
+    compiled = torch.compile(step, backend="aot_eager", fullgraph=True, dynamic=True)
+    ours, eager = new_cache(paging), new_cache(paging)
+    for first, total in [(9, 14), (1, 6), (0, 3), (5, 5)]:
+        new = [torch.randn(total, heads, 8) for heads in (4, 2, 2)]
+        options = {"cu_seqlens_q": torch.tensor([0, first, total]), "slots": torch.randperm(2)}
+        actual = compiled(*new, ours, layout="thd", **options)
+        torch.testing.assert_close(actual, step(*new, eager, layout="thd", **options))
+
+
+@over_the_kinds
+def test_inductor_changes_the_cache_in_place(paging):
+    def twice(q, k, v, cache):
+        return step(step(q, k, v, cache), k, v, cache)
+
+    ours, eager, new = new_cache(paging), new_cache(paging), tokens(3)
+    actual, (code,) = run_and_get_code(torch.compile(twice, fullgraph=True), *new, ours)
+    torch.testing.assert_close(actual, twice(*new, eager))
+    torch.testing.assert_close(list(ours.buffers()), list(eager.buffers()))
+    # Each call is handed the graph's own inputs, and nothing as large as a pool is allocated.
+    assert (
+        len(re.findall(r"= torch.ops.attnfuse.attention_cached.default\((arg\w+, ){3}", code)) == 2
+    )
+    shapes = re.findall(r"empty_strided_cpu\((\(.*?\))", code)
+    assert shapes and all(torch.Size(eval(shape)).numel() <= new[0].numel() for shape in shapes)
+
+
+@over_the_kinds
+def test_managing_a_cache_traces_too(paging):
+    def speculate(q, k, v, cache, rejected, parents):
+        out = step(q, k, v, cache)
+        cache.rollback(rejected)
+        cache.reorder(parents)
+        cache.rollback(1)
+        out = out + step(q, k, v, cache)
+        cache.free([0])
+        return out
+
+    compiled = torch.compile(speculate, backend="aot_eager", fullgraph=True)
+    ours, eager = new_cache(paging), new_cache(paging)
+    for parents in ([1, 1], [1, 0]):
+        new, rest = tokens(6), (torch.tensor([2, 3]), torch.tensor(parents))
+        torch.testing.assert_close(compiled(*new, ours, *rest), speculate(*new, eager, *rest))
+        torch.testing.assert_close(ours.read(1), eager.read(1))
+
+
+def test_a_compiled_step_raises_when_the_cache_is_full():
+    compiled, cache = torch.compile(step, backend="aot_eager", fullgraph=True), new_cache({})
+    compiled(*tokens(200), cache)
+    with pytest.raises(ValueError, match="the cache is full"):
+        compiled(*tokens(200), cache)
+    assert cache.lengths.tolist() == [200, 200]
+
+
+class Layer(torch.nn.Module):
+    def __init__(self, paging):
+        super().__init__()
+        self.cache = new_cache(paging)
+
+    def forward(self, q, k, v):
+        return step(q, k, v, self.cache)
+
+
+@over_the_kinds
+@pytest.mark.parametrize("functional", [False, True], ids=["as_traced", "functional"])
+def test_export(paging, functional, tmp_path):
+    layer = Layer(paging)
+    assert not layer.state_dict()
+    length = {2: torch.export.Dim("length", min=1, max=64)}
+    program = torch.export.export(copy.deepcopy(layer), (*tokens(5),), dynamic_shapes=[length] * 3)
+    torch.export.save(program.run_decompositions({}) if functional else program, tmp_path / "x.pt2")
+    loaded = torch.export.load(tmp_path / "x.pt2").module()
+    for count in (9, 1, 1, 4):
+        new = tokens(count)
+        torch.testing.assert_close(loaded(*new), layer(*new))
+
+
+@over_the_kinds
+@pytest.mark.parametrize("slots", [None, torch.tensor([1, 0])], ids=["own", "slots"])
+def test_opcheck(paging, slots):
+    cache = new_cache(paging)
+    step(*tokens(5), cache)
+    arguments = (*cache._store(), slots, *tokens(3), [torch.randn(8)])
+    torch.library.opcheck(attention_cached, arguments, {"causal": True})

@@ -1,0 +1,15 @@
+"""Decoding from a cache on the Triton kernels, in Triton's interpreter."""
+
+import pytest
+
+from tests.cache.harness import VARIANTS, check_decoding, over_the_kinds
+from tests.conformance import interpreter
+
+pytestmark = interpreter.MARKS
+
+
+@over_the_kinds
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_equals_a_full_pass(variant, paging, monkeypatch):
+    interpreter.hurry(monkeypatch)
+    check_decoding("triton", variant, paging, steps=[19, 1, 1])
