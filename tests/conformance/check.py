@@ -47,6 +47,7 @@ def check(row, dtype, training, backend, device="cpu", draws=DRAWS):
 def _yardsticks(row, dtype, device, trained, draws):
     """The reference's results in float64, and plain torch's in the row's own dtype."""
     call = arguments(row, dtype, device)
+    call.pop("backward", None)
     exact = {name: x.double() if name in DIFFERENTIABLE else x for name, x in call.items()}
     expected = run(functools.partial(attention, backend="reference"), exact, trained, dtype, draws)
     return expected, run(functools.partial(plain_row, row), call, trained, dtype, draws)
@@ -83,12 +84,14 @@ def run(attention, call, trained, dtype, draws=1):
 
     draws = draws if {"sinks", "alibi"} & leaves.keys() else 1
     generator = torch.Generator().manual_seed(2)
-    samples = [_gradients(outputs, [*leaves.values()], generator, dtype) for _ in range(draws)]
+    samples = [
+        _gradients(outputs, [*leaves.values()], generator, dtype, draws > 1) for _ in range(draws)
+    ]
     gradients = map(torch.stack, zip(*samples, strict=True))
     return results | {f"the gradient of {x}": g for x, g in zip(leaves, gradients, strict=True)}
 
 
-def _gradients(outputs, leaves, generator, dtype):
+def _gradients(outputs, leaves, generator, dtype, retain_graph):
     if not outputs[0].requires_grad and not outputs[0].numel():
         return [torch.zeros_like(x) for x in leaves]
     upstream = []
@@ -96,7 +99,7 @@ def _gradients(outputs, leaves, generator, dtype):
         # Rounded to `dtype`, so that all three runs get the same values; and not contiguous.
         noise = torch.randn(x.shape[::-1], generator=generator).to(dtype).to(x)
         upstream.append(noise.permute(*reversed(range(x.dim()))))
-    return torch.autograd.grad(outputs, leaves, upstream, retain_graph=True)
+    return torch.autograd.grad(outputs, leaves, upstream, retain_graph=retain_graph)
 
 
 def _assert_accurate(name, actual, plain, expected, dtype):

@@ -174,9 +174,14 @@ class _Sequence:
             return source
         return self.values[source] if source in self.values else self[source]
 
+    def scalar(self, name):
+        """A scale that only FP8 graphs have."""
+        return float(self[name]) if name in self.bound else 1.0
+
     def scores(self):
         graph = self.graph
-        scores = self.apply(graph.score_steps, "scores", self.q @ self.k.mT * graph.scale)
+        scale = graph.scale * self.scalar("descale_q") * self.scalar("descale_k")
+        scores = self.apply(graph.score_steps, "scores", self.q @ self.k.mT * scale)
         row, column = OPS["row"](scores), OPS["column"](scores)
         visible = (row < self.q_len) & (column < self.kv_len)
         offset = self.kv_len - self.q_len if graph.bottom_right else 0
@@ -203,7 +208,9 @@ class _Sequence:
             peak = scores.amax(dim=-1, keepdim=True)
             p = torch.exp2(scores - peak)
             total = p.sum(dim=-1, keepdim=True)
-            self["out"].copy_(self.narrow(p * self.dropout(p.shape)) @ self.v / total)
+            weights = self.narrow(p * self.dropout(p.shape) * self.scalar("scale_s"))
+            scale = math.prod(map(self.scalar, ("descale_s", "descale_v", "scale_o")))
+            self["out"].copy_(weights @ self.v * scale / total)
             self["stats"][:, : p.shape[1]] = peak / LOG2_E + total.log()
 
     def backward(self):

@@ -1,6 +1,6 @@
 """The conformance table. Every backend must pass each row, or refuse it with a reason."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -169,6 +169,10 @@ TABLE = {
         frozen=(),
     ),
 }
+
+
+def with_flash_backward(row):
+    return replace(row, options=row.options | {"backward": "flash"})
 
 
 def arguments(row, dtype, device="cpu"):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from attnfuse_cudnn import form
+from tests.conformance import fp8_cases
 from tests.conformance.cudnn_cases import (
     ROWS,
     VIEWS,
@@ -41,6 +42,14 @@ def test_dropout(length, exact_lengths, monkeypatch):
     monkeypatch.setattr(form, "EXACT_LENGTHS", exact_lengths)
     with modelled_gpu():
         check_dropout(length, "cpu")
+
+
+@pytest.mark.parametrize(("arch", "exact_lengths"), [(90, 4), (90, 0), (100, 4)])
+@pytest.mark.parametrize("row", fp8_cases.ROWS.values(), ids=fp8_cases.ROWS)
+def test_fp8(row, arch, exact_lengths, monkeypatch):
+    monkeypatch.setattr(form, "EXACT_LENGTHS", exact_lengths)
+    with modelled_gpu(arch):
+        fp8_cases.check_fp8(row, "cudnn", fp8_cases.FP8)
 
 
 @pytest.mark.parametrize("name", VIEWS)

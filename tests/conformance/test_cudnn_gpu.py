@@ -9,6 +9,7 @@ import torch
 
 import attnfuse
 from attnfuse_cudnn import form, plans
+from tests.conformance import fp8_cases
 from tests.conformance.cudnn_cases import (
     ROWS,
     VIEWS,
@@ -67,6 +68,11 @@ def test_bucketed_plans(name, monkeypatch):
 @pytest.mark.parametrize("length", [128, 77])
 def test_dropout(length):
     check_dropout(length, DEVICE)
+
+
+@pytest.mark.parametrize("row", fp8_cases.ROWS.values(), ids=fp8_cases.ROWS)
+def test_fp8(row):
+    fp8_cases.check_fp8(row, "cudnn", fp8_cases.FP8, DEVICE)
 
 
 @pytest.mark.parametrize("name", VIEWS)

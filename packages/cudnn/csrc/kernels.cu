@@ -82,7 +82,7 @@ Extent extent(const WriteOffsets& k) { return {k.offsets, 1}; }
 
 ATTNFUSE_ANYWHERE void run(const WriteOffsets& k, Index index) {
   const Side& side = k.sequences.side(k.of_keys);
-  const int start = side.starts[index.i < side.batch ? index.i : side.batch];
+  const int start = side.start(index.i < side.batch ? index.i : side.batch);
   at<int64_t>(k.offsets.row(0, 0, index.i)) = start * k.token_stride;
 }
 

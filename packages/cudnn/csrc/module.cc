@@ -70,10 +70,10 @@ View make_view(uintptr_t data, int dtype, int storage, std::array<int64_t, 4> sh
   return view;
 }
 
-Side make_side(int batch, int longest, uintptr_t starts, uintptr_t lens, uintptr_t pages,
-               int64_t pages_per_sequence) {
+Side make_side(int batch, int longest, int tokens, uintptr_t starts, uintptr_t lens,
+               uintptr_t pages, int64_t pages_per_sequence) {
   const auto array = [](uintptr_t address) { return reinterpret_cast<const int32_t*>(address); };
-  return {batch, longest, array(starts), array(lens), array(pages), pages_per_sequence};
+  return {batch, longest, tokens, array(starts), array(lens), array(pages), pages_per_sequence};
 }
 
 // Python passes the stream, and then the kernel's fields in order.

@@ -3,6 +3,7 @@
 #include <cudnn_frontend.h>
 #include <dlfcn.h>
 
+#include <array>
 #include <mutex>
 
 #include "runtime.h"
@@ -65,8 +66,8 @@ class Lease {
 fe::DataType_t data_type(const std::string& name) {
   using enum fe::DataType_t;
   static const std::map<std::string, fe::DataType_t> kTypes = {
-      {"float16", HALF}, {"bfloat16", BFLOAT16}, {"float32", FLOAT},
-      {"int32", INT32},  {"int64", INT64},       {"bool", BOOLEAN}};
+      {"float16", HALF}, {"bfloat16", BFLOAT16}, {"float32", FLOAT},         {"int32", INT32},
+      {"int64", INT64},  {"bool", BOOLEAN},      {"float8_e4m3fn", FP8_E4M3}};
   return kTypes.at(name);
 }
 
@@ -95,9 +96,20 @@ class Lowering {
     if (!spec_.score_steps.empty()) {  // The unified node takes no padding mask in a modifier.
       attributes.set_implementation(fe::AttentionImplementation_t::COMPOSITE);
     }
-    const auto [out, stats] = graph_.sdpa(input("q"), input("k"), input("v"), attributes);
+    const auto [out, stats] = has("descale_q")
+                                  ? sdpa_fp8(attributes)
+                                  : graph_.sdpa(input("q"), input("k"), input("v"), attributes);
     declare("out", out->set_output(true));
     if (stats) declare("stats", stats->set_output(true));
+  }
+
+  std::array<Value, 2> sdpa_fp8(const fe::graph::SDPA_attributes& attributes) {
+    const auto [out, stats, amax_s, amax_o] = graph_.sdpa_fp8(
+        input("q"), input("k"), input("v"), input("descale_q"), input("descale_k"),
+        input("descale_v"), input("descale_s"), input("scale_s"), input("scale_o"), attributes);
+    declare("amax_s", amax_s->set_output(true));
+    declare("amax_o", amax_o->set_output(true));
+    return {out, stats};
   }
 
   void backward() {

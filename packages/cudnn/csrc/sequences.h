@@ -31,18 +31,27 @@ struct Token {
   int sequence, position;
 };
 
-// The queries of a call, or its keys. Any of the arrays may be null.
+ATTNFUSE_ANYWHERE inline int clamped(int x, int low, int high) {
+  return x < low ? low : x > high ? high : x;
+}
+
+// The queries of a call, or its keys. Any of the arrays may be null, and nothing that they hold
+// can lead outside a tensor.
 struct Side {
   int batch, longest;
+  int tokens;             // How far `starts` may reach.
   const int32_t* starts;  // [B + 1]
   const int32_t* lens;    // [B]
   const int32_t* pages;   // [B, pages_per_sequence]
   int64_t pages_per_sequence;
 
+  ATTNFUSE_ANYWHERE int start(int b) const { return clamped(starts[b], 0, tokens); }
+
   // A plan may have room for more sequences than there are. Those are empty.
   ATTNFUSE_ANYWHERE int length(int b) const {
     if (b >= batch) return 0;
-    return lens ? lens[b] : starts ? starts[b + 1] - starts[b] : longest;
+    const int room = starts ? clamped(start(b + 1) - start(b), 0, longest) : longest;
+    return lens ? clamped(lens[b], 0, room) : room;
   }
 
   // Whose row of `view` this is. Rows past the last packed sequence belong to sequence `batch`.
@@ -51,17 +60,18 @@ struct Side {
     int low = 0;
     for (int high = batch; low < high;) {
       const int middle = (low + high + 1) / 2;
-      starts[middle] <= i ? low = middle : high = middle - 1;
+      start(middle) <= i ? low = middle : high = middle - 1;
     }
-    return {low, i - starts[low]};
+    return {low, i - start(low)};
   }
 
   ATTNFUSE_ANYWHERE char* row(const View& view, int h, Token token) const {
     const auto [b, i] = token;
     if (view.storage == Storage::kDense) return view.row(b, h, i);
-    if (view.storage == Storage::kPacked) return view.row(0, h, starts[b] + i);
+    if (view.storage == Storage::kPacked) return view.row(0, h, start(b) + i);
     const int page_size = view.shape[2];
-    return view.row(pages[b * pages_per_sequence + i / page_size], h, i % page_size);
+    const int page = pages[b * pages_per_sequence + i / page_size];
+    return view.row(clamped(page, 0, view.shape[0] - 1), h, i % page_size);
   }
 };
 
@@ -82,7 +92,7 @@ struct Sequences {
   ATTNFUSE_ANYWHERE Range partners(bool of_keys, Token token) const {
     const int own = side(of_keys).length(token.sequence);
     const int other = side(!of_keys).length(token.sequence);
-    if (token.position >= own) return {0, 0};
+    if (token.position < 0 || token.position >= own) return {0, 0};
     const int64_t diagonal = token.position + (bottom_right ? other - own : 0);
     const int64_t begin = diagonal - (of_keys ? right : left);
     const int64_t end = diagonal + (of_keys ? left : right) + 1;

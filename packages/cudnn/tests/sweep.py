@@ -43,7 +43,7 @@ FEATURES |= {f"{qk}/{v}": {"head_dim": qk, "v_head_dim": v} for qk, v in DIMS}
 def problem_with(names, arch, cudnn, training):
     fields = {}
     for name in names:
-        fields |= FEATURES[name]
+        fields |= {"fp8": True} if name == "fp8" else FEATURES[name]  # It has no training.
     axes, bias_dtype = fields.pop("bias", None), fields.pop("bias_dtype", None)
     problem = problem_on(arch, cudnn, training=training, **fields)
     if axes is None:

@@ -48,12 +48,26 @@ def test_cudnn_accepts_what_the_table_accepts(arch, training):
     assert {names: why for names, p in accepted.items() if (why := rejection(p))} == {}
 
 
+@pytest.mark.parametrize("arch", [90, 100])
+def test_cudnn_accepts_and_compiles_fp8(arch):
+    problems = [problem_with([x, "fp8"], arch, cudnn_version(), False) for x in FEATURES]
+    accepted = [problem for problem in problems if not support.refusals(problem)]
+    assert len(accepted) > 15
+    assert [why for problem in accepted if (why := rejection(problem))] == []
+    plan_for(problem_with(["fp8", "causal", "grouped"], arch, cudnn_version(), False)).build()
+
+
 # For each rule that is cuDNN's rather than ours, and that binds today, a problem that breaks it.
 BREAKERS = [
     (90, False, {"head_dim": 36}),
     (90, True, ["bias_float32", "bias_gradient"]),
     (80, True, ["packed", "40/24"]),
     (80, True, ["packed", "deterministic"]),
+    (80, False, ["fp8"]),
+    (90, False, ["fp8", "40/24"]),
+    (90, False, ["fp8", "one_query"]),
+    (90, False, ["fp8", "causal", "odd_lengths"]),
+    (100, False, ["fp8", "160/160"]),
 ]
 
 

@@ -1,13 +1,14 @@
 """`attention` and `explain`. Dynamo traces the first, so it only packs arguments for the op."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnfuse_core import Options, Tensors
-from attnfuse_ops import Explanation, call_forward, draw_seed, explain_call
+from attnfuse_core import Options, Tensors, UnsupportedError
+from attnfuse_ops import Explanation, call_forward, call_fp8, draw_seed, explain_call, explain_fp8
 from attnfuse_ops.cache import KVCache, call_cached, explain_cached
 
 
@@ -38,6 +39,9 @@ def attention(
     dropout: float = 0.0,
     return_lse: bool = False,
     backend: str | None = None,
+    score_mod: Callable[..., Tensor] | None = None,
+    descale: tuple[float | Tensor, float | Tensor, float | Tensor] | None = None,
+    backward: str | None = None,
 ) -> Any:
     """Fused attention, on the fastest backend that takes the call.
 
@@ -68,6 +72,12 @@ def attention(
         dropout: The probability of dropping each attention weight.
         return_lse: Also return the log of each softmax denominator.
         backend: Forces a backend, which raises `UnsupportedError` rather than fall back.
+        score_mod: `(score, batch, head, q_idx, kv_idx) -> score`, as for FlexAttention. It acts
+            after `scale` and `softcap`, and before any bias or mask.
+        descale: The scales of float8_e4m3fn q, k and v, each a float or a one-element tensor. The
+            output is bfloat16, or autocast's dtype. For inference.
+        backward: "flash" takes gradients from the FlashAttention-2 in torch, whichever backend
+            runs forward.
 
     Returns:
         The output, or `(out, lse)`. A query that sees no key gives zeros.
@@ -97,12 +107,19 @@ def attention(
         "dropout": dropout,
         "return_lse": return_lse,
         "backend": backend,
+        "backward": backward,
     }
     tensors, settings = _pack(arguments)
     if dropout:
         tensors = tensors._replace(seed=draw_seed(q.device))
-    if cache is None and slots is None:
+    if cache is None and slots is None and score_mod is None and descale is None:
         out, lse = call_forward(tensors, settings)
+    elif (route := _route(score_mod, descale, cache, slots)) == "score_mod":
+        from attnfuse.score_mod import call_with_score_mod
+
+        out, lse = call_with_score_mod(score_mod, tensors, settings)
+    elif route == "descale":
+        out, lse = call_fp8(descale, tensors, settings)
     else:
         out, lse = call_cached(cache, slots, tensors, settings)
     return (out, lse) if return_lse else out
@@ -113,15 +130,32 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> Explanation:
 
     It computes no attention, and leaves torch's generator as it was.
     """
-    cache, slots = arguments.pop("cache", None), arguments.pop("slots", None)
+    apart = [arguments.pop(name, None) for name in ("score_mod", "descale", "cache", "slots")]
+    (score_mod, descale, cache, slots), route = apart, _route(*apart)
     tensors, settings = _pack(inspect.signature(attention).bind(q, k, v, **arguments).arguments)
     tensors = tensors._replace(seed=torch.empty((), dtype=torch.int64, device=q.device))
-    if cache is None and slots is None:
-        return explain_call(tensors, Options(**settings))
-    return explain_cached(cache, slots, tensors, Options(**settings))
+    if route == "score_mod":
+        from attnfuse.score_mod import explain_score_mod
+
+        return explain_score_mod(score_mod, tensors, settings)
+    if route == "descale":
+        return explain_fp8(descale, tensors, Options(**settings))
+    if route is not None:
+        return explain_cached(cache, slots, tensors, Options(**settings))
+    return explain_call(tensors, Options(**settings))
+
+
+def _route(score_mod: object, descale: object, cache: object, slots: object) -> str | None:
+    """The argument, if any, that takes a call off the forward op. No two go together."""
+    named = {"score_mod": score_mod, "descale": descale, "cache": slots if cache is None else cache}
+    given = [name for name, x in named.items() if x is not None]
+    if len(given) > 1:
+        raise UnsupportedError(f"{' and '.join(given)} can't be used together")
+    return given[0] if given else None
 
 
 _DEFAULTS = Options._field_defaults
+_CASTABLE = (torch.float32, torch.bfloat16, torch.float16)
 _SIDES = ("window_left", "window_right")
 _TENSORS = frozenset({*Tensors._fields, "bias"})
 
@@ -153,6 +187,4 @@ def _autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
     if device == "meta" or not torch.is_autocast_enabled(device):
         return tensors
     dtype = torch.get_autocast_dtype(device)
-    return tuple(
-        x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in tensors
-    )
+    return tuple(x.to(dtype) if x.dtype in _CASTABLE else x for x in tensors)

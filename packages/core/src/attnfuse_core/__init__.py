@@ -6,7 +6,14 @@ from attnfuse_core.errors import FallbackWarning, UnsupportedError
 from attnfuse_core.gpu import Gpu, gpu_of
 from attnfuse_core.layout import as_bhsd, empty_outputs, from_bhsd, kv_layout, lse_dtype
 from attnfuse_core.problem import Feature, Problem, ScoreTerm
-from attnfuse_core.validation import check_call, check_outputs, check_values
+from attnfuse_core.validation import (
+    check_call,
+    check_descale,
+    check_fp8,
+    check_outputs,
+    check_values,
+    require,
+)
 
 __all__ = [
     "Backend",
@@ -23,6 +30,8 @@ __all__ = [
     "UnsupportedError",
     "as_bhsd",
     "check_call",
+    "check_descale",
+    "check_fp8",
     "check_outputs",
     "check_values",
     "empty_outputs",
@@ -30,4 +39,5 @@ __all__ = [
     "gpu_of",
     "kv_layout",
     "lse_dtype",
+    "require",
 ]

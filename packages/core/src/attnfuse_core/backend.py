@@ -12,7 +12,10 @@ from attnfuse_core.problem import Feature, Problem
 
 
 class Backend(Protocol):
-    """A module with these functions. Inputs are checked, but may be empty or have any strides."""
+    """A module with these functions. Inputs are checked, but may be empty or have any strides.
+
+    One that takes `Feature.FP8` also has `forward_fp8(problem, tensors, descale)`.
+    """
 
     def refusals(self, problem: Problem) -> list[str]:
         """Every reason not to run the problem, backward included if it is training.

@@ -64,6 +64,8 @@ class Options(NamedTuple):
     # `Tensors.differentiable` that need gradients, and whether torch's deterministic mode is on.
     gradients: str = ""
     deterministic: bool = False
+    # "flash" leaves backward to the FlashAttention-2 in torch, whichever backend ran forward.
+    backward: str | None = None
 
 
 class Outputs(NamedTuple):

@@ -1,6 +1,7 @@
 """`Problem`: one checked call as plain, hashable data."""
 
 import enum
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -28,6 +29,7 @@ class Feature(enum.Enum):
     PACKED = "packed sequences"
     PAGED = "paged keys and values"
     DROPOUT = "dropout"
+    FP8 = "FP8 inputs"
     LSE = "returning lse"
     BACKWARD = "gradients"
     BIAS_GRADIENT = "the gradient of a bias"
@@ -85,17 +87,25 @@ class Problem(NamedTuple):
     gpu: Gpu | None = None
     # The backend that the caller named. A backend may take some problems only when asked to.
     backend: str | None = None
+    backward: str | None = None
+    # Whether q, k and v are E4M3. `dtype` is then the output's alone.
+    fp8: bool = False
 
     @classmethod
-    def of(cls, tensors: Tensors, options: Options) -> "Problem":
-        """Describes a call that passed `check_call`."""
+    def of(
+        cls,
+        tensors: Tensors,
+        options: Options,
+        gpu_of: Callable[[torch.device], Gpu | None] = gpu_of,
+    ) -> "Problem":
+        """Describes a call that passed `check_call`. Traced code must bring its own `gpu_of`."""
         batch, q_heads, q_len, head_dim = bhsd_shape(tensors.q, options.layout)
         _, kv_heads, kv_len, v_head_dim = bhsd_shape(tensors.v, kv_layout(tensors, options.layout))
         page_size = None
         if tensors.page_table is not None:
             page_size, kv_len = kv_len, paged_length(tensors.page_table, kv_len, options)
         if tensors.cu_seqlens_q is not None:
-            batch = len(tensors.cu_seqlens_q) - 1
+            batch = tensors.cu_seqlens_q.shape[0] - 1
             q_len = _longest(tensors.cu_seqlens_q, options.max_seqlen_q)
         if tensors.cu_seqlens_kv is not None:
             kv_len = _longest(tensors.cu_seqlens_kv, options.max_seqlen_kv)
@@ -129,6 +139,7 @@ class Problem(NamedTuple):
             deterministic=options.deterministic,
             gpu=gpu_of(tensors.q.device),
             backend=options.backend,
+            backward=options.backward,
         )
 
     @staticmethod
@@ -165,6 +176,7 @@ class Problem(NamedTuple):
             Feature.PACKED: self.layout == "thd",
             Feature.PAGED: self.page_size is not None,
             Feature.DROPOUT: self.dropout > 0,
+            Feature.FP8: self.fp8,
             Feature.LSE: self.return_lse,
             Feature.BACKWARD: self.training,
             Feature.BIAS_GRADIENT: any(name.startswith("bias") for name in self.gradients),

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from attnfuse_core.call import Options, Tensors
+from attnfuse_core.fp8 import FP8
 from attnfuse_core.layout import LAYOUTS, bhsd_shape, kv_layout, lse_dtype, output_shapes
 from attnfuse_core.problem import Problem, paged_length
 
@@ -25,10 +26,13 @@ _DTYPES = {
     "page_table": _INTEGERS,
     "seed": (torch.int64,),
 }
+_BACKWARDS = (None, "flash")
 _ALIGNMENTS = ("bottom_right", "top_left")
 
 # Kernels hold positions, and sums of two of them, in 32 bits.
 MAX_LENGTH = 2**30
+# They hold scales and caps in float32.
+_FLOAT32 = torch.finfo(torch.float32)
 
 
 def check_call(tensors: Tensors, options: Options) -> None:
@@ -75,7 +79,7 @@ def check_outputs(tensors: Tensors, layout: str, **given: Tensor | None) -> None
 
 
 def check_values(problem: Problem, tensors: Tensors) -> None:
-    """Checks lengths and offsets. Off the CPU it asserts on the device, so that nothing waits."""
+    """Checks lengths, offsets and pages."""
     if max(problem.q_len, problem.kv_len) > MAX_LENGTH:
         got = f"{problem.q_len} queries and {problem.kv_len} keys"
         raise ValueError(f"q and k may hold {MAX_LENGTH} tokens a sequence, got {got}")
@@ -90,21 +94,58 @@ def check_values(problem: Problem, tensors: Tensors) -> None:
             room = offsets.diff()
             valid = (offsets[0] == 0) & (room >= 0).all() & (offsets[-1] <= len(x))
             rule = f"cu_seqlens_{side} must start at 0, never fall and end within {len(x)} tokens"
-            _require(valid, rule, offsets)
+            require(valid, rule, offsets)
             rule = f"max_seqlen_{side}={longest} must cover each sequence of cu_seqlens_{side}"
-            _require((room <= longest).all(), rule, offsets)
+            require((room <= longest).all(), rule, offsets)
         if lens is not None:
             limit = longest if offsets is None else f"the room that cu_seqlens_{side} leaves"
             rule = f"{side}_lens must lie between 0 and {limit}"
-            _require(((lens >= 0) & (lens <= room)).all(), rule, lens)
+            require(((lens >= 0) & (lens <= room)).all(), rule, lens)
     if (table := tensors.page_table) is not None and tensors.kv_lens is not None:
         starts = torch.arange(table.shape[1], device=table.device) * tensors.k.shape[2]
         valid = ((table >= 0) & (table < len(tensors.k))) | (starts >= tensors.kv_lens[:, None])
         rule = f"page_table must name pages from 0 to {len(tensors.k) - 1} as far as kv_lens reach"
-        _require(valid.all(), rule, table)
+        require(valid.all(), rule, table)
 
 
-def _require(valid: Tensor, rule: str, got: Tensor) -> None:
+def check_descale(descale: object, device: torch.device) -> None:
+    """Checks the three scales as `attention` takes them."""
+    if not isinstance(descale, (tuple, list)) or len(descale) != 3:
+        got = (
+            f"{len(descale)} scales"
+            if isinstance(descale, (tuple, list))
+            else type(descale).__name__
+        )
+        raise TypeError(f"descale must be (q's scale, k's scale, v's scale), got {got}")
+    for x in descale:
+        if isinstance(x, Tensor):
+            if x.numel() != 1 or not x.is_floating_point() or x.device != device:
+                raise ValueError(
+                    f"descale's tensors must each hold one float on q's device, {device}, "
+                    f"got shape {tuple(x.shape)} and {x.dtype} on {x.device}"
+                )
+        elif isinstance(x, bool) or not isinstance(x, (int, float)):
+            raise TypeError(f"descale must hold floats or tensors, got {type(x).__name__}")
+        elif not 0 < x <= _FLOAT32.max:
+            raise ValueError(f"descale must hold positive, finite scales, got {x}")
+
+
+def check_fp8(tensors: Tensors, descale: Tensor, out_dtype: torch.dtype) -> None:
+    """Checks what an FP8 call has that the call which it stands for does not."""
+    for name, x in zip("qkv", tensors[:3], strict=True):
+        if x.dtype != FP8:
+            raise TypeError(f"{name} must have dtype {FP8} with descale, got {x.dtype}")
+    if (descale.shape, descale.dtype, descale.device) != ((3,), torch.float32, tensors.q.device):
+        raise ValueError(
+            f"descale must hold three float32 scales on q's device, {tensors.q.device}, "
+            f"got shape {tuple(descale.shape)} and {descale.dtype} on {descale.device}"
+        )
+    if out_dtype not in _FLOATS[:3]:
+        raise TypeError(f"out_dtype must be one of {_FLOATS[:3]}, got {out_dtype}")
+
+
+def require(valid: Tensor, rule: str, got: Tensor) -> None:
+    """Raises unless `valid`. Off the CPU it asserts on the device, so that nothing waits."""
     if valid.device.type != "cpu":
         torch._assert_async(valid, rule)
     elif not valid:
@@ -116,6 +157,8 @@ def _check_options(options: Options) -> None:
         raise ValueError(f"layout must be one of {LAYOUTS}, got {options.layout!r}")
     if options.align not in _ALIGNMENTS:
         raise ValueError(f"align must be one of {_ALIGNMENTS}, got {options.align!r}")
+    if options.backward not in _BACKWARDS:
+        raise ValueError(f"backward must be one of {_BACKWARDS}, got {options.backward!r}")
     if options.scale is not None and not math.isfinite(options.scale):
         raise ValueError(f"scale must be finite, got {options.scale}")
     if options.softcap is not None and not 0 < options.softcap < math.inf:
@@ -136,7 +179,8 @@ def _check_dtypes_and_devices(tensors: Tensors) -> None:
         dtypes = _DTYPES.get(name, (q.dtype,))
         if tensor.dtype not in dtypes:
             expected = " or ".join(map(str, dtypes)) + ("" if name in _DTYPES else " like q")
-            raise TypeError(f"{name} must have dtype {expected}, got {tensor.dtype}")
+            hint = " without descale" if name == "q" and tensor.dtype == FP8 else ""
+            raise TypeError(f"{name} must have dtype {expected}{hint}, got {tensor.dtype}")
         if tensor.device != q.device:
             raise ValueError(f"{name} must be on q's device, {q.device}, got {tensor.device}")
 

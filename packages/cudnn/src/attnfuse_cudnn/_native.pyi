@@ -42,6 +42,7 @@ class Side:
         self,
         batch: int,
         longest: int,
+        tokens: int,
         starts: int,
         lens: int,
         pages: int,

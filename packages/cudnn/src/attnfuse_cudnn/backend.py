@@ -14,6 +14,7 @@ HAS_EXTENSION = importlib.util.find_spec("attnfuse_cudnn._native") is not None
 if HAS_EXTENSION:
     from attnfuse_cudnn import plans
     from attnfuse_cudnn.call import Call
+    from attnfuse_cudnn.fp8 import Fp8Call
 
 
 def refusals(problem: Problem) -> list[str]:
@@ -27,15 +28,21 @@ def refusals(problem: Problem) -> list[str]:
 
 
 def kernel_name(problem: Problem) -> str:
+    name = "sdpa_fp8" if problem.fp8 else "sdpa"
     if not (problem.gpu and problem.gpu.present):
-        return "sdpa"
+        return name
     recipe = recipe_for(problem)
-    return "sdpa on padded copies" if recipe.stage_queries or recipe.stage_keys else "sdpa"
+    return f"{name} on padded copies" if recipe.stage_queries or recipe.stage_keys else name
 
 
 def forward(problem: Problem, tensors: Tensors) -> Outputs:
     with torch.cuda.device(tensors.q.get_device()):
         return Call(problem, tensors).forward()
+
+
+def forward_fp8(problem: Problem, tensors: Tensors, descale: Tensor) -> Outputs:
+    with torch.cuda.device(tensors.q.get_device()):
+        return Fp8Call(problem, tensors, descale).forward()
 
 
 def backward(

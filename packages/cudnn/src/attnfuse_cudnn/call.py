@@ -33,12 +33,12 @@ class Call:
         return Sequences(self.problem, self.tensors)
 
     def forward(self) -> Outputs:
-        outputs = empty_outputs(self.tensors, self.problem.layout)
+        outputs = self._empty_outputs()
         sinks = self.tensors.sinks
         finish = self.recipe.idle_queries or self.recipe.stage_queries or sinks is not None
         out = self._resized(False, outputs.out)
         stats = self._empty_stats() if finish else outputs.lse
-        self._run(False, {"out": out, "stats": stats})
+        self._attend(out, stats)
         if finish:
             # Training with return_lse is refused, so only backward will read a shifted lse.
             shifts = self.operands.get("shifts")
@@ -76,6 +76,12 @@ class Call:
                 Outputs(out, outputs.lse), grad_out, shifts, tensors.sinks
             )
         return gradients
+
+    def _empty_outputs(self) -> Outputs:
+        return empty_outputs(self.tensors, self.problem.layout)
+
+    def _attend(self, out: Tensor, stats: Tensor) -> None:
+        self._run(False, {"out": out, "stats": stats})
 
     def _run(self, backward: bool, results: dict[str, Tensor]) -> None:
         inputs = self.operands
@@ -155,7 +161,8 @@ def _addressable(x: Tensor, layout: str) -> Tensor:
     if not x.is_contiguous():
         *strides, last = x.stride()
         spaced = all(
-            n == 1 or (s > 0 and s % 8 == 0) for n, s in zip(x.shape, strides, strict=False)
+            n == 1 or (s > 0 and s * x.itemsize % _ALIGNMENT == 0)
+            for n, s in zip(x.shape, strides, strict=False)
         )
         by_token = layout != "thd" or strides[0] >= strides[1] * x.shape[1] > 0
         if last == 1 and spaced and by_token and x.data_ptr() % _ALIGNMENT == 0:

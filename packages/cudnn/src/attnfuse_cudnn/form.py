@@ -44,6 +44,7 @@ class Form(NamedTuple):
     training: bool
     bias_gradient: bool
     deterministic: bool
+    fp8: bool
 
 
 class Recipe(NamedTuple):
@@ -144,6 +145,7 @@ def _sizeless(problem: Problem) -> Form:
         training=problem.training or problem.dropout > 0,
         bias_gradient="bias0" in problem.gradients,
         deterministic=problem.deterministic and problem.training,
+        fp8=problem.fp8,
     )
 
 

@@ -5,9 +5,16 @@ from typing import NamedTuple
 
 import torch
 
+from attnfuse_core.fp8 import FP8
 from attnfuse_cudnn.form import Form
 
 Strides = tuple[int, ...]
+
+# One float each. The "s" are for the probabilities, and cuDNN writes the last two.
+FP8_SCALARS = (
+    *("descale_q", "descale_k", "descale_v"),
+    *("descale_s", "scale_s", "scale_o", "amax_s", "amax_o"),
+)
 
 
 class Operand(NamedTuple):
@@ -63,6 +70,12 @@ def has_packed_stats(form: Form) -> bool:
     return form.layout == "thd" and form.gpu.arch // 10 in (9, 10)
 
 
+def raw_out_dtype(form: Form) -> torch.dtype:
+    """What cuDNN writes. From FP8 it gives 16 bits only on Blackwell, since version 9.13."""
+    widens = form.gpu.arch >= 100 and (form.gpu.cudnn or 0) >= 91300
+    return FP8 if form.fp8 and not widens else form.dtype
+
+
 def shift_shape(form: Form) -> tuple[int, int, int, int]:
     """One shift for each row of the bias, and for each sequence if their lengths differ."""
     assert form.bias is not None
@@ -116,7 +129,8 @@ def _rows(form: Form, variant: Variant) -> Iterator[Operand]:
         tensors |= {f"grad_{name}": tensor for name, tensor in tensors.items()}
     given = dict(variant.strides)
     for name, (side, layout, sizes, width) in tensors.items():
-        yield _laid_out(name, form.dtype, (*sizes, width), side, layout, given.get(name))
+        dtype = raw_out_dtype(form) if name == "out" else FP8 if form.fp8 else form.dtype
+        yield _laid_out(name, dtype, (*sizes, width), side, layout, given.get(name))
     layout = "thd" if has_packed_stats(form) else "bhsd"
     yield _laid_out("stats", torch.float32, (*queries[2], 1), "q", layout, None)
 
@@ -155,6 +169,8 @@ def _extras(form: Form, variant: Variant) -> Iterator[Operand]:
     if form.dropout:
         yield _dense("seed", torch.int64, (1, 1, 1, 1))
         yield _dense("seed_offset", torch.int64, (1, 1, 1, 1))
+    if form.fp8:
+        yield from (_dense(name, torch.float32, (1, 1, 1, 1)) for name in FP8_SCALARS)
     if form.alibi:
         yield _dense("slopes", torch.float32, (form.batch, form.q_heads, 1, 1))
     if form.bias is not None:

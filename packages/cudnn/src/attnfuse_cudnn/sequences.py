@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from attnfuse_core import Outputs, Problem, Tensors, as_bhsd
+from attnfuse_core.fp8 import FP8
 from attnfuse_cudnn import _native
 
 # The values of `DType` and `Storage` in sequences.h.
@@ -22,8 +23,11 @@ def view(x: Tensor | None, layout: str = "bhsd") -> _native.View:
         return _native.View()
     if layout != "paged":
         x = as_bhsd(x, layout)
-    dtype, storage = _DTYPES[x.dtype], _STORAGE.get(layout, 0)
-    return _native.View(x.data_ptr(), dtype, storage, x.shape, x.stride(), x.element_size())
+    dtype, shape = x.dtype, tuple(x.shape)
+    if dtype == FP8:  # Its rows are only ever copied, so two elements can pass for one.
+        dtype, shape = torch.float16, (*shape[:3], shape[3] // 2)
+    storage = _STORAGE.get(layout, 0)
+    return _native.View(x.data_ptr(), _DTYPES[dtype], storage, shape, x.stride(), x.element_size())
 
 
 class Sequences:
@@ -37,13 +41,19 @@ class Sequences:
             *(tensors.cu_seqlens_kv, tensors.kv_lens, tensors.page_table),
         )
         self._arrays = [None if x is None else x.int().contiguous() for x in given]
-        addresses = [0 if x is None else x.data_ptr() for x in self._arrays]
+        q_starts, q_lens, kv_starts, kv_lens, table = (
+            0 if x is None else x.data_ptr() for x in self._arrays
+        )
         pages = 0 if tensors.page_table is None else tensors.page_table.shape[1]
+        kv_len = problem.kv_len if len(tensors.k) else 0  # Or a bad page would have no stand-in.
+
+        def extent(x: Tensor, longest: int) -> tuple[int, int, int]:
+            """cuDNN's workspace has no room for more tokens than full sequences would hold."""
+            return problem.batch, longest, min(len(x), problem.batch * longest)
+
         self._native = _native.Sequences(
-            _native.Side(problem.batch, problem.q_len, addresses[0], addresses[1], 0, 0),
-            _native.Side(
-                problem.batch, problem.kv_len, addresses[2], addresses[3], addresses[4], pages
-            ),
+            _native.Side(*extent(tensors.q, problem.q_len), q_starts, q_lens, 0, 0),
+            _native.Side(*extent(tensors.k, kv_len), kv_starts, kv_lens, table, pages),
             _UNBOUNDED if problem.left is None else problem.left,
             _UNBOUNDED if problem.right is None else problem.right,
             problem.align == "bottom_right",

@@ -26,6 +26,7 @@ SUPPORT = Support(
         Feature.PACKED,
         Feature.PAGED,
         Feature.DROPOUT,
+        Feature.FP8,
         Feature.LSE,
         Feature.BACKWARD,
         Feature.BIAS_GRADIENT,
@@ -196,6 +197,46 @@ RULES = (
         lambda p: p.training and p.deterministic and (p.dropout or p.has_alibi),
         archs=[BLACKWELL],
         ours="The frontend forbids its own ALiBi there, and does not recognise ours.",
+    ),
+    Rule(
+        "FP8 needs sm90 or sm10x",
+        lambda p: p.fp8,
+        archs=[AMPERE, RTX_BLACKWELL],
+    ),
+    Rule(
+        "FP8 needs cuDNN 9.10.2",
+        lambda p: p.fp8,
+        versions=range(91002),
+    ),
+    Rule(
+        "FP8 needs head dims that are multiples of 16",
+        lambda p: p.fp8 and (p.head_dim % 16 or p.v_head_dim % 16),
+    ),
+    Rule(
+        "FP8 takes head dims up to 128, or 192/128, on this architecture",
+        lambda p: p.fp8 and not (TO_128.fits(p) or LATENT.fits(p)),
+        archs=[BLACKWELL],
+    ),
+    Rule(
+        "FP8 with head dims 192/128 needs cuDNN 9.19 on this architecture",
+        lambda p: p.fp8 and LATENT.fits(p),
+        archs=[BLACKWELL],
+        versions=range(91900),
+    ),
+    Rule(
+        "FP8 with one query needs sm10x",
+        lambda p: p.fp8 and p.q_len == 1,
+        archs=[HOPPER],
+    ),
+    Rule(
+        "FP8 with a bottom-right diagonal needs sm10x, unless the lengths are equal and fixed",
+        lambda p: p.fp8 and band(p)[1],
+        archs=[HOPPER],
+    ),
+    Rule(
+        "FP8 goes with no softcap, bias, ALiBi or dropout",
+        lambda p: p.fp8 and (_modifies_scores(p) or p.dropout),
+        ours="The frontend forbids a bias, and documents no score modifier for FP8.",
     ),
     Rule(
         "a window, softcap, a bias, ALiBi and one-query decoding need cuDNN 9.10.2",

@@ -1,6 +1,8 @@
 """attnfuse's custom ops, and the choice of a backend behind them. Importing this registers them."""
 
 from attnfuse_ops import autograd as _autograd  # noqa: F401  (registers the ops' derivatives)
+from attnfuse_ops import batching as _batching  # noqa: F401  (and their rules for vmap)
+from attnfuse_ops.fp8 import call_fp8, explain_fp8
 from attnfuse_ops.library import attention_forward, draw_seed, explain_call, kernels_in_profile
 from attnfuse_ops.selection import BACKENDS, Explanation, explain_problem, installed_backends
 from attnfuse_ops.shortcut import call_forward
@@ -10,8 +12,10 @@ __all__ = [
     "Explanation",
     "attention_forward",
     "call_forward",
+    "call_fp8",
     "draw_seed",
     "explain_call",
+    "explain_fp8",
     "explain_problem",
     "installed_backends",
     "kernels_in_profile",

@@ -33,20 +33,25 @@ _CALL = """
     SymInt? window_right=None, str align="bottom_right", float? softcap=None, float dropout=0.0,
     SymInt? max_seqlen_q=None, SymInt? max_seqlen_kv=None, int? reset_after=None,
     bool return_lse=False,
-    str? backend=None, str gradients="", bool deterministic=False
+    str? backend=None, str gradients="", bool deterministic=False, str? backward=None
 """
-_SCHEMAS = (
-    f"attention_forward({_CALL}) -> (Tensor, Tensor)",
-    f"attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, {_CALL})"
-    " -> Tensor[]",
-)
 
 LIBRARY = torch.library.Library("attnfuse", "DEF")
-for _schema in _SCHEMAS:
-    LIBRARY.define(" ".join(_schema.split()), tags=[torch.Tag.pt2_compliant_tag])
 
-attention_forward = torch.ops.attnfuse.attention_forward.default
-attention_backward = torch.ops.attnfuse.attention_backward.default
+
+def define(name: str, arguments: str, results: str) -> Any:
+    """A new op. In its `arguments`, "{call}" stands for those of `attention_forward`."""
+    schema = f"{name}({arguments.format(call=_CALL.strip())}) -> {results}"
+    LIBRARY.define(" ".join(schema.split()), tags=[torch.Tag.pt2_compliant_tag])
+    return getattr(torch.ops.attnfuse, name).default
+
+
+attention_forward = define("attention_forward", "{call}", "(Tensor, Tensor)")
+attention_backward = define(
+    "attention_backward",
+    "Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, {call}",
+    "Tensor[]",
+)
 
 
 def _invoke(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -81,7 +86,7 @@ def kernels_in_profile(profile: torch.profiler.profile) -> Counter[tuple[str, st
     return Counter((match[1], match[2]) for match in found if match)
 
 
-def _run(problem: Problem, function: str, *args: Any) -> Any:
+def run(problem: Problem, function: str, *args: Any) -> Any:
     """Calls a function of the problem's backend, in a range that names it if the profiler is on."""
     name, backend = selection.select(problem, problem.backend)
     if not torch.autograd._profiler_enabled():
@@ -91,7 +96,7 @@ def _run(problem: Problem, function: str, *args: Any) -> Any:
 
 
 def forward_problem(problem: Problem, tensors: Tensors) -> tuple[Tensor, Tensor]:
-    out, lse = _run(problem, "forward", tensors)
+    out, lse = run(problem, "forward", tensors)
     return out.contiguous(), lse.contiguous()
 
 
@@ -100,7 +105,7 @@ def _forward(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
     return forward_problem(describe(tensors, settings), tensors)
 
 
-def _forward_fake(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
+def forward_fake(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
     tensors, options = Tensors(*inputs), Options(**settings)
     check_call(tensors, options)
     selection.check_backend_name(options.backend)
@@ -120,7 +125,7 @@ def _backward(
     problem = describe(tensors, settings)
     check_outputs(tensors, problem.layout, out=out, lse=lse, grad_out=grad_out, grad_lse=grad_lse)
     arguments = tensors, Outputs(out, lse), grad_out, grad_lse
-    gradients = _run(problem, "backward", *arguments)
+    gradients = run(problem, "backward", *arguments)
     return [gradients[name].contiguous() for name in problem.gradients]
 
 
@@ -139,5 +144,5 @@ def _backward_fake(
 
 LIBRARY.impl("attention_forward", _forward, "CompositeExplicitAutograd")
 LIBRARY.impl("attention_backward", _backward, "CompositeExplicitAutograd")
-torch.library.register_fake(attention_forward, _forward_fake, lib=LIBRARY)
+torch.library.register_fake(attention_forward, forward_fake, lib=LIBRARY)
 torch.library.register_fake(attention_backward, _backward_fake, lib=LIBRARY)

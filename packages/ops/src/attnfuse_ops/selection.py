@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import cast
 
 from attnfuse_core import Backend, FallbackWarning, Problem, UnsupportedError
+from attnfuse_ops.flash_backward import FlashBackward
 
 # Fastest first: each name, and the module that implements `Backend` for it.
 BACKENDS = {
@@ -50,7 +51,7 @@ def installed_backends() -> dict[str, Backend]:
 
 def explain_problem(problem: Problem, forced: str | None = None) -> Explanation:
     """What `select` would do, with the reasons of every backend that refuses."""
-    name, backend, _ = _first_willing(problem, forced)
+    name, backend, _ = first_willing(problem, forced)
     refused = {other: reasons for other in BACKENDS if (reasons := _refusals(other, problem))}
     return Explanation(name, backend.kernel_name(problem), refused)
 
@@ -58,13 +59,13 @@ def explain_problem(problem: Problem, forced: str | None = None) -> Explanation:
 @functools.lru_cache(maxsize=1024)
 def select(problem: Problem, forced: str | None) -> tuple[str, Backend]:
     """A pure function of its arguments, so backward always lands on forward's backend."""
-    name, backend, refused = _first_willing(problem, forced)
+    name, backend, refused = first_willing(problem, forced)
     if name == "reference" and forced is None:
-        _warn_once(_listing(refused))
+        warn_of_reference(refused)
     return name, backend
 
 
-def _first_willing(
+def first_willing(
     problem: Problem, forced: str | None
 ) -> tuple[str, Backend, dict[str, list[str]]]:
     check_backend_name(forced)
@@ -73,13 +74,20 @@ def _first_willing(
         if reasons := _refusals(name, problem):
             refused[name] = reasons
         else:
-            return name, cast(Backend, load(name)), refused
+            return name, cast(Backend, _load_for(name, problem)), refused
     who = "no backend can" if forced is None else f"backend={forced!r} can't"
     raise UnsupportedError(f"{who} run this attention:{_listing(refused)}")
 
 
-def _refusals(name: str, problem: Problem) -> list[str]:
+def _load_for(name: str, problem: Problem) -> Backend | None:
     backend = load(name)
+    if backend and problem.backward == "flash" and problem.training:
+        return FlashBackward(backend, cast(Backend, load("sdpa")))
+    return backend
+
+
+def _refusals(name: str, problem: Problem) -> list[str]:
+    backend = _load_for(name, problem)
     return backend.refusals(problem) if backend else [f"attnfuse-{name} is not installed"]
 
 
@@ -87,11 +95,18 @@ def _listing(refused: dict[str, list[str]]) -> str:
     return "".join(f"\n  {name} refuses: {'; '.join(why)}" for name, why in refused.items())
 
 
-@functools.cache
-def _warn_once(reasons: str) -> None:
-    warnings.warn(
+def warn_of_reference(refused: dict[str, list[str]]) -> None:
+    _warn_once(
         "attnfuse is falling back to its reference backend, whose memory grows with the square "
-        f"of the length. Pass backend='reference' to choose it without this warning.{reasons}",
-        FallbackWarning,
-        stacklevel=2,
+        "of the length. Pass backend='reference' to choose it without this warning."
+        + _listing(refused)
     )
+
+
+def warn_of_copies(dtype: object, refused: dict[str, list[str]]) -> None:
+    _warn_once(f"attnfuse is running FP8 attention on {dtype} copies.{_listing(refused)}")
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, FallbackWarning, stacklevel=2)

@@ -1,9 +1,9 @@
 """Attention in plain torch: the definition that every other backend is tested against."""
 
 from attnfuse_core import Feature, Problem
-from attnfuse_reference.definition import backward, forward
+from attnfuse_reference.definition import backward, forward, forward_fp8
 
-__all__ = ["backward", "forward", "kernel_name", "refusals"]
+__all__ = ["backward", "forward", "forward_fp8", "kernel_name", "refusals"]
 
 
 def refusals(problem: Problem) -> list[str]:

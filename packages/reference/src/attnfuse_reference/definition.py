@@ -1,19 +1,26 @@
 """What attention means, and its derivative. Both hold the whole [B, Hq, Sq, Skv] score matrix."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from attnfuse_core import Gradients, Outputs, Problem, Tensors, lse_dtype
+from attnfuse_core.fp8 import dequantized
 from attnfuse_reference.dropout import keep_mask
 from attnfuse_reference.sequences import Sequences
+
+ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+"""(score, batch, head, q_idx, kv_idx) to the new score. Each is a 0-dim tensor."""
 
 
 class _Attention:
     """Everything up to the last product, on padded tensors in the accumulation dtype."""
 
-    def __init__(self, problem: Problem, tensors: Tensors) -> None:
+    def __init__(
+        self, problem: Problem, tensors: Tensors, score_mod: ScoreMod | None = None
+    ) -> None:
         dtypes = [lse_dtype(problem.dtype), *(bias.dtype for bias in problem.biases)]
         self.dtype = dtype = functools.reduce(torch.promote_types, dtypes)
         self.queries = queries = Sequences.of_queries(problem, tensors)
@@ -28,18 +35,6 @@ class _Attention:
             diagonal = diagonal + keys.lengths - queries.lengths
         self.distance = keys.positions - diagonal[:, None, :, None]
 
-        # The cap comes before every mask: capping -inf would unhide a key.
-        scores = problem.scale * (self.q @ self.k.mT)
-        if problem.softcap is not None:
-            self.tanh = torch.tanh(scores / problem.softcap)
-            scores = problem.softcap * self.tanh
-        for index, bias in enumerate(tensors.biases):
-            if index == problem.reset_after and tensors.mask is not None:
-                scores = scores.where(tensors.mask, 0)
-            scores = scores + bias
-        if tensors.alibi is not None:
-            scores = scores - tensors.alibi.to(dtype)[..., None, None] * self.distance.abs()
-
         visible = queries.real[:, None, :, None] & keys.real[:, None, None, :]
         if tensors.mask is not None and problem.reset_after is None:
             visible = visible & tensors.mask
@@ -47,6 +42,22 @@ class _Attention:
             visible = visible & (self.distance >= -problem.left)
         if problem.right is not None:
             visible = visible & (self.distance <= problem.right)
+
+        # The cap comes before every mask: capping -inf would unhide a key.
+        scores = problem.scale * (self.q @ self.k.mT)
+        if problem.softcap is not None:
+            self.tanh = torch.tanh(scores / problem.softcap)
+            scores = problem.softcap * self.tanh
+        if score_mod is not None:
+            # What it makes of a hidden score, even NaN, must not reach the gradients of q and k.
+            scores = _modified(scores.where(visible, 0), score_mod).to(dtype)
+        for index, bias in enumerate(tensors.biases):
+            if index == problem.reset_after and tensors.mask is not None:
+                scores = scores.where(tensors.mask, 0)
+            scores = scores + bias
+        if tensors.alibi is not None:
+            scores = scores - tensors.alibi.to(dtype)[..., None, None] * self.distance.abs()
+
         scores = scores.where(visible, -torch.inf)
 
         # The sink is one more column of the softmax, with no value behind it.
@@ -61,23 +72,43 @@ class _Attention:
             self.dropout_factor = keep_mask(problem, tensors.seed).to(dtype) / (1 - problem.dropout)
 
 
+def _modified(scores: Tensor, score_mod: ScoreMod) -> Tensor:
+    """Applies `score_mod` to each score, with its four indices."""
+    if scores.numel() == 0:
+        return scores
+    for axis in (3, 2, 1, 0):
+        score_mod = torch.vmap(score_mod, (0, *(0 if n == axis else None for n in range(4))))
+    return score_mod(scores, *(torch.arange(n, device=scores.device) for n in scores.shape))
+
+
 def _softmax(logits: Tensor) -> tuple[Tensor, Tensor]:
     """Softmax and the log of its denominator. A row of -inf gives zeros and -inf, not NaN."""
-    peak = logits.amax(dim=-1, keepdim=True)
+    peak = logits.detach().amax(dim=-1, keepdim=True)
     peak = peak.where(peak != -torch.inf, 0)
     exponentials = torch.exp(logits - peak)
     total = exponentials.sum(dim=-1, keepdim=True)
-    return exponentials / total.where(total != 0, 1), peak + total.log()
+    seen = total != 0
+    total = total.where(seen, 1)
+    return exponentials / total, (peak + total.log()).where(seen, -torch.inf)
 
 
-def forward(problem: Problem, tensors: Tensors) -> Outputs:
-    with torch._C._DisableAutocast():
-        a = _Attention(problem, tensors)
-        out = (a.p * a.dropout_factor) @ a.v
+def attend(problem: Problem, tensors: Tensors, score_mod: ScoreMod | None = None) -> Outputs:
+    """Outside an op, autograd can differentiate this, and Dynamo can trace it."""
+    a = _Attention(problem, tensors, score_mod)
+    out = (a.p * a.dropout_factor) @ a.v
     return Outputs(
         a.queries.unpad(out).to(problem.dtype),
         a.queries.unpad_lse(a.lse).to(lse_dtype(problem.dtype)),
     )
+
+
+def forward(problem: Problem, tensors: Tensors) -> Outputs:
+    with torch._C._DisableAutocast():
+        return attend(problem, tensors)
+
+
+def forward_fp8(problem: Problem, tensors: Tensors, descale: Tensor) -> Outputs:
+    return forward(problem, dequantized(tensors, descale, torch.float32))
 
 
 def backward(

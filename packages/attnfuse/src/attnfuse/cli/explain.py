@@ -11,6 +11,7 @@ from torch import Tensor
 from attnfuse.cli.common import DTYPES, CommandError, positive
 from attnfuse_core import Gpu, Options, Problem, Tensors, check_call, from_bhsd, gpu_of
 from attnfuse_ops import BACKENDS, explain_problem
+from attnfuse_ops.fp8 import explain_fp8_problem
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--softcap", type=float)
     add("--dropout", type=float, default=0.0)
     add("--page-size", type=positive, help="keys and values lie in pages of this many tokens")
+    add("--backward", choices=["flash"], help="with --training: whose kernel gives the gradients")
     for flag, meaning in {
         "--bias": "a [1, Hq, Sq, Skv] bias",
         "--bias-gradient": "a bias that is trained; implies --bias and --training",
@@ -46,6 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--alibi": "ALiBi slopes",
         "--sinks": "a sink for each head",
         "--lengths": "q_lens and kv_lens",
+        "--fp8": "E4M3 q, k and v with scales; --dtype is then the output's",
         "--lse": "return_lse=True",
         "--training": "gradients for q, k, v and any sinks",
         "--deterministic": "as under torch.use_deterministic_algorithms(True)",
@@ -61,8 +64,12 @@ def run(args: argparse.Namespace) -> None:
         check_call(tensors, options)
     except ValueError as error:
         raise CommandError(error) from error
-    problem = Problem.of(tensors, options)._replace(device=device, gpu=gpu)
-    explanation = explain_problem(problem, args.backend)
+    problem = Problem.of(tensors, options)._replace(device=device, gpu=gpu, fp8=args.fp8)
+    if problem.fp8 and problem.training:
+        raise CommandError("--fp8 is for inference, so it can't go with gradients")
+    explanation = (
+        explain_fp8_problem(problem) if args.fp8 else explain_problem(problem, args.backend)
+    )
     if args.json:
         print(json.dumps({"backend": explanation.backend, "refused": explanation.refused}))
     else:
@@ -138,6 +145,7 @@ def _options(args: argparse.Namespace) -> Options:
         max_seqlen_q=args.q_len if args.layout == "thd" else None,
         max_seqlen_kv=args.kv_len if args.layout == "thd" or args.page_size else None,
         return_lse=args.lse,
+        backward=args.backward,
         gradients=",".join(trained),
     )
 

@@ -1,0 +1,137 @@
+"""A call in FlexAttention's terms: one function for its scores, and one for its mask."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch._inductor.kernel.flex.flex_cpu import check_cpu_supported
+from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
+
+from attnfuse_core import Outputs, Problem, Tensors, as_bhsd, from_bhsd
+from attnfuse_reference.definition import ScoreMod
+from attnfuse_reference.sequences import Sequences
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_GPU_HEAD_DIMS = (16, 256)
+# Each function, and each mix of arguments, is a graph of its own.
+_MAX_GRAPHS = 256
+
+
+def refusals(problem: Problem, training: bool) -> list[str]:
+    """Uncompiled, FlexAttention holds the whole score matrix too, so only a fused one counts."""
+    device = problem.device.type
+    if device not in ("cuda", "cpu"):
+        return [f"runs on cuda or cpu, not on {device}"]
+    dims, (least, most) = (problem.head_dim, problem.v_head_dim), _GPU_HEAD_DIMS
+    sizes = (problem.batch, problem.q_heads, problem.q_len, problem.kv_len, *dims)
+    on_cpu = device == "cpu"
+    rules = {
+        f"does not support {problem.dtype}": problem.dtype not in _DTYPES,
+        "does not support an empty dimension": any(n == 0 for n in sizes),
+        "does not support dropout": problem.dropout > 0,
+        "would give zeros for a row of finfo.min in a bias: add it in score_mod": problem.biases,
+        f"takes head dims from {least} to {most} on a GPU": not on_cpu
+        and any(n < least or n > most for n in dims),
+        "has no backward on a CPU": on_cpu and training,
+        "gives no lse on a CPU, which sinks need too": on_cpu and _needs_lse(problem),
+        "has no kernel for this CPU": on_cpu and not _has_cpu_kernel(),
+        "on a CPU it runs only under torch.compile, or with backend='flex', which compiles it": (
+            on_cpu and problem.backend != "flex" and not torch.compiler.is_dynamo_compiling()
+        ),
+    }
+    return [reason for reason, applies in rules.items() if applies]
+
+
+def forward(problem: Problem, tensors: Tensors, score_mod: ScoreMod) -> Outputs:
+    if torch.compiler.is_compiling():
+        return _attend(problem, tensors, score_mod)
+    with torch._dynamo.config.patch(recompile_limit=_MAX_GRAPHS):
+        return _compiled()(problem, tensors, score_mod)
+
+
+@functools.cache
+def _compiled() -> Callable[[Problem, Tensors, ScoreMod], Outputs]:
+    return torch.compile(_attend, fullgraph=True)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _has_cpu_kernel() -> bool:
+    return bool(check_cpu_supported())
+
+
+def _needs_lse(problem: Problem) -> bool:
+    return problem.return_lse or problem.has_sinks
+
+
+def _attend(problem: Problem, tensors: Tensors, score_mod: ScoreMod) -> Outputs:
+    queries, keys = Sequences.of_queries(problem, tensors), Sequences.of_keys(problem, tensors)
+    uneven = problem.has_q_lens or problem.has_kv_lens or problem.layout == "thd"
+    if uneven:  # A kernel multiplies what is hidden by zero, which does not silence a NaN.
+        q, k, v = queries.pad(tensors.q), keys.pad(tensors.k), keys.pad(tensors.v)
+    else:
+        q, k, v = (as_bhsd(x, problem.layout) for x in tensors[:3])
+    out, lse = _flex(problem, tensors, score_mod, (q, k, v), queries.lengths, keys.lengths)
+
+    if lse is None:
+        lse = out.new_empty(0)
+    else:
+        if tensors.sinks is not None:
+            out, lse = _with_sinks(out, lse, tensors.sinks.float()[:, None, None])
+        lse = queries.unpad_lse(lse).contiguous()
+    out = queries.unpad(out) if uneven else from_bhsd(out, problem.layout)
+    return Outputs(out.contiguous(), lse)
+
+
+def _flex(
+    problem: Problem,
+    tensors: Tensors,
+    score_mod: ScoreMod,
+    qkv: tuple[Tensor, Tensor, Tensor],
+    q_lens: Tensor,
+    kv_lens: Tensor,
+) -> tuple[Tensor, Tensor | None]:
+    """[B, Hq, Sq, Dv] and, if it is needed, [B, Hq, Sq, 1]."""
+    batch, heads, q_len, kv_len = problem.batch, problem.q_heads, problem.q_len, problem.kv_len
+    softcap, left, right = problem.softcap, problem.left, problem.right
+    uneven = problem.has_q_lens or problem.has_kv_lens or problem.layout == "thd"
+    banded = left is not None or right is not None
+    shifted = problem.align == "bottom_right"
+    q_lens, kv_lens = q_lens[:, 0], kv_lens[:, 0]
+    mask = None if tensors.mask is None else tensors.mask.expand(batch, heads, q_len, kv_len)
+    slopes = None if tensors.alibi is None else tensors.alibi.float().expand(batch, heads)
+
+    def distance(b: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return j - i - (kv_lens[b] - q_lens[b]) if shifted else j - i
+
+    def scored(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        if softcap is not None:
+            score = softcap * torch.tanh(score / softcap)
+        score = score_mod(score, b, h, i, j)
+        return score if slopes is None else score - slopes[b, h] * distance(b, i, j).abs()
+
+    def visible(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        seen = (i < q_lens[b]) & (j < kv_lens[b])
+        if mask is not None:
+            seen = seen & mask[b, h, i, j]
+        if left is not None:
+            seen = seen & (distance(b, i, j) >= -left)
+        return seen if right is None else seen & (distance(b, i, j) <= right)
+
+    blocks = None
+    if uneven or banded or mask is not None:
+        b, h = (batch if uneven else None, None) if mask is None else (batch, heads)
+        blocks = create_block_mask(visible, b, h, q_len, kv_len, problem.device)
+    call = functools.partial(flex_attention, *qkv, scored, blocks, problem.scale, enable_gqa=True)
+    if not _needs_lse(problem):
+        return call(), None
+    out, auxiliary = call(return_aux=AuxRequest(lse=True))
+    return out, auxiliary.lse[..., None]
+
+
+def _with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:
+    """A sink takes its share of each row. Rows with no key are kept out of the arithmetic."""
+    seen = lse != -torch.inf
+    lse = lse.where(seen, 0)
+    total = torch.logaddexp(lse, sinks)
+    return (out * torch.exp(lse - total)).to(out.dtype), total.where(seen, sinks)

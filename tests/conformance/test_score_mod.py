@@ -1,0 +1,161 @@
+"""`score_mod` on a CPU. test_score_mod_gpu.py has FlexAttention's backward."""
+
+import functools
+import warnings
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend, EagerAndRecordGraphs
+from torch.nn.attention.flex_attention import flex_attention
+
+import attnfuse
+from attnfuse.score_mod import flex
+from attnfuse_ops import selection
+from tests.conformance.score_mod_cases import check_score_mod
+from tests.conformance.table import TABLE
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::attnfuse.FallbackWarning"),
+    pytest.mark.filterwarnings("ignore:flex_attention called without"),
+]
+needs_cpu_flex = pytest.mark.skipif(not flex._has_cpu_kernel(), reason="torch has no such kernel")
+# The others are for the ops alone, or have scores that float32 rounds away.
+ROWS = {
+    name: row
+    for name, row in TABLE.items()
+    if not row.late_bias and row.bias_fill != "min" and row.gain < 10
+}
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    selection._warn_once.cache_clear()
+
+
+def qkv(length=9, grad=False):
+    return [torch.randn(2, heads, length, 16, requires_grad=grad) for heads in (4, 2, 2)]
+
+
+def bent(score, b, h, i, j):
+    return torch.where(i + 2 >= j, score.sin() * (h + 1) + b, -torch.inf)
+
+
+@pytest.mark.parametrize("row", ROWS.values(), ids=ROWS)
+def test_it_combines_with_every_argument(row):
+    training = not row.page_size and 0 not in (row.batch, *row.lengths)
+    check_score_mod(row, torch.float32, training, "reference")
+
+
+@pytest.mark.parametrize("name", ["everything", "packed_with_gaps", "paged_packed"])
+def test_the_reference_traces(name):
+    compiled = torch.compile(attnfuse.attention, fullgraph=True, backend="aot_eager")
+    check_score_mod(ROWS[name], torch.float32, "paged" not in name, None, attention=compiled)
+
+
+@pytest.mark.parametrize(
+    "name", ["sbhd", "softcap_window", "mask", "sinks_alone", "packed_with_gaps", "paged_packed"]
+)
+def test_the_translation_for_flex(name, monkeypatch):
+    """On FlexAttention's unfused twin, which unlike its CPU kernel has an lse."""
+    monkeypatch.setattr(flex, "refusals", lambda problem, training: [])
+    monkeypatch.setattr(flex, "_compiled", lambda: flex._attend)
+    check_score_mod(ROWS[name], torch.float32, False, "flex")
+
+
+@needs_cpu_flex
+def test_the_fused_kernel_under_inductor():
+    compiled = torch.compile(attnfuse.attention, fullgraph=True)
+    check_score_mod(ROWS["lengths_causal"], torch.float32, False, "flex", attention=compiled)
+
+
+@needs_cpu_flex
+def test_forcing_flex_compiles_it_for_any_length():
+    for length in (9, 150, 33):
+        inputs = qkv(length)
+        call = functools.partial(attnfuse.attention, *inputs, causal=True, score_mod=bent)
+        torch.testing.assert_close(call(backend="flex"), call(backend="reference"))
+
+
+def test_it_means_what_it_does_to_flex_attention():
+    features = torch.randn(9, 3)
+
+    def score_mod(score, b, h, i, j):
+        return bent(score, b, h, i, j) + (features[i] * features[j]).sum()
+
+    inputs = qkv()
+    torch.testing.assert_close(
+        attnfuse.attention(*inputs, score_mod=score_mod),
+        flex_attention(*inputs, score_mod, enable_gqa=True),
+    )
+
+
+def test_it_comes_after_the_cap_and_before_a_bias():
+    (q, k, v), bias = (torch.randn(1, 1, 5, 4) * 3 for _ in range(3)), torch.randn(5, 5)
+    out = attnfuse.attention(q, k, v, softcap=2.0, bias=bias, score_mod=lambda s, *_: s * s)
+    torch.testing.assert_close(out, ((2 * (q @ k.mT / 4).tanh()) ** 2 + bias).softmax(-1) @ v)
+
+
+def test_nan_at_a_hidden_key_reaches_nothing():
+    inputs = qkv(grad=True)
+    out = attnfuse.attention(
+        *inputs, causal=True, score_mod=lambda s, b, h, i, j: s * (i - j + 1).log()
+    )
+    assert all(x.isfinite().all() for x in (out, *torch.autograd.grad(out.sum(), inputs)))
+
+
+@needs_cpu_flex
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_compiled_call_takes_flex_unless_a_captured_tensor_trains(trained):
+    gain, backend = torch.ones(4, requires_grad=trained), EagerAndRecordGraphs()
+
+    @torch.compile(fullgraph=True, backend=backend)
+    def attend(*inputs):
+        return attnfuse.attention(*inputs, score_mod=lambda s, b, h, i, j: s * gain[h])
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", attnfuse.FallbackWarning)
+        assert attend(*qkv()).requires_grad == trained
+    assert ("higher_order.flex_attention" in backend.graphs[0].code) != trained
+    assert any("has no backward on a CPU" in str(w.message) for w in caught) == trained
+
+
+def test_changing_lengths_make_two_graphs():
+    counter = CompileCounterWithBackend("eager")
+    attend = functools.partial(attnfuse.attention, causal=True, score_mod=bent)
+    compiled = torch.compile(attend, fullgraph=True, backend=counter)
+    for length in (5, 6, 7, 40):
+        inputs = qkv(length, grad=True)
+        torch.testing.assert_close(compiled(*inputs), attend(*inputs))
+    assert counter.frame_count == 2
+
+
+def test_explain_and_the_warning_say_why():
+    explanation = attnfuse.explain(*qkv(grad=True), score_mod=bent, dropout=0.5)
+    assert explanation.backend == "reference"
+    assert explanation.refused["cpu"] == ["does not support score_mod"]
+    assert {"does not support dropout", "has no backward on a CPU"} < {*explanation.refused["flex"]}
+    with pytest.warns(attnfuse.FallbackWarning, match="flex refuses: .*only under torch.compile"):
+        attnfuse.attention(*qkv(), score_mod=bent)
+
+
+def test_autocast_leaves_the_scores_in_float32():
+    inputs = qkv()
+    with torch.autocast("cpu", torch.bfloat16):
+        out = attnfuse.attention(*inputs, score_mod=bent)
+    assert torch.equal(out, attnfuse.attention(*(x.bfloat16() for x in inputs), score_mod=bent))
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        ({"backend": "cpu"}, "cpu refuses: does not support score_mod"),
+        ({"backend": "flex", "dropout": 0.1}, "flex refuses: does not support dropout"),
+        ({"backward": "flash"}, "backward='flash' does not support score_mod"),
+        ({"descale": (1.0, 1.0, 1.0)}, "score_mod and descale"),
+    ],
+)
+def test_refusals(other, message):
+    with pytest.raises(attnfuse.UnsupportedError, match=message):
+        attnfuse.attention(*qkv(), score_mod=bent, **other)
