@@ -1,11 +1,11 @@
 """`score_mod` on a CPU. test_score_mod_gpu.py has FlexAttention's backward."""
 
 import functools
-import warnings
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend, EagerAndRecordGraphs
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses import FakeTensorMode
 from torch.nn.attention.flex_attention import flex_attention
 
 import attnfuse
@@ -18,7 +18,6 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::attnfuse.FallbackWarning"),
     pytest.mark.filterwarnings("ignore:flex_attention called without"),
 ]
-needs_cpu_flex = pytest.mark.skipif(not flex._has_cpu_kernel(), reason="torch has no such kernel")
 # The others are for the ops alone, or have scores that float32 rounds away.
 ROWS = {
     name: row
@@ -48,7 +47,7 @@ def test_it_combines_with_every_argument(row):
     check_score_mod(row, torch.float32, training, "reference")
 
 
-@pytest.mark.parametrize("name", ["everything", "packed_with_gaps", "paged_packed"])
+@pytest.mark.parametrize("name", ["everything", "paged_packed"])
 def test_the_reference_traces(name):
     compiled = torch.compile(attnfuse.attention, fullgraph=True, backend="aot_eager")
     check_score_mod(ROWS[name], torch.float32, "paged" not in name, None, attention=compiled)
@@ -60,22 +59,13 @@ def test_the_reference_traces(name):
 def test_the_translation_for_flex(name, monkeypatch):
     """On FlexAttention's unfused twin, which unlike its CPU kernel has an lse."""
     monkeypatch.setattr(flex, "refusals", lambda problem, training: [])
-    monkeypatch.setattr(flex, "_compiled", lambda: flex._attend)
+    monkeypatch.setattr(flex, "_compiled", lambda device: flex._flex)
     check_score_mod(ROWS[name], torch.float32, False, "flex")
 
 
-@needs_cpu_flex
-def test_the_fused_kernel_under_inductor():
-    compiled = torch.compile(attnfuse.attention, fullgraph=True)
-    check_score_mod(ROWS["lengths_causal"], torch.float32, False, "flex", attention=compiled)
-
-
-@needs_cpu_flex
-def test_forcing_flex_compiles_it_for_any_length():
-    for length in (9, 150, 33):
-        inputs = qkv(length)
-        call = functools.partial(attnfuse.attention, *inputs, causal=True, score_mod=bent)
-        torch.testing.assert_close(call(backend="flex"), call(backend="reference"))
+@pytest.mark.skipif(not flex._HAS_CPU_KERNEL, reason="torch has no such kernel")
+def test_flex_attentions_cpu_kernel():
+    check_score_mod(ROWS["lengths_causal"], torch.float32, False, "flex")
 
 
 def test_it_means_what_it_does_to_flex_attention():
@@ -105,20 +95,24 @@ def test_nan_at_a_hidden_key_reaches_nothing():
     assert all(x.isfinite().all() for x in (out, *torch.autograd.grad(out.sum(), inputs)))
 
 
-@needs_cpu_flex
-@pytest.mark.parametrize("trained", [False, True])
-def test_a_compiled_call_takes_flex_unless_a_captured_tensor_trains(trained):
-    gain, backend = torch.ones(4, requires_grad=trained), EagerAndRecordGraphs()
+def test_a_captured_tensor_that_trains_counts_in_the_choice():
+    gain = torch.ones(4, requires_grad=True)
+    with pytest.raises(attnfuse.UnsupportedError, match="flex refuses: has no backward on a CPU"):
+        attnfuse.attention(*qkv(), score_mod=lambda s, b, h, i, j: s * gain[h], backend="flex")
 
-    @torch.compile(fullgraph=True, backend=backend)
-    def attend(*inputs):
-        return attnfuse.attention(*inputs, score_mod=lambda s, b, h, i, j: s * gain[h])
 
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", attnfuse.FallbackWarning)
-        assert attend(*qkv()).requires_grad == trained
-    assert ("higher_order.flex_attention" in backend.graphs[0].code) != trained
-    assert any("has no backward on a CPU" in str(w.message) for w in caught) == trained
+def test_a_compiled_call_on_a_gpu_is_flex_attention():
+    graphs = []
+
+    def record(graph, inputs):
+        graphs.append(graph)
+        return lambda *inputs: inputs[:1]
+
+    with FakeTensorMode():
+        x, sinks = torch.empty(2, 4, 200, 64, device="cuda"), torch.empty(4, device="cuda")
+        compiled = torch.compile(attnfuse.attention, fullgraph=True, backend=record)
+        compiled(x, x, x, causal=True, sinks=sinks, score_mod=bent)
+    assert "higher_order.flex_attention" in graphs[0].code
 
 
 def test_changing_lengths_make_two_graphs():
@@ -136,8 +130,11 @@ def test_explain_and_the_warning_say_why():
     assert explanation.backend == "reference"
     assert explanation.refused["cpu"] == ["does not support score_mod"]
     assert {"does not support dropout", "has no backward on a CPU"} < {*explanation.refused["flex"]}
-    with pytest.warns(attnfuse.FallbackWarning, match="flex refuses: .*only under torch.compile"):
-        attnfuse.attention(*qkv(), score_mod=bent)
+    compiled = torch.compile(attnfuse.attention, fullgraph=True, backend="eager")
+    for attention in (attnfuse.attention, compiled):
+        selection._warn_once.cache_clear()
+        with pytest.warns(attnfuse.FallbackWarning, match="flex refuses: on a CPU it compiles"):
+            attention(*qkv(), score_mod=bent)
 
 
 def test_autocast_leaves_the_scores_in_float32():

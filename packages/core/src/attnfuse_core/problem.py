@@ -155,6 +155,11 @@ class Problem(NamedTuple):
         return bool(self.gradients)
 
     @property
+    def uneven(self) -> bool:
+        """Whether the real lengths are known only on the device."""
+        return self.has_q_lens or self.has_kv_lens or self.layout == "thd"
+
+    @property
     def group(self) -> int:
         """How many query heads read each KV head."""
         return self.q_heads // self.kv_heads if self.kv_heads else 1

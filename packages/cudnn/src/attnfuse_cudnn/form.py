@@ -66,11 +66,6 @@ def bucket(length: int) -> int:
     return length if length == 1 else _round_up(length, step)
 
 
-def is_uneven(problem: Problem) -> bool:
-    """Whether the real lengths are known only on the device."""
-    return problem.has_q_lens or problem.has_kv_lens or problem.layout == "thd"
-
-
 def band(problem: Problem) -> tuple[int | None, bool]:
     """The right bound, and whether the diagonal is bottom-right, in their simplest spelling."""
     right = problem.right
@@ -79,7 +74,7 @@ def band(problem: Problem) -> tuple[int | None, bool]:
     if problem.q_len == 1:  # The only query sees the last key.
         right = None
     matters = problem.left is not None or right is not None or problem.has_alibi
-    return right, matters and (is_uneven(problem) or problem.q_len != problem.kv_len)
+    return right, matters and (problem.uneven or problem.q_len != problem.kv_len)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -140,7 +135,7 @@ def _sizeless(problem: Problem) -> Form:
         bias=bias,
         alibi=problem.has_alibi,
         lengths=False,
-        uneven=is_uneven(problem),
+        uneven=problem.uneven,
         # Checkpointing may run the call again with gradients, and that must draw the same mask.
         training=problem.training or problem.dropout > 0,
         bias_gradient="bias0" in problem.gradients,

@@ -16,6 +16,7 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _GPU_HEAD_DIMS = (16, 256)
 # Each function, and each mix of arguments, is a graph of its own.
 _MAX_GRAPHS = 256
+_HAS_CPU_KERNEL = check_cpu_supported()
 
 
 def refusals(problem: Problem, training: bool) -> list[str]:
@@ -35,43 +36,27 @@ def refusals(problem: Problem, training: bool) -> list[str]:
         and any(n < least or n > most for n in dims),
         "has no backward on a CPU": on_cpu and training,
         "gives no lse on a CPU, which sinks need too": on_cpu and _needs_lse(problem),
-        "has no kernel for this CPU": on_cpu and not _has_cpu_kernel(),
-        "on a CPU it runs only under torch.compile, or with backend='flex', which compiles it": (
-            on_cpu and problem.backend != "flex" and not torch.compiler.is_dynamo_compiling()
+        # Inductor's kernel there takes neither a symbolic size nor a pointwise op behind it.
+        "on a CPU it compiles again for each shape, so it takes backend='flex' in eager code": (
+            on_cpu and (problem.backend != "flex" or torch.compiler.is_compiling())
         ),
+        "has no kernel for this CPU": on_cpu and not _HAS_CPU_KERNEL,
     }
     return [reason for reason, applies in rules.items() if applies]
 
 
 def forward(problem: Problem, tensors: Tensors, score_mod: ScoreMod) -> Outputs:
-    if torch.compiler.is_compiling():
-        return _attend(problem, tensors, score_mod)
-    with torch._dynamo.config.patch(recompile_limit=_MAX_GRAPHS):
-        return _compiled()(problem, tensors, score_mod)
-
-
-@functools.cache
-def _compiled() -> Callable[[Problem, Tensors, ScoreMod], Outputs]:
-    return torch.compile(_attend, fullgraph=True)
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _has_cpu_kernel() -> bool:
-    return bool(check_cpu_supported())
-
-
-def _needs_lse(problem: Problem) -> bool:
-    return problem.return_lse or problem.has_sinks
-
-
-def _attend(problem: Problem, tensors: Tensors, score_mod: ScoreMod) -> Outputs:
     queries, keys = Sequences.of_queries(problem, tensors), Sequences.of_keys(problem, tensors)
-    uneven = problem.has_q_lens or problem.has_kv_lens or problem.layout == "thd"
-    if uneven:  # A kernel multiplies what is hidden by zero, which does not silence a NaN.
-        q, k, v = queries.pad(tensors.q), keys.pad(tensors.k), keys.pad(tensors.v)
+    if problem.uneven:  # A kernel multiplies what is hidden by zero, which does not silence a NaN.
+        qkv = [queries.pad(tensors.q), keys.pad(tensors.k), keys.pad(tensors.v)]
     else:
-        q, k, v = (as_bhsd(x, problem.layout) for x in tensors[:3])
-    out, lse = _flex(problem, tensors, score_mod, (q, k, v), queries.lengths, keys.lengths)
+        qkv = [as_bhsd(x, problem.layout) for x in tensors[:3]]
+    call = problem, tensors.mask, tensors.alibi, score_mod, qkv, queries.lengths, keys.lengths
+    if torch.compiler.is_compiling():
+        out, lse = _flex(*call)
+    else:
+        with torch._dynamo.config.patch(recompile_limit=_MAX_GRAPHS):
+            out, lse = _compiled(problem.device.type)(*call)
 
     if lse is None:
         lse = out.new_empty(0)
@@ -79,27 +64,36 @@ def _attend(problem: Problem, tensors: Tensors, score_mod: ScoreMod) -> Outputs:
         if tensors.sinks is not None:
             out, lse = _with_sinks(out, lse, tensors.sinks.float()[:, None, None])
         lse = queries.unpad_lse(lse).contiguous()
-    out = queries.unpad(out) if uneven else from_bhsd(out, problem.layout)
+    out = queries.unpad(out) if problem.uneven else from_bhsd(out, problem.layout)
     return Outputs(out.contiguous(), lse)
+
+
+@functools.cache
+def _compiled(device: str) -> Callable[..., tuple[Tensor, Tensor | None]]:
+    return torch.compile(_flex, fullgraph=True, dynamic=False if device == "cpu" else None)
+
+
+def _needs_lse(problem: Problem) -> bool:
+    return problem.return_lse or problem.has_sinks
 
 
 def _flex(
     problem: Problem,
-    tensors: Tensors,
+    mask: Tensor | None,
+    alibi: Tensor | None,
     score_mod: ScoreMod,
-    qkv: tuple[Tensor, Tensor, Tensor],
+    qkv: list[Tensor],
     q_lens: Tensor,
     kv_lens: Tensor,
 ) -> tuple[Tensor, Tensor | None]:
     """[B, Hq, Sq, Dv] and, if it is needed, [B, Hq, Sq, 1]."""
     batch, heads, q_len, kv_len = problem.batch, problem.q_heads, problem.q_len, problem.kv_len
     softcap, left, right = problem.softcap, problem.left, problem.right
-    uneven = problem.has_q_lens or problem.has_kv_lens or problem.layout == "thd"
     banded = left is not None or right is not None
     shifted = problem.align == "bottom_right"
     q_lens, kv_lens = q_lens[:, 0], kv_lens[:, 0]
-    mask = None if tensors.mask is None else tensors.mask.expand(batch, heads, q_len, kv_len)
-    slopes = None if tensors.alibi is None else tensors.alibi.float().expand(batch, heads)
+    mask = None if mask is None else mask.expand(batch, heads, q_len, kv_len)
+    slopes = None if alibi is None else alibi.float().expand(batch, heads)
 
     def distance(b: Tensor, i: Tensor, j: Tensor) -> Tensor:
         return j - i - (kv_lens[b] - q_lens[b]) if shifted else j - i
@@ -119,10 +113,13 @@ def _flex(
         return seen if right is None else seen & (distance(b, i, j) <= right)
 
     blocks = None
-    if uneven or banded or mask is not None:
-        b, h = (batch if uneven else None, None) if mask is None else (batch, heads)
+    if problem.uneven or banded or mask is not None:
+        b, h = (batch if problem.uneven else None, None) if mask is None else (batch, heads)
         blocks = create_block_mask(visible, b, h, q_len, kv_len, problem.device)
-    call = functools.partial(flex_attention, *qkv, scored, blocks, problem.scale, enable_gqa=True)
+    q, k, v = qkv
+    call = functools.partial(
+        flex_attention, q, k, v, scored, blocks, problem.scale, enable_gqa=True
+    )
     if not _needs_lse(problem):
         return call(), None
     out, auxiliary = call(return_aux=AuxRequest(lse=True))
