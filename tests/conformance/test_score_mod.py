@@ -60,6 +60,7 @@ def test_the_translation_for_flex(name, monkeypatch):
     """On FlexAttention's unfused twin, which unlike its CPU kernel has an lse."""
     monkeypatch.setattr(flex, "refusals", lambda problem, training: [])
     monkeypatch.setattr(flex, "_compiled", lambda device: flex._flex)
+    monkeypatch.setattr(flex, "_BLOCK_MASK_DEVICES", ["cpu"])
     check_score_mod(ROWS[name], torch.float32, False, "flex")
 
 
@@ -151,6 +152,7 @@ def test_autocast_leaves_the_scores_in_float32():
         ({"backend": "flex", "dropout": 0.1}, "flex refuses: does not support dropout"),
         ({"backward": "flash"}, "backward='flash' does not support score_mod"),
         ({"descale": (1.0, 1.0, 1.0)}, "score_mod and descale"),
+        ({"cache": attnfuse.KVCache(2, 9, 2, 16, dtype=torch.float32)}, "score_mod and cache"),
     ],
 )
 def test_refusals(other, message):

@@ -15,7 +15,7 @@ _PATHS = ("flex", "reference")
 _NO_KERNEL = "does not support score_mod"
 
 
-def call_with_score_mod(score_mod: ScoreMod, tensors: Tensors, settings: dict[str, Any]) -> Outputs:
+def call_with_score_mod(score_mod: Any, tensors: Tensors, settings: dict[str, Any]) -> Outputs:
     problem, tensors, reasons = _choose(score_mod, tensors, settings)
     with torch.autocast(problem.device.type, enabled=False):
         if not reasons and problem.backend != "reference":

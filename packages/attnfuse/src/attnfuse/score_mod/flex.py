@@ -16,6 +16,8 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _GPU_HEAD_DIMS = (16, 256)
 # Each function, and each mix of arguments, is a graph of its own.
 _MAX_GRAPHS = 256
+# For a CPU, Inductor writes invalid C++ for `create_block_mask`.
+_BLOCK_MASK_DEVICES = ("cuda",)
 _HAS_CPU_KERNEL = check_cpu_supported()
 
 
@@ -89,7 +91,6 @@ def _flex(
     """[B, Hq, Sq, Dv] and, if it is needed, [B, Hq, Sq, 1]."""
     batch, heads, q_len, kv_len = problem.batch, problem.q_heads, problem.q_len, problem.kv_len
     softcap, left, right = problem.softcap, problem.left, problem.right
-    banded = left is not None or right is not None
     shifted = problem.align == "bottom_right"
     q_lens, kv_lens = q_lens[:, 0], kv_lens[:, 0]
     mask = None if mask is None else mask.expand(batch, heads, q_len, kv_len)
@@ -112,13 +113,19 @@ def _flex(
             seen = seen & (distance(b, i, j) >= -left)
         return seen if right is None else seen & (distance(b, i, j) <= right)
 
-    blocks = None
-    if problem.uneven or banded or mask is not None:
+    def scored_and_masked(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return scored(score, b, h, i, j).where(visible(b, h, i, j), -torch.inf)
+
+    hides = problem.uneven or left is not None or right is not None or mask is not None
+    function, blocks = scored, None
+    if hides and problem.device.type not in _BLOCK_MASK_DEVICES:
+        function = scored_and_masked
+    elif hides:
         b, h = (batch if problem.uneven else None, None) if mask is None else (batch, heads)
         blocks = create_block_mask(visible, b, h, q_len, kv_len, problem.device)
     q, k, v = qkv
     call = functools.partial(
-        flex_attention, q, k, v, scored, blocks, problem.scale, enable_gqa=True
+        flex_attention, q, k, v, function, blocks, problem.scale, enable_gqa=True
     )
     if not _needs_lse(problem):
         return call(), None
