@@ -9,6 +9,7 @@ from torch import Tensor
 
 from attnfuse_core import Options, Tensors, UnsupportedError
 from attnfuse_ops import Explanation, call_forward, call_fp8, draw_seed, explain_call, explain_fp8
+from attnfuse_ops.arguments import op_settings
 from attnfuse_ops.cache import KVCache, call_cached, explain_cached
 
 
@@ -82,39 +83,34 @@ def attention(
     Returns:
         The output, or `(out, lse)`. A query that sees no key gives zeros.
     """
-    # Spelled out, because Dynamo in torch 2.11 can't trace `locals()`.
-    arguments = {
-        "q": q,
-        "k": k,
-        "v": v,
+    q, k, v = _autocast(q, k, v)
+    biases = [] if bias is None else [bias]
+    lengths = (q_lens, kv_lens, cu_seqlens_q, cu_seqlens_kv)
+    tensors = Tensors(q, k, v, biases, alibi, sinks, mask, *lengths, page_table)
+    left, right = _sides(window)
+    settings = {
         "layout": layout,
         "scale": scale,
         "causal": causal,
-        "window": window,
+        "window_left": left,
+        "window_right": right,
         "align": align,
         "softcap": softcap,
-        "bias": bias,
-        "alibi": alibi,
-        "mask": mask,
-        "sinks": sinks,
-        "q_lens": q_lens,
-        "kv_lens": kv_lens,
-        "cu_seqlens_q": cu_seqlens_q,
-        "cu_seqlens_kv": cu_seqlens_kv,
+        "dropout": dropout,
         "max_seqlen_q": max_seqlen_q,
         "max_seqlen_kv": max_seqlen_kv,
-        "page_table": page_table,
-        "dropout": dropout,
         "return_lse": return_lse,
         "backend": backend,
         "backward": backward,
     }
-    tensors, settings = _pack(arguments)
-    if dropout:
+    if dropout and isinstance(q, Tensor):
         tensors = tensors._replace(seed=draw_seed(q.device))
     if cache is None and slots is None and score_mod is None and descale is None:
         out, lse = call_forward(tensors, settings)
-    elif (route := _route(score_mod, descale, cache, slots)) == "score_mod":
+        return (out, lse) if return_lse else out
+
+    settings = op_settings(tensors, settings)
+    if (route := _route(score_mod, descale, cache, slots)) == "score_mod":
         from attnfuse.score_mod import call_with_score_mod
 
         out, lse = call_with_score_mod(score_mod, tensors, settings)
@@ -154,37 +150,36 @@ def _route(score_mod: object, descale: object, cache: object, slots: object) -> 
     return given[0] if given else None
 
 
-_DEFAULTS = Options._field_defaults
-_CASTABLE = (torch.float32, torch.bfloat16, torch.float16)
-_SIDES = ("window_left", "window_right")
-_TENSORS = frozenset({*Tensors._fields, "bias"})
-
-
 def _pack(arguments: dict[str, Any]) -> tuple[Tensors, dict[str, Any]]:
-    """`attention`'s arguments as the op takes them. Defaults are left out: each costs time."""
-    tensors, settings = {}, {}
-    for name, x in arguments.items():
-        if x is None and name not in ("q", "k", "v"):
-            continue
-        if name in _TENSORS:
-            if not isinstance(x, Tensor):
-                raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
-            tensors[name] = x
-        elif name == "window":
-            if not isinstance(x, (tuple, list)) or len(x) != 2:
-                raise TypeError(f"window must be a pair (left, right) or None, got {x!r}")
-            settings.update({side: n for side, n in zip(_SIDES, x, strict=True) if n is not None})
-        elif _DEFAULTS[name] is None or x != _DEFAULTS[name]:
-            settings[name] = x
-    q, k, v = _autocast(tensors.pop("q"), tensors.pop("k"), tensors.pop("v"))
-    biases = [tensors.pop("bias")] if "bias" in tensors else []
-    return Tensors(q, k, v, biases, **tensors), settings
+    """Some of `attention`'s arguments, by name, as the op takes them."""
+    settings = dict(arguments)
+    named = {name: settings.pop(name) for name in Tensors._fields if name in settings}
+    bias = settings.pop("bias", None)
+    q, k, v = _autocast(named.pop("q"), named.pop("k"), named.pop("v"))
+    tensors = Tensors(q, k, v, [] if bias is None else [bias], **named)
+    settings["window_left"], settings["window_right"] = _sides(settings.pop("window", None))
+    return tensors, op_settings(tensors, settings)
 
 
-def _autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
+def _sides(window: Any) -> tuple[int | None, int | None]:
+    if window is None:
+        return None, None
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
+        raise TypeError(f"window must be a pair (left, right) or None, got {window!r}")
+    return window[0], window[1]
+
+
+_CASTABLE = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def _autocast(*tensors: Any) -> tuple[Tensor, ...]:
     """Casts as autocast does for SDPA. A bias is left alone: finfo.min would round to -inf."""
+    if not isinstance(tensors[0], Tensor):
+        return tensors
     device = "cpu" if tensors[0].is_cpu else tensors[0].device.type
     if device == "meta" or not torch.is_autocast_enabled(device):
         return tensors
     dtype = torch.get_autocast_dtype(device)
-    return tuple(x.to(dtype) if x.dtype in _CASTABLE else x for x in tensors)
+    return tuple(
+        x.to(dtype) if isinstance(x, Tensor) and x.dtype in _CASTABLE else x for x in tensors
+    )

@@ -18,10 +18,14 @@ def describe(tensors: Tensors, settings: dict[str, Any]) -> Problem:
     problem = Problem.of(tensors, options)
     check_values(problem, tensors)
     if not Problem.reads_values(tensors, options):
-        if len(_PROBLEMS) >= _MAX_PROBLEMS:
-            _PROBLEMS.clear()
-        _PROBLEMS[_signature(tensors, settings)] = problem
+        remember(_PROBLEMS, _signature(tensors, settings), problem)
     return problem
+
+
+def remember(known: dict[Hashable, Problem], signature: Hashable, problem: Problem) -> None:
+    if len(known) >= _MAX_PROBLEMS:
+        known.clear()
+    known[signature] = problem
 
 
 def recall(tensors: Tensors, settings: dict[str, Any]) -> Problem | None:

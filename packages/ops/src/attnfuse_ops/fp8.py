@@ -41,14 +41,14 @@ def explain_fp8_problem(problem: Problem) -> selection.Explanation:
     explanation = selection.explain_problem(problem, problem.backend)
     if not _is_widened(problem, explanation.backend):
         return explanation
-    widened = selection.explain_problem(problem._replace(fp8=False))
+    widened = selection.explain_problem(problem._replace(fp8=False), problem.backend)
     kernel = f"{widened.kernel}, on {problem.dtype} copies"
     return replace(widened, kernel=kernel, refused=explanation.refused)
 
 
 def _is_widened(problem: Problem, chosen: str) -> bool:
     """Where no kernel reads FP8, a fused one on wider copies still beats the reference."""
-    return chosen == "reference" and problem.backend is None
+    return chosen == "reference" and problem.backend != "reference"
 
 
 def _out_dtype(device: torch.device) -> torch.dtype:

@@ -33,7 +33,8 @@ class Explanation:
 
 
 def check_backend_name(name: str | None) -> None:
-    if name is not None and name not in BACKENDS:
+    """Several names, joined by commas, are tried in that order."""
+    if name is not None and not BACKENDS.keys() >= set(name.split(",")):
         raise ValueError(f"backend must be None or one of {tuple(BACKENDS)}, got {name!r}")
 
 
@@ -60,7 +61,7 @@ def explain_problem(problem: Problem, forced: str | None = None) -> Explanation:
 def select(problem: Problem, forced: str | None) -> tuple[str, Backend]:
     """A pure function of its arguments, so backward always lands on forward's backend."""
     name, backend, refused = first_willing(problem, forced)
-    if name == "reference" and forced is None:
+    if name == "reference" and forced != "reference":
         warn_of_reference(refused)
     return name, backend
 
@@ -70,7 +71,7 @@ def first_willing(
 ) -> tuple[str, Backend, dict[str, list[str]]]:
     check_backend_name(forced)
     refused = {}
-    for name in BACKENDS if forced is None else [forced]:
+    for name in BACKENDS if forced is None else forced.split(","):
         if reasons := _refusals(name, problem):
             refused[name] = reasons
         else:
