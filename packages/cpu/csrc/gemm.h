@@ -89,14 +89,18 @@ ATTNFUSE_INLINE void multiply_tile(const Scalars& a, const Strip* b, int64_t fir
                                    int64_t words, const Finish& finish) {
   Floats sums[kRows][kTileVectors] = {};
   const float* column = a.data + first_row * a.row_stride;
-  _Pragma("GCC unroll 2") for (int64_t word = 0; word < words; ++word, column += a.depth_stride) {
+  const auto step = [&]() __attribute__((always_inline)) {
     ATTNFUSE_UNROLL for (int r = 0; r < kRows; ++r) {
       const Floats scalar = splat(column[r * a.row_stride]);
       ATTNFUSE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-        sums[r][v] = Format::multiply_add(scalar, b[word][v], sums[r][v]);
+        sums[r][v] = Format::multiply_add(scalar, (*b)[v], sums[r][v]);
       }
     }
-  }
+    column += a.depth_stride, ++b;
+  };
+  // A core that is shared with another thread runs short of issue slots before multipliers.
+  for (const Strip* end = b + (words & ~3); b != end;) step(), step(), step(), step();
+  _Pragma("GCC unroll 1") for (int64_t left = words & 3; left; --left) step();
   ATTNFUSE_UNROLL for (int r = 0; r < kRows; ++r) {
     ATTNFUSE_UNROLL for (int v = 0; v < kTileVectors; ++v) finish(first_row + r, v, sums[r][v]);
   }
