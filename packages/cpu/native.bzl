@@ -18,7 +18,7 @@ _PORTABLE = [
 ]
 
 # No -march=native, which would tie the binary to one CPU, and no -ffast-math, which breaks -inf.
-_FLAGS = ["-std=c++20", "-O2", "-fno-strict-aliasing", "-fno-math-errno", "-Wall", "-Wno-psabi"]
+_FLAGS = ["-std=c++20", "-O2", "-DNDEBUG", "-fno-strict-aliasing", "-fno-math-errno", "-Wall", "-Wno-psabi"]
 
 MODULE = "attnfuse_cpu._native"
 

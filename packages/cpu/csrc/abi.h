@@ -30,6 +30,7 @@ constexpr int64_t kUnbounded = int64_t{1} << 40;
 struct Call {
   int64_t batch, q_heads, kv_heads, max_q_len, max_kv_len, head_dim, v_head_dim;
   const Sequence* sequences;
+  int64_t longest_kv;  // In a cache, this may be far below `max_kv_len`.
 
   float scale;
   float softcap;        // 0 for none

@@ -16,6 +16,7 @@ namespace {
 constexpr int64_t kMaxBackwardQueries = 256;
 // Past this, `lse` has too few bits after the point to normalise by. Beside finfo.min it has none.
 constexpr float kMaxTrustedLse = 64;
+constexpr int64_t kFewQueries = 16;  // of a KV head
 
 struct BackwardJob {
   BackwardJob(const Call& call, const Gradients& gradients, const Pool& pool)
@@ -67,7 +68,7 @@ class BackwardTask {
         slope_(arena.take<Strip>(kBlockKeys)),
         kept_(arena.take<Strip>(kBlockKeys)),
         grad_logits_(arena.take<Strip>((job.trains_bias ? capacity_ : 1) * kBlockKeys)),
-        staging_(arena.take<float>(staging_size(call_))),
+        staging_(arena.take<float>(staging_size(call_, kBlockKeys))),
         grad_k_(call_.head_dim, capacity_, arena),
         grad_v_(call_.v_head_dim, capacity_, arena) {}
 
@@ -97,7 +98,7 @@ class BackwardTask {
     Strip weighted_grad_p;
 
     Strip grad_lse, grad_alibi;
-    bool coarse;     // whether `lse` is too large to be trusted
+    bool coarse;     // whether `lse` has too few bits to be trusted
     int64_t blocks;  // how many the tile works on
     KeyRange keys;   // of the current block; empty if the tile skips it
   };
@@ -133,7 +134,8 @@ class BackwardTask {
       state.delta[v] -= state.grad_lse[v];
       coarse |= abs(state.softmax.shift(v)) > kMaxTrustedLse;
     }
-    state.coarse = any(coarse);
+    // Among a few queries, the rounding of each one's `lse` does not average out.
+    state.coarse = any(coarse) || call_.max_q_len * call_.q_heads <= kFewQueries * call_.kv_heads;
     state.recounted.start(tile, call_.sinks);
   }
 
@@ -173,12 +175,20 @@ class BackwardTask {
     }
   }
 
+  // Only where these keys account for the query's `lse`: a ring of ranks differentiates some keys
+  // at a time, against the `lse` and `out` of the whole row.
   void adopt_recount(int64_t t) {
     TileState& state = states_[t];
-    state.softmax = state.recounted;
+    const OnlineSoftmax& counted = state.recounted;
     for (int v = 0; v < kTileVectors; ++v) {
-      state.delta[v] =
-          state.weighted_grad_p[v] * state.softmax.inverse_total(v) - state.grad_lse[v];
+      const Floats lse = state.softmax.shift(v), rounding = 0x1p-21f * (abs(lse) + 1);
+      const Floats share =
+          counted.total[v] * exp_nonpositive(min(counted.shift(v) - lse, Floats{}));
+      const Ints whole = share >= 1 - rounding;
+      const Floats delta = state.weighted_grad_p[v] * counted.inverse_total(v) - state.grad_lse[v];
+      state.delta[v] = whole ? delta : state.delta[v];
+      state.softmax.peak[v] = whole ? counted.peak[v] : state.softmax.peak[v];
+      state.softmax.total[v] = whole ? counted.total[v] : state.softmax.total[v];
     }
   }
 
@@ -349,10 +359,7 @@ class BackwardTask {
       const KeyRange keys = states_[t].keys;
       for (int n = call_.bias_count - 1; n >= 0 && !keys.empty(); --n) {
         if (const View& bias = job_.gradients.biases[n]; bias.data) {
-          tiles_[t].for_each_row(
-              grad_logits(t), 1, keys.size(), staging_, [&](int lane, float* row) {
-                add_row(bias, row, 1, keys.size(), tiles_[t].row(bias, lane, 0, keys.begin));
-              });
+          tiles_[t].add_transposed(grad_logits(t), keys.begin, keys.size(), staging_, bias);
         }
         if (n == call_.reset_after) block_of(t, grad_logits(t)).reset();
       }

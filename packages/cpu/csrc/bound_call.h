@@ -51,11 +51,13 @@ inline View to_view(py::handle tensor, std::string_view axes) {
                DType(found - known.begin()),
                {}};
   const py::tuple shape = ATTNFUSE_ATTR(tensor, shape), strides = ATTNFUSE_ATTR(tensor, stride)();
+  const auto item = [](py::handle tuple, size_t n) {
+    return PyLong_AsLongLong(PyTuple_GET_ITEM(tuple.ptr(), n));
+  };
   axes.remove_prefix(axes.size() - shape.size());
   for (size_t n = 0; n < axes.size(); ++n) {
-    if (shape[n].cast<int64_t>() == 1) continue;
-    view.strides[std::string_view("bhsd").find(axes[n])] =
-        strides[n].cast<int64_t>() * found->second;
+    if (item(shape, n) == 1) continue;
+    view.strides[std::string_view("bhsd").find(axes[n])] = item(strides, n) * found->second;
   }
   return view;
 }
@@ -109,6 +111,7 @@ struct BoundCall {
       sequences[b] = {q_start, q_len, kv_start, kv_len};
     }
     call.sequences = sequences.data();
+    for (const Sequence& each : sequences) call.longest_kv = std::max(call.longest_kv, each.kv_len);
   }
   BoundCall(const BoundCall&) = delete;
 

@@ -29,7 +29,7 @@ struct ForwardJob {
         splits(work.tiles_per_task > 1 || pool.threads == 1
                    ? 1
                    : min(ceil_div(Work::wanted_tasks(pool), work.tasks()),
-                         max<int64_t>(call.max_kv_len / kMinSplitKeys, 1))),
+                         max<int64_t>(call.longest_kv / kMinSplitKeys, 1))),
         strips(round_up(call.v_head_dim, kLanes)),
         partial_softmax(splits > 1 ? work.tasks() * splits : 0),
         partial_sums(splits > 1 ? work.tasks() * splits * strips : 0) {}
@@ -63,8 +63,8 @@ class ForwardTask {
         products_(call_, job.work.tiles_per_task, arena),
         tiles_(arena.take<QueryTile>(job.work.tiles_per_task)),
         softmax_(arena.take<OnlineSoftmax>(job.work.tiles_per_task)),
-        scores_(arena.take<Strip>(kBlockKeys)),
-        staging_(arena.take<float>(staging_size(call_))) {}
+        scores_(arena.take<Strip>(Products::kKeys)),
+        staging_(arena.take<float>(staging_size(call_, Products::kKeys))) {}
 
   void run(int64_t index) {
     const int64_t split = index % job_.splits;
@@ -117,11 +117,25 @@ class ForwardTask {
     return keys & KeyRange{boundary(split), boundary(split + 1)};
   }
 
+  // The block that holds `key`, and as many visible ones after it as the products take at a time.
+  KeyRange blocks_at(KeyRange keys, int64_t key) const {
+    const auto is_visible = [&](KeyRange block) {
+      return job_.survey.visibility(tiles_[0], block) == Visibility::kVisible;
+    };
+    KeyRange run = keys.block_at(key);
+    if (Products::kKeys == kBlockKeys || !is_visible(run)) return run;
+    while (run.end < keys.end && run.size() + kBlockKeys <= Products::kKeys &&
+           is_visible(keys.block_at(run.end))) {
+      run.end = keys.block_at(run.end).end;
+    }
+    return run;
+  }
+
   // Goes through the blocks of one visibility, and returns whether it passed any faint one by.
   bool attend(const Share& share, KeyRange keys, Visibility wanted) {
     bool found_faint = false;
-    for (KeyRange block = keys.block_at(keys.begin); !block.empty();) {
-      const KeyRange next = keys.block_at(round_up(block.end, kBlockKeys));
+    for (KeyRange block = blocks_at(keys, keys.begin); !block.empty();) {
+      const KeyRange next = blocks_at(keys, round_up(block.end, kBlockKeys));
       bool loaded = false;
       for (int64_t t = 0; t < share.tiles; ++t) {
         const KeyRange seen = tiles_[t].keys_in(block);

@@ -38,17 +38,22 @@ struct OnlineSoftmax {
     }
     ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) base[v] = finite_or_zero(highest[v]);
 
-    for (Strip* first = block; first < block + keys; first += kKeys) {
-      Floats weights[kKeys * kVectors], run[kVectors];
-      ATTNFUSE_UNROLL for (int n = 0; n < kKeys * kVectors; ++n) {
-        weights[n] = first[n / kVectors][n % kVectors] - base[n % kVectors];
+    for (int64_t key = 0; key < keys; key += kBlockKeys) {  // A longer sum would lose accuracy.
+      Floats part[kVectors] = {};
+      for (Strip* first = block + key; first < block + min(key + kBlockKeys, keys);
+           first += kKeys) {
+        Floats weights[kKeys * kVectors], run[kVectors];
+        ATTNFUSE_UNROLL for (int n = 0; n < kKeys * kVectors; ++n) {
+          weights[n] = first[n / kVectors][n % kVectors] - base[n % kVectors];
+        }
+        exp_nonpositive(weights);
+        ATTNFUSE_UNROLL for (int n = 0; n < kKeys * kVectors; ++n) {
+          first[n / kVectors][n % kVectors] = weights[n];
+          run[n % kVectors] = n < kVectors ? weights[n] : run[n % kVectors] + weights[n];
+        }
+        ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) part[v] += run[v];
       }
-      exp_nonpositive(weights);
-      ATTNFUSE_UNROLL for (int n = 0; n < kKeys * kVectors; ++n) {
-        first[n / kVectors][n % kVectors] = weights[n];
-        run[n % kVectors] = n < kVectors ? weights[n] : run[n % kVectors] + weights[n];
-      }
-      ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) sum[v] += run[v];
+      ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) sum[v] += part[v];
     }
     ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) {
       decay[v] = exp_nonpositive(peak[v] - base[v]);

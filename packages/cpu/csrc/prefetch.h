@@ -7,6 +7,9 @@
 namespace attnfuse {
 namespace {
 
+// A core reaches its full bandwidth only on about this many streams at once, each tens of KiB long.
+constexpr int kStreams = 4;
+
 ATTNFUSE_INLINE void prefetch(const char* from, int64_t bytes) {
   for (const char* line = from; line < from + bytes; line += kCacheLine) {
     __builtin_prefetch(line, 0, 2);

@@ -129,6 +129,25 @@ struct QueryTile {
     });
   }
 
+  // Adds to a float32 view. Lanes that share a row are summed as a tree first, for accuracy.
+  void add_transposed(const Strip* from, int64_t first_column, int64_t columns, float* staging,
+                      const View& view) const {
+    const auto add = [&](int lane, const float* values) {
+      add_row(view, values, 1, columns, row(view, lane, 0, first_column));
+    };
+    if (!shares_row(view)) return for_each_row(from, 1, columns, staging, add);
+    IntStrip is_real;
+    for (int lane = 0; lane < kTileWidth; ++lane) at(is_real, lane) = lane < count;
+    for (int64_t column = 0; column < columns; column += kLanes) {
+      Floats square[kLanes] = {};
+      for (int n = 0; n < kLanes; ++n) {
+        for (int v = 0; v < kTileVectors; ++v) square[n] += is_real[v] ? from[column + n][v] : 0;
+      }
+      store(staging + column, sum_each(square));
+    }
+    add(0, staging);
+  }
+
   static int32_t& at(IntStrip& x, int lane) { return reinterpret_cast<int32_t*>(x)[lane]; }
   static int32_t at(const IntStrip& x, int lane) {
     return reinterpret_cast<const int32_t*>(x)[lane];
@@ -136,8 +155,8 @@ struct QueryTile {
 };
 
 // Floats of staging that serve every transpose of a call.
-inline int64_t staging_size(const Call& call) {
-  return kLanes * round_up(max(kBlockKeys, max(call.head_dim, call.v_head_dim)), kLanes);
+inline int64_t staging_size(const Call& call, int64_t block_keys) {
+  return kLanes * round_up(max(block_keys, max(call.head_dim, call.v_head_dim)), kLanes);
 }
 
 }  // namespace

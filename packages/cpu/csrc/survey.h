@@ -22,14 +22,14 @@ class Survey {
   Survey(const Call& call, const Pool& pool)
       : call_(call),
         terms_(call.bias_count + (call.mask.data != nullptr)),
-        blocks_(ceil_div(call.max_kv_len, kBlockKeys)),
+        blocks_(ceil_div(call.longest_kv, kBlockKeys)),
         grids_(terms_),
         cells_(lay_out_grids() * blocks_) {
     if (terms_ == 0 || blocks_ == 0) return;
     const Pool::Task task = [](const void* survey, int64_t row, char* scratch) {
       static_cast<const Survey*>(survey)->survey_row(row, reinterpret_cast<float*>(scratch));
     };
-    pool.run(pool, grids_[terms_ - 1].end, kBlockKeys * sizeof(float), task, this);
+    pool.run(pool, grids_[terms_ - 1].end, kStreams * kBlockKeys * sizeof(float), task, this);
   }
 
   // The biases, and then the mask.
@@ -89,21 +89,25 @@ class Survey {
     const int64_t local = index - grid.begin, plane = local / grid.rows;
     const int64_t first = local % grid.rows * kCellQueries;
     const int64_t end = view.strides[2] ? min(first + kCellQueries, call_.max_q_len) : 1;
-    for (int64_t query = first; query < end; ++query) {
+    const char* const rows = address(view, plane / grid.heads, plane % grid.heads);
+    for (int64_t some = first; some < end; some += kStreams) {
       for (int64_t block = 0; block < blocks_; ++block) {
         Cell& cell = cells_[index * blocks_ + block];
         // Nothing more can be learnt, so an ordinary bias is hardly read at all.
         if (cell.visibility == Visibility::kVisible && !cell.neutral) continue;
-        const KeyRange keys = KeyRange{0, call_.max_kv_len}.block_at(block * kBlockKeys);
-        read_row(view, address(view, plane / grid.heads, plane % grid.heads, query, keys.begin),
-                 keys.size(), staging);
-        cell.include(classify(staging, keys.size(), view.dtype == DType::kBool));
+        const KeyRange keys = KeyRange{0, call_.longest_kv}.block_at(block * kBlockKeys);
+        int64_t count = 0;
+        for (int64_t query = some; query < min(some + kStreams, end); ++query) {
+          const char* row = rows + query * view.strides[2] + keys.begin * view.strides[3];
+          read_row(view, row, keys.size(), staging + count);
+          for (count += keys.size(); count % kLanes; ++count) staging[count] = staging[0];
+        }
+        cell.include(classify(staging, count, view.dtype == DType::kBool));
       }
     }
   }
 
-  static Cell classify(float* values, int64_t count, bool is_mask) {
-    for (int64_t n = count; n % kLanes; ++n) values[n] = values[0];
+  static Cell classify(const float* values, int64_t count, bool is_mask) {
     const float neutral = is_mask, hidden = is_mask ? 0 : -kInfinity;
     Ints changes = {}, shows = {}, outweighs = {};
     for (int64_t n = 0; n < count; n += kLanes) {
@@ -127,8 +131,10 @@ class Survey {
     for (int64_t head = first_head; head < first_head + group; ++head) {
       const int64_t plane = min(tile.batch, grid.batch - 1) * grid.heads + head;
       for (int64_t row = row_of(0); row <= row_of(kTileWidth - 1); ++row) {
-        all.include(
-            cells_[(grid.begin + plane * grid.rows + row) * blocks_ + keys.begin / kBlockKeys]);
+        const Cell* cells = &cells_[(grid.begin + plane * grid.rows + row) * blocks_];
+        for (int64_t block = keys.begin / kBlockKeys; block * kBlockKeys < keys.end; ++block) {
+          all.include(cells[block]);
+        }
       }
     }
     return all;

@@ -52,6 +52,7 @@ template <class Format>
 class TileProducts {
  public:
   static constexpr int kVectors = kTileVectors;
+  static constexpr int64_t kKeys = kBlockKeys;  // at a time
 
   TileProducts(const Call& call, int64_t tiles, Arena& arena)
       : call_(call),

@@ -21,7 +21,7 @@ class TorchPool : public Pool {
   // Waking other threads takes longer than a tiny call does.
   TorchPool sized_for(const Call& call) const {
     constexpr double kMinSharedWork = 1 << 18;  // multiply-adds
-    const double scores = double(call.batch * call.q_heads) * call.max_q_len * call.max_kv_len;
+    const double scores = double(call.batch * call.q_heads) * call.max_q_len * call.longest_kv;
     TorchPool pool = *this;
     if (scores * (call.head_dim + call.v_head_dim) < kMinSharedWork) pool.threads = 1;
     return pool;

@@ -9,6 +9,7 @@ import torch
 import attnfuse
 import attnfuse_cpu
 from attnfuse.benchmark.timing import peak_bytes
+from attnfuse_ops.library import attention_backward
 from tests.conformance.check import DIFFERENTIABLE, attention, check, run
 from tests.conformance.table import CAUSAL, TABLE, Row, arguments
 
@@ -19,8 +20,10 @@ MIN = torch.finfo(torch.float32).min
 THREADED = {
     **{name: TABLE[name] for name in TABLE if name.startswith(("decode", "paged", "packed"))},
     **{name: TABLE[name] for name in ("everything", "bias_finfo_min", "two_biases", "lengths")},
+    "bias_per_key": TABLE["bias_per_key"],
     "split_tiles": Row(batch=1, heads=(2, 1), lengths=(20, 1700), sinks=True, options=CAUSAL),
     "split_window": Row(batch=1, lengths=(3, 2000), options={"window": (450, 0), "dropout": 0.2}),
+    "long_decode": Row(batch=1, heads=(4, 1), lengths=(2, 9001), bias="11qk", options=CAUSAL),
     "long_chain": Row(batch=1, heads=(2, 1), lengths=(400, 400), bias="11qk", options=CAUSAL),
 }
 
@@ -59,6 +62,20 @@ def test_hidden_blocks_are_never_read(fill, q_len):
         actual = results(call | masking)
         for name in ("out", "the gradient of q"):
             torch.testing.assert_close(actual[name], expected[name])
+
+
+@pytest.mark.parametrize("size", [1, 10], ids=["small_logits", "large_logits"])
+def test_backward_takes_some_keys_against_the_lse_of_all(size):
+    q, k, v, upstream = torch.randn(4, 1, 2, 80, 32, generator=torch.manual_seed(0))
+    q, k = q * size, (k * size).requires_grad_()
+    out, lse = attnfuse.attention(q, k, v, return_lse=True, backend="cpu")
+    (expected,) = torch.autograd.grad(out, k, upstream)
+    with torch.no_grad():
+        some = (q, k[:, :, :30], v[:, :, :30], [])
+        (actual,) = attention_backward(
+            upstream, None, out, lse, *some, gradients="k", backend="cpu"
+        )
+    torch.testing.assert_close(actual, expected[:, :, :30], rtol=0, atol=1e-5 * size**3)
 
 
 def test_skipping_spares_the_rows_that_are_all_faint():
