@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 #include <sys/mman.h>
 
+#include <cstdlib>
 #include <string>
 #include <vector>
 
@@ -90,6 +91,9 @@ PYBIND11_MODULE(_native, module) {
             return build.saturate(bfloat16 ? DType::kBFloat16 : DType::kFloat32, steps, pool);
           },
           py::call_guard<py::gil_scoped_release>());
+
+  // A tenth of the time of `os.environ`, which every call would pay.
+  module.def("requested_build", []() -> const char* { return std::getenv("ATTNFUSE_CPU_ISA"); });
 
   module.attr("BUILDS") = std::vector<Build>{ATTNFUSE_BUILDS};
 }

@@ -45,10 +45,10 @@ def kernel_name(problem: Problem) -> str:
 
 def forward(problem: Problem, tensors: Tensors) -> Outputs:
     out, lse = outputs = empty_outputs(tensors, problem.layout)
-    if _has_padding_rows(problem):
+    extents = _extents(problem, tensors)
+    if extents is not None and _has_padding_rows(problem):
         out.zero_()
         lse.fill_(-torch.inf)
-    extents = _extents(problem, tensors)
     current_build().forward(current_pool(), problem, _readable(tensors), extents, out, lse)
     return outputs
 
@@ -80,6 +80,8 @@ def _has_padding_rows(problem: Problem) -> bool:
 
 def _readable(tensors: Tensors) -> Tensors:
     """Casts the small tensors, whose dtype is the caller's choice, to the one that C++ reads."""
+    if tensors.alibi is tensors.sinks is tensors.page_table is None:
+        return tensors
     for name, dtype in (
         ("alibi", torch.float32),
         ("sinks", torch.float32),
@@ -92,7 +94,7 @@ def _readable(tensors: Tensors) -> Tensors:
 
 def _extents(problem: Problem, tensors: Tensors) -> list[tuple[int, int, int, int]] | None:
     """For each sequence, where its queries start and how many there are, then the same for keys."""
-    if not (_has_padding_rows(problem) or problem.has_kv_lens):
+    if not problem.has_lengths:
         return None
 
     def of_side(longest: int, lens: Tensor | None, offsets: Tensor | None) -> list[list[int]]:

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import os
 import time
 from pathlib import Path
 
@@ -21,7 +20,7 @@ def instruction_sets() -> dict[str, bool]:
 
 def current_build() -> _native.Build:
     """The best build for this CPU, or the one that ATTNFUSE_CPU_ISA names."""
-    name = os.environ.get("ATTNFUSE_CPU_ISA") or _BEST.name
+    name = _native.requested_build() or _BEST.name
     if name not in _RUNNABLE:
         raise ValueError(
             f"ATTNFUSE_CPU_ISA must be one of {tuple(_RUNNABLE)} on this CPU, got {name!r}"

@@ -13,7 +13,8 @@ from torch.autograd import forward_ad
 from attnfuse_core import Problem, Tensors, check_values
 from attnfuse_ops import checked
 from attnfuse_ops.arguments import op_settings
-from attnfuse_ops.library import attention_forward, forward_problem
+from attnfuse_ops.library import attention_forward
+from attnfuse_ops.selection import select
 
 # Dispatch modes, torch.func transforms and tracers each add a key to those that a thread includes.
 _ROUTINE_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect).add(
@@ -31,8 +32,10 @@ def call_forward(tensors: Tensors, settings: dict[str, Any]) -> tuple[Tensor, Te
     if torch.compiler.is_compiling() or (signature := eager_signature(tensors, settings)) is None:
         return attention_forward(*tensors, **op_settings(tensors, settings))
     if problem := _REPEATS.get(signature):
-        check_values(problem, tensors)
-        return forward_problem(problem, tensors)
+        if problem.has_lengths:
+            check_values(problem, tensors)
+        out, lse = select(problem, problem.backend)[1].forward(problem, tensors)
+        return out.contiguous(), lse.contiguous()
     settings = op_settings(tensors, settings)
     outputs = attention_forward(*tensors, **settings)
     if problem := checked.recall(tensors, settings):

@@ -83,4 +83,6 @@ SUITES = {
         Workload(1, 8, 8, 2048, 64, causal=True, as_mask=True),
         *(Workload(1, 8, 8, n, 64, causal=True, window=512) for n in (2048, 4096, 8192)),
     ],
+    # Nearly all of their time is the host's.
+    "tiny": [Workload(1, 4, 4, 8, 64, causal=True), Workload(1, 9, 3, 32, 64, queries=1)],
 }

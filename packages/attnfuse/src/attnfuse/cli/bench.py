@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
                 results.append(_run_suite(suite, dtype, args.peers, lambda: bar.advance(task)))
                 if not args.json:
                     bar.stop()
-                    rich.print(_table(results[-1]), "")
+                    rich.print((_times if suite == "tiny" else _table)(results[-1]), "")
                     bar.start()
 
     machine = {"instruction_set": current_instruction_set(), "threads": torch.get_num_threads()}
@@ -101,6 +101,14 @@ def _table(result: Result) -> Table:
         time = f"{row['seconds']['attnfuse'] * 1e3:.1f} ms"
         table.add_row(row["shape"], time, *percentages(row["share"]))
     table.add_row("geometric mean", "", *percentages(result["geometric_mean"]), style="bold")
+    return table
+
+
+def _times(result: Result) -> Table:
+    names = result["geometric_mean"]
+    table = Table("shape", *names, title="{suite}, {dtype}: a warm call".format(**result), box=None)
+    for row in result["rows"]:
+        table.add_row(row["shape"], *(f"{row['seconds'][name] * 1e6:.0f} µs" for name in names))
     return table
 
 
