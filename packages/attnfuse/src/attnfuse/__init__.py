@@ -5,6 +5,7 @@ from importlib import metadata
 from attnfuse.distributed import context_parallel_attention, shard_sequence, unshard_sequence
 from attnfuse.drop_in import scaled_dot_product_attention
 from attnfuse.functional import attention, explain
+from attnfuse.hf import register_transformers
 from attnfuse_core import FallbackWarning, UnsupportedError
 from attnfuse_inductor import Report, Site, fuse_attention, report
 from attnfuse_ops import Explanation
@@ -23,6 +24,7 @@ __all__ = [
     "context_parallel_attention",
     "explain",
     "fuse_attention",
+    "register_transformers",
     "report",
     "scaled_dot_product_attention",
     "shard_sequence",

@@ -11,16 +11,16 @@ from attnfuse_ops import checked, selection
 from attnfuse_ops.cache.kv_cache import KVCache
 from attnfuse_ops.cache.step import Step, completed, without_terms
 from attnfuse_ops.cache.store import Store
-from attnfuse_ops.library import _CALL, LIBRARY, training_settings
+from attnfuse_ops.library import LIBRARY, define, training_settings
 from attnfuse_ops.shortcut import _is_unobserved
 
 # The fields of `Store`, the slots, and then a call that holds the new tokens.
-_SCHEMA = f"""attention_cached(
-    Tensor(a!) keys, Tensor(b!) values, Tensor(c!) lengths, Tensor(d!)? table, SymInt max_len,
-    Tensor? slots, {_CALL}) -> (Tensor, Tensor)"""
-LIBRARY.define(" ".join(_SCHEMA.split()), tags=[torch.Tag.pt2_compliant_tag])
-
-attention_cached = torch.ops.attnfuse.attention_cached.default
+attention_cached = define(
+    "attention_cached",
+    "Tensor(a!) keys, Tensor(b!) values, Tensor(c!) lengths, Tensor(d!)? table, SymInt max_len, "
+    "Tensor? slots, {call}",
+    "(Tensor, Tensor)",
+)
 
 
 def call_cached(

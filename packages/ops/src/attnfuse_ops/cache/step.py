@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attnfuse_core import Options, Problem, Tensors, as_bhsd, check_call, from_bhsd
+from attnfuse_core import Options, Problem, Tensors, as_bhsd, check_call, empty_outputs, from_bhsd
 from attnfuse_ops import selection
 from attnfuse_ops.cache.placement import Placement, place
 from attnfuse_ops.cache.store import Store, pages_for
@@ -74,11 +74,16 @@ class Step(NamedTuple):
                 pool[claim.targets] = pool[claim.sources]
             if problem.batch:
                 _write(pool, placement, x, problem.layout)
-        outputs = forward_problem(problem, tensors)
+        # With no query, a step only appends.
+        out, lse = (
+            forward_problem(problem, tensors)
+            if new.q.shape[:-1].numel()
+            else empty_outputs(tensors, problem.layout)
+        )
         if claim is not None and store.table is not None:
             store.table[placement.rows, : claim.table.shape[1]] = claim.table
         store.lengths[placement.rows] = placement.ends
-        return outputs
+        return out, lse
 
 
 def completed(new: Tensors, settings: dict[str, Any]) -> tuple[Tensors, dict[str, Any]]:

@@ -1,0 +1,25 @@
+"""Turns packed rows into offsets. How many there are depends on data, so this is an op."""
+
+import torch
+from torch import Tensor
+from torch._library.fake_impl import allocate_size
+
+
+@torch.library.custom_op(
+    "attnfuse::sequence_offsets", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe]
+)
+def sequence_offsets(ids: Tensor) -> Tensor:
+    """From each token's sequence, [B, S], the `cu_seqlens` of those rows laid end to end.
+
+    It waits for a GPU, once for all of a model's layers.
+    """
+    starts = torch.ones(ids.numel() + 1, dtype=torch.bool, device=ids.device)
+    starts[:-1].view(ids.shape)[:, 1:] = ids[:, 1:] != ids[:, :-1]
+    return starts.nonzero()[:, 0].int()
+
+
+@sequence_offsets.register_fake
+def _(ids: Tensor) -> Tensor:
+    # Without fullgraph=True, the public `new_dynamic_size` breaks the graph.
+    count = allocate_size(torch.library.get_ctx()._shape_env, min_val=2)
+    return ids.new_empty(count, dtype=torch.int32)

@@ -1,0 +1,55 @@
+"""The same tiny model twice: on transformers' own attention, and on ours."""
+
+import contextlib
+import copy
+from unittest import mock
+
+import torch
+import transformers
+
+import attnfuse
+from attnfuse.hf import forward
+from tests.models import zoo
+
+attnfuse.register_transformers()
+
+DECODERS = ["llama", "mistral", "gemma2", "gpt_oss"]
+
+
+def pair(model_type, theirs="eager", kind=None, **overrides):
+    """`kind` is a class such as AutoModelForCausalLM. Large weights show a lost cap or sink."""
+    config = transformers.AutoConfig.for_model(model_type, **zoo.ZOO[model_type][1] | overrides)
+    models = []
+    for name in (theirs, "attnfuse"):
+        torch.manual_seed(0)
+        maker = kind or transformers.AutoModel
+        model = maker.from_config(copy.deepcopy(config), attn_implementation=name)
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter.add_(torch.randn_like(parameter), alpha=0.2)
+        models.append(model.eval())
+    return models
+
+
+def tokens(*shape):
+    return torch.randint(3, zoo.VOCAB, shape, generator=torch.Generator().manual_seed(1))
+
+
+def left_padded(length=9):
+    mask = (torch.arange(length) >= torch.tensor([[0], [4]])).long()
+    return {"input_ids": tokens(2, length) * mask, "attention_mask": mask}
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+@contextlib.contextmanager
+def no_square_mask():
+    """Fails unless attnfuse is called, and never with a mask or bias that has a query axis."""
+    with mock.patch.object(forward, "attention", wraps=forward.attention) as spy:
+        yield
+    assert spy.call_args_list
+    for call in spy.call_args_list:
+        assert call.kwargs.get("bias") is None
+        assert call.kwargs.get("mask") is None or call.kwargs["mask"].shape[1:3] == (1, 1)
