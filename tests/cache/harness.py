@@ -9,7 +9,7 @@ from attnfuse_ops.cache import pages, placement, store
 KINDS = {"contiguous": {}, "paged": {"page_size": 4}}
 over_the_kinds = pytest.mark.parametrize("paging", KINDS.values(), ids=KINDS)
 
-Q_HEADS, KV_HEADS, LENGTH = 4, 2, 29
+Q_HEADS, KV_HEADS, LENGTH = 4, 2, 37
 _generator = torch.Generator().manual_seed(0)
 VARIANTS = {
     "plain": {},

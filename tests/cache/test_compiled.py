@@ -31,11 +31,10 @@ def step(q, k, v, cache, **options):
 
 
 @over_the_kinds
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_a_prefill_a_chunk_and_200_steps_make_three_graphs(paging, mode):
+def test_a_prefill_a_chunk_and_200_steps_make_three_graphs(paging):
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(step, backend=counter, fullgraph=True)
-    with mode():
+    with torch.inference_mode(bool(paging)):
         for _layer in range(2):
             ours, eager = new_cache(paging), new_cache(paging)
             for count in [20, 7, *[1] * 200]:

@@ -66,7 +66,3 @@ def eager_signature(tensors: Tensors, settings: dict[str, Any]) -> Hashable | No
             signature += x.shape, x.dtype, x.device
     q = tensors.q
     return tuple(signature) if q is not None and (q.is_cpu or q.is_cuda) else None
-
-
-def _is_unobserved(tensors: Tensors) -> bool:
-    return eager_signature(tensors, {}) is not None

@@ -1,18 +1,27 @@
 """`attnfuse::attention_cached`. Exported programs name its schema: only ever extend it."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from attnfuse_core import Options, Tensors, UnsupportedError, check_call, empty_outputs
+from attnfuse_core import (
+    Options,
+    Problem,
+    Tensors,
+    UnsupportedError,
+    check_call,
+    check_values,
+    empty_outputs,
+)
 from attnfuse_ops import checked, selection
 from attnfuse_ops.cache.kv_cache import KVCache
 from attnfuse_ops.cache.step import Step, completed, without_terms
 from attnfuse_ops.cache.store import Store
 from attnfuse_ops.library import LIBRARY, define, training_settings
-from attnfuse_ops.shortcut import _is_unobserved
+from attnfuse_ops.shortcut import eager_signature
 
 # The fields of `Store`, the slots, and then a call that holds the new tokens.
 attention_cached = define(
@@ -22,17 +31,25 @@ attention_cached = define(
     "(Tensor, Tensor)",
 )
 
+_REPEATS: dict[Hashable, Problem] = {}
+
 
 def call_cached(
     cache: KVCache | None, slots: Tensor | None, tensors: Tensors, settings: dict[str, Any]
 ) -> tuple[Tensor, Tensor]:
     """Calls the op, and like `call_forward` skips the dispatcher where that has nothing to do."""
     store = _store_of(cache, slots)
-    if not torch.compiler.is_compiling() and _is_unobserved(tensors):
-        tensors, settings = completed(tensors, settings)
-        if alone := checked.recall(*without_terms(tensors, settings)):
-            return Step.plan(store, slots, tensors, settings, alone).run()
-    return attention_cached(*store, slots, *tensors, **settings)
+    if torch.compiler.is_compiling() or (signature := eager_signature(tensors, settings)) is None:
+        return attention_cached(*store, slots, *tensors, **settings)
+    new, all_settings = completed(tensors, settings)
+    if alone := _REPEATS.get(signature):
+        if alone.has_lengths:
+            check_values(alone, without_terms(new, all_settings)[0])
+        return Step.plan(store, slots, new, all_settings, alone).run()
+    outputs = attention_cached(*store, slots, *tensors, **settings)
+    if alone := checked.recall(*without_terms(new, all_settings)):
+        checked.remember(_REPEATS, signature, alone)
+    return outputs
 
 
 def explain_cached(
@@ -61,6 +78,7 @@ def _split(inputs: tuple[Any, ...]) -> tuple[Store, Tensor | None, Tensors]:
 
 
 def _plan(store: Store, slots: Tensor | None, new: Tensors, settings: dict[str, Any]) -> Step:
+    store.check_itself()
     new, settings = completed(new, settings)
     return Step.plan(store, slots, new, settings, checked.describe(*without_terms(new, settings)))
 

@@ -133,7 +133,12 @@ def _table(store: Store, placement: Placement, span: int) -> Tensor:
         return rows[:, None]
     table = store.table[:, : pages_for(span, store.page_size)]
     if (claim := placement.claim) is None:
-        return table[rows]
+        table = table[rows]
+        if table.is_cpu and table.numel():  # A GPU's kernels clamp page numbers.
+            lowest, highest = map(int, table.aminmax())
+            if lowest < 0 or highest > store.last_page:
+                raise ValueError(f"the cache's table must name its own pages, got {table}")
+        return table
     missing = table.shape[1] - claim.table.shape[1]
     return torch.nn.functional.pad(claim.table, (0, missing)) if missing else claim.table
 

@@ -33,6 +33,24 @@ class Store(NamedTuple):
     def last_page(self) -> int:
         return self.keys.shape[0] - 1
 
+    def check_itself(self) -> None:
+        """A `KVCache` always passes, but the op can be called with any tensors."""
+        keys, values, lengths, table, max_len = self
+        valid = keys.dim() == values.dim() == 4 and keys.shape[:3] == values.shape[:3]
+        valid = valid and (keys.dtype, keys.device) == (values.dtype, values.device)
+        valid = valid and lengths.dim() == 1 and lengths.dtype == torch.int64
+        if table is None:
+            valid = valid and keys.shape[0] == lengths.shape[0] and keys.shape[2] > max_len
+        else:
+            valid = valid and table.dim() == 2 and table.shape[0] == lengths.shape[0]
+            valid = (
+                valid and table.dtype == torch.int64 and table.shape[1] * keys.shape[2] >= max_len
+            )
+        if not valid:
+            raise ValueError(
+                "keys, values, lengths, table and max_len must be those of one KVCache"
+            )
+
     def check(self, new: Tensors, layout: str, slots: Tensor | None) -> None:
         """Checks that a valid call's keys fit in here. It looks at no tensor's contents."""
         k, keys = new.k, self.keys
