@@ -4,11 +4,17 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from attnfuse.cli import bench, compare, doctor, explain
+from attnfuse.cli import bench, compare, decode, doctor, explain
 from attnfuse.cli.common import CommandError
 from attnfuse_core import UnsupportedError
 
-COMMANDS = {"compare": compare, "explain": explain, "bench": bench, "doctor": doctor}
+COMMANDS = {
+    "compare": compare,
+    "explain": explain,
+    "bench": bench,
+    "decode": decode,
+    "doctor": doctor,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import json
-import logging
 import os
 from collections import Counter
 from collections.abc import Callable
@@ -18,6 +17,7 @@ from torch import Tensor
 import attnfuse
 from attnfuse.benchmark.timing import best_times, peak_bytes
 from attnfuse.cli.common import DTYPES, CommandError, positive, progress
+from attnfuse.cli.models import find_device, load_model
 from attnfuse_inductor import backend
 from attnfuse_ops import kernels_in_profile
 
@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @torch.no_grad()
 def run(args: argparse.Namespace) -> None:
-    device = _device(args.device)
+    device = find_device(args.device)
     with progress() as bar:
         task = bar.add_task("", total=5 + args.sdpa)
 
@@ -82,34 +82,9 @@ def run(args: argparse.Namespace) -> None:
         _show(args, runs, report)
 
 
-def _device(name: str) -> torch.device:
-    try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise CommandError(f"can't use device {name!r}: {_first_line(error)}") from error
-
-
 def _load(args: argparse.Namespace, attention: str, device: torch.device) -> Any:
-    import transformers  # It takes seconds, and no other command needs it.
-
-    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # about absent CUDA
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    try:
-        config = transformers.AutoConfig.from_pretrained(args.model, trust_remote_code=False)
-        kind: Any = transformers.AutoModel
-        if type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
-            kind = transformers.AutoModelForSeq2SeqLM
-        elif any(x.endswith(("CausalLM", "LMHeadModel")) for x in config.architectures or ()):
-            kind = transformers.AutoModelForCausalLM
-        model = kind.from_pretrained(
-            args.model, attn_implementation=attention, dtype=DTYPES[args.dtype]
-        )
-    except Exception as error:  # The hub, HTTP and file libraries each raise their own kinds.
-        raise CommandError(f"can't load {args.model!r}: {_first_line(error)}") from error
-    if model.main_input_name != "input_ids":
-        raise CommandError(f"{args.model} takes {model.main_input_name}; only text models run here")
-    if args.encoder and not config.is_encoder_decoder:
+    model = load_model(args.model, attention, DTYPES[args.dtype])
+    if args.encoder and not model.config.is_encoder_decoder:
         raise CommandError(f"--encoder needs an encoder-decoder model, and {args.model} is not one")
     model.config.use_cache = False
     return (model.get_encoder() if args.encoder else model).to(device).eval()
@@ -129,10 +104,6 @@ def _inputs(config: Any, args: argparse.Namespace, device: torch.device) -> dict
 
 def _first_output(model: Any, inputs: dict[str, Any]) -> Callable[[], Tensor]:
     return lambda: model(**inputs)[0]
-
-
-def _first_line(error: BaseException) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
 def _profile(
