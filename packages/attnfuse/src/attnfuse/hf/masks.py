@@ -62,7 +62,7 @@ def describe_mask(
             if attention_mask is not None:
                 visibility.mask = _key_mask(attention_mask, kv_length, kv_offset, pattern.causal)
             return visibility
-    sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
+    sizes: tuple[int, int, int, Any, int] = (batch_size, q_length, kv_length, q_offset, kv_offset)
     return masking_utils.eager_mask(*sizes, mask_function, attention_mask, **rest)
 
 

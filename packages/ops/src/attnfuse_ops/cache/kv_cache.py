@@ -96,7 +96,8 @@ class KVCache(torch.nn.Module):
 
     def reorder(self, indices: Integers) -> None:
         """Sequence i becomes what sequence `indices[i]` was. Pages are shared, not copied."""
-        indices = torch.atleast_1d(self._integers("indices", indices))
+        indices = self._integers("indices", indices)
+        indices = indices if indices.dim() else indices[None]
         if indices.shape != (self.batch,):
             raise ValueError(f"indices must have shape ({self.batch},), got {tuple(indices.shape)}")
         rows = torch.arange(self.batch, device=indices.device)

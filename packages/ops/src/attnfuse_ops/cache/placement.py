@@ -62,7 +62,7 @@ def _place_on_host(
             offsets = [start % store.page_size for start in starts]
             page, slot = store.lengths.new_tensor([homes, offsets]).unsqueeze(2).unbind()
             where = page, slot
-    return Placement(index, store.lengths[index] + added, *where, last + added)
+    return Placement(index, store.lengths[index] + added, where[0], where[1], last + added)
 
 
 def _place_anywhere(
