@@ -118,6 +118,28 @@ def test_a_fill_relative_to_the_maximum(q, k, v, m):
     return (scores - scores.amax(-1, keepdim=True)).masked_fill(m > 0, -1.0).softmax(-1) @ v
 
 
+def shifted(q, k, m):
+    """Some rows are all finfo.min, until their maximum is subtracted."""
+    scores = q @ k.mT + (m[..., :1] > 0) * torch.finfo(m.dtype).min
+    return scores - scores.amax(-1, keepdim=True)
+
+
+@left("scores grow after")
+def test_a_low_temperature_after_the_maximum(q, k, v, m):
+    return (shifted(q, k, m) / 0.5).softmax(-1) @ v
+
+
+@left("only known at run time")
+def test_an_unknown_temperature_after_the_maximum(q, k, v, m):
+    return (shifted(q, k, m) / m.sigmoid().mean()).softmax(-1) @ v
+
+
+@left("zeroed after a division", training=False)
+def test_rows_that_were_divided_by_zero_are_zeroed(q, k, v, m):
+    count = m[..., :1].relu()
+    return ((q @ k.mT).softmax(-1) / count).masked_fill(count == 0, 0) @ v
+
+
 def test_a_router_is_not_a_site():
     def route(x, weights, experts):
         return torch.nn.functional.linear(x, weights).softmax(-1) @ experts

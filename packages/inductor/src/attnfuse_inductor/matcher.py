@@ -126,6 +126,7 @@ class _Chain:
         biases = [term for term in self.terms if isinstance(term, Bias)]
         # A number takes a guard instead, which leaves the biases as they are.
         can_wait = not self.terms or (is_tensor(arg) and len(biases) == len(self.terms))
+        can_wait = can_wait and not self.shift_cancels_terms
         if self._constant(arg, call) is None and self.outer is None and can_wait:
             factor = Factor(self._operand(arg, call), divides)
             self.factors.append(factor)
@@ -134,6 +135,8 @@ class _Chain:
         number = _multiplier(self._number(arg, call), divides)
         if self.terms and number <= 0:
             raise Refusal(f"the scores are multiplied by {number} after a mask or bias")
+        if self.shift_cancels_terms and number > 1:  # Unshifted, a row of finfo.min would overflow.
+            raise Refusal("the scores grow after a bias and the maximum's subtraction")
         self.terms = [term._replace(weight=term.weight * number) for term in self.terms]
         if self.outer is None:
             self.inner *= number
@@ -253,12 +256,14 @@ class _Chain:
         """The op gives zeros where the softmax of a hidden row gives NaN."""
         if call.arg(1, "nan") not in (None, 0):
             raise Refusal("NaN probabilities are replaced by something other than 0")
+        self._refuse_after_division()
 
     def _zero(self, call: Call) -> None:
         """Zeroing whole rows, or keys that are hidden already, is the same as hiding them."""
         condition, keep, value = self._selection(call)
         if self._constant(value, call) != 0:
             raise Refusal("probabilities are replaced by something other than 0")
+        self._refuse_after_division()
         follows_softmax = self.node is self.normalised[-1] and not keep
         if follows_softmax and (test := hidden_row_test(condition, *self.normalised)):
             self.nodes += test
@@ -270,6 +275,11 @@ class _Chain:
             self.terms[-1] = hide
         else:
             raise Refusal("probabilities are zeroed where the scores may not have been hidden")
+
+    def _refuse_after_division(self) -> None:
+        """The op's result is divided last, so a row that was zeroed to hide 0 / 0 would be NaN."""
+        if any(factor.divides for factor in self.result_factors):
+            raise Refusal("probabilities are zeroed after a division by a tensor")
 
     def _hides_the_same(self, term: Term, hide: Fill) -> bool:
         if not isinstance(term, Fill) or isinstance(term.value, Operand) or term.keep != hide.keep:

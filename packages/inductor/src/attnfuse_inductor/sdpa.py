@@ -18,10 +18,17 @@ def is_sdpa(node: Node) -> bool:
     return Call.of(node).name == "scaled_dot_product_attention" and is_tensor(node)
 
 
+def _has_own_kernels(device: torch.device) -> bool:
+    """Elsewhere the op would only call torch's, with dropout that no CUDA graph can capture."""
+    if device.type != "cuda" or torch.version.hip:
+        return device.type == "cpu"
+    return not torch.cuda.is_available() or torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def match_sdpa(node: Node, effects: Effects) -> Attention:
     call, operands, dtype = Call.of(node), Operands(effects, node), value_of(node).dtype
     device = value_of(node).device
-    if device.type != "cpu" and (device.type != "cuda" or torch.version.hip):
+    if not _has_own_kernels(device):
         raise Refusal(f"attnfuse has no kernel for {device} that could be faster than torch's")
     q, k, v = call.arg(0, "query"), call.arg(1, "key"), call.arg(2, "value")
     dropout = static(call.arg(4, "dropout_p", default=0.0))
