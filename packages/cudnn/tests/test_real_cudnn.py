@@ -98,6 +98,7 @@ def test_cudnn_refuses_to_train_the_head_dims_that_the_table_lacks(arch, dims):
         (80, False, "256/256 causal softcap bias_per_key top_left"),
         (80, True, "packed causal grouped"),
         (90, False, "packed paged window alibi"),
+        (90, False, "packed one_query grouped"),
         (90, True, "256/256 causal"),
         (90, True, "bias_gradient softcap top_left lengths dropout"),
         (100, False, "one_query grouped 256/256"),

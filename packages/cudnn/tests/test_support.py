@@ -64,6 +64,21 @@ def test_dropout_has_one_backend_with_gradients_and_without(arch):
         assert len({bool(attnfuse_cudnn.refusals(call)) for call in calls}) == 1, name
 
 
+def test_a_large_pool_of_pages_is_gathered_only_on_request():
+    paged = problem_on(90, 92400, page_size=16, has_kv_lens=True, batch=256)
+    paged = paged._replace(q_len=8192, kv_len=32768)
+    (reason,) = attnfuse_cudnn.refusals(paged)
+    assert "would gather pages" in reason
+    assert attnfuse_cudnn.refusals(paged._replace(backend="cudnn")) == []
+
+
+def test_a_short_step_of_a_large_cache_is_left_to_kernels_that_read_in_place():
+    step = problem_on(90, 92400, has_kv_lens=True, q_len=64, kv_len=32768)
+    (reason,) = attnfuse_cudnn.refusals(step)
+    assert "would copy all of a cache's room" in reason
+    assert attnfuse_cudnn.refusals(step._replace(q_len=4096)) == []
+
+
 def test_without_the_extension_only_a_real_gpu_is_refused(monkeypatch):
     monkeypatch.setattr(backend, "HAS_EXTENSION", False)
     absent = problem_on(90, 92400)

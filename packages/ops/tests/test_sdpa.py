@@ -1,11 +1,13 @@
 """What the conformance table does not show: who gets a call, and the paths for other devices."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import attnfuse
-from attnfuse_core import Gpu, Options, Problem, ScoreTerm, Tensors
+from attnfuse_core import Gpu, Options, Outputs, Problem, ScoreTerm, Tensors
 from attnfuse_ops import sdpa, selection
 from attnfuse_ops.sdpa import backend, kernels
 
@@ -30,6 +32,8 @@ def qkv(length=40, dim=16, dtype=torch.float32):
     [
         (False, {}, False),
         (False, {"backend": "sdpa"}, True),
+        (False, {"backend": "sdpa,reference"}, True),
+        (False, {"backend": "sdpa,cpu"}, False),
         (False, {"dtype": torch.float64}, True),
         (False, {"head_dim": 1024}, True),
         (True, {}, True),
@@ -108,6 +112,17 @@ def test_a_row_that_its_bias_swamps_averages_v(fill, keys):
         return out, torch.autograd.grad(out.sum(), inputs)
 
     torch.testing.assert_close(results("sdpa"), results("reference"))
+
+
+def test_a_kernel_gets_a_contiguous_lse(monkeypatch):
+    """A ring of ranks hands backward some rows of a longer one."""
+    tensors = Tensors(*(x.detach() for x in qkv()))
+    asked = Problem.of(tensors, Options(gradients="q"))
+    out, lse = sdpa.forward(asked, tensors)
+    spy = mock.Mock(wraps=kernels.CPU_FLASH.backward)
+    monkeypatch.setattr(kernels.CPU_FLASH, "backward", spy)
+    sdpa.backward(asked, tensors, Outputs(out, lse.repeat(1, 1, 2)[..., 40:]), out, None)
+    assert spy.call_args.args[1].lse.is_contiguous()
 
 
 def test_dropout_elsewhere_follows_the_seed_and_spares_the_generator(monkeypatch):

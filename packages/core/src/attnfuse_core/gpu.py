@@ -1,6 +1,7 @@
 """The facts about an NVIDIA GPU that decide which kernels it can run."""
 
 import functools
+import warnings
 from typing import NamedTuple
 
 import torch
@@ -20,4 +21,9 @@ def gpu_of(device: torch.device) -> Gpu | None:
     if device.type != "cuda" or torch.version.hip:
         return None
     major, minor = torch.cuda.get_device_capability(device)
-    return Gpu(10 * major + minor, torch.backends.cudnn.version())
+    try:
+        cudnn = torch.backends.cudnn.version()
+    except RuntimeError as error:  # torch disowns the library that it found. Others need none.
+        warnings.warn(f"attnfuse will not use cuDNN: {error}", stacklevel=2)
+        cudnn = None
+    return Gpu(10 * major + minor, cudnn)

@@ -160,11 +160,6 @@ class Problem(NamedTuple):
         return self.has_q_lens or self.has_kv_lens or self.layout == "thd"
 
     @property
-    def has_lengths(self) -> bool:
-        """Whether lengths, offsets or pages lie in tensors."""
-        return self.has_q_lens or self.has_kv_lens or self.layout == "thd"
-
-    @property
     def group(self) -> int:
         """How many query heads read each KV head."""
         return self.q_heads // self.kv_heads if self.kv_heads else 1

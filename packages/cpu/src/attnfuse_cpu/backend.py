@@ -94,7 +94,7 @@ def _readable(tensors: Tensors) -> Tensors:
 
 def _extents(problem: Problem, tensors: Tensors) -> list[tuple[int, int, int, int]] | None:
     """For each sequence, where its queries start and how many there are, then the same for keys."""
-    if not problem.has_lengths:
+    if not problem.uneven:
         return None
 
     def of_side(longest: int, lens: Tensor | None, offsets: Tensor | None) -> list[list[int]]:

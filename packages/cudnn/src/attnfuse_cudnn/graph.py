@@ -67,7 +67,8 @@ class Variant(NamedTuple):
 
 def has_packed_stats(form: Form) -> bool:
     """Whether softmax statistics are [T, H]. They are [B, H, S] where cuDNN has no such kernel."""
-    return form.layout == "thd" and form.gpu.arch // 10 in (9, 10)
+    # For one query, cuDNN writes packed statistics only for the first head of each group.
+    return form.layout == "thd" and form.gpu.arch // 10 in (9, 10) and form.q_len > 1
 
 
 def raw_out_dtype(form: Form) -> torch.dtype:

@@ -94,6 +94,8 @@ class Rule(NamedTuple):
     ours: str = ""
 
 
+_DECODE_QUERIES = 16
+
 RULES = (
     Rule(
         "cuDNN 9.10.0 and 9.10.1 have known faults in attention",
@@ -141,8 +143,28 @@ RULES = (
     ),
     Rule(
         "leaves decoding with kv_lens to kernels that read the cache in place",
-        lambda p: p.has_kv_lens and p.q_len <= 16,
+        lambda p: p.has_kv_lens and p.q_len <= _DECODE_QUERIES,
         ours="Keeping NaN in unused slots from cuDNN takes a copy, which costs more than decoding.",
+    ),
+    Rule(
+        "would gather pages into more than 256 MiB; backend='cudnn' runs it anyway",
+        lambda p: p.page_size and p.backend != "cudnn" and _kv_bytes(p) > 2**28,
+        ours="The copy gives each sequence room for the longest, which can be many times the pool.",
+    ),
+    Rule(
+        "would copy all of a cache's room for a few queries; backend='cudnn' runs it anyway",
+        lambda p: (
+            p.has_kv_lens
+            and not p.training
+            and p.backend != "cudnn"
+            and _DECODE_QUERIES < p.q_len < p.kv_len / 8
+        ),
+        ours="A step's time must follow the tokens held, which only the device knows.",
+    ),
+    Rule(
+        "does not support one query with grouped heads and a top-left causal or right bound",
+        lambda p: p.q_len == 1 and p.group > 1 and band(p)[0] is not None,
+        ours="cuDNN 9.18.1 lists this among its known issues.",
     ),
     Rule(
         "does not support training on one query",
@@ -307,6 +329,11 @@ def _narrowest(problem: Problem) -> int:
 
 def _widest(problem: Problem) -> int:
     return max(problem.head_dim, problem.v_head_dim)
+
+
+def _kv_bytes(problem: Problem) -> int:
+    tokens = problem.batch * problem.kv_heads * problem.kv_len
+    return tokens * (problem.head_dim + problem.v_head_dim) * problem.dtype.itemsize
 
 
 def _modifies_scores(problem: Problem) -> bool:

@@ -32,7 +32,7 @@ def call_forward(tensors: Tensors, settings: dict[str, Any]) -> tuple[Tensor, Te
     if torch.compiler.is_compiling() or (signature := eager_signature(tensors, settings)) is None:
         return attention_forward(*tensors, **op_settings(tensors, settings))
     if problem := _REPEATS.get(signature):
-        if problem.has_lengths:
+        if problem.uneven:
             check_values(problem, tensors)
         out, lse = select(problem, problem.backend)[1].forward(problem, tensors)
         return out.contiguous(), lse.contiguous()

@@ -151,6 +151,8 @@ class KVCache(torch.nn.Module):
         self.register_buffer(name, buffer, persistent=False)
 
     def _integers(self, name: str, given: Integers) -> Tensor:
+        if type(given) is int:  # A copy from the host would wait for a GPU, and break a CUDA graph.
+            return self.lengths.new_full((), given)
         x = torch.as_tensor(given, device=self.lengths.device)
         if x.dtype not in INTEGERS and x.numel():
             raise TypeError(f"{name} must hold integers, got {x.dtype}")

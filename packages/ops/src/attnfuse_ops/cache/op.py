@@ -43,7 +43,7 @@ def call_cached(
         return attention_cached(*store, slots, *tensors, **settings)
     new, all_settings = completed(tensors, settings)
     if alone := _REPEATS.get(signature):
-        if alone.has_lengths:
+        if alone.uneven:
             check_values(alone, without_terms(new, all_settings)[0])
         return Step.plan(store, slots, new, all_settings, alone).run()
     outputs = attention_cached(*store, slots, *tensors, **settings)

@@ -42,7 +42,7 @@ def backward(
     with torch._C._DisableAutocast():
         call, rows = _translate(problem, tensors, kernel)
         out, grad_out = (as_bhsd(x, problem.layout) for x in (outputs.out, grad_out))
-        lse = outputs.lse
+        lse = outputs.lse.contiguous()  # The GPU's flash kernel ignores its strides.
         if rows is not None and call.bias is not None:
             lse, grad_out = rows.their_lse(lse), grad_out.masked_fill(rows.blind, 0)
             if problem.biases and Feature.LSE in kernel.features:
