@@ -75,7 +75,8 @@ def plain_row(row, **call):
 def run(attention, call, trained, dtype, draws=1):
     """The outputs and the gradients, by name."""
     leaves = {name: call[name].detach().requires_grad_() for name in trained}
-    torch.manual_seed(1)
+    if "dropout" in call:  # Seeding every kind of device takes longer than a small call.
+        torch.manual_seed(1)
     outputs = attention(**{**call, **leaves})
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
     results = dict(zip(("out", "lse"), (x.detach() for x in outputs), strict=False))

@@ -175,9 +175,9 @@ def with_flash_backward(row):
     return replace(row, options=row.options | {"backward": "flash"})
 
 
-def arguments(row, dtype, device="cpu"):
+def arguments(row, dtype, device="cpu", seed=0):
     """The keyword arguments of `attnfuse.attention` for a row. The same on every call."""
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(seed)
 
     def noise(*shape, dtype=dtype, gain=1.0):
         return (gain * torch.randn(shape, generator=generator)).to(device, dtype)

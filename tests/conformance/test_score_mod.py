@@ -47,9 +47,12 @@ def test_it_combines_with_every_argument(row):
     check_score_mod(row, torch.float32, training, "reference")
 
 
-@pytest.mark.parametrize("name", ["everything", "paged_packed"])
-def test_the_reference_traces(name):
-    compiled = torch.compile(attnfuse.attention, fullgraph=True, backend="aot_eager")
+@pytest.mark.parametrize(
+    ("name", "compiler"),
+    [("everything", "aot_eager"), ("paged_packed", "eager"), ("grouped", "inductor")],
+)
+def test_the_reference_traces(name, compiler):
+    compiled = torch.compile(attnfuse.attention, fullgraph=True, backend=compiler)
     check_score_mod(ROWS[name], torch.float32, "paged" not in name, None, attention=compiled)
 
 
@@ -149,6 +152,7 @@ def test_autocast_leaves_the_scores_in_float32():
     ("other", "message"),
     [
         ({"backend": "cpu"}, "cpu refuses: does not support score_mod"),
+        ({"backend": "triton,cpu"}, "cpu refuses: does not support score_mod"),
         ({"backend": "flex", "dropout": 0.1}, "flex refuses: does not support dropout"),
         ({"backward": "flash"}, "backward='flash' does not support score_mod"),
         ({"descale": (1.0, 1.0, 1.0)}, "score_mod and descale"),

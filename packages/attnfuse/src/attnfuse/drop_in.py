@@ -1,5 +1,6 @@
 """torch's `scaled_dot_product_attention`, reshaped into a call of `attention`."""
 
+import itertools
 import math
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from attnfuse.functional import _autocast, attention
 from attnfuse_core import UnsupportedError
+from attnfuse_ops.arguments import as_type
 
 
 def scaled_dot_product_attention(
@@ -44,6 +46,11 @@ def scaled_dot_product_attention(
             raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
         if x.is_nested:
             raise UnsupportedError(f"{name} is nested: use attnfuse.attention with layout='thd'")
+    if type(dropout_p) is not float:  # torch takes `dropout_p=training and p`.
+        dropout_p = 0.0 if dropout_p is False else as_type("dropout_p", dropout_p, float)
+    if type(is_causal) is not bool or type(enable_gqa) is not bool:
+        is_causal = as_type("is_causal", is_causal, bool)
+        enable_gqa = as_type("enable_gqa", enable_gqa, bool)
     if not 0 <= dropout_p <= 1:
         raise RuntimeError(f"dropout_p must lie between 0 and 1, got {dropout_p}")
     query, key, value = _autocast(query, key, value)
@@ -97,6 +104,12 @@ def _outer_shape(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[int
         shapes = [(*shape[:-1], heads) for shape in shapes]
     if shapes[0] == shapes[1] and shapes[0] == shapes[2]:  # Broadcasting takes microseconds.
         return shapes[0]
+    for a, b in itertools.combinations(shapes, 2):
+        if any(m != n and m != 1 and n != 1 for m, n in zip(a[::-1], b[::-1], strict=False)):
+            raise RuntimeError(
+                "The size of each axis of query, key, and value but the last two must match "
+                f"or be 1, unless enable_gqa covers it, got {_shapes(q, k, v)}"
+            )
     return tuple(torch.broadcast_shapes(*shapes))
 
 

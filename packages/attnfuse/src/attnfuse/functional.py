@@ -165,7 +165,7 @@ def _sides(window: Any) -> tuple[int | None, int | None]:
     if window is None:
         return None, None
     if not isinstance(window, (tuple, list)) or len(window) != 2:
-        raise TypeError(f"window must be a pair (left, right) or None, got {window!r}")
+        raise TypeError(f"window must be a pair (left, right) or None, got {window}")
     return window[0], window[1]
 
 

@@ -106,9 +106,9 @@ class Problem(NamedTuple):
             page_size, kv_len = kv_len, paged_length(tensors.page_table, kv_len, options)
         if tensors.cu_seqlens_q is not None:
             batch = tensors.cu_seqlens_q.shape[0] - 1
-            q_len = _longest(tensors.cu_seqlens_q, options.max_seqlen_q)
+            q_len = _longest(tensors, tensors.cu_seqlens_q, options.max_seqlen_q, q_len)
         if tensors.cu_seqlens_kv is not None:
-            kv_len = _longest(tensors.cu_seqlens_kv, options.max_seqlen_kv)
+            kv_len = _longest(tensors, tensors.cu_seqlens_kv, options.max_seqlen_kv, kv_len)
         return cls(
             device=tensors.q.device,
             dtype=tensors.q.dtype,
@@ -199,10 +199,11 @@ def paged_length(page_table: Tensor, page_size: int, options: Options) -> int:
     return room if options.max_seqlen_kv is None else options.max_seqlen_kv
 
 
-def _longest(cu_seqlens: Tensor, stated: int | None) -> int:
-    if stated is not None:
-        return stated
-    return max([0, *cu_seqlens.diff().tolist()])  # On a GPU, this waits for the device.
+def _longest(tensors: Tensors, cu_seqlens: Tensor, stated: int | None, tokens: int) -> int:
+    """Time and memory follow this, so it is held to the tokens, unless it shapes a bias or mask."""
+    if stated is None:  # On a GPU, this waits for the device.
+        return min(max([0, *cu_seqlens.diff().tolist()]), tokens)
+    return stated if tensors.biases or tensors.mask is not None else min(stated, tokens)
 
 
 def _reach(bound: int | None, longest: int) -> int | None:

@@ -1,6 +1,5 @@
 """Input checks. Each error names the argument, what it got and what it expects."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -63,6 +62,10 @@ def check_call(tensors: Tensors, options: Options) -> None:
             raise ValueError(f"reset_after must index {len(tensors.biases)} biases, got {after}")
     if options.dropout > 0 and tensors.seed is None:
         raise ValueError(f"dropout={options.dropout} needs a seed, got None")
+    if options.gradients:
+        wanted, known = options.gradients.split(","), list(tensors.differentiable())
+        if len(set(wanted) & set(known)) != len(wanted):
+            raise ValueError(f"gradients must list some of {known} once, got {options.gradients!r}")
 
 
 def check_outputs(tensors: Tensors, layout: str, **given: Tensor | None) -> None:
@@ -82,7 +85,8 @@ def check_values(problem: Problem, tensors: Tensors) -> None:
     """Checks lengths, offsets and pages."""
     if max(problem.q_len, problem.kv_len) > MAX_LENGTH:
         got = f"{problem.q_len} queries and {problem.kv_len} keys"
-        raise ValueError(f"q and k may hold {MAX_LENGTH} tokens a sequence, got {got}")
+        rule = f"max_seqlen_q, max_seqlen_kv and page_table may span {MAX_LENGTH} tokens"
+        raise ValueError(f"{rule}, got {got}")
     if problem.layout == "thd":  # Only now are the longest lengths sure to be known.
         _check_score_terms(tensors, (problem.batch, problem.q_heads, problem.q_len, problem.kv_len))
     for side, x, offsets, lens, longest in (
@@ -92,7 +96,8 @@ def check_values(problem: Problem, tensors: Tensors) -> None:
         room: Tensor | int = longest
         if offsets is not None:
             room = offsets.diff()
-            valid = (offsets[0] == 0) & (room >= 0).all() & (offsets[-1] <= len(x))
+            rising = (offsets[1:] >= offsets[:-1]).all()  # A difference could wrap around.
+            valid = (offsets[0] == 0) & rising & (offsets[-1] <= len(x))
             rule = f"cu_seqlens_{side} must start at 0, never fall and end within {len(x)} tokens"
             require(valid, rule, offsets)
             rule = f"max_seqlen_{side}={longest} must cover each sequence of cu_seqlens_{side}"
@@ -159,10 +164,12 @@ def _check_options(options: Options) -> None:
         raise ValueError(f"align must be one of {_ALIGNMENTS}, got {options.align!r}")
     if options.backward not in _BACKWARDS:
         raise ValueError(f"backward must be one of {_BACKWARDS}, got {options.backward!r}")
-    if options.scale is not None and not math.isfinite(options.scale):
-        raise ValueError(f"scale must be finite, got {options.scale}")
-    if options.softcap is not None and not 0 < options.softcap < math.inf:
-        raise ValueError(f"softcap must be positive and finite, or None, got {options.softcap}")
+    if options.scale is not None and not abs(options.scale) <= _FLOAT32.max:
+        raise ValueError(f"scale must be finite in float32, got {options.scale}")
+    if options.softcap is not None and not _FLOAT32.tiny <= options.softcap <= _FLOAT32.max:
+        raise ValueError(
+            f"softcap must be positive and finite in float32, or None, got {options.softcap}"
+        )
     if not 0 <= options.dropout < 1:
         raise ValueError(f"dropout must lie in [0, 1), got {options.dropout}")
     window = (options.window_left, options.window_right)
@@ -181,6 +188,9 @@ def _check_dtypes_and_devices(tensors: Tensors) -> None:
             expected = " or ".join(map(str, dtypes)) + ("" if name in _DTYPES else " like q")
             hint = " without descale" if name == "q" and tensor.dtype == FP8 else ""
             raise TypeError(f"{name} must have dtype {expected}{hint}, got {tensor.dtype}")
+        if tensor.layout != torch.strided or tensor.is_nested:
+            got = "a nested one" if tensor.is_nested else f"layout {tensor.layout}"
+            raise TypeError(f"{name} must be a dense tensor, got {got}")
         if tensor.device != q.device:
             raise ValueError(f"{name} must be on q's device, {q.device}, got {tensor.device}")
 
@@ -191,6 +201,12 @@ def _check_qkv(tensors: Tensors, layout: str) -> None:
         if tensor.dim() != len(axes):
             raise ValueError(
                 f"{name} must have {len(axes)} dimensions in layout {axes!r}, "
+                f"got shape {tuple(tensor.shape)}"
+            )
+        # A symbolic size would gain a guard. It is checked when the call runs.
+        if any(isinstance(n, int) and n > MAX_LENGTH for n in tensor.shape):
+            raise ValueError(
+                f"{name} may have {MAX_LENGTH} elements along an axis, "
                 f"got shape {tuple(tensor.shape)}"
             )
     batch, q_heads, _, head_dim = bhsd_shape(tensors.q, layout)

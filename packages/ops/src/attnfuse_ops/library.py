@@ -137,8 +137,9 @@ def _backward_fake(
     *inputs: Any,
     **settings: Any,
 ) -> list[Tensor]:
-    named = Tensors(*inputs).differentiable()
-    wanted = filter(None, Options(**settings).gradients.split(","))
+    tensors, options = Tensors(*inputs), Options(**settings)
+    check_call(tensors, options)
+    named, wanted = tensors.differentiable(), filter(None, options.gradients.split(","))
     return [named[name].new_empty(named[name].shape) for name in wanted]
 
 

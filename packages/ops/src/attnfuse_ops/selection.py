@@ -76,8 +76,12 @@ def first_willing(
             refused[name] = reasons
         else:
             return name, cast(Backend, _load_for(name, problem)), refused
+    raise refusal(forced, refused)
+
+
+def refusal(forced: str | None, refused: dict[str, list[str]]) -> UnsupportedError:
     who = "no backend can" if forced is None else f"backend={forced!r} can't"
-    raise UnsupportedError(f"{who} run this attention:{_listing(refused)}")
+    return UnsupportedError(f"{who} run this attention:{_listing(refused)}")
 
 
 def _load_for(name: str, problem: Problem) -> Backend | None:

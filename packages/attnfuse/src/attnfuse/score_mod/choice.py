@@ -7,61 +7,56 @@ from torch import Tensor
 
 from attnfuse.score_mod import flex
 from attnfuse.score_mod.checked import checked
-from attnfuse_core import Outputs, Problem, Tensors, UnsupportedError, lse_dtype
+from attnfuse_core import Feature, Outputs, Problem, Tensors, UnsupportedError, lse_dtype
 from attnfuse_ops import BACKENDS, Explanation, selection
 from attnfuse_reference.definition import ScoreMod, attend
 
-_PATHS = ("flex", "reference")
 _NO_KERNEL = "does not support score_mod"
+_KERNELS = {"flex": "compiled FlexAttention", "reference": "torch"}
 
 
 def call_with_score_mod(score_mod: Any, tensors: Tensors, settings: dict[str, Any]) -> Outputs:
-    problem, tensors, reasons = _choose(score_mod, tensors, settings)
+    problem, tensors = checked(tensors, settings)
+    chosen, refused = _choose(score_mod, problem, tensors)
     with torch.autocast(problem.device.type, enabled=False):
-        if not reasons and problem.backend != "reference":
+        if chosen == "flex":
             return flex.forward(problem, tensors, score_mod)
-        if problem.backend is None:
-            _warn("; ".join(reasons))
+        if problem.backend != "reference":
+            _warn("; ".join(refused.get("flex", ["is not named in backend"])))
         out, lse = attend(problem, tensors, score_mod)
     return Outputs(out.contiguous(), lse.contiguous())
 
 
-def explain_score_mod(
-    score_mod: ScoreMod, tensors: Tensors, settings: dict[str, Any]
-) -> Explanation:
-    problem, _, reasons = _choose(score_mod, tensors, settings)
-    refused = {name: [_NO_KERNEL] for name in BACKENDS if name not in _PATHS}
-    if reasons:
-        return Explanation("reference", "torch", refused | {"flex": reasons})
-    if problem.backend == "reference":
-        return Explanation("reference", "torch", refused)
-    return Explanation("flex", "compiled FlexAttention", refused)
+def explain_score_mod(score_mod: Any, tensors: Tensors, settings: dict[str, Any]) -> Explanation:
+    chosen, refused = _choose(score_mod, *checked(tensors, settings))
+    return Explanation(chosen, _KERNELS[chosen], refused)
 
 
-def _choose(
-    score_mod: ScoreMod, tensors: Tensors, settings: dict[str, Any]
-) -> tuple[Problem, Tensors, list[str]]:
-    """Checks the call, and lists FlexAttention's reasons to refuse it."""
+def _choose(score_mod: Any, problem: Problem, tensors: Tensors) -> tuple[str, dict[str, list[str]]]:
+    """The first backend that takes the call, and the reasons of each that refuses it."""
     if not callable(score_mod):
         raise TypeError(
             "score_mod must be a function of (score, batch, head, q_idx, kv_idx) or None, "
             f"got {type(score_mod).__name__}"
         )
-    problem, tensors = checked(tensors, settings)
-    forced = problem.backend
-    if forced in BACKENDS and forced not in _PATHS:
-        raise _refusal(forced, [_NO_KERNEL])
-    if forced is not None and forced not in _PATHS:
-        raise ValueError(f"backend must be None or one of {_PATHS} with score_mod, got {forced!r}")
     if problem.backward is not None:
         raise UnsupportedError(f"backward={problem.backward!r} {_NO_KERNEL}")
+    forced = problem.backend
+    names = list(_KERNELS) if forced is None else forced.split(",")
+    if any(name not in _KERNELS and name not in BACKENDS for name in names):
+        raise ValueError(f"backend must be None, 'flex' or 'reference' here, got {forced!r}")
 
     inputs = [*tensors.differentiable().values(), *_probe(score_mod, problem)]
     training = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-    reasons = flex.refusals(problem, training)
-    if reasons and forced == "flex":
-        raise _refusal("flex", reasons)
-    return problem, tensors, reasons
+    if training and problem.page_size is not None:
+        raise UnsupportedError(f"no backend supports {Feature.PAGED_GRADIENT.value}")
+    refused = {name: [_NO_KERNEL] for name in BACKENDS if name not in _KERNELS}
+    if reasons := flex.refusals(problem, training):
+        refused["flex"] = reasons
+    for name in names:
+        if name not in refused:
+            return name, refused
+    raise selection.refusal(forced, {name: refused[name] for name in names})
 
 
 def _probe(score_mod: ScoreMod, problem: Problem) -> list[Tensor]:
@@ -79,11 +74,6 @@ def _probe(score_mod: ScoreMod, problem: Problem) -> list[Tensor]:
 
     score = torch.zeros(1, dtype=lse_dtype(problem.dtype), device=problem.device)
     return [torch.vmap(first_score)(score, score.long())]
-
-
-def _refusal(name: str, reasons: list[str]) -> UnsupportedError:
-    why = "; ".join(reasons)
-    return UnsupportedError(f"backend={name!r} can't run this attention:\n  {name} refuses: {why}")
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
