@@ -14,6 +14,7 @@ Ranks are forked where that is safe, because importing torch takes longer than m
 
 import contextlib
 import datetime
+import functools
 import importlib
 import multiprocessing
 import os
@@ -26,6 +27,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 TIMEOUT = datetime.timedelta(minutes=10)
 _GROUPS = {}
@@ -40,6 +42,19 @@ def group_of(size):
     return _GROUPS[size]
 
 
+@functools.cache
+def mesh_of(*shape):
+    """On a rank: a mesh of the first ranks. One of two dimensions takes every rank."""
+    if len(shape) == 1:
+        return DeviceMesh.from_group(group_of(*shape), device().type)
+    return init_device_mesh(device().type, shape)
+
+
+def collectives(*groups):
+    """On a rank: how many collectives these groups have run so far, in compiled code too."""
+    return sum(group._get_sequence_number_for_group() for group in groups)
+
+
 def device():
     """On a rank: where its tensors belong."""
     if dist.get_backend() == "nccl":
@@ -51,6 +66,12 @@ class World:
     def __init__(self, size, backend="gloo", timeout=TIMEOUT):
         self.size, self.backend, self.timeout = size, backend, timeout
         self.processes, self.pipes = [], []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.stop()
 
     def run(self, function, *args, ranks=None, **kwargs):
         """Calls a module-level function on the first `ranks` ranks, and returns their results."""
@@ -111,9 +132,8 @@ def world_fixture(size, backend="gloo"):
             pytest.skip(f"needs {size} GPUs")
         # A first compile imports for seconds. Ranks that are forked afterwards need not.
         torch.compile(torch.sin, backend="aot_eager")(torch.ones(1))
-        ranks = World(size, backend)
-        yield ranks
-        ranks.stop()
+        with World(size, backend) as ranks:
+            yield ranks
 
     return world
 

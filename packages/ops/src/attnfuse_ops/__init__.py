@@ -2,10 +2,13 @@
 
 from attnfuse_ops import autograd as _autograd  # noqa: F401  (registers the ops' derivatives)
 from attnfuse_ops import batching as _batching  # noqa: F401  (and their rules for vmap)
+from attnfuse_ops.after_import import import_after
 from attnfuse_ops.fp8 import call_fp8, explain_fp8
 from attnfuse_ops.library import attention_forward, draw_seed, explain_call, kernels_in_profile
 from attnfuse_ops.selection import BACKENDS, Explanation, explain_problem, installed_backends
 from attnfuse_ops.shortcut import call_forward
+
+import_after("torch.distributed.tensor", "attnfuse_ops.dtensor")  # (registers sharding rules)
 
 __all__ = [
     "BACKENDS",
