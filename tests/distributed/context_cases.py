@@ -1,6 +1,8 @@
 """Context-parallel calls, and their check against one process. It runs on every rank."""
 
+import contextlib
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
@@ -26,6 +28,7 @@ class Case(NamedTuple):
     order: str | None = None
     spread: float = 1.0  # of q
     frozen: tuple = ()
+    in_passes: bool = False  # Whether to take it as long enough to go a few heads at a time.
 
 
 CAUSAL = {"causal": True}
@@ -64,6 +67,10 @@ CASES = {
     "everything": EVERYTHING,
     "bshd": EVERYTHING._replace(features=EVERYTHING.features | {"layout": "bshd"}),
     "sbhd": EVERYTHING._replace(features=EVERYTHING.features | {"layout": "sbhd"}),
+    "a few heads at a time": EVERYTHING._replace(
+        features=EVERYTHING.features | {"layout": "sbhd"}, heads=(36, 9), in_passes=True
+    ),
+    "flash backward": Case({**CAUSAL, "backward": "flash"}),
     "zigzag": EVERYTHING._replace(order="zigzag"),
     "contiguous": EVERYTHING._replace(order="contiguous"),
     "bfloat16": Case(CAUSAL, ("sinks",), dtype=torch.bfloat16),
@@ -83,14 +90,15 @@ ALL_TO_ALL_CASES = {
 }
 
 
-def over_the_cases(test):
-    """Parametrises a test by `strategy` and `case`."""
+def over_the_cases(*names):
+    """Parametrises a test by `strategy` and `case`: these, or else all."""
     rows = [
         pytest.param(strategy, case, id=f"{strategy}-{name}")
         for strategy in STRATEGIES
         for name, case in (CASES | (ALL_TO_ALL_CASES if strategy == "all_to_all" else {})).items()
+        if name in names or not names
     ]
-    return pytest.mark.parametrize(("strategy", "case"), rows)(test)
+    return pytest.mark.parametrize(("strategy", "case"), rows)
 
 
 def whole_tensors(case):
@@ -178,6 +186,12 @@ def sequence_dims(case):
     return {"q": dim, "k": dim, "v": dim, "out": dim, "lse": -1}
 
 
+def passes_if(wanted):
+    if not wanted:
+        return contextlib.nullcontext()
+    return mock.patch.multiple("attnfuse.distributed.heads", _CPU_QUERIES=1, _GPU_QUERIES=1)
+
+
 def check(size, strategy, case, compiler=None, dynamic=None):
     group, dims, tensors = group_of(size), sequence_dims(case), whole_tensors(case)
     how = {"group": group, "strategy": strategy, "order": case.order}
@@ -191,7 +205,8 @@ def check(size, strategy, case, compiler=None, dynamic=None):
     if compiler:
         torch._dynamo.reset()
         attend = torch.compile(attend, backend=compiler, fullgraph=True, dynamic=dynamic)
-    actual = results(attend, tensors, case, cut)
+    with passes_if(case.in_passes):
+        actual = results(attend, tensors, case, cut)
     for name, x in actual.items():
         assert x.is_contiguous() or name not in ("out", "lse")
         if name in dims:

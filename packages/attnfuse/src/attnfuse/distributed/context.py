@@ -19,7 +19,7 @@ from attnfuse_ops import draw_seed
 # Any other argument of `attention`, a new one too, is refused.
 _EVERY_STRATEGY_TAKES = (
     *("layout", "scale", "causal", "window", "align", "softcap", "alibi", "sinks", "dropout"),
-    *("return_lse", "backend"),
+    *("return_lse", "backend", "backward"),
 )
 _ALL_TO_ALL_TAKES = (
     *("bias", "mask", "q_lens", "kv_lens"),

@@ -5,13 +5,16 @@ would keep every visiting block for backward rather than send it round again.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from attnfuse.distributed import all_gather, ring
+from attnfuse.distributed.blocks import Block
 from attnfuse.distributed.group import Group
+from attnfuse.distributed.heads import Named, in_passes
 from attnfuse.distributed.partial import Backward, Call, Forward
 from attnfuse.distributed.stand_ins import unsharded
 from attnfuse_core import Outputs, Problem, Tensors, empty_outputs
@@ -25,7 +28,8 @@ _CALL = """
     *, str group, int rank, int size, str strategy, str order,
     str layout="bhsd", float? scale=None, bool causal=False, SymInt? window_left=None,
     SymInt? window_right=None, str align="bottom_right", float? softcap=None, float dropout=0.0,
-    bool return_lse=False, str? backend=None, str gradients="", bool deterministic=False
+    bool return_lse=False, str? backend=None, str gradients="", bool deterministic=False,
+    str? backward=None
 """
 _SCHEMAS = (
     f"context_parallel_forward({_CALL}) -> (Tensor, Tensor)",
@@ -33,6 +37,7 @@ _SCHEMAS = (
     f" {_CALL}) -> Tensor[]",
 )
 _INPUTS = ("q", "k", "v", "alibi", "sinks", "seed")
+_BACKWARD_INPUTS = ("grad_out", "grad_lse", "out", "lse", *_INPUTS)
 
 _LIBRARY = torch.library.Library("attnfuse", "FRAGMENT")
 for _schema in _SCHEMAS:
@@ -44,24 +49,33 @@ context_parallel_forward = torch.ops.attnfuse.context_parallel_forward.default
 context_parallel_backward = torch.ops.attnfuse.context_parallel_backward.default
 
 
-def _tensors(inputs: tuple[Any, ...]) -> Tensors:
-    return Tensors(**dict(zip(_INPUTS, inputs, strict=True)))
+def _tensors(named: Named) -> Tensors:
+    return Tensors(**{name: named[name] for name in _INPUTS})
 
 
-def _prepare(
-    tensors: Tensors, group: str, rank: int, size: int, strategy: str, order: str, **settings: Any
-) -> tuple[Problem, Group]:
-    stand_ins = unsharded(tensors, settings.get("layout", "bhsd"), size)
+def _run(
+    work: Callable[..., Named],
+    named: Named,
+    *,
+    group: str,
+    rank: int,
+    size: int,
+    strategy: str,
+    order: str,
+    **settings: Any,
+) -> dict[str, Tensor]:
+    stand_ins = unsharded(_tensors(named), settings.get("layout", "bhsd"), size)
     whole = describe(stand_ins, settings)
-    if whole.backend is not None:
+    if whole.backend is not None or whole.backward is not None:
         # Ranks have different blocks. Each checks them all, so that none is left waiting.
         for block in _kinds_of_block(whole, size, strategy, order):
             Call.of(whole, stand_ins, block).backend()
-    return whole, Group(group, rank, size)
+    run = functools.partial(work, _STRATEGIES[strategy], Group(group, rank, size), order)
+    return in_passes(run, whole, named)
 
 
 @functools.lru_cache(maxsize=256)
-def _kinds_of_block(whole: Problem, size: int, strategy: str, order: str) -> list[Any]:
+def _kinds_of_block(whole: Problem, size: int, strategy: str, order: str) -> list[Block]:
     kinds = {
         (block.shape, block.left, block.right, block.align, block.far_diagonal is None): block
         for rank in range(size)
@@ -70,37 +84,33 @@ def _kinds_of_block(whole: Problem, size: int, strategy: str, order: str) -> lis
     return list(kinds.values())
 
 
-def _forward(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
-    tensors = _tensors(inputs)
-    whole, group = _prepare(tensors, **settings)
-    merged = Forward(whole, tensors)
-    _STRATEGIES[settings["strategy"]].forward(merged, group, settings["order"])
-    out, lse = merged.result()
-    return out, lse
+def _attend(strategy: Any, group: Group, order: str, whole: Problem, named: Named) -> Named:
+    merged = Forward(whole, _tensors(named))
+    strategy.forward(merged, group, order)
+    return merged.result()._asdict()
 
 
-def _backward(
-    grad_out: Tensor,
-    grad_lse: Tensor | None,
-    out: Tensor,
-    lse: Tensor,
-    *inputs: Any,
-    **settings: Any,
-) -> list[Tensor]:
-    tensors = _tensors(inputs)
-    whole, group = _prepare(tensors, **settings)
-    summed = Backward(whole, tensors, Outputs(out, lse), grad_out, grad_lse)
-    of_keys = _STRATEGIES[settings["strategy"]].backward(summed, group, settings["order"])
-    return list(summed.result(*of_keys).values())
+def _sum_gradients(strategy: Any, group: Group, order: str, whole: Problem, named: Named) -> Named:
+    outputs = Outputs(named["out"], named["lse"])
+    summed = Backward(whole, _tensors(named), outputs, named["grad_out"], named["grad_lse"])
+    return summed.result(*strategy.backward(summed, group, order))
 
 
-def _forward_fake(*inputs: Any, layout: str = "bhsd", **settings: Any) -> tuple[Tensor, Tensor]:
-    out, lse = empty_outputs(_tensors(inputs), layout)
-    return out, lse
+def _forward(*inputs: Any, **settings: Any) -> tuple[Tensor, ...]:
+    return tuple(_run(_attend, dict(zip(_INPUTS, inputs, strict=True)), **settings).values())
+
+
+def _backward(*inputs: Any, **settings: Any) -> list[Tensor]:
+    named = dict(zip(_BACKWARD_INPUTS, inputs, strict=True))
+    return list(_run(_sum_gradients, named, **settings).values())
+
+
+def _forward_fake(*inputs: Any, layout: str = "bhsd", **settings: Any) -> tuple[Tensor, ...]:
+    return tuple(empty_outputs(_tensors(dict(zip(_INPUTS, inputs, strict=True))), layout))
 
 
 def _backward_fake(*inputs: Any, gradients: str, **settings: Any) -> list[Tensor]:
-    named = _tensors(inputs[4:]).differentiable()
+    named = dict(zip(_BACKWARD_INPUTS, inputs, strict=True))
     return [named[name].new_empty(named[name].shape) for name in gradients.split(",")]
 
 

@@ -59,6 +59,7 @@ class Call(NamedTuple):
             backend=whole.backend,
             gradients=("q,k,v,alibi" if trains_alibi else "q,k,v") if whole.training else "",
             deterministic=whole.deterministic,
+            backward=whole.backward,
         )
         if block.far_diagonal is None or tensors.alibi is None:
             return cls(given, options._asdict())
@@ -150,7 +151,8 @@ class Backward:
 
     def _add(self, block: Block, call: Call, grad_k: Tensor, grad_v: Tensor) -> None:
         grad_out, grad_lse, out, lse = self._rows(block.rows)
-        if (backend := call.backend()) not in _TRUST_LSE or call.tensors.biases:
+        backend = call.backend()
+        if call.tensors.biases or not (backend in _TRUST_LSE or self.whole.backward == "flash"):
             # Run the block again, and differentiate the merge to get its own incoming gradients.
             call = call._replace(settings=call.settings | {"return_lse": True, "backend": backend})
             out, own_lse = call.forward()

@@ -38,7 +38,7 @@ def _visits(
 ) -> Iterator[tuple[int, list[Block], Tensor, Tensor]]:
     """At each stop: the hops to the next, the blocks, and the keys and values that are here."""
     stops = _stops(work.whole, group.size, order)
-    here = [work.tensors.k, work.tensors.v]
+    here = [work.tensors.k.contiguous(), work.tensors.v.contiguous()]
     for step, following in zip(stops, [*stops[1:], group.size], strict=True):
         hops = following - step
         arriving = [group.shift(x, hops) for x in here] if following < group.size else []
