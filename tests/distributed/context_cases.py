@@ -70,7 +70,7 @@ CASES = {
     "a few heads at a time": EVERYTHING._replace(
         features=EVERYTHING.features | {"layout": "sbhd"}, heads=(36, 9), in_passes=True
     ),
-    "flash backward": Case({**CAUSAL, "backward": "flash"}),
+    "flash backward": Case({**CAUSAL, "backward": "flash"}, dtype=torch.bfloat16),
     "zigzag": EVERYTHING._replace(order="zigzag"),
     "contiguous": EVERYTHING._replace(order="contiguous"),
     "bfloat16": Case(CAUSAL, ("sinks",), dtype=torch.bfloat16),

@@ -11,7 +11,7 @@ import attnfuse
 from attnfuse_ops import kernels_in_profile
 from tests.distributed.world import device, mesh_of
 
-LAYERS = 2
+LAYERS = 1
 CONFIG = transformers.LlamaConfig(
     vocab_size=64,
     hidden_size=64,

@@ -1,6 +1,7 @@
 """Calls on DTensors, and their check against one process. It runs on every rank."""
 
 import contextlib
+import math
 from typing import NamedTuple
 
 import pytest
@@ -65,8 +66,9 @@ SPLITS = {
 }
 
 
-def over_the_splits(names=SPLITS):
-    return pytest.mark.parametrize("split", [SPLITS[name] for name in names], ids=list(names))
+def over_the_splits(names=SPLITS, ranks=None):
+    names = [name for name in names if ranks in (None, math.prod(SPLITS[name].mesh))]
+    return pytest.mark.parametrize("split", [SPLITS[name] for name in names], ids=names)
 
 
 def distribute(name, x, mesh, axes, layout="bhsd"):

@@ -21,9 +21,8 @@ from attnfuse_ops.checked import describe
 from attnfuse_ops.library import attention_backward, attention_forward
 from attnfuse_ops.selection import select
 
-# Their backward rebuilds probabilities from the lse that it is given, so it can be given the whole
-# row's. The others may normalise again over the keys that they see, for accuracy.
-_TRUST_LSE = ("cudnn", "sdpa")
+# Past this, lse has too few bits left for the CPU kernel to tell some of a row's keys from all.
+_COARSE_LSE = 32
 
 
 class Call(NamedTuple):
@@ -152,7 +151,7 @@ class Backward:
     def _add(self, block: Block, call: Call, grad_k: Tensor, grad_v: Tensor) -> None:
         grad_out, grad_lse, out, lse = self._rows(block.rows)
         backend = call.backend()
-        if call.tensors.biases or not (backend in _TRUST_LSE or self.whole.backward == "flash"):
+        if not _takes_whole_rows(backend, call, lse):
             # Run the block again, and differentiate the merge to get its own incoming gradients.
             call = call._replace(settings=call.settings | {"return_lse": True, "backend": backend})
             out, own_lse = call.forward()
@@ -190,6 +189,18 @@ class Backward:
 
     def _dot(self, a: Tensor, b: Tensor) -> Tensor:
         return as_bhsd(a.to(lse_dtype(a.dtype)) * b, self.whole.layout).sum(dim=-1)
+
+
+def _takes_whole_rows(backend: str, call: Call, lse: Tensor) -> bool:
+    """Whether backward can be given the lse and out of whole rows beside only some of their keys.
+
+    Some backends normalise again over the keys that they see, for accuracy.
+    """
+    if call.tensors.biases:
+        return False
+    if backend in ("cudnn", "sdpa") or call.settings["backward"] == "flash":
+        return True
+    return backend == "cpu" and not (lse.abs() > _COARSE_LSE).any()
 
 
 def _tokens(x: Tensor, span: slice, whole: Problem) -> Tensor:
