@@ -1,26 +1,25 @@
 """Prints, as JSON, the machine that the other steps run on."""
 
 import json
-import os
 import platform
 from typing import Any
 
 import torch
 
+from attnfuse.benchmark.timing import best_times
 from attnfuse_core import gpu_of
 from attnfuse_ops import installed_backends
-from tools.gpu.timing import device_time
+from tools.gpu.workloads import DEVICE, REHEARSAL
 
 
 def main() -> None:
-    rehearsal = "ATTNFUSE_REHEARSAL" in os.environ
-    if not rehearsal and not torch.cuda.is_available():
+    if not REHEARSAL and not torch.cuda.is_available():
         raise SystemExit("torch sees no GPU. --rehearse runs on the CPU instead.")
-    source = torch.ones(2**22 if rehearsal else 2**28, device="cpu" if rehearsal else "cuda")
+    source = torch.ones(2**22 if REHEARSAL else 2**29, device=DEVICE)
     target = torch.empty_like(source)
-    seconds = min(device_time(lambda: target.copy_(source), source.device) for _ in range(5))
+    seconds = best_times({"copy": lambda: target.copy_(source)}, DEVICE, rounds=2)["copy"]
     machine: dict[str, Any] = {
-        "device": "CPU" if rehearsal else torch.cuda.get_device_name(),
+        "device": "CPU" if REHEARSAL else torch.cuda.get_device_name(),
         "python": platform.python_version(),
         "torch": torch.__version__,
         "cudnn": torch.backends.cudnn.version(),

@@ -7,39 +7,49 @@ import functools
 import json
 import os
 import sys
+import timeit
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.benchmark import Timer
 
 from attnfuse import UnsupportedError
-from tools.gpu.contenders import Attend, contenders, ours, setting
-from tools.gpu.timing import device_time, host_time
-from tools.gpu.workloads import Workload, groups
-
-REHEARSAL = "ATTNFUSE_REHEARSAL" in os.environ
-DEVICE = torch.device("cpu" if REHEARSAL else "cuda")
+from attnfuse.benchmark.contenders import Attend
+from tools.gpu.contenders import contenders, ours, setting
+from tools.gpu.workloads import DEVICE, DTYPE, GpuWorkload, groups
 
 # A gross check that the right thing is timed. The conformance tests hold the tight one.
-TOLERANCE = 8 * torch.finfo(torch.bfloat16).eps
+TOLERANCE = 8 * torch.finfo(DTYPE).eps
 CHECKED_QUERIES = 64
 
 
+def device_time(call: Callable[[], object]) -> float:
+    """Seconds a call, over about 30 ms of them in a row, so that launches overlap with work."""
+    timer = Timer("call()", globals={"call": call})  # It waits for the device.
+    return timer.timeit(max(3, int(0.03 / timer.timeit(1).mean))).mean
+
+
+def host_time(call: Callable[[], object]) -> float:
+    """Seconds until a call returns. There are too few calls to fill the device's queue."""
+    return timeit.timeit(call, torch.get_device_module(DEVICE).synchronize, number=100) / 100
+
+
 class Race:
-    def __init__(self, work: Workload) -> None:
-        self.work, self.entrants = work, contenders(work, DEVICE)
+    def __init__(self, work: GpuWorkload) -> None:
+        self.work, self.entrants = work, contenders(work)
         self.absent: dict[str, str] = {}
         self.wrong: dict[str, str] = {}
 
     def inputs(self) -> list[Tensor]:
         """q, k, v and the gradient of the output."""
-        work, (qk, v) = self.work, self.work.dims
+        work, qk, v = self.work, self.work.head_dim, self.work.v_head_dim
         queries = work.batch, work.heads, work.q_len
         keys = work.batch, work.kv_heads, work.length
         torch.manual_seed(0)
         shapes = (*queries, qk), (*keys, qk), (*keys, v), (*queries, v)
-        tensors = [torch.randn(shape, device=DEVICE, dtype=torch.bfloat16) for shape in shapes]
+        tensors = [torch.randn(shape, device=DEVICE, dtype=DTYPE) for shape in shapes]
         return [*(x.requires_grad_(work.training) for x in tensors[:3]), tensors[3]]
 
     def step(self, attend: Attend, inputs: Sequence[Tensor]) -> Tensor:
@@ -51,7 +61,7 @@ class Race:
     def warm_up(self) -> None:
         q, k, v, _ = inputs = self.inputs()
         sample = (x[:1].detach().float() for x in (q[:, :, -CHECKED_QUERIES:], k, v))
-        expected = ours(self.work, DEVICE, "reference")(*sample)
+        expected = ours(self.work, "reference")(*sample)
         for name, attend in self.entrants.items():
             try:
                 with setting(name):
@@ -65,7 +75,7 @@ class Race:
 
     def measure(self) -> dict[str, Any]:
         """The best of three rounds. Contenders take turns, so that drift hits all alike."""
-        timer: Callable[..., float] = host_time if self.work.variant == "host" else device_time
+        timer = host_time if self.work.variant == "host" else device_time
         inputs = self.inputs()
         times: dict[str, list[float]] = {
             name: [] for name in self.entrants if name not in self.absent | self.wrong
@@ -73,9 +83,7 @@ class Race:
         for _ in range(3):
             for name, each in times.items():
                 with setting(name):
-                    each.append(
-                        timer(functools.partial(self.step, self.entrants[name], inputs), DEVICE)
-                    )
+                    each.append(timer(functools.partial(self.step, self.entrants[name], inputs)))
         faults = [
             f"{name}: {why}" for name, why in self.wrong.items() if name.startswith("attnfuse")
         ]
@@ -85,7 +93,7 @@ class Race:
             "detail": "; ".join(faults),
             "variant": self.work.variant,
             "flop": self.work.flop,
-            "kv_bytes": self.work.kv_bytes,
+            "kv_bytes": inputs[1].nbytes + inputs[2].nbytes,
             "seconds": {name: min(each) for name, each in times.items()},
             "not_timed": self.absent | self.wrong,
         }
@@ -95,7 +103,7 @@ def main() -> None:
     log, *names = sys.argv[1:]
     signal = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Whatever a library prints must not look like the signal.
-    races = [Race(work) for group in groups(REHEARSAL) for work in group if work.name in names]
+    races = [Race(work) for group in groups() for work in group if work.name in names]
     for race in races:
         race.warm_up()
         torch.cuda.empty_cache()

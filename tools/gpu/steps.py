@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from tools.gpu.bundle import ROOT
-from tools.gpu.workloads import groups
+from tools.gpu.discovery import gpu_test_files
 
 Row = dict[str, Any]
 
@@ -70,18 +70,22 @@ def _rows(log: Path) -> dict[str, Row]:
     return {row["name"]: row for row in map(json.loads, (x for x in lines if x.endswith("\n")))}
 
 
-def machine(run: Run) -> Row:
-    with run.child("tools.gpu.machine") as process:
+def _ask(run: Run, module: str) -> Any:
+    """The JSON that a module prints. This process imports no torch, and has no attnfuse."""
+    with run.child(module) as process:
         output = _finish(process, time.monotonic() + 120)
     if not output:
         raise SystemExit((run.out / "stderr.log").read_text()[-2000:])
     return json.loads(output)
 
 
+def machine(run: Run) -> Row:
+    return _ask(run, "tools.gpu.machine")
+
+
 def tests(run: Run, deadline: float) -> list[Row]:
-    """Deals the cases of each test_*_gpu.py to `jobs` workers, and restarts one that faults."""
-    patterns = ("tests/**/test_*_gpu.py", "packages/*/tests/test_*_gpu.py")
-    files = sorted(path.relative_to(ROOT) for pattern in patterns for path in ROOT.glob(pattern))
+    """Deals the cases of each GPU test to `jobs` workers, and restarts one that faults."""
+    files = gpu_test_files(ROOT)
 
     def work(shard: int) -> list[Row]:
         log, waiting = run.scratch / f"tests{shard}.jsonl", None
@@ -108,8 +112,8 @@ def benchmarks(run: Run, deadline: float) -> list[Row]:
     """`jobs` groups at a time compile side by side. Then each has the machine to itself."""
     chosen = [
         names
-        for group in groups(run.rehearse)
-        if (names := [work.name for work in group if re.search(run.filter, work.name)])
+        for group in _ask(run, "tools.gpu.workloads")
+        if (names := [name for name in group if re.search(run.filter, name)])
     ]
     log = run.scratch / "benchmarks.jsonl"
     for start in range(0, len(chosen), run.jobs):
