@@ -2,7 +2,13 @@ load("//tools/python:venv.bzl", "venv_binary")
 
 PACKAGES = subpackages(include = ["packages/*"])
 
-exports_files(["pyproject.toml"])
+exports_files(
+    [
+        "MODULE.bazel",
+        "pyproject.toml",
+    ],
+    visibility = ["//:__subpackages__"],
+)
 
 # Anyone may depend on a package except another package, which must be named in its visibility.
 package_group(
@@ -30,10 +36,17 @@ filegroup(
     visibility = ["//visibility:public"],
 )
 
+filegroup(
+    name = "docs",
+    srcs = ["README.md"] + glob(["docs/**/*.md"]),
+    visibility = ["//:__subpackages__"],
+)
+
 # All that `pip install .` reads.
 filegroup(
     name = "sources",
     srcs = [
+        "LICENSE",
         "MANIFEST.in",
         "pyproject.toml",
         "setup.py",

@@ -1,7 +1,9 @@
 """Joins every folder of packages/ into one distribution, for pip to install without Bazel."""
 
+import os
 import re
 import runpy
+import shutil
 import tomllib
 from collections import defaultdict
 from collections.abc import Iterable
@@ -9,6 +11,7 @@ from pathlib import Path
 
 from setuptools import find_namespace_packages
 
+NATIVE = runpy.run_path("tools/packaging/native_setup.py")
 PROJECTS = {
     path.parent: tomllib.loads(path.read_text())["project"]
     for path in sorted(Path("packages").glob("*/pyproject.toml"))
@@ -45,14 +48,31 @@ def entry_points() -> dict[str, list[str]]:
     return dict(joined)
 
 
+def wants_cuda() -> bool:
+    """Whether to build the CUDA extension, which takes 800 MB of wheels."""
+    asked = os.environ.get("ATTNFUSE_GPU")
+    if asked not in (None, "0", "1"):
+        raise ValueError(f"ATTNFUSE_GPU must be 0 or 1, got {asked!r}")
+    return asked == "1" if asked else shutil.which("nvidia-smi") is not None
+
+
+native = [NATIVE["NativeExtension"](path) for path in PROJECTS if (path / "native.bzl").exists()]
+extensions = [ext for ext in native if not ext.uses_cuda or wants_cuda()]
+for ext in extensions:
+    # Unless it was asked for, a failure leaves it out, and its backend says so.
+    ext.optional = ext.uses_cuda and "ATTNFUSE_GPU" not in os.environ
+
 package_dir = {
     package: str(folder / "src" / package.replace(".", "/"))
     for folder in PROJECTS
     for package in find_namespace_packages(folder / "src")
 }
 
-runpy.run_path("tools/packaging/native_setup.py")["setup_with_extensions"](
-    list(PROJECTS),
+NATIVE["setup_with_extensions"](
+    extensions,
+    setup_requires=[text for ext in extensions if ext.uses_cuda for text in ext.requirements],
+    license_expression=" AND ".join(sorted({name for ext in extensions for name in ext.licenses})),
+    license_files=["LICENSE", *(str(ext.notices) for ext in extensions)],
     version=shared("version"),
     description=PROJECTS[Path("packages/attnfuse")]["description"],
     python_requires=shared("requires-python"),

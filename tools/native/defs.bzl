@@ -1,6 +1,6 @@
 """Rules for Python extensions in C++ and CUDA. They call the host's compiler, and need no rules_cc."""
 
-load("@host_tools//:defs.bzl", "CXX", "EXT_SUFFIX", "MACHINE")
+load("@host_tools//:defs.bzl", "CXX", "EXT_SUFFIX", "MACHINE", "MISSING")
 
 NativeInfo = provider(
     doc = "What a target gives to the compiles and the link that depend on it.",
@@ -45,6 +45,8 @@ header_library = rule(
 )
 
 def _compile(ctx, compiler, flags, mnemonic, tools = depset()):
+    if MISSING:
+        fail(MISSING)
     headers = _with_deps(ctx, ctx.files.hdrs)
     output = ctx.actions.declare_file(ctx.label.name + ".o")
     args = ctx.actions.args()
@@ -101,6 +103,9 @@ cuda_toolchain = rule(
 def _cuda_object_impl(ctx):
     cuda = ctx.toolchains[_CUDA]
     flags = ["-ccbin", CXX, "-Xcompiler=" + ",".join(_HOST_FLAGS)]
+
+    # nvcc would put random numbers and its process id into the names of symbols.
+    flags += ["--frandom-seed=" + ctx.label.name, "--objdir-as-tempdir"]
     output = _compile(ctx, cuda.nvcc, flags, "CudaCompile", cuda.files)
     return [DefaultInfo(files = depset([output])), _with_deps(ctx, objects = [output], archives = [cuda.cudart])]
 

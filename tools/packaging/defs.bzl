@@ -8,13 +8,13 @@ def _setuptools_impl(ctx):
     script = ctx.file._script
     args = ctx.actions.args()
     args.add_all(["-I", "-S", "-B", script, ctx.attr.product, output.path])
-    args.add("--setuptools", ctx.attr._setuptools.label.workspace_root)
+    args.add("--packagers", ctx.attr._packagers.label.workspace_root)
     for src in ctx.files.srcs:
         args.add_all("--file", [src, src.short_path.split(ctx.label.package + "/", 1)[1]])
     ctx.actions.run(
         executable = PYTHON,
         arguments = [args],
-        inputs = ctx.files.srcs + ctx.files._setuptools + [script],
+        inputs = ctx.files.srcs + ctx.files._packagers + [script],
         outputs = [output],
         # A fixed date, the earliest that zip can hold, makes a wheel the same bytes every time.
         env = {"ATTNFUSE_PREBUILT": "1", "SOURCE_DATE_EPOCH": "315532800"},
@@ -29,9 +29,31 @@ _setuptools = rule(
         "out": attr.string(mandatory = True, doc = "The directory to make."),
         "product": attr.string(mandatory = True, values = ["dist-info", "wheel"]),
         "srcs": attr.label_list(allow_files = True, doc = "The project's files."),
+        "_packagers": attr.label(default = "@build_wheels//:packagers"),
         "_script": attr.label(default = ":run_setuptools.py", allow_single_file = True),
-        "_setuptools": attr.label(default = "@build_wheels//:setuptools"),
     },
+)
+
+def _elsewhere_impl(_settings, _attr):
+    return {"//command_line_option:platform_suffix": "second"}
+
+_elsewhere = transition(
+    implementation = _elsewhere_impl,
+    inputs = [],
+    outputs = ["//command_line_option:platform_suffix"],
+)
+
+def _second_build_impl(ctx):
+    links = []
+    for file in ctx.files.src:
+        links.append(ctx.actions.declare_directory(ctx.label.name + "/" + file.short_path))
+        ctx.actions.symlink(output = links[-1], target_file = file)
+    return [DefaultInfo(files = depset(links), runfiles = ctx.runfiles(links))]
+
+second_build = rule(
+    implementation = _second_build_impl,
+    doc = "Builds wheels again from their sources, in another output tree that shares no action.",
+    attrs = {"src": attr.label(mandatory = True, cfg = _elsewhere)},
 )
 
 def python_package(name, visibility, deps = [], extensions = []):
@@ -43,6 +65,7 @@ def python_package(name, visibility, deps = [], extensions = []):
       deps: The libraries that it imports.
       extensions: Its extension modules.
     """
+    metadata = native.glob(["LICENSE", "THIRD_PARTY_NOTICES", "pyproject.toml"], allow_empty = True)
     modules = native.glob(["src/**/*.py"], allow_empty = True)
     typing_files = native.glob(["src/**/*.pyi", "src/**/py.typed"], allow_empty = True)
     native_files = native.glob(["csrc/**", "native.bzl", "setup.py"], allow_empty = True)
@@ -51,7 +74,7 @@ def python_package(name, visibility, deps = [], extensions = []):
     distribution = name if name == "attnfuse" else "attnfuse_" + name
     _setuptools(
         name = "dist_info",
-        srcs = ["pyproject.toml"],
+        srcs = metadata,
         out = "src/%s.dist-info" % distribution,
         product = "dist-info",
     )
@@ -65,7 +88,7 @@ def python_package(name, visibility, deps = [], extensions = []):
     )
     native.filegroup(
         name = "sources",
-        srcs = ["pyproject.toml"] + modules + typing_files + native_files,
+        srcs = metadata + modules + typing_files + native_files,
         visibility = [Label("//:__pkg__")],
     )
     _setuptools(

@@ -7,7 +7,6 @@ import os
 import platform
 import runpy
 import shlex
-import shutil
 import sysconfig
 import tempfile
 import tomllib
@@ -38,14 +37,6 @@ def in_wheel(distribution: str, path: str) -> str:
         raise CompileError(f"the CUDA extension needs {distribution} to be installed") from None
 
 
-def wants_cuda() -> bool:
-    """Whether the root's distribution gets its CUDA extension, which takes 800 MB of wheels."""
-    asked = os.environ.get("ATTNFUSE_GPU")
-    if asked not in (None, "0", "1"):
-        raise ValueError(f"ATTNFUSE_GPU must be 0 or 1, got {asked!r}")
-    return asked == "1" if asked else shutil.which("nvidia-smi") is not None
-
-
 class NativeExtension(Extension):
     def __init__(self, package: Path) -> None:
         description = runpy.run_path(str(package / "native.bzl"))
@@ -54,8 +45,11 @@ class NativeExtension(Extension):
             for name, source, flags in description["objects"](platform.machine())
         ]
         self.uses_cuda = any(source.suffix == ".cu" for _, source, _ in self.objects)
-        project = tomllib.loads((package / "pyproject.toml").read_text())
-        self.requirements: list[str] = project["build-system"]["requires"]
+        pyproject = tomllib.loads((package / "pyproject.toml").read_text())
+        self.requirements: list[str] = pyproject["build-system"]["requires"]
+        # The licences of the outside code that is compiled into it, besides ours.
+        self.licenses: list[str] = pyproject["project"]["license"].split(" AND ")
+        self.notices = package / "THIRD_PARTY_NOTICES"
         inputs = [package / "native.bzl", *sorted(package.glob("csrc/**/*.*"))]
         super().__init__(description["MODULE"], sources=[], depends=[str(path) for path in inputs])
 
@@ -101,16 +95,7 @@ class BuildNative(build_ext):
         self.spawn([*cxx, "-shared", *objects, *archives, "-o", str(output)])
 
 
-def setup_with_extensions(folders: list[Path], **arguments: Any) -> None:
-    """`setuptools.setup`, with the extension of each folder that has a native.bzl."""
-    extensions = [NativeExtension(path) for path in folders if (path / "native.bzl").exists()]
-    if len(folders) > 1:  # The root, which must also install where there is no CUDA.
-        extensions = [ext for ext in extensions if not ext.uses_cuda or wants_cuda()]
-        for ext in extensions:
-            if ext.uses_cuda:
-                arguments["setup_requires"] = ext.requirements
-                # Unless it was asked for, a failure leaves it out, and its backend says so.
-                ext.optional = "ATTNFUSE_GPU" not in os.environ
+def setup_with_extensions(extensions: list[NativeExtension], **arguments: Any) -> None:
     # setuptools never empties its own build/, so a deleted module would ship from there.
     with tempfile.TemporaryDirectory() as build:
         setup(
@@ -122,4 +107,4 @@ def setup_with_extensions(folders: list[Path], **arguments: Any) -> None:
 
 
 if __name__ == "__main__":
-    setup_with_extensions([Path()])
+    setup_with_extensions([NativeExtension(Path())])
