@@ -25,7 +25,7 @@ _HUB_ENV = [
     "no_proxy",
 ]
 
-def pytest_test(name, src, gpu = False, hub = False, args = [], data = [], tags = [], timeout = "long", **kwargs):
+def pytest_test(name, src, gpu = False, hub = False, args = [], data = [], env_inherit = [], tags = [], timeout = "long", **kwargs):
     """Runs pytest on one file. It fails unless some case passes.
 
     Args:
@@ -35,6 +35,7 @@ def pytest_test(name, src, gpu = False, hub = False, args = [], data = [], tags 
       hub: Whether it downloads models. It then runs outside the sandbox, on the user's own cache.
       args: More arguments for pytest.
       data: Files that it reads, helper modules included.
+      env_inherit: More variables to take from the user.
       tags: Bazel's tags.
       timeout: Bazel's timeout.
       **kwargs: `deps`, `env`, `shard_count` and the other attributes of a test.
@@ -48,10 +49,11 @@ def pytest_test(name, src, gpu = False, hub = False, args = [], data = [], tags 
         main = Label(":pytest_main.py"),
         args = ["$(rootpath %s)" % src] + args,
         data = [src, Label("//:pyproject.toml")] + data,
-        env_inherit = (_GPU_ENV if gpu else []) + (_HUB_ENV if hub else []),
+        env_inherit = env_inherit + (_GPU_ENV if gpu else []) + (_HUB_ENV if hub else []),
         tags = tags,
         target_compatible_with = [Label("@platforms//:incompatible")] if gpu and not HAS_GPU else [],
         timeout = timeout,
+        visibility = [Label("//tests/compatibility:__pkg__")],  # for its suite on the oldest torch
         **kwargs
     )
 
@@ -65,6 +67,7 @@ def pytest_suite(name, folder = "tests", overrides = {}, data = [], **kwargs):
       name: The name of the test_suite that holds them all.
       folder: Where the tests lie; "." for the BUILD file's own folder.
       overrides: Arguments for single targets, such as {"test_cpu": {"shard_count": 2}}.
+        Their `data` adds to the suite's; the others replace its.
       data: Files that every test reads, from outside the folder.
       **kwargs: Arguments for every `pytest_test`.
     """
@@ -83,6 +86,7 @@ def pytest_suite(name, folder = "tests", overrides = {}, data = [], **kwargs):
         if test not in sources:
             fail("overrides names %s, but there is no %s%s.py" % (test, prefix, test))
     for test, src in sources.items():
-        defaults = {"data": support + data, "gpu": "gpu" in test.split("_")}
-        pytest_test(name = test, src = src, **(defaults | kwargs | overrides.get(test, {})))
+        arguments = {"gpu": "gpu" in test.split("_")} | kwargs | overrides.get(test, {})
+        files = depset(support + data + arguments.pop("data", [])).to_list()
+        pytest_test(name = test, src = src, data = files, **arguments)
     native.test_suite(name = name, tests = sources.keys())

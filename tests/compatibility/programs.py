@@ -1,0 +1,60 @@
+"""What the fixtures were made from. Each function gives what to save, and inputs for it."""
+
+import torch
+
+import attnfuse
+
+
+class Variants(torch.nn.Module):
+    """Between them, its calls use each argument of the forward op that autograd does not fill."""
+
+    def forward(self, q, k, v, bias, alibi, sinks, mask, lengths, offsets, pages):
+        out, lse = attnfuse.attention(
+            q, k, v, causal=True, window=(3, None), softcap=2.0, sinks=sinks, return_lse=True
+        )
+        biased = attnfuse.attention(
+            q, k, v, scale=0.5, window=(None, 2), align="top_left", bias=bias, alibi=alibi
+        )
+        padded = attnfuse.attention(
+            *(x.transpose(1, 2) for x in (q, k, v)),
+            layout="bshd",
+            mask=mask,
+            q_lens=lengths - 2,
+            kv_lens=lengths,
+            dropout=0.25,
+        )
+        packed = attnfuse.attention(
+            *(x.transpose(1, 2).flatten(0, 1) for x in (q, k, v)),
+            layout="thd",
+            causal=True,
+            cu_seqlens_q=offsets[0],
+            cu_seqlens_kv=offsets[1],
+            max_seqlen_q=7,
+            max_seqlen_kv=9,
+            backend="reference",
+        )
+        paged = attnfuse.attention(
+            q.detach(), k.detach(), v.detach(), page_table=pages, kv_lens=lengths + 5
+        )
+        # For the rewriter, which makes two biases and `reset_after` of it.
+        scores = (q[:, :2] @ k.mT + bias[:2]).masked_fill(~mask, -4.0)
+        return out, lse, biased, padded, packed, paged, scores.softmax(-1) @ v
+
+
+def variants():
+    inputs = {
+        "q": torch.randn(2, 4, 5, 8),
+        "k": torch.randn(2, 2, 7, 8),
+        "v": torch.randn(2, 2, 7, 4),
+        "bias": torch.randn(4, 5, 7),
+        "alibi": torch.rand(4),
+        "sinks": torch.randn(4),
+        "mask": torch.rand(5, 7) < 0.7,
+        "lengths": torch.tensor([7, 4]),
+        "offsets": torch.tensor([[0, 3, 10], [0, 5, 14]], dtype=torch.int32),
+        "pages": torch.tensor([[1, 0], [0, 1]], dtype=torch.int32),
+    }
+    program = torch.export.export(Variants(), (), inputs)
+    (site,) = attnfuse.fuse_attention(program).sites
+    assert site.fused, site.reason
+    return program, inputs

@@ -1,0 +1,137 @@
+"""The public names, signatures, op schemas and command flags. Run it to record additions.
+
+A surface maps each public thing to its facts, one line each. A parameter that callers may leave out
+has " = " in its line, and one that they may pass by position starts with that position.
+"""
+
+import argparse
+import contextlib
+import importlib
+import inspect
+import itertools
+import os
+import pkgutil
+import re
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from attnfuse import cli
+
+SNAPSHOT = Path("tests/compatibility/surface.txt")
+UPDATE = "tools/bazel run //tests/compatibility:record"
+HEADER = f"# What every later release must keep. `{UPDATE}` writes it.\n"
+
+# All that these modules export is public.
+MODULES = ["attnfuse", "attnfuse_reference"]
+# Of these, only the signatures are. It takes them to call the reference with no other package.
+CALLS = ["attnfuse_core.Options", "attnfuse_core.Problem.of", "attnfuse_core.Tensors"]
+
+MARKS = ("returns ", "has ", "is ", "accepts ")  # Facts that ask nothing of a caller.
+
+
+def parameters(function):
+    listed = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
+    for position, p in enumerate(listed, 1):
+        if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD):
+            yield f"accepts {'*args' if p.kind == p.VAR_POSITIONAL else '**kwargs'}"
+        else:
+            name = "_" if p.kind == p.POSITIONAL_ONLY else p.name
+            fact = name if p.kind == p.KEYWORD_ONLY else f"{position}. {name}"
+            yield fact if p.default is p.empty else f"{fact} = {p.default!r}"
+
+
+def python_object(name, thing):
+    if not inspect.isclass(thing):
+        yield name, [*parameters(thing)] if callable(thing) else []
+        return
+    ours = [kind for kind in thing.__mro__ if kind.__module__.startswith("attnfuse")]
+    bases = [f"is {kind.__name__}" for kind in thing.__mro__[:-1] if kind not in ours]
+    members = {x for kind in ours for x in (*vars(kind), *inspect.get_annotations(kind))}
+    members = sorted(x for x in members if not x.startswith("_"))
+    methods = [x for x in members if inspect.isroutine(getattr(thing, x, None))]
+    has_constructor = any({"__init__", "__new__"} & vars(kind).keys() for kind in ours)
+    facts = [*parameters(thing)] if has_constructor else []
+    yield name, [*facts, *bases, *(f"has {x}" for x in members if x not in methods)]
+    for method in methods:
+        yield f"{name}.{method}", [*parameters(getattr(thing, method))]
+
+
+def python_names():
+    for module in map(importlib.import_module, MODULES):
+        for name in module.__all__:
+            yield from python_object(f"{module.__name__}.{name}", getattr(module, name))
+    for name in CALLS:
+        yield name, [*parameters(pkgutil.resolve_name(name))]
+
+
+def ops():
+    for schema in torch._C._jit_get_all_schemas():
+        if schema.name.startswith("attnfuse::"):
+            name, arguments, results = re.fullmatch(r"(.+?)\((.*)\) -> (.+)", str(schema)).groups()
+            listed = enumerate(re.split(r", (?![^[]*])", arguments), 1)  # not inside a list
+            facts = [f"{position}. {x.replace('=', ' = ', 1)}" for position, x in listed]
+            yield name, [*facts, f"returns {results}"]
+
+
+def command(name, parser):
+    """argparse has no public way to list a parser's arguments."""
+    facts, positions = [], itertools.count(1)
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for word, subparser in action.choices.items():
+                yield from command(f"{name} {word}", subparser)
+        elif not isinstance(action, argparse._HelpAction):
+            is_all = action.choices and action.default == [*action.choices]
+            default = "" if action.required else f" = {'all' if is_all else repr(action.default)}"
+            values = {None: " X", 0: "", "?": " [X]", "*": " [X...]", "+": " X..."}
+            for flag in action.option_strings or [f"{next(positions)}."]:
+                facts.append(f"{flag}{values.get(action.nargs, f' X*{action.nargs}')}{default}")
+                facts += [f"accepts {flag} {choice}" for choice in action.choices or ()]
+    yield f"$ {name}", facts
+
+
+def command_line():
+    """Stops the command where it would parse, and takes its parser."""
+    stop = mock.patch("argparse.ArgumentParser.parse_args", autospec=True, side_effect=SystemExit)
+    with stop as parse_args, contextlib.suppress(SystemExit):
+        cli.main([])
+    return command("attnfuse", parse_args.call_args.args[0])
+
+
+def current():
+    return dict(sorted([*python_names(), *ops(), *command_line()]))
+
+
+def breaks(old, new):
+    """Each way in which a program that was written for `old` could fail on `new`."""
+    found = [f"{name} is gone" for name in old if name not in new]
+    for name in (name for name in old if name in new):
+        # What was required may gain a default.
+        kept = {*new[name], *(fact.partition(" = ")[0] for fact in new[name])}
+        found += [f"{name} lost `{fact}`" for fact in old[name] if fact not in kept]
+        required = [x for x in new[name] if " = " not in x and not x.startswith(MARKS)]
+        found += [f"{name} now requires `{fact}`" for fact in required if fact not in old[name]]
+    return found
+
+
+def read(path):
+    blocks = [block.splitlines() for block in path.read_text().split("\n\n")[1:]]
+    return {name: [fact.strip() for fact in facts] for name, *facts in blocks}
+
+
+def text(surface):
+    blocks = ("\n    ".join([name, *facts]) + "\n" for name, facts in surface.items())
+    return "\n".join([HEADER, *blocks])
+
+
+def record(path, surface):
+    if found := breaks(read(path), surface):
+        sys.exit("\n  ".join(["Nothing was recorded, as these would break callers:", *found]))
+    path.write_text(text(surface))
+
+
+if __name__ == "__main__":
+    record(Path(os.environ.get("BUILD_WORKSPACE_DIRECTORY", ""), SNAPSHOT), current())
