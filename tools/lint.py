@@ -11,7 +11,8 @@ BUILDIFIER_VERSION = "8.5.1"  # The other linters are pinned in third_party/pyth
 CPP = ["*.cc", "*.cu", "*.cuh", "*.h"]
 STARLARK = ["*.bazel", "*.bzl", "*BUILD", "WORKSPACE"]
 PYTHON = ["*.py", "*.pyi"]
-TYPED = ["packages/*/src/*.py", "packages/*/src/*.pyi", "setup.py", "tools/*.py", ":!*/tests/*"]
+# A package's setup.py is a link to a file of tools/.
+TYPED = [*PYTHON, ":!tests/*", ":!*/tests/*", ":!packages/*/setup.py"]
 
 Command = list[str | Path]
 

@@ -2,26 +2,19 @@
 
 import os
 import shutil
-import subprocess
-import sys
 import sysconfig
 import tempfile
-import venv
-import zipfile
 from collections import Counter
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 import torch
 
+from tests.install.environments import Environment, run
+from tests.install.wheels import WHEELS, distribution, files, outside_closure
+
 SITES = 18  # t5-small has six layers each of encoder, decoder and cross attention.
-
-
-def run(*command, cwd):
-    env = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "ATTNFUSE_CPU_ISA")}
-    return subprocess.run(
-        command, cwd=cwd, env=env, check=True, stdout=subprocess.PIPE, text=True
-    ).stdout
 
 
 def commit_sources(repository):
@@ -33,28 +26,21 @@ def commit_sources(repository):
         run("git", *settings, *command, cwd=repository)
 
 
-def site_packages(prefix):
-    return Path(sysconfig.get_path("purelib", "venv", {"base": prefix}))
-
-
 @pytest.fixture(scope="module")
-def prefix(tmp_path_factory):
-    """A new venv with the product in it. It borrows torch and the rest from this interpreter."""
-    prefix = tmp_path_factory.mktemp("venv")
-    venv.create(prefix, symlinks=True)
-    (site_packages(prefix) / "borrowed.pth").write_text(str(site_packages(sys.prefix)))
+def env(tmp_path_factory):
+    env = Environment(tmp_path_factory.mktemp("venv"))
+    env.link(outside_closure(["attnfuse", "pybind11", "setuptools"]))
     with tempfile.TemporaryDirectory() as repository:
         commit_sources(Path(repository))
-        install = ["-m", "pip", "install", "--no-index", "--no-build-isolation"]
-        run(prefix / "bin/python", *install, f"git+file://{repository}", cwd=prefix)
-    return prefix
+        env.install("--no-build-isolation", f"git+file://{repository}")
+    return env
 
 
 @pytest.fixture(scope="module")
-def t5(prefix):
-    script = shutil.copy(Path(__file__).with_name("compile_t5.py"), prefix)
-    run(prefix / "bin/python", script, "seen.pt", cwd=prefix)
-    return torch.load(prefix / "seen.pt")
+def t5(env):
+    script = shutil.copy(Path(__file__).with_name("compile_t5.py"), env.prefix)
+    env.run("python", script, "seen.pt")
+    return torch.load(env.prefix / "seen.pt")
 
 
 def best_build():
@@ -74,24 +60,36 @@ def test_t5_logits_match_eager(t5):
     torch.testing.assert_close(t5["logits"], t5["eager_logits"], rtol=1e-5, atol=1e-4)
 
 
-def test_t5_ran_on_the_installed_copy(t5, prefix):
+def test_t5_ran_on_the_installed_copy(t5, env):
     assert t5["modules"]
-    assert all(Path(module).is_relative_to(prefix) for module in t5["modules"])
+    assert all(Path(module).is_relative_to(env.prefix) for module in t5["modules"])
 
 
-def test_the_command_is_installed(prefix):
-    assert "compare" in run(prefix / "bin/attnfuse", "--help", cwd=prefix)
+def test_the_command_is_installed(env):
+    assert "compare" in env.run("attnfuse", "--help")
 
 
-def test_the_wheels_hold_what_pip_installs(prefix):
-    wheels = [next(Path(folder).glob("*.whl")) for folder in os.environ["ATTNFUSE_WHEELS"].split()]
-    packed = [name for wheel in wheels for name in zipfile.ZipFile(wheel).namelist()]
-    site = site_packages(prefix)
-    installed = [str(path.relative_to(site)) for path in site.glob("attnfuse*/**/*.*")]
+def test_pip_installs_the_files_of_the_wheels(env):
+    def code(contents):
+        """A binary holds the paths of its headers, so only its name can be the same."""
+        kept = (x for x in contents if ".dist-info/" not in x and "__pycache__" not in x)
+        return {name: name.endswith(".so") or contents[name] for name in kept}
 
-    def code(names):
-        return sorted(n for n in names if ".dist-info/" not in n and "__pycache__" not in n)
+    packed = code({name: x for wheel in WHEELS.values() for name, x in files(wheel).items()})
+    paths = env.site.glob("attnfuse*/**/*.*")
+    installed = code({str(path.relative_to(env.site)): path.read_bytes() for path in paths})
+    # It was installed with ATTNFUSE_GPU=0.
+    del packed["attnfuse_cudnn/_native" + sysconfig.get_config_var("EXT_SUFFIX")]
+    assert installed == packed
 
-    # With no index to get NVIDIA's wheels from, pip leaves the cuDNN extension out.
-    cudnn_extension = "attnfuse_cudnn/_native" + sysconfig.get_config_var("EXT_SUFFIX")
-    assert code(packed) == code([*installed, cudnn_extension])
+
+def test_pip_installs_the_metadata_of_the_wheels(env):
+    (whole,) = metadata.distributions(name="attnfuse", path=[str(env.site)])
+    parts = {package: distribution(wheel) for package, wheel in WHEELS.items()}
+    requirements = {x for part in parts.values() for x in part.requires}
+    assert set(whole.requires) == {x for x in requirements if not x.startswith("attnfuse")}
+    assert set(whole.entry_points) == {x for part in parts.values() for x in part.entry_points}
+    assert whole.version == parts["core"].version
+    assert whole.metadata["License-Expression"] == parts["cpu"].metadata["License-Expression"]
+    assert whole.read_text("licenses/LICENSE") == Path("LICENSE").read_text()
+    assert "pybind11" in whole.read_text("licenses/packages/cpu/THIRD_PARTY_NOTICES")
