@@ -58,3 +58,36 @@ def variants():
     (site,) = attnfuse.fuse_attention(program).sites
     assert site.fused, site.reason
     return program, inputs
+
+
+class Decoder(torch.nn.Module):
+    """Two steps on a dense cache and on a paged one, which each hold three tokens already."""
+
+    def __init__(self):
+        super().__init__()
+        self.dense = attnfuse.KVCache(2, 16, 2, 8, dtype=torch.float32)
+        self.paged = attnfuse.KVCache(2, 16, 2, 8, dtype=torch.float32, page_size=4)
+        for cache in self.children():
+            attnfuse.attention(*torch.randn(3, 2, 2, 3, 8), cache=cache)
+
+    def forward(self, q, k, v, sinks, lengths):
+        q, k, v, sinks = (x.detach() for x in (q, k, v, sinks))
+        results = []
+        for cache in (self.dense, self.paged):
+            ragged = {"q_lens": lengths, "kv_lens": lengths}
+            chunk = attnfuse.attention(q, k, v, cache=cache, causal=True, softcap=2.0, **ragged)
+            first = (x[:, :, :1] for x in (q, k, v))
+            token = attnfuse.attention(*first, cache=cache, window=(4, None), sinks=sinks)
+            results += [chunk, token, cache.lengths.clone()]
+        return results
+
+
+def cached():
+    inputs = {
+        "q": torch.randn(2, 4, 3, 8),
+        "k": torch.randn(2, 2, 3, 8),
+        "v": torch.randn(2, 2, 3, 8),
+        "sinks": torch.randn(4),
+        "lengths": torch.tensor([3, 1]),
+    }
+    return torch.export.export(Decoder(), (), inputs), inputs

@@ -1,4 +1,4 @@
-"""Loads a fixture and runs it, in the same way when it is written and ever after."""
+"""Saves, loads and runs a fixture, in the same way when it is written and ever after."""
 
 from pathlib import Path
 
@@ -10,8 +10,25 @@ import attnfuse  # noqa: F401  (registers the ops)
 FOLDER = Path("tests/compatibility/fixtures")
 
 
+# What each state dict is loaded into. The other fixtures are exported programs.
+MODULES = {}
+
+
+def save(name, saved):
+    if name in MODULES:
+        torch.save(saved, FOLDER / f"{name}.pt")
+        return
+    for node in saved.graph.nodes:
+        node.meta.pop("stack_trace", None)  # It holds the writer's paths.
+    torch.export.save(saved, FOLDER / f"{name}.pt2")
+
+
 def load(name):
-    return torch.export.load(FOLDER / f"{name}.pt2").module()
+    if name not in MODULES:
+        return torch.export.load(FOLDER / f"{name}.pt2").module()
+    module = MODULES[name]()
+    module.load_state_dict(torch.load(FOLDER / f"{name}.pt"))
+    return module
 
 
 def replay(module, inputs):

@@ -25,7 +25,7 @@ UPDATE = "tools/bazel run //tests/compatibility:record"
 HEADER = f"# What every later release must keep. `{UPDATE}` writes it.\n"
 
 # All that these modules export is public.
-MODULES = ["attnfuse", "attnfuse_reference"]
+MODULES = ["attnfuse", "attnfuse.hf", "attnfuse_reference"]
 # Of these, only the signatures are. It takes them to call the reference with no other package.
 CALLS = ["attnfuse_core.Options", "attnfuse_core.Problem.of", "attnfuse_core.Tensors"]
 
@@ -40,7 +40,8 @@ def parameters(function):
         else:
             name = "_" if p.kind == p.POSITIONAL_ONLY else p.name
             fact = name if p.kind == p.KEYWORD_ONLY else f"{position}. {name}"
-            yield fact if p.default is p.empty else f"{fact} = {p.default!r}"
+            default = getattr(p.default, "__name__", repr(p.default))  # with no address in it
+            yield fact if p.default is p.empty else f"{fact} = {default}"
 
 
 def python_object(name, thing):

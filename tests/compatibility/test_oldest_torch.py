@@ -1,8 +1,10 @@
 """Tracing and compiling under --config=oldest_torch, where Dynamo understands the least Python."""
 
+import copy
 import re
 from importlib import metadata
 
+import pytest
 import torch
 
 import attnfuse
@@ -16,11 +18,19 @@ def test_this_is_the_oldest_torch_that_the_wheels_declare():
     assert declared == {"torch>=" + torch.__version__.partition("+")[0].removesuffix(".0")}
 
 
-def test_every_variant_traces_whole():
-    inputs = torch.load(FOLDER / "variants.results.pt")["inputs"]
-    module = programs.Variants()
-    compiled = torch.compile(module, backend="aot_eager", fullgraph=True)
-    torch.testing.assert_close(replay(compiled, inputs), replay(module, inputs))
+@pytest.mark.parametrize(
+    ("fixture", "make"),
+    [
+        ("variants", programs.Variants),
+        ("cached", programs.Decoder),
+    ],
+)
+def test_it_traces_whole(fixture, make):
+    inputs = torch.load(FOLDER / f"{fixture}.results.pt")["inputs"]
+    eager = make()
+    compiled = copy.deepcopy(eager)
+    compiled.compile(backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(replay(compiled, inputs), replay(eager, inputs))
 
 
 def test_the_backend_fuses_and_compiles():

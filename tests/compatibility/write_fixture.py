@@ -6,7 +6,7 @@ import os
 import torch
 
 from tests.compatibility import programs
-from tests.compatibility.replay import FOLDER, load, replay
+from tests.compatibility.replay import FOLDER, load, replay, save
 
 
 def main():
@@ -19,9 +19,7 @@ def main():
 
     torch.manual_seed(0)
     saved, inputs = getattr(programs, name)()
-    for node in saved.graph.nodes:
-        node.meta.pop("stack_trace", None)  # It holds this machine's paths.
-    torch.export.save(saved, FOLDER / f"{name}.pt2")
+    save(name, saved)
     torch.save({"inputs": inputs, **replay(load(name), inputs)}, FOLDER / f"{name}.results.pt")
 
 
