@@ -6,6 +6,7 @@ from attnfuse.distributed import context_parallel_attention, shard_sequence, uns
 from attnfuse.drop_in import scaled_dot_product_attention
 from attnfuse.functional import attention, explain
 from attnfuse.hf import register_transformers
+from attnfuse.te import DotProductAttention, InferenceParams
 from attnfuse_core import FallbackWarning, UnsupportedError
 from attnfuse_inductor import Report, Site, fuse_attention, report
 from attnfuse_ops import Explanation
@@ -14,8 +15,10 @@ from attnfuse_ops.cache import KVCache
 __version__ = metadata.version("attnfuse")
 
 __all__ = [
+    "DotProductAttention",
     "Explanation",
     "FallbackWarning",
+    "InferenceParams",
     "KVCache",
     "Report",
     "Site",
