@@ -8,6 +8,7 @@ from torch import Tensor
 from attnfuse.functional import attention
 from attnfuse.hf.masks import Visibility
 from attnfuse_core import UnsupportedError
+from attnfuse_ops.cache.store import is_readable
 
 # Models hand down all their own keywords, and most mean nothing to attention. These do.
 _REFUSED = {
@@ -63,10 +64,13 @@ def attention_forward(
         seen = Visibility(False)
         bias = attention_mask if bias is None else bias + attention_mask
 
-    mask = _beside(query, seen.mask)
-    if seen.kv_len is not None:
-        key, value = key[:, :, : seen.kv_len], value[:, :, : seen.kv_len]
-        mask, bias = (None if x is None else x[..., : seen.kv_len] for x in (mask, bias))
+    mask, kv_len, kv_lens = _beside(query, seen.mask), seen.kv_len, _beside(query, seen.kv_lens)
+    if kv_lens is not None and is_readable(kv_lens):
+        kv_len, kv_lens = kv_lens.tolist()[0], None
+    if kv_len is not None:
+        key, value = key.narrow(2, 0, kv_len), value.narrow(2, 0, kv_len)
+        mask = None if mask is None else mask[..., :kv_len]
+        bias = None if bias is None else bias[..., :kv_len]
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     options: dict[str, Any] = {
         "scale": scaling,
@@ -83,10 +87,9 @@ def attention_forward(
         elif seen.cu_seqlens is not None:
             cu_seq_lens_q = cu_seq_lens_k = seen.cu_seqlens
         if cu_seq_lens_q is None:
-            lens = _beside(q, seen.kv_lens)
-            out = attention(q, k, v, layout="bshd", bias=bias, mask=mask, kv_lens=lens, **options)
-            return out, None
-    if mask is not None or bias is not None or seen.kv_lens is not None:
+            options.update(bias=bias, mask=mask, kv_lens=kv_lens)
+            return attention(q, k, v, layout="bshd", **options), None
+    if mask is not None or bias is not None or kv_lens is not None:
         raise UnsupportedError(
             "attn_implementation='attnfuse' can't honour cu_seq_lens_q and cu_seq_lens_k together "
             "with padding, a custom mask, a position bias or a cache of fixed size"

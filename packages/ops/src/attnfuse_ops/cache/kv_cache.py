@@ -1,6 +1,7 @@
 """`KVCache`: it owns the tensors, and does all to them but append."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -139,7 +140,8 @@ class KVCache(torch.nn.Module):
         return f"{sizes}, {rest}{paging if self.page_size else ''}"
 
     def _store(self) -> Store:
-        return Store(self.keys, self.values, self.lengths, self.table, self.max_len)
+        held: Any = self._buffers  # A module's attributes are slow to look up.
+        return Store(held["keys"], held["values"], held["lengths"], held["table"], self.max_len)
 
     def _allocate(
         self, name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device | str | int

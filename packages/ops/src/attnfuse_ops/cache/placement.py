@@ -11,7 +11,7 @@ from attnfuse_ops.cache.store import Store, is_readable, require
 
 
 class Placement(NamedTuple):
-    rows: Tensor | slice  # the cache's sequences that the step extends
+    rows: Tensor | slice | None  # the cache's sequences that the step extends; None for all
     ends: Tensor  # their lengths after it
     # Each new token's page, and its slot there: they index [B, S], or [T] if packed.
     pages: Tensor | slice
@@ -45,7 +45,7 @@ def _place_on_host(
     if first < 0 or last + added > limit:
         return None
 
-    index = slice(step.batch) if slots is None else slots
+    index = slice(0, step.batch) if slots is None else slots
     where: tuple[Tensor | slice, Tensor | slice]
     if store.table is None and slots is None and first == last:
         where = index, slice(last, last + added)
@@ -62,6 +62,8 @@ def _place_on_host(
             offsets = [start % store.page_size for start in starts]
             page, slot = store.lengths.new_tensor([homes, offsets]).unsqueeze(2).unbind()
             where = page, slot
+    if slots is None and step.batch == len(lengths):
+        return Placement(None, store.lengths.add(added), where[0], where[1], last + added)
     return Placement(index, store.lengths[index] + added, where[0], where[1], last + added)
 
 

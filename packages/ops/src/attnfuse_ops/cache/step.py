@@ -1,18 +1,21 @@
 """One step: it is planned and checked whole, then run, and only then made to count."""
 
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from attnfuse_core import Options, Problem, Tensors, as_bhsd, check_call, empty_outputs, from_bhsd
-from attnfuse_ops import selection
+from attnfuse_ops import checked, selection
 from attnfuse_ops.cache.placement import Placement, place
-from attnfuse_ops.cache.store import Store, pages_for
+from attnfuse_ops.cache.store import Store, block, pages_for
 from attnfuse_ops.library import forward_problem
 
 # Skv is rounded up to a multiple of this, so that selection meets a new problem only now and then.
 _GRAIN = 64
+
+_PROBLEMS: dict[Hashable, Problem] = {}
 
 
 class Step(NamedTuple):
@@ -45,7 +48,9 @@ class Step(NamedTuple):
         if placement.longest is not None:
             span = placement.longest if even else min(span, _round_up(placement.longest))
         if dense:
-            k, v = (from_bhsd(pool[: alone.batch, :, :span], layout) for pool in store[:2])
+            held = slice(0, alone.batch), slice(0, span)
+            k = from_bhsd(block(store.keys, *held), layout)
+            v = from_bhsd(block(store.values, *held), layout)
             tensors = new._replace(k=k, v=v, kv_lens=None if even else placement.ends)
         else:
             k, v = store[:2] if store.table is not None else (x[:, :, :-1] for x in store[:2])
@@ -60,10 +65,15 @@ class Step(NamedTuple):
             tensors = tensors._replace(mask=mask, biases=[_narrow(x, span) for x in new.biases])
             if layout == "thd":
                 settings = settings | {"max_seqlen_q": alone.q_len}
-        options = Options(**settings)
-        if terms or options.reset_after is not None:
-            check_call(tensors, options)
-        return cls(store, new, placement, Problem.of(tensors, options), tensors)
+            check_call(tensors, options := Options(**settings))
+            return cls(store, new, placement, Problem.of(tensors, options), tensors)
+        # `alone` forgets a window that is wider than the new tokens.
+        window = settings.get("window_left"), settings.get("window_right")
+        signature = alone, window, span, even, None if dense else k.shape[2]
+        if (problem := _PROBLEMS.get(signature)) is None:
+            problem = Problem.of(tensors, Options(**settings))
+            checked.remember(_PROBLEMS, signature, problem)
+        return cls(store, new, placement, problem, tensors)
 
     def run(self) -> tuple[Tensor, Tensor]:
         store, new, placement, problem, tensors = self
@@ -82,7 +92,10 @@ class Step(NamedTuple):
         )
         if claim is not None and store.table is not None:
             store.table[placement.rows, : claim.table.shape[1]] = claim.table
-        store.lengths[placement.rows] = placement.ends
+        if placement.rows is None:
+            store.lengths.copy_(placement.ends)
+        else:
+            store.lengths[placement.rows] = placement.ends
         return out, lse
 
 
@@ -118,22 +131,24 @@ def without_terms(new: Tensors, settings: dict[str, Any]) -> tuple[Tensors, dict
 
 
 def _write(pool: Tensor, placement: Placement, x: Tensor, layout: str) -> None:
-    if isinstance(placement.offsets, slice):
-        x = as_bhsd(x, layout)
-    elif layout not in ("bshd", "thd"):
-        x = from_bhsd(as_bhsd(x, layout), "bshd")
-    pool[placement.pages, :, placement.offsets] = x
+    pages, offsets = placement.pages, placement.offsets
+    if isinstance(pages, slice) and isinstance(offsets, slice):
+        block(pool, pages, offsets).copy_(as_bhsd(x, layout))
+    elif layout in ("bshd", "thd"):
+        pool[pages, :, offsets] = x
+    else:
+        pool[pages, :, offsets] = from_bhsd(as_bhsd(x, layout), "bshd")
 
 
 def _table(store: Store, placement: Placement, span: int) -> Tensor:
     rows = placement.rows
     if store.table is None:
-        if isinstance(rows, slice):
+        if not isinstance(rows, Tensor):
             rows = torch.arange(len(placement.ends), device=store.keys.device)
         return rows[:, None]
     table = store.table[:, : pages_for(span, store.page_size)]
     if (claim := placement.claim) is None:
-        table = table[rows]
+        table = table if rows is None else table[rows]
         if table.is_cpu and table.numel():  # A GPU's kernels clamp page numbers.
             lowest, highest = map(int, table.aminmax())
             if lowest < 0 or highest > store.last_page:
