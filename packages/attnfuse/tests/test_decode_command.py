@@ -1,6 +1,8 @@
+import functools
 import json
 
 import pytest
+import torch
 import transformers
 
 from attnfuse.cli import main
@@ -22,6 +24,13 @@ def test_decode(command, capsys):
     assert all(run["seconds"] > 0 and run["max_difference"] < 1e-5 for run in runs)
     assert main(command) == 0
     assert "TransformersCache" in capsys.readouterr().out
+
+
+def test_compiled(command, monkeypatch, capsys):
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+    assert main([*command, "--compile", "--json"]) == 0
+    runs = json.loads(capsys.readouterr().out)["runs"]
+    assert [run["name"].endswith("compiled") for run in runs] == [False] * 4 + [True] * 2
 
 
 def test_it_does_not_time_a_wrong_result(command, monkeypatch, capsys):

@@ -18,13 +18,13 @@ _PREFILL_CHUNK = 512
 
 
 class Timing(NamedTuple):
-    seconds: float  # the median step
+    seconds: float  # the median step, which leaves out a first one that compiles
     max_difference: float  # from the baseline's logits
 
 
 @torch.no_grad()
 def time_decoding(
-    model: Any, batch: int, context: int, turns: int, advance: Callable[[], None]
+    model: Any, batch: int, context: int, turns: int, compiled: bool, advance: Callable[[], None]
 ) -> dict[str, Timing]:
     """All start from the same context, are fed the same tokens, and take turns at the machine."""
     import transformers
@@ -40,6 +40,11 @@ def time_decoding(
         "attnfuse, DynamicCache": transformers.DynamicCache(config=config),
         OURS: hf.TransformersCache(config, context + steps),
     }
+    models = dict.fromkeys(caches, model)
+    if compiled:
+        caches["sdpa, StaticCache, compiled"] = transformers.StaticCache(config, context + steps)
+        caches[f"{OURS}, compiled"] = hf.TransformersCache(config, context + steps)
+        models = dict.fromkeys(caches, torch.compile(model, fullgraph=True)) | models
     generator = torch.Generator().manual_seed(0)
     shape = (batch, context + steps)
     text = torch.randint(config.get_text_config().vocab_size, shape, generator=generator)
@@ -53,7 +58,7 @@ def time_decoding(
             model.set_attn_implementation(name.partition(",")[0])
             for token in turn.split(1, dim=1):
                 start = time.perf_counter()
-                logits[name].append(model(token, past_key_values=cache).logits)
+                logits[name].append(models[name](token, past_key_values=cache).logits)
                 torch.get_device_module(model.device).synchronize()
                 times[name].append(time.perf_counter() - start)
         advance()

@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batch", type=positive, default=1, help="sequences (default: 1)")
     add("--context", type=positive, default=4096, help="tokens already cached (default: 4096)")
     add("--turns", type=positive, default=4, help="of 8 steps, for each contender (default: 4)")
+    add("--compile", action="store_true", help="also compile the model for each fixed cache")
     add("--dtype", choices=DTYPES, default="float32", help="default: float32")
     add("--device", default="cpu", help="default: cpu")
 
@@ -33,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
         model = load_model(args.model, "sdpa", DTYPES[args.dtype]).to(device).eval()
         if model.config.is_encoder_decoder or not model.can_generate():
             raise CommandError(f"{args.model} is not a decoder-only language model")
-        sizes = args.batch, args.context, args.turns
+        sizes = args.batch, args.context, args.turns, args.compile
         try:
             timings = time_decoding(model, *sizes, lambda: bar.advance(task))
         except (WrongResult, IndexError) as error:  # The latter: past a table of positions.

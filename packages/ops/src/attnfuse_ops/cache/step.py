@@ -112,13 +112,12 @@ def completed(new: Tensors, settings: dict[str, Any]) -> tuple[Tensors, dict[str
     if (new.cu_seqlens_q is None) != (new.cu_seqlens_kv is None):
         offsets = new.cu_seqlens_kv if new.cu_seqlens_q is None else new.cu_seqlens_q
         new = new._replace(cu_seqlens_q=offsets, cu_seqlens_kv=offsets)
-    if (new.q_lens is None) != (new.kv_lens is None):
-        lens = new.kv_lens if new.q_lens is None else new.q_lens
-        new = new._replace(q_lens=lens, kv_lens=lens)
-    if layout == "thd" and new.cu_seqlens_q is new.cu_seqlens_kv:
         names = ("max_seqlen_q", "max_seqlen_kv")
         if stated := [settings[name] for name in names if settings.get(name) is not None]:
             settings = settings | dict(zip(names, (stated[0], stated[-1]), strict=True))
+    if (new.q_lens is None) != (new.kv_lens is None):
+        lens = new.kv_lens if new.q_lens is None else new.q_lens
+        new = new._replace(q_lens=lens, kv_lens=lens)
     return new, settings
 
 
