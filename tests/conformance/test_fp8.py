@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import attnfuse
+from attnfuse.cli import main
 from attnfuse_ops import selection
 from tests.conformance.fp8_cases import FP8, ROWS, check_fp8, quantized
 from tests.conformance.table import TABLE
@@ -43,6 +44,12 @@ def test_wider_copies_are_announced_and_never_forced_on_a_backend():
     assert explanation.refused[explanation.backend] == ["does not support FP8 inputs"]
     with pytest.raises(attnfuse.UnsupportedError, match="cpu refuses: does not support FP8"):
         attnfuse.attention(**call, backend="cpu")
+
+
+@pytest.mark.parametrize(("arch", "backend"), [("sm90", "cudnn (sdpa_fp8)"), ("sm80", "copies")])
+def test_the_explain_command(arch, backend, capsys):
+    main(["explain", "--arch", arch, "--cudnn", "9.24", "--fp8", "--causal"])
+    assert backend in capsys.readouterr().out.splitlines()[0]
 
 
 def test_autocast_names_the_output_dtype():
