@@ -52,9 +52,7 @@ class Call(NamedTuple):
             align=block.align,
             softcap=whole.softcap,
             dropout=whole.dropout,
-            # Training yields lse anyway, and to ask would rule out kernels that lack its gradient.
-            # Only on other devices does torch's kernel keep it back even then.
-            return_lse=whole.return_lse or not whole.training or not (q.is_cpu or q.is_cuda),
+            return_lse=_asks_for_lse(whole),
             backend=whole.backend,
             gradients=("q,k,v,alibi" if trains_alibi else "q,k,v") if whole.training else "",
             deterministic=whole.deterministic,
@@ -189,6 +187,15 @@ class Backward:
 
     def _dot(self, a: Tensor, b: Tensor) -> Tensor:
         return as_bhsd(a.to(lse_dtype(a.dtype)) * b, self.whole.layout).sum(dim=-1)
+
+
+def _asks_for_lse(whole: Problem) -> bool:
+    """Training yields lse anyway, and to ask would rule out kernels that lack its gradient."""
+    if whole.return_lse or not whole.training:
+        return True
+    # Checkpointing repeats a call with gradients, and needs the same backend's dropout mask.
+    repeatable = bool(whole.dropout) and whole.backend is None
+    return repeatable or whole.device.type not in ("cpu", "cuda")  # There, torch's kernel has none.
 
 
 def _takes_whole_rows(backend: str, call: Call, lse: Tensor) -> bool:
