@@ -91,3 +91,18 @@ def cached():
         "lengths": torch.tensor([3, 1]),
     }
     return torch.export.export(Decoder(), (), inputs), inputs
+
+
+def learnable_module():
+    return attnfuse.DotProductAttention(4, 8, num_gqa_groups=2, softmax_type="learnable")
+
+
+def softmax_offset():
+    module = learnable_module()
+    torch.nn.init.normal_(module.softmax_offset)
+    inputs = {
+        "query_layer": torch.randn(5, 2, 4, 8),
+        "key_layer": torch.randn(5, 2, 2, 8),
+        "value_layer": torch.randn(5, 2, 2, 8),
+    }
+    return module.state_dict(), inputs

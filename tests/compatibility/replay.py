@@ -5,13 +5,13 @@ from pathlib import Path
 import torch
 from torch.utils import _pytree as pytree
 
-import attnfuse  # noqa: F401  (registers the ops)
+from tests.compatibility import programs
 
 FOLDER = Path("tests/compatibility/fixtures")
 
 
 # What each state dict is loaded into. The other fixtures are exported programs.
-MODULES = {}
+MODULES = {"softmax_offset": programs.learnable_module}
 
 
 def save(name, saved):

@@ -5,7 +5,7 @@ import torch
 
 from tests.compatibility.replay import FOLDER, load, replay
 
-FIXTURES = ["variants", "cached"]
+FIXTURES = ["variants", "cached", "softmax_offset"]
 
 
 @pytest.mark.parametrize("name", FIXTURES)
