@@ -57,6 +57,7 @@ struct Gradients {
   View q, k, v;        // like their inputs
   View alibi, sinks;   // [batch, head, position]: each query's share
   const View* biases;  // like `Call::biases`; no data where none is wanted
+  bool partial;  // whether `lse` and `out` cover other keys too, so that these can't recount them
 };
 
 // Runs `task(job, index, scratch)` once for each index, handing indices out in order. Each thread

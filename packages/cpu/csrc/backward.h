@@ -135,7 +135,8 @@ class BackwardTask {
       coarse |= abs(state.softmax.shift(v)) > kMaxTrustedLse;
     }
     // Among a few queries, the rounding of each one's `lse` does not average out.
-    state.coarse = any(coarse) || call_.max_q_len * call_.q_heads <= kFewQueries * call_.kv_heads;
+    const bool few = call_.max_q_len * call_.q_heads <= kFewQueries * call_.kv_heads;
+    state.coarse = !gradients.partial && (any(coarse) || few);
     state.recounted.start(tile, call_.sinks);
   }
 
@@ -175,20 +176,12 @@ class BackwardTask {
     }
   }
 
-  // Only where these keys account for the query's `lse`: a ring of ranks differentiates some keys
-  // at a time, against the `lse` and `out` of the whole row.
   void adopt_recount(int64_t t) {
     TileState& state = states_[t];
-    const OnlineSoftmax& counted = state.recounted;
+    state.softmax = state.recounted;
     for (int v = 0; v < kTileVectors; ++v) {
-      const Floats lse = state.softmax.shift(v), rounding = 0x1p-21f * (abs(lse) + 1);
-      const Floats share =
-          counted.total[v] * exp_nonpositive(min(counted.shift(v) - lse, Floats{}));
-      const Ints whole = share >= 1 - rounding;
-      const Floats delta = state.weighted_grad_p[v] * counted.inverse_total(v) - state.grad_lse[v];
-      state.delta[v] = whole ? delta : state.delta[v];
-      state.softmax.peak[v] = whole ? counted.peak[v] : state.softmax.peak[v];
-      state.softmax.total[v] = whole ? counted.total[v] : state.softmax.total[v];
+      state.delta[v] =
+          state.weighted_grad_p[v] * state.softmax.inverse_total(v) - state.grad_lse[v];
     }
   }
 
@@ -265,7 +258,7 @@ class BackwardTask {
     compute_block(t, block);
     // Queries with few keys have the largest weights, and so the most to gain from a recount. With
     // all their keys at hand, it costs no product.
-    if (states_[t].blocks == 1 && !states_[t].coarse) {
+    if (states_[t].blocks == 1 && !states_[t].coarse && !job_.gradients.partial) {
       recount_block(t);
       adopt_recount(t);
     }

@@ -105,6 +105,7 @@ struct BoundCall {
         .page_table = to_view(ATTNFUSE_ATTR(tensors, page_table), "bs"),
         .page_size = page_size,
     };
+    if (!call.q_heads || !call.max_q_len) call.batch = 0;  // An empty call may have any batch.
     sequences.assign(call.batch, {0, call.max_q_len, 0, call.max_kv_len});
     for (int64_t b = 0; extents && b < call.batch; ++b) {
       const auto& [q_start, q_len, kv_start, kv_len] = extents->at(b);

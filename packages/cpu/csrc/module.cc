@@ -63,9 +63,10 @@ void backward(const Build& build, const TorchPool& pool, py::handle problem, py:
     biases.push_back(view("bias" + std::to_string(n), "bhsd"));
   }
   const std::string& axes = bound.layout;
-  const Gradients views = {view("out", axes),    view("lse", "bhs"), view("q", axes),
-                           view("k", axes),      view("v", axes),    view("alibi", "bhs"),
-                           view("sinks", "bhs"), biases.data()};
+  const Gradients views = {
+      view("out", axes),    view("lse", "bhs"), view("q", axes),
+      view("k", axes),      view("v", axes),    view("alibi", "bhs"),
+      view("sinks", "bhs"), biases.data(),      ATTNFUSE_ATTR(problem, partial).cast<bool>()};
   py::gil_scoped_release released;
   build.backward(bound.call, views, pool.sized_for(bound.call));
 }

@@ -9,7 +9,7 @@ import torch
 import attnfuse
 import attnfuse_cpu
 from attnfuse.benchmark.timing import peak_bytes
-from attnfuse_ops.library import attention_backward
+from attnfuse_core import Options, Outputs, Problem, Tensors
 from tests.conformance.check import DIFFERENTIABLE, attention, check, run
 from tests.conformance.table import CAUSAL, TABLE, Row, arguments
 
@@ -70,11 +70,9 @@ def test_backward_takes_some_keys_against_the_lse_of_all(size):
     q, k = q * size, (k * size).requires_grad_()
     out, lse = attnfuse.attention(q, k, v, return_lse=True, backend="cpu")
     (expected,) = torch.autograd.grad(out, k, upstream)
-    with torch.no_grad():
-        some = (q, k[:, :, :30], v[:, :, :30], [])
-        (actual,) = attention_backward(
-            upstream, None, out, lse, *some, gradients="k", backend="cpu"
-        )
+    some = Tensors(q, k[:, :, :30].detach(), v[:, :, :30])
+    problem = Problem.of(some, Options(gradients="k"))._replace(partial=True)
+    actual = attnfuse_cpu.backward(problem, some, Outputs(out, lse), upstream, None)["k"]
     torch.testing.assert_close(actual, expected[:, :, :30], rtol=0, atol=1e-5 * size**3)
 
 
@@ -102,6 +100,11 @@ def test_python_threads_do_not_disturb_each_other():
     with ThreadPoolExecutor(4) as pool:
         actual = list(pool.map(lambda call: attnfuse.attention(**call), calls))
     torch.testing.assert_close(actual, expected)
+
+
+def test_an_empty_call_takes_no_memory_for_its_batch():
+    x = torch.empty(2**30, 1, 0, 8)
+    assert attnfuse.attention(x, x, x, backend="cpu").shape == x.shape
 
 
 def test_nan_in_a_query_stays_in_its_row():

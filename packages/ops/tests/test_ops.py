@@ -181,6 +181,11 @@ def test_a_repeated_call_still_checks_values():
         attnfuse.attention(*inputs, kv_lens=torch.tensor([10, 4]))
 
 
+def test_dropout_may_be_false():
+    x = torch.randn(1, 2, 5, 8)
+    assert torch.equal(attnfuse.attention(x, x, x, dropout=False), attnfuse.attention(x, x, x))
+
+
 def test_autocast_casts_as_for_sdpa():
     inputs = qkv(grad=True)
     with torch.autocast("cpu", torch.bfloat16):

@@ -90,6 +90,8 @@ class Problem(NamedTuple):
     backward: str | None = None
     # Whether q, k and v are E4M3. `dtype` is then the output's alone.
     fp8: bool = False
+    # Whether backward is given the `lse` and `out` of more keys than these, as in a ring of ranks.
+    partial: bool = False
 
     @classmethod
     def of(

@@ -100,6 +100,13 @@ def forward_problem(problem: Problem, tensors: Tensors) -> tuple[Tensor, Tensor]
     return out.contiguous(), lse.contiguous()
 
 
+def backward_problem(
+    problem: Problem, tensors: Tensors, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None
+) -> list[Tensor]:
+    gradients = run(problem, "backward", tensors, outputs, grad_out, grad_lse)
+    return [gradients[name].contiguous() for name in problem.gradients]
+
+
 def _forward(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
     tensors = Tensors(*inputs)
     return forward_problem(describe(tensors, settings), tensors)
@@ -124,9 +131,7 @@ def _backward(
     tensors = Tensors(*inputs)
     problem = describe(tensors, settings)
     check_outputs(tensors, problem.layout, out=out, lse=lse, grad_out=grad_out, grad_lse=grad_lse)
-    arguments = tensors, Outputs(out, lse), grad_out, grad_lse
-    gradients = run(problem, "backward", *arguments)
-    return [gradients[name].contiguous() for name in problem.gradients]
+    return backward_problem(problem, tensors, Outputs(out, lse), grad_out, grad_lse)
 
 
 def _backward_fake(

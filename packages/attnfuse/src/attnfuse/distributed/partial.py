@@ -18,10 +18,10 @@ from attnfuse_core import (
     lse_dtype,
 )
 from attnfuse_ops.checked import describe
-from attnfuse_ops.library import attention_backward, attention_forward
+from attnfuse_ops.library import attention_forward, backward_problem
 from attnfuse_ops.selection import select
 
-# Past this, lse has too few bits left for the CPU kernel to tell some of a row's keys from all.
+# Past this, lse has too few bits after the point for float32 gradients.
 _COARSE_LSE = 32
 
 
@@ -149,7 +149,7 @@ class Backward:
     def _add(self, block: Block, call: Call, grad_k: Tensor, grad_v: Tensor) -> None:
         grad_out, grad_lse, out, lse = self._rows(block.rows)
         backend = call.backend()
-        if not _takes_whole_rows(backend, call, lse):
+        if not (partial := _takes_whole_rows(backend, call, lse)):
             # Run the block again, and differentiate the merge to get its own incoming gradients.
             call = call._replace(settings=call.settings | {"return_lse": True, "backend": backend})
             out, own_lse = call.forward()
@@ -157,9 +157,9 @@ class Backward:
             grad_out = (grad_out * _per_token(weights, self.whole)).to(out.dtype)
             grad_lse = self._dot(grad_out, out) - weights * self._delta(block.rows)
             lse = own_lse
-        q, k, v, *slopes = attention_backward(
-            grad_out, grad_lse, out, lse, *call.tensors, **call.settings
-        )
+        problem = describe(call.tensors, call.settings)._replace(partial=partial)
+        outputs = Outputs(out, lse)
+        q, k, v, *slopes = backward_problem(problem, call.tensors, outputs, grad_out, grad_lse)
         _tokens(self.sums["q"], block.rows, self.whole).add_(q)
         _tokens(grad_k, block.keys, self.whole).add_(k)
         _tokens(grad_v, block.keys, self.whole).add_(v)
@@ -203,7 +203,8 @@ def _takes_whole_rows(backend: str, call: Call, lse: Tensor) -> bool:
 
     Some backends normalise again over the keys that they see, for accuracy.
     """
-    if call.tensors.biases:
+    # The terms of a slope's gradient nearly cancel, so it needs those bits.
+    if call.tensors.biases or "alibi" in call.settings["gradients"]:
         return False
     if backend in ("cudnn", "sdpa") or call.settings["backward"] == "flash":
         return True
