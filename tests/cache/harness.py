@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import attnfuse
-from attnfuse_ops.cache import pages, placement, store
+from attnfuse_core import contents
+from attnfuse_ops.cache import pages, placement
 
 KINDS = {"contiguous": {}, "paged": {"page_size": 4}}
 over_the_kinds = pytest.mark.parametrize("paging", KINDS.values(), ids=KINDS)
@@ -71,7 +72,7 @@ def as_on_a_device(monkeypatch):
     Returns the list in which failed assertions are noted.
     """
     failures = []
-    for module in (pages, placement, store):
+    for module in (pages, placement, contents):
         monkeypatch.setattr(module, "is_readable", lambda x: False)
     monkeypatch.setattr(torch, "_assert_async", lambda valid, rule: valid or failures.append(rule))
     return failures

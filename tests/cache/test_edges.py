@@ -218,3 +218,12 @@ def test_explain_leaves_the_cache_alone():
     before = copy.deepcopy(cache)
     assert attnfuse.explain(**qkv(2, 2, 4, 8), cache=cache).backend == "cpu"
     assert_same(cache, before)
+
+
+def test_a_packed_step_takes_a_mask_as_tall_as_its_stated_bound():
+    cache, x = KVCache(2, 10, 2, 8, dtype=torch.float32), torch.randn(3, 2, 8)
+    packing = {"layout": "thd", "cu_seqlens_q": T([0, 2, 3]), "max_seqlen_q": 5}
+    mask = torch.ones(5, 10, dtype=torch.bool).tril()
+    expected = attnfuse.attention(x, x, x, **packing, cu_seqlens_kv=T([0, 2, 3]), causal=True)
+    actual = attnfuse.attention(x, x, x, **packing, mask=mask, cache=cache)
+    torch.testing.assert_close(actual, expected)

@@ -101,7 +101,7 @@ VALUES = {
 LOOKALIKES = {
     "scale_bool": ({"scale": 1.0}, {"scale": True}, "scale must be a float, got bool"),
     "softcap_bool": ({"softcap": 1.0}, {"softcap": True}, "softcap must be a float, got bool"),
-    "dropout_bool": ({"dropout": 0.0}, {"dropout": False}, "dropout must be a float, got bool"),
+    "dropout_bool": ({"dropout": 0.0}, {"dropout": True}, "dropout must be a float, got bool"),
     "causal_float": ({"causal": True}, {"causal": 1.0}, "causal must be a bool, got float"),
     "window_float": ({"window": (2, 0)}, {"window": (2.0, 0)}, "window.* be an int, got float"),
     "window_bool": ({"window": (2, 0)}, {"window": (2, False)}, "window.* be an int, got bool"),

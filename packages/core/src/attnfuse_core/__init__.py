@@ -2,6 +2,7 @@
 
 from attnfuse_core.backend import Backend, Support
 from attnfuse_core.call import Gradients, Options, Outputs, Tensors
+from attnfuse_core.contents import require
 from attnfuse_core.errors import FallbackWarning, UnsupportedError
 from attnfuse_core.gpu import Gpu, gpu_of
 from attnfuse_core.layout import as_bhsd, empty_outputs, from_bhsd, kv_layout, lse_dtype
@@ -12,7 +13,6 @@ from attnfuse_core.validation import (
     check_fp8,
     check_outputs,
     check_values,
-    require,
 )
 
 __all__ = [

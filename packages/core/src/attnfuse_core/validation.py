@@ -6,23 +6,23 @@ import torch
 from torch import Tensor
 
 from attnfuse_core.call import Options, Tensors
+from attnfuse_core.contents import INTEGERS, require
 from attnfuse_core.fp8 import FP8
 from attnfuse_core.layout import LAYOUTS, bhsd_shape, kv_layout, lse_dtype, output_shapes
 from attnfuse_core.problem import Problem, paged_length
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_INTEGERS = (torch.int32, torch.int64)
 _DTYPES = {
     "q": _FLOATS,
     "bias": _FLOATS,
     "alibi": _FLOATS,
     "sinks": _FLOATS,
     "mask": (torch.bool,),
-    "q_lens": _INTEGERS,
-    "kv_lens": _INTEGERS,
-    "cu_seqlens_q": _INTEGERS,
-    "cu_seqlens_kv": _INTEGERS,
-    "page_table": _INTEGERS,
+    "q_lens": INTEGERS,
+    "kv_lens": INTEGERS,
+    "cu_seqlens_q": INTEGERS,
+    "cu_seqlens_kv": INTEGERS,
+    "page_table": INTEGERS,
     "seed": (torch.int64,),
 }
 _BACKWARDS = (None, "flash")
@@ -101,16 +101,21 @@ def check_values(problem: Problem, tensors: Tensors) -> None:
             rule = f"cu_seqlens_{side} must start at 0, never fall and end within {len(x)} tokens"
             require(valid, rule, offsets)
             rule = f"max_seqlen_{side}={longest} must cover each sequence of cu_seqlens_{side}"
-            require((room <= longest).all(), rule, offsets)
-        if lens is not None:
+            require(room <= longest, rule, offsets)
+        if lens is not None and not (offsets is None and _plainly_within(lens, longest)):
             limit = longest if offsets is None else f"the room that cu_seqlens_{side} leaves"
             rule = f"{side}_lens must lie between 0 and {limit}"
-            require(((lens >= 0) & (lens <= room)).all(), rule, lens)
+            require((lens >= 0) & (lens <= room), rule, lens)
     if (table := tensors.page_table) is not None and tensors.kv_lens is not None:
         starts = torch.arange(table.shape[1], device=table.device) * tensors.k.shape[2]
         valid = ((table >= 0) & (table < len(tensors.k))) | (starts >= tensors.kv_lens[:, None])
         rule = f"page_table must name pages from 0 to {len(tensors.k) - 1} as far as kv_lens reach"
-        require(valid.all(), rule, table)
+        require(valid, rule, table)
+
+
+def _plainly_within(lens: Tensor, longest: int) -> bool:
+    """For a few lengths, Python takes a tenth of the time of torch's operators."""
+    return lens.is_cpu and len(lens) <= 256 and all(0 <= n <= longest for n in lens.tolist())
 
 
 def check_descale(descale: object, device: torch.device) -> None:
@@ -147,14 +152,6 @@ def check_fp8(tensors: Tensors, descale: Tensor, out_dtype: torch.dtype) -> None
         )
     if out_dtype not in _FLOATS[:3]:
         raise TypeError(f"out_dtype must be one of {_FLOATS[:3]}, got {out_dtype}")
-
-
-def require(valid: Tensor, rule: str, got: Tensor) -> None:
-    """Raises unless `valid`. Off the CPU it asserts on the device, so that nothing waits."""
-    if valid.device.type != "cpu":
-        torch._assert_async(valid, rule)
-    elif not valid:
-        raise ValueError(f"{rule}, got {got}")
 
 
 def _check_options(options: Options) -> None:

@@ -27,7 +27,7 @@ def op_settings(tensors: Tensors, settings: dict[str, Any]) -> dict[str, Any]:
     _check_types(tensors)
     kept = {}
     for name, x in settings.items():
-        if x is None:
+        if x is None or (x is False and name == "dropout"):  # as in `training and 0.1`
             continue
         if type(x) is not _TYPES[name]:
             x = as_type(_LABELS.get(name, name), x, _TYPES[name])

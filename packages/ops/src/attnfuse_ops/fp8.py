@@ -74,7 +74,7 @@ def _describe(
 ) -> Problem:
     check_fp8(tensors, descale, out_dtype)
     problem = describe(stand_ins(tensors, out_dtype), settings)
-    valid = ((descale > 0) & (descale < torch.inf)).all()
+    valid = (descale > 0) & (descale < torch.inf)
     require(valid, "descale must hold positive, finite scales", descale)
     return problem._replace(fp8=True)
 

@@ -9,8 +9,9 @@ from transformers.cache_utils import Cache, CacheLayerMixin
 
 from attnfuse.functional import attention
 from attnfuse_core import UnsupportedError
+from attnfuse_core.contents import is_readable
 from attnfuse_ops.cache import KVCache
-from attnfuse_ops.cache.store import Store, is_readable
+from attnfuse_ops.cache.store import Store
 
 _LAYER_TYPES = ("full_attention", "sliding_attention", "chunked_attention")
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from attnfuse.functional import attention
 from attnfuse.hf.masks import Visibility
 from attnfuse_core import UnsupportedError
-from attnfuse_ops.cache.store import is_readable
+from attnfuse_core.contents import is_readable
 
 # Models hand down all their own keywords, and most mean nothing to attention. These do.
 _REFUSED = {

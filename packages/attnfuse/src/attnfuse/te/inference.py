@@ -12,8 +12,9 @@ from attnfuse.functional import attention
 from attnfuse.te.inputs import FORMATS, Features, batch_and_length, home_device, one_of, positive
 from attnfuse.te.padding import Padding, real_tokens
 from attnfuse_core import UnsupportedError
+from attnfuse_core.contents import is_readable, require
 from attnfuse_ops.cache import KVCache
-from attnfuse_ops.cache.store import is_readable, pages_for, require
+from attnfuse_ops.cache.store import pages_for
 
 
 class InferenceParams:

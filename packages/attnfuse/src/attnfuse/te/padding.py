@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from attnfuse.te.inputs import Features, batch_and_length, tensor
-from attnfuse_ops.cache.store import INTEGERS, require
+from attnfuse_core.contents import INTEGERS, require
 
 
 class Offsets(NamedTuple):

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnfuse_core.contents import INTEGERS, require
 from attnfuse_core.validation import MAX_LENGTH
 from attnfuse_ops.cache import pages
-from attnfuse_ops.cache.store import INTEGERS, Store, pages_for, require
+from attnfuse_ops.cache.store import Store, pages_for
 
 Integers = int | Sequence[int] | Tensor
 

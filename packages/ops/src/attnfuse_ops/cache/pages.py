@@ -10,7 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnfuse_ops.cache.store import Store, is_readable, pages_for, require
+from attnfuse_core.contents import is_readable, require
+from attnfuse_ops.cache.store import Store, pages_for
 
 
 class Claim(NamedTuple):

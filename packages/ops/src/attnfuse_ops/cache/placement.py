@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from attnfuse_core import Problem, Tensors
+from attnfuse_core.contents import is_readable, require
 from attnfuse_ops.cache import pages
-from attnfuse_ops.cache.store import Store, is_readable, require
+from attnfuse_ops.cache.store import Store
 
 
 class Placement(NamedTuple):

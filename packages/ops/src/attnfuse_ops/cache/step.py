@@ -63,7 +63,7 @@ class Step(NamedTuple):
         if terms:
             mask = None if new.mask is None else _narrow(new.mask, span)
             tensors = tensors._replace(mask=mask, biases=[_narrow(x, span) for x in new.biases])
-            if layout == "thd":
+            if layout == "thd" and settings.get("max_seqlen_q") is None:
                 settings = settings | {"max_seqlen_q": alone.q_len}
             check_call(tensors, options := Options(**settings))
             return cls(store, new, placement, Problem.of(tensors, options), tensors)

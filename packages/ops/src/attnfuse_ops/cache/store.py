@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from attnfuse_core import Tensors
+from attnfuse_core.contents import INTEGERS
 from attnfuse_core.layout import bhsd_shape
-
-INTEGERS = (torch.int32, torch.int64)
 
 
 class Store(NamedTuple):
@@ -89,18 +88,3 @@ def block(pool: Tensor, pages: slice, slots: slice) -> Tensor:
 
 def pages_for(tokens: int, page_size: int) -> int:
     return -(-tokens // page_size)
-
-
-def is_readable(x: Tensor) -> bool:
-    """Whether the host can look at x without waiting for a device or breaking a graph."""
-    return x.is_cpu and not torch.compiler.is_compiling()
-
-
-def require(valid: Tensor, rule: str, got: Tensor) -> Tensor:
-    """Raises, or asserts on the device. There the caller goes on, and must heed the result."""
-    valid = valid.all()
-    if not is_readable(valid):
-        torch._assert_async(valid, rule)
-    elif not valid:
-        raise ValueError(f"{rule}, got {got.tolist()}")
-    return valid
