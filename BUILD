@@ -38,7 +38,7 @@ filegroup(
 
 filegroup(
     name = "docs",
-    srcs = ["README.md"] + glob(["docs/**/*.md"]),
+    srcs = ["README.md"] + glob(["docs/**"]),
     visibility = ["//:__subpackages__"],
 )
 
