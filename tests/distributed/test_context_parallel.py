@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch._dynamo.testing import CompileCounter
+from torch.autograd import forward_ad
 
 import attnfuse
 from attnfuse import UnsupportedError, context_parallel_attention
@@ -182,6 +183,29 @@ REFUSALS = [
 @pytest.mark.parametrize(("error", "message", "call"), REFUSALS, ids=[row[1] for row in REFUSALS])
 def test_every_rank_refuses_before_communicating(world, error, message, call):
     world.run(_refused, error, message, **call)
+
+
+def _other_derivatives(strategy):
+    how = {"group": group_of(2), "strategy": strategy}
+    x = torch.randn(1, 2, 4, 8)
+    for function in (
+        lambda q: context_parallel_attention(q, x, x, **how),
+        lambda q: attnfuse.unshard_sequence(q, dim=2, **how),
+    ):
+        with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+            torch.func.jvp(function, (x,), (x,))
+        with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="no forward-mode"):
+            function(forward_ad.make_dual(x, x))
+
+    out = context_parallel_attention(x.requires_grad_(), x, x, **how)
+    (first,) = torch.autograd.grad(out.square().sum(), x, create_graph=True)
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        first.square().sum().backward()
+
+
+@over_the_strategies
+def test_other_derivatives_raise(world, strategy):
+    world.run(_other_derivatives, strategy, ranks=2)
 
 
 def _uneven():

@@ -11,6 +11,7 @@ from tools.manual import draw_masks, support_matrix
 ROOT = Path(__file__).parents[3]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PYTHON = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+ONE_RANK = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
 
 
 def each(pages):
@@ -20,6 +21,8 @@ def each(pages):
 @each([page for page in PAGES if PYTHON.search(page.read_text())])
 def test_code_runs_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    for name, value in ONE_RANK.items():
+        monkeypatch.setenv(name, value)
     torch.compiler.reset()
     text, names = page.read_text(), {"__name__": __name__}
     for block in PYTHON.finditer(text):

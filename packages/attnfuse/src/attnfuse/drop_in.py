@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfuse.functional import _autocast, attention
+from attnfuse.arguments import autocast
+from attnfuse.functional import attention
 from attnfuse_core import UnsupportedError
 from attnfuse_ops.arguments import as_type
 
@@ -53,7 +54,7 @@ def scaled_dot_product_attention(
         enable_gqa = as_type("enable_gqa", enable_gqa, bool)
     if not 0 <= dropout_p <= 1:
         raise RuntimeError(f"dropout_p must lie between 0 and 1, got {dropout_p}")
-    query, key, value = _autocast(query, key, value)
+    query, key, value = autocast(query, key, value)
     _check_qkv(query, key, value, enable_gqa)
 
     # Of the axes before the last two, the last stands for heads and the others for the batch.
@@ -124,7 +125,7 @@ def _masking(mask: Any, q: Tensor, scores: tuple[int, ...]) -> dict[str, Any]:
 
     if not isinstance(mask, Tensor):
         raise TypeError(f"attn_mask must be a tensor or None, got {type(mask).__name__}")
-    (mask,) = _autocast(mask)
+    (mask,) = autocast(mask)
     if mask.dtype not in (torch.bool, torch.float32, q.dtype):
         raise RuntimeError(
             f"Expected attn_mask dtype to be bool, float32 or query's {q.dtype}, got {mask.dtype}"

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnfuse.arguments import autocast, pack, window_sides
 from attnfuse_core import Options, Tensors, UnsupportedError
 from attnfuse_ops import Explanation, call_forward, call_fp8, draw_seed, explain_call, explain_fp8
 from attnfuse_ops.arguments import op_settings
@@ -83,11 +84,11 @@ def attention(
     Returns:
         The output, or `(out, lse)`. A query that sees no key gives zeros.
     """
-    q, k, v = _autocast(q, k, v)
+    q, k, v = autocast(q, k, v)
     biases = [] if bias is None else [bias]
     lengths = (q_lens, kv_lens, cu_seqlens_q, cu_seqlens_kv)
     tensors = Tensors(q, k, v, biases, alibi, sinks, mask, *lengths, page_table)
-    left, right = _sides(window)
+    left, right = window_sides(window)
     settings = {
         "layout": layout,
         "scale": scale,
@@ -128,7 +129,7 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> Explanation:
     """
     apart = [arguments.pop(name, None) for name in ("score_mod", "descale", "cache", "slots")]
     (score_mod, descale, cache, slots), route = apart, _route(*apart)
-    tensors, settings = _pack(inspect.signature(attention).bind(q, k, v, **arguments).arguments)
+    tensors, settings = pack(inspect.signature(attention).bind(q, k, v, **arguments).arguments)
     tensors = tensors._replace(seed=torch.empty((), dtype=torch.int64, device=q.device))
     if route == "score_mod":
         from attnfuse.score_mod import explain_score_mod
@@ -148,38 +149,3 @@ def _route(score_mod: object, descale: object, cache: object, slots: object) -> 
     if len(given) > 1:
         raise UnsupportedError(f"{' and '.join(given)} can't be used together")
     return given[0] if given else None
-
-
-def _pack(arguments: dict[str, Any]) -> tuple[Tensors, dict[str, Any]]:
-    """Some of `attention`'s arguments, by name, as the op takes them."""
-    settings = dict(arguments)
-    named = {name: settings.pop(name) for name in Tensors._fields if name in settings}
-    bias = settings.pop("bias", None)
-    q, k, v = _autocast(named.pop("q"), named.pop("k"), named.pop("v"))
-    tensors = Tensors(q, k, v, [] if bias is None else [bias], **named)
-    settings["window_left"], settings["window_right"] = _sides(settings.pop("window", None))
-    return tensors, op_settings(tensors, settings)
-
-
-def _sides(window: Any) -> tuple[int | None, int | None]:
-    if window is None:
-        return None, None
-    if not isinstance(window, (tuple, list)) or len(window) != 2:
-        raise TypeError(f"window must be a pair (left, right) or None, got {window}")
-    return window[0], window[1]
-
-
-_CASTABLE = (torch.float32, torch.bfloat16, torch.float16)
-
-
-def _autocast(*tensors: Any) -> tuple[Tensor, ...]:
-    """Casts as autocast does for SDPA. A bias is left alone: finfo.min would round to -inf."""
-    if not isinstance(tensors[0], Tensor):
-        return tensors
-    device = "cpu" if tensors[0].is_cpu else tensors[0].device.type
-    if device == "meta" or not torch.is_autocast_enabled(device):
-        return tensors
-    dtype = torch.get_autocast_dtype(device)
-    return tuple(
-        x.to(dtype) if isinstance(x, Tensor) and x.dtype in _CASTABLE else x for x in tensors
-    )

@@ -64,7 +64,11 @@ class _NoSecondDerivative(_SingleLevelFunction):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> NoReturn:
-        raise NotImplementedError("attnfuse attention has no second derivative")
+        refuse_second_derivative()
+
+
+def refuse_second_derivative(*_: Any) -> NoReturn:
+    raise NotImplementedError("attnfuse attention has no second derivative")
 
 
 def refuse_forward_mode(tensors: Iterable[Tensor | None]) -> None:
@@ -83,7 +87,7 @@ def _forward(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
     tensors = Tensors(*inputs)
     if forward_ad._current_level >= 0:
         refuse_forward_mode(tensors.differentiable().values())
-    if training := training_settings(tensors):
+    if torch._C._any_requires_grad(*inputs) and (training := training_settings(tensors)):
         # Autograd does not look inside lists.
         return _record(_Attention, settings | training, *tensors.flattened())
     with torch._C._AutoDispatchBelowAutograd():

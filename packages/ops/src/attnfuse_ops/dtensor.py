@@ -19,7 +19,7 @@ from attnfuse_core import Tensors, UnsupportedError
 from attnfuse_ops.cache.op import attention_cached
 from attnfuse_ops.cache.store import Store
 from attnfuse_ops.fp8 import attention_fp8
-from attnfuse_ops.library import LIBRARY, attention_backward, attention_forward
+from attnfuse_ops.library import LIBRARY, attention_backward, attention_forward, seed_of_rank
 
 _OPS = (attention_forward, attention_backward, attention_cached, attention_fp8)
 _WORDS = {"b": "sequences", "h": "query heads"}
@@ -81,8 +81,7 @@ class _Sharding:
                 x = _narrow(x, dim, self._position(axis, x) * count, count)
         if name in ("k", "v") and self.shares_kv:
             return self._own_kv_heads(x, self._dims(name, x)["h"])
-        # Ranks are often seeded alike, and each numbers its sequences and heads from 0.
-        return x ^ (self._position("bh", x) * 2**32) if name == "seed" else x
+        return seed_of_rank(x, self._position("bh", x)) if name == "seed" else x
 
     def output(self, name: str, x: Tensor) -> Tensor:
         placements = self._placements(self._dims(name, x), Replicate())

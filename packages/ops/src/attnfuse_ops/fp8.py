@@ -38,10 +38,10 @@ def explain_fp8(descale: Any, tensors: Tensors, options: Options) -> selection.E
 
 
 def explain_fp8_problem(problem: Problem) -> selection.Explanation:
-    explanation = selection.explain_problem(problem, problem.backend)
+    explanation = selection.explain_problem(problem)
     if not _is_widened(problem, explanation.backend):
         return explanation
-    widened = selection.explain_problem(problem._replace(fp8=False), problem.backend)
+    widened = selection.explain_problem(problem._replace(fp8=False))
     kernel = f"{widened.kernel}, on {problem.dtype} copies"
     return replace(widened, kernel=kernel, refused=explanation.refused)
 
@@ -84,7 +84,7 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     tensors = Tensors(*inputs)
     problem = _describe(descale, out_dtype, tensors, settings)
-    chosen, _, refused = selection.first_willing(problem, problem.backend)
+    chosen, _, refused = selection.first_willing(problem)
     if _is_widened(problem, chosen):
         selection.warn_of_copies(out_dtype, refused)
         widened = dequantized(tensors, descale, out_dtype)

@@ -65,17 +65,22 @@ def draw_seed(device: torch.device, call: Callable[..., Any] = _invoke) -> Any:
     return call(torch.ops.aten.randint.generator, 2**63 - 1, [], generator=None, device=device)
 
 
+def seed_of_rank(seed: Tensor, rank: int | Tensor) -> Tensor:
+    """Ranks are often seeded alike, and must not drop alike. The low word is left to each."""
+    return seed ^ (rank * 2**32)
+
+
 def explain_call(tensors: Tensors, options: Options) -> selection.Explanation:
     """What `attention_forward` would do with these arguments, in the current grad mode."""
     problem = describe(tensors, options._asdict() | training_settings(tensors))
-    return selection.explain_problem(problem, options.backend)
+    return selection.explain_problem(problem)
 
 
 def training_settings(tensors: Tensors) -> dict[str, Any]:
     """The options that autograd fills in. Empty if no gradient will be asked for."""
-    if not torch.is_grad_enabled() or not torch._C._any_requires_grad(*tensors):
-        return {}
     wanted = [name for name, x in tensors.differentiable().items() if x.requires_grad]
+    if not wanted or not torch.is_grad_enabled():
+        return {}
     deterministic = torch.are_deterministic_algorithms_enabled()
     return {"gradients": ",".join(wanted), "deterministic": deterministic}
 
@@ -88,7 +93,7 @@ def kernels_in_profile(profile: torch.profiler.profile) -> Counter[tuple[str, st
 
 def run(problem: Problem, function: str, *args: Any) -> Any:
     """Calls a function of the problem's backend, in a range that names it if the profiler is on."""
-    name, backend = selection.select(problem, problem.backend)
+    name, backend = selection.select(problem)
     if not torch.autograd._profiler_enabled():
         return getattr(backend, function)(problem, *args)
     with torch.profiler.record_function(f"attnfuse[{name}:{backend.kernel_name(problem)}]"):

@@ -52,24 +52,24 @@ def installed_backends() -> dict[str, Backend]:
 
 def explain_problem(problem: Problem, forced: str | None = None) -> Explanation:
     """What `select` would do, with the reasons of every backend that refuses."""
-    name, backend, _ = first_willing(problem, forced)
+    if forced is not None:
+        problem = problem._replace(backend=forced)
+    name, backend, _ = first_willing(problem)
     refused = {other: reasons for other in BACKENDS if (reasons := _refusals(other, problem))}
     return Explanation(name, backend.kernel_name(problem), refused)
 
 
 @functools.lru_cache(maxsize=1024)
-def select(problem: Problem, forced: str | None) -> tuple[str, Backend]:
-    """A pure function of its arguments, so backward always lands on forward's backend."""
-    name, backend, refused = first_willing(problem, forced)
-    if name == "reference" and forced != "reference":
+def select(problem: Problem) -> tuple[str, Backend]:
+    """A pure function of the problem, so backward always lands on forward's backend."""
+    name, backend, refused = first_willing(problem)
+    if name == "reference" and problem.backend != "reference":
         warn_of_reference(refused)
     return name, backend
 
 
-def first_willing(
-    problem: Problem, forced: str | None
-) -> tuple[str, Backend, dict[str, list[str]]]:
-    check_backend_name(forced)
+def first_willing(problem: Problem) -> tuple[str, Backend, dict[str, list[str]]]:
+    check_backend_name(forced := problem.backend)
     refused = {}
     for name in BACKENDS if forced is None else forced.split(","):
         if reasons := _refusals(name, problem):

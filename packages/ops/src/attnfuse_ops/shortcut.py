@@ -34,7 +34,7 @@ def call_forward(tensors: Tensors, settings: dict[str, Any]) -> tuple[Tensor, Te
     if problem := _REPEATS.get(signature):
         if problem.uneven:
             check_values(problem, tensors)
-        out, lse = select(problem, problem.backend)[1].forward(problem, tensors)
+        out, lse = select(problem)[1].forward(problem, tensors)
         return out.contiguous(), lse.contiguous()
     settings = op_settings(tensors, settings)
     outputs = attention_forward(*tensors, **settings)

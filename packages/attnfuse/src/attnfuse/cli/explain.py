@@ -67,9 +67,7 @@ def run(args: argparse.Namespace) -> None:
     problem = Problem.of(tensors, options)._replace(device=device, gpu=gpu, fp8=args.fp8)
     if problem.fp8 and problem.training:
         raise CommandError("--fp8 is for inference, so it can't go with gradients")
-    explanation = (
-        explain_fp8_problem(problem) if args.fp8 else explain_problem(problem, args.backend)
-    )
+    explanation = explain_fp8_problem(problem) if args.fp8 else explain_problem(problem)
     if args.json:
         print(json.dumps({"backend": explanation.backend, "refused": explanation.refused}))
     else:

@@ -44,7 +44,7 @@ def attend(
         problem = describe(
             unsharded(shaped, layout, group.size), settings | training_settings(shaped)
         )
-        select(problem, problem.backend)  # A backend's refusal comes before any communication.
+        select(problem)  # A backend's refusal comes before any communication.
 
     q, k, v = (join(wait(x), order, tokens) for x in [group.all_to_all(x) for x in parts])
     out, lse = inner(local._replace(q=q, k=k, v=v), settings)

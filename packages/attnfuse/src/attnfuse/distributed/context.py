@@ -3,18 +3,19 @@
 import inspect
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from attnfuse.arguments import pack
 from attnfuse.distributed import all_to_all
 from attnfuse.distributed.group import Group
 from attnfuse.distributed.library import context_parallel_forward
 from attnfuse.distributed.shards import check_shard, order_for
 from attnfuse.distributed.stand_ins import sequence_dim, unsharded
-from attnfuse.functional import _pack, attention
+from attnfuse.functional import attention
 from attnfuse_core import Options, Tensors, UnsupportedError, check_call
-from attnfuse_ops import draw_seed
+from attnfuse_ops.autograd import refuse_forward_mode
+from attnfuse_ops.library import draw_seed, seed_of_rank, training_settings
 
 # Any other argument of `attention`, a new one too, is refused.
 _EVERY_STRATEGY_TAKES = (
@@ -55,10 +56,9 @@ def context_parallel_attention(
         This rank's shard of the output, or of `(out, lse)`.
     """
     ranks, order = Group.of(group), order_for(strategy, order)
-    tensors, settings = _pack({"q": q, "k": k, "v": v, **_taken(features, strategy)})
+    tensors, settings = pack({"q": q, "k": k, "v": v, **_taken(features, strategy)})
     if settings.get("dropout"):
-        # Ranks are often seeded alike. The low word is left for numbering a rank's blocks.
-        tensors = tensors._replace(seed=draw_seed(q.device) ^ (dist.get_rank() << 32))
+        tensors = tensors._replace(seed=seed_of_rank(draw_seed(q.device), dist.get_rank()))
     _check(tensors, Options(**settings), ranks, order)
 
     if strategy == "all_to_all":
@@ -72,7 +72,7 @@ def context_parallel_attention(
             strategy=strategy,
             order=order,
             **settings,
-            **_training_settings(tensors),
+            **training_settings(tensors),
         )
     return (out, lse) if settings.get("return_lse") else out
 
@@ -98,16 +98,8 @@ def _taken(features: dict[str, Any], strategy: str) -> dict[str, Any]:
 
 
 def _check(tensors: Tensors, options: Options, group: Group, order: str) -> None:
+    refuse_forward_mode(tensors.differentiable().values())  # Collectives would drop the tangents.
     check_call(tensors._replace(biases=[], mask=None), options)
     check_call(unsharded(tensors, options.layout, group.size), options)
     for name, x in (("q", tensors.q), ("k", tensors.k)):
         check_shard(name, x.shape[sequence_dim(options.layout)], order)
-
-
-def _training_settings(tensors: Tensors) -> dict[str, Any]:
-    """What the attention op's Autograd kernel fills in, in a form that Dynamo can trace."""
-    wanted = [name for name, x in tensors.differentiable().items() if x.requires_grad]
-    if not wanted or not torch.is_grad_enabled():
-        return {}
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    return {"gradients": ",".join(wanted), "deterministic": deterministic}

@@ -6,7 +6,7 @@ would keep every visiting block for backward rather than send it round again.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from attnfuse.distributed.heads import Named, in_passes
 from attnfuse.distributed.partial import Backward, Call, Forward
 from attnfuse.distributed.stand_ins import unsharded
 from attnfuse_core import Outputs, Problem, Tensors, empty_outputs
+from attnfuse_ops.autograd import refuse_second_derivative
 from attnfuse_ops.checked import describe
 
 _STRATEGIES: dict[str, Any] = {"ring": ring, "all_gather": all_gather}
@@ -131,10 +132,6 @@ def _differentiate(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor
     return tuple(map(dict(zip(wanted, results, strict=True)).get, _INPUTS))
 
 
-def _refuse_second_derivative(ctx: Any, *grads: Any) -> NoReturn:
-    raise NotImplementedError("attnfuse attention has no second derivative")
-
-
 _LIBRARY.impl("context_parallel_forward", _forward, "CompositeExplicitAutograd")
 _LIBRARY.impl("context_parallel_backward", _backward, "CompositeExplicitAutograd")
 torch.library.register_fake(context_parallel_forward, _forward_fake, lib=_LIBRARY)
@@ -142,4 +139,4 @@ torch.library.register_fake(context_parallel_backward, _backward_fake, lib=_LIBR
 torch.library.register_autograd(
     context_parallel_forward, _differentiate, setup_context=_save, lib=_LIBRARY
 )
-torch.library.register_autograd(context_parallel_backward, _refuse_second_derivative, lib=_LIBRARY)
+torch.library.register_autograd(context_parallel_backward, refuse_second_derivative, lib=_LIBRARY)

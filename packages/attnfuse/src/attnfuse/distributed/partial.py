@@ -74,7 +74,7 @@ class Call(NamedTuple):
     def backend(self) -> str:
         """Raises if a forced backend refuses."""
         problem = describe(self.tensors, self.settings)
-        return select(problem, problem.backend)[0]
+        return select(problem)[0]
 
     def forward(self) -> Outputs:
         return Outputs(*attention_forward(*self.tensors, **self.settings))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from attnfuse.distributed.group import Group, wait
+from attnfuse_ops.autograd import refuse_forward_mode
 
 _OWN_ORDERS = {"ring": "zigzag", "all_gather": "zigzag", "all_to_all": "contiguous"}
 _CHUNKS_PER_RANK = {"zigzag": 2, "contiguous": 1}
@@ -46,6 +47,7 @@ def unshard_sequence(
     """
     ranks, order = Group.of(group), order_for(strategy, order)
     check_shard("x", x.shape[dim], order)
+    refuse_forward_mode([x])
     return join(wait(ranks.all_gather(x)), order, dim % x.dim())
 
 

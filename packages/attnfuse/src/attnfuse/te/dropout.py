@@ -1,4 +1,4 @@
-"""Dropout whose seed comes from an RNG tracker, or differs between tensor-parallel ranks."""
+"""Dropout from a seed of the module's own, such as one that an RNG tracker draws."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch._library.effects import EffectType
 
-from attnfuse.functional import _pack, attention
+from attnfuse.arguments import pack
+from attnfuse.functional import attention
 from attnfuse_core import UnsupportedError
 from attnfuse_ops import call_forward, draw_seed
 
@@ -49,11 +50,6 @@ def _(tracker: int, device: torch.device) -> Tensor:
 _tracked_seed.register_effect(EffectType.ORDERED)
 
 
-def seed_of_rank(rank: int, device: torch.device) -> Tensor:
-    """Ranks often seed torch's generator alike, and must not drop alike."""
-    return draw_seed(device) ^ (rank << 32)
-
-
 def seeded_attention(
     q: Tensor, k: Tensor, v: Tensor, seed: Tensor | None = None, **call: Any
 ) -> Any:
@@ -65,4 +61,4 @@ def seeded_attention(
             raise UnsupportedError(
                 f"{name} with attention_dropout takes neither get_rng_state_tracker nor tp_group"
             )
-    return call_forward(*_pack({"q": q, "k": k, "v": v, "seed": seed, **call}))[0]
+    return call_forward(*pack({"q": q, "k": k, "v": v, "seed": seed, **call}))[0]

@@ -10,12 +10,13 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from attnfuse.te import inputs, masks, padding, parallel, scores, switches
-from attnfuse.te.dropout import Tracker, seed_of_rank, seeded_attention
+from attnfuse.te.dropout import Tracker, seeded_attention
 from attnfuse.te.inference import InferenceParams
 from attnfuse.te.inputs import FORMATS, Features, one_of, positive
 from attnfuse.te.padding import Offsets, Padding
 from attnfuse.te.parallel import Context
 from attnfuse_core import UnsupportedError
+from attnfuse_ops.library import draw_seed, seed_of_rank
 
 _SOFTMAX_TYPES = ("vanilla", "off-by-one", "learnable")
 
@@ -300,7 +301,7 @@ class DotProductAttention(torch.nn.Module):
         if self._tracker is not None:
             return self._tracker.draw(device)
         if self.tp_group is not None and self.tp_size > 1:
-            return seed_of_rank(self.tp_group.rank(), device)
+            return seed_of_rank(draw_seed(device), self.tp_group.rank())
         return None
 
 

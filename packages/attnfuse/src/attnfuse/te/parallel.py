@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch import Tensor
 
+from attnfuse.arguments import pack
 from attnfuse.distributed import all_to_all, context_parallel_attention
 from attnfuse.distributed.group import Group, wait
-from attnfuse.functional import _pack
-from attnfuse.te.dropout import seed_of_rank, seeded_attention
+from attnfuse.te.dropout import seeded_attention
 from attnfuse.te.inputs import Features, one_of
 from attnfuse.te.padding import Padding
 from attnfuse_core import Tensors, UnsupportedError
+from attnfuse_ops.library import draw_seed, seed_of_rank
 
 _STRATEGIES = {"p2p": "ring", "all_gather": "all_gather", "a2a": "all_to_all"}
 _NESTED = "a2a+p2p"
@@ -88,7 +89,7 @@ class Context(NamedTuple):
 
         def attend(q: Tensor, k: Tensor, v: Tensor, **call: Any) -> Any:
             q, k, v, call = pads.sort(q, k, v, call)
-            seed = seed_of_rank(dist.get_rank(), q.device) if "dropout" in call else None
+            seed = seed_of_rank(draw_seed(q.device), dist.get_rank()) if "dropout" in call else None
             result = seeded_attention(q, k, v, seed=seed, **call)
             return result if "return_lse" in call else pads.restore(result)
 
@@ -114,6 +115,6 @@ class Context(NamedTuple):
             result = attend(own.q, own.k, own.v, **call | {"alibi": own.alibi, "sinks": own.sinks})
             return result if "return_lse" in call else (result, result)
 
-        tensors, settings = _pack({"q": q, "k": k, "v": v, **call, "dropout": 0.0})
+        tensors, settings = pack({"q": q, "k": k, "v": v, **call, "dropout": 0.0})
         out, lse = all_to_all.attend(tensors, settings, Group.of(self.groups[0]), order, inner)
         return (out, lse) if "return_lse" in call else out

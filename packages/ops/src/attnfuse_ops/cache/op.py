@@ -59,7 +59,7 @@ def explain_cached(
     store = _store_of(cache, slots)
     _refuse_derivatives(tensors)
     step = _plan(store, slots, tensors, options._asdict())
-    return selection.explain_problem(step.problem, options.backend)
+    return selection.explain_problem(step.problem)
 
 
 def _store_of(cache: KVCache | None, slots: Tensor | None) -> Store:

@@ -77,7 +77,7 @@ class Step(NamedTuple):
 
     def run(self) -> tuple[Tensor, Tensor]:
         store, new, placement, problem, tensors = self
-        selection.select(problem, problem.backend)  # A refusal must come before any write.
+        selection.select(problem)  # A refusal must come before any write.
         claim = placement.claim
         for pool, x in ((store.keys, new.k), (store.values, new.v)):
             if claim is not None and len(claim.sources):
