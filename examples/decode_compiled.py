@@ -1,5 +1,7 @@
 """Greedy decoding on real weights, with one compiled graph for every step."""
 
+from typing import Any
+
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -27,7 +29,7 @@ step = torch.compile(next_token, fullgraph=True)
 torch._dynamo.config.error_on_recompile = True
 
 chat = [{"role": "user", "content": "What is the capital of France?"}]
-prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+prompt: Any = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
 answer = [next_token(prompt["input_ids"].to(DEVICE))]
 while len(answer) < 32 and answer[-1].item() != tokenizer.eos_token_id:
     answer.append(step(answer[-1]))

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 
 import torch
+from torch import Tensor
 
 # from transformer_engine.pytorch import DotProductAttention, InferenceParams
 from attnfuse import DotProductAttention, InferenceParams
@@ -12,7 +13,7 @@ WIDTH = HEADS * DIM
 
 
 class SelfAttention(torch.nn.Module):
-    def __init__(self):
+    def __init__(self) -> None:
         super().__init__()
         self.qkv = torch.nn.Linear(WIDTH, 3 * WIDTH)
         self.core = DotProductAttention(
@@ -23,9 +24,11 @@ class SelfAttention(torch.nn.Module):
             softmax_type="learnable",
         )
 
-    def forward(self, x, attention_mask=None, inference_params=None):
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, inference_params: InferenceParams | None = None
+    ) -> Tensor:
         q, k, v = self.qkv(x).unflatten(-1, (3, HEADS, DIM)).unbind(-3)
-        return self.core(q, k, v, attention_mask, inference_params=inference_params)
+        return self.core(q, k, v, mask, inference_params=inference_params)
 
 
 torch.manual_seed(0)
@@ -39,7 +42,7 @@ padding = torch.zeros(2, 1, 1, LENGTH, dtype=torch.bool, device=device)
 padding[1, ..., :3] = True
 whole = layer(x, padding)
 whole.square().sum().backward()
-assert layer.core.softmax_offset.grad.ne(0).all()
+assert all(weight.grad is not None and weight.grad.any() for weight in layer.parameters())
 
 # Inference on the second sequence alone: a prompt of five tokens, and then one at a time.
 params = InferenceParams(1, LENGTH, num_heads_kv=HEADS, head_dim_k=DIM, dtype=x.dtype)

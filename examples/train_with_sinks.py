@@ -6,13 +6,14 @@ Softmax must spend its whole weight somewhere, so only a sink lets a query atten
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 import attnfuse
 
 BATCH, HEADS, TOKENS, DIM = 8, 2, 16, 32
 
 
-def lookups():
+def lookups() -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Half the queries are copies of their keys, and the others match no key."""
     k = torch.eye(DIM)[:TOKENS].expand(BATCH, HEADS, -1, -1)
     v = torch.randn(BATCH, HEADS, TOKENS, DIM)
@@ -21,7 +22,7 @@ def lookups():
 
 
 @torch.compile(fullgraph=True, backend="aot_eager")  # Drop `backend` to generate code too.
-def loss_of(q, k, v, target, sinks):
+def loss_of(q: Tensor, k: Tensor, v: Tensor, target: Tensor, sinks: Tensor | None) -> Tensor:
     out = attnfuse.attention(q, k, v, scale=16.0, causal=True, window=(7, 0), sinks=sinks)
     return F.mse_loss(out, target)
 

@@ -5,6 +5,7 @@ torchrun --standalone --nproc-per-node 2 examples/distributed/train.py --strateg
 
 import argparse
 import os
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -24,7 +25,7 @@ class Layer(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(x).unflatten(-1, (3, HEADS, HEAD_DIM)).unbind(-3)
-        features = {"layout": "bshd", "causal": True, "sinks": self.sinks}
+        features: dict[str, Any] = {"layout": "bshd", "causal": True, "sinks": self.sinks}
         out = attnfuse.context_parallel_attention(
             q, k, v, group=None, strategy=self.strategy, **features
         )
@@ -59,7 +60,8 @@ def main() -> None:
         loss = (forward(x) - x).square().sum() / whole.numel()
         loss.backward()
         # A rank has its own tokens' share of the loss, and of each weight's gradient.
-        for share in (loss.detach(), *(weight.grad for weight in layer.parameters())):
+        gradients = [weight.grad for weight in layer.parameters() if weight.grad is not None]
+        for share in (loss.detach(), *gradients):
             dist.all_reduce(share)
         optimizer.step()
         if rank == 0:

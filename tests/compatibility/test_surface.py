@@ -1,10 +1,13 @@
 """The public surface only grows."""
 
 import argparse
+import subprocess
+import sys
 
 import pytest
 import torch
 
+import attnfuse
 from tests.compatibility import surface
 from tests.compatibility.surface import SNAPSHOT, UPDATE, breaks
 
@@ -15,6 +18,35 @@ def test_nothing_that_was_recorded_is_broken():
 
 def test_every_addition_is_recorded():
     assert SNAPSHOT.read_text() == surface.text(surface.current()), f"run `{UPDATE}`"
+
+
+LOAD_AND_RUN = """
+import pkgutil, sys, torch, attnfuse, attnfuse_ops
+from tests.compatibility.surface import ops
+
+at_import = dict(ops())
+x, program = torch.load(sys.argv[1]), torch.export.load(sys.argv[2]).module()
+torch.save(program(*x), sys.argv[1])
+for package in (attnfuse, attnfuse_ops):
+    for module in pkgutil.walk_packages(package.__path__, package.__name__ + "."):
+        if not module.name.endswith("__main__"):
+            __import__(module.name)
+assert dict(ops()) == at_import
+"""
+
+
+def test_importing_attnfuse_defines_every_op_that_a_program_may_name(tmp_path):
+    class Biased(torch.nn.Module):
+        def forward(self, x, lens):
+            settings = {"score_mod": lambda s, b, h, i, j: s + j / 4, "backend": "reference"}
+            return attnfuse.attention(x, x, x, kv_lens=lens, **settings)
+
+    inputs, files = (torch.randn(2, 2, 5, 8), torch.tensor([5, 3])), ["x.pt", "biased.pt2"]
+    data, program = (tmp_path / name for name in files)
+    torch.save(inputs, data)
+    torch.export.save(torch.export.export(Biased(), inputs), program)
+    subprocess.run([sys.executable, "-c", LOAD_AND_RUN, data, program], check=True)
+    torch.testing.assert_close(torch.load(data), Biased()(*inputs))
 
 
 def of_function(signature):

@@ -1,7 +1,7 @@
 """attnfuse's custom ops, and the choice of a backend behind them. Importing this registers them."""
 
-from attnfuse_ops import autograd as _autograd  # noqa: F401  (registers the ops' derivatives)
-from attnfuse_ops import batching as _batching  # noqa: F401  (and their rules for vmap)
+# Each registers ops or their rules, which a stored program may need before any call is made.
+from attnfuse_ops import autograd, batching, cache, ranks, traced_checks  # noqa: F401
 from attnfuse_ops.after_import import import_after
 from attnfuse_ops.fp8 import call_fp8, explain_fp8
 from attnfuse_ops.library import attention_forward, draw_seed, explain_call, kernels_in_profile

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed._functional_collectives import _are_we_tracing
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
@@ -19,7 +18,8 @@ from attnfuse_core import Tensors, UnsupportedError
 from attnfuse_ops.cache.op import attention_cached
 from attnfuse_ops.cache.store import Store
 from attnfuse_ops.fp8 import attention_fp8
-from attnfuse_ops.library import LIBRARY, attention_backward, attention_forward, seed_of_rank
+from attnfuse_ops.library import LIBRARY, attention_backward, attention_forward
+from attnfuse_ops.ranks import rank_in, seed_of_rank
 
 _OPS = (attention_forward, attention_backward, attention_cached, attention_fp8)
 _WORDS = {"b": "sequences", "h": "query heads"}
@@ -149,8 +149,7 @@ class _Sharding:
         for index, axis in enumerate(self.splits):
             if axis is not None and axis in axes:
                 group = self.mesh.get_group(index)
-                # Ranks can share compiled code through torch's caches, so it must not hold a rank.
-                rank = _rank_in(like, group.group_name) if _are_we_tracing() else group.rank()
+                rank = rank_in(like, group.group_name) if _are_we_tracing() else group.rank()
                 position = position * group.size() + rank
         return position
 
@@ -188,18 +187,6 @@ def _dispatch(
             for name, grad in zip(settings.get("gradients", "").split(","), results, strict=False)
         ]
 
-
-def _rank_now(like: Tensor, group: Any) -> Tensor:
-    rank = dist.distributed_c10d._resolve_process_group(group).rank()
-    return like.new_full((), rank, dtype=torch.int64)
-
-
-LIBRARY.define("rank_in(Tensor like, str group) -> Tensor")
-LIBRARY.impl("rank_in", _rank_now, "CompositeExplicitAutograd")
-_rank_in = torch.ops.attnfuse.rank_in.default
-torch.library.register_fake(
-    _rank_in, lambda like, group: like.new_empty((), dtype=torch.int64), lib=LIBRARY
-)
 
 for _op in _OPS:
     torch.library.register_torch_dispatch(_op, DTensor, _dispatch, lib=LIBRARY)

@@ -65,11 +65,6 @@ def draw_seed(device: torch.device, call: Callable[..., Any] = _invoke) -> Any:
     return call(torch.ops.aten.randint.generator, 2**63 - 1, [], generator=None, device=device)
 
 
-def seed_of_rank(seed: Tensor, rank: int | Tensor) -> Tensor:
-    """Ranks are often seeded alike, and must not drop alike. The low word is left to each."""
-    return seed ^ (rank * 2**32)
-
-
 def explain_call(tensors: Tensors, options: Options) -> selection.Explanation:
     """What `attention_forward` would do with these arguments, in the current grad mode."""
     problem = describe(tensors, options._asdict() | training_settings(tensors))

@@ -15,7 +15,8 @@ from attnfuse.distributed.stand_ins import sequence_dim, unsharded
 from attnfuse.functional import attention
 from attnfuse_core import Options, Tensors, UnsupportedError, check_call
 from attnfuse_ops.autograd import refuse_forward_mode
-from attnfuse_ops.library import draw_seed, seed_of_rank, training_settings
+from attnfuse_ops.library import draw_seed, training_settings
+from attnfuse_ops.ranks import seed_of_rank
 
 # Any other argument of `attention`, a new one too, is refused.
 _EVERY_STRATEGY_TAKES = (

@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from attnfuse.hf import packing  # noqa: F401  (registers an op that stored programs may name)
+
 if TYPE_CHECKING:
     from attnfuse.hf.cache import TransformersCache
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from attnfuse.score_mod import flex
-from attnfuse.score_mod.checked import checked
 from attnfuse_core import Feature, Outputs, Problem, Tensors, UnsupportedError, lse_dtype
 from attnfuse_ops import BACKENDS, Explanation, selection
+from attnfuse_ops.traced_checks import checked
 from attnfuse_reference.definition import ScoreMod, attend
 
 _NO_KERNEL = "does not support score_mod"

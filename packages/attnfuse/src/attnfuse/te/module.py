@@ -16,7 +16,8 @@ from attnfuse.te.inputs import FORMATS, Features, one_of, positive
 from attnfuse.te.padding import Offsets, Padding
 from attnfuse.te.parallel import Context
 from attnfuse_core import UnsupportedError
-from attnfuse_ops.library import draw_seed, seed_of_rank
+from attnfuse_ops.library import draw_seed
+from attnfuse_ops.ranks import seed_of_rank
 
 _SOFTMAX_TYPES = ("vanilla", "off-by-one", "learnable")
 

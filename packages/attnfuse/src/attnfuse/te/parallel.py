@@ -14,7 +14,8 @@ from attnfuse.te.dropout import seeded_attention
 from attnfuse.te.inputs import Features, one_of
 from attnfuse.te.padding import Padding
 from attnfuse_core import Tensors, UnsupportedError
-from attnfuse_ops.library import draw_seed, seed_of_rank
+from attnfuse_ops.library import draw_seed
+from attnfuse_ops.ranks import seed_of_rank
 
 _STRATEGIES = {"p2p": "ring", "all_gather": "all_gather", "a2a": "all_to_all"}
 _NESTED = "a2a+p2p"

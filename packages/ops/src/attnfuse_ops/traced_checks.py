@@ -1,4 +1,4 @@
-"""The checks of a call, in a form that can be traced."""
+"""The checks of a call, for code that is traced instead of standing behind an op."""
 
 import functools
 from typing import Any

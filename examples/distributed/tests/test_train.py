@@ -4,13 +4,12 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 import attnfuse
-from examples.distributed.train import HEAD_DIM, HEADS, Layer
+from examples.distributed import train
 
 TOKENS, STEPS = 64, 3
 
@@ -21,7 +20,7 @@ def _losses_of_one_process(monkeypatch):
 
     monkeypatch.setattr(attnfuse, "context_parallel_attention", attend)
     torch.manual_seed(0)
-    layer, x = Layer("ring"), torch.randn(1, TOKENS, HEADS * HEAD_DIM)
+    layer, x = train.Layer("ring"), torch.randn(1, TOKENS, train.HEADS * train.HEAD_DIM)
     optimizer = torch.optim.SGD(layer.parameters(), lr=20.0)
     for _ in range(STEPS):
         optimizer.zero_grad()
@@ -37,7 +36,7 @@ def test_two_ranks(tmp_path, monkeypatch):
         # Files and loopback, where --standalone would open a server.
         *("--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"),
         f"--rdzv-endpoint={tmp_path / 'rendezvous'}",
-        *(Path(__file__).with_name("train.py"), f"--tokens={TOKENS}", f"--steps={STEPS}"),
+        *(train.__file__, f"--tokens={TOKENS}", f"--steps={STEPS}"),
         f"--init-method={(tmp_path / 'store').as_uri()}",
     ]
     environment = os.environ | {
