@@ -13,10 +13,8 @@
 namespace attnfuse {
 namespace {
 
-// Enough queries to make the copy of a block cheap, and few enough to stay in L2.
-inline int64_t max_forward_queries(const Call& call) {
-  return call.head_dim + call.v_head_dim <= 160 ? 512 : 256;
-}
+// Enough queries to make the copy of a block cheap. They may outgrow L2, as they are read in order.
+constexpr int64_t kMaxForwardQueries = 1024;
 // Fewer keys than this are not worth a task and a merge.
 constexpr int64_t kMinSplitKeys = 4 * kBlockKeys;
 
@@ -25,11 +23,10 @@ struct ForwardJob {
   ForwardJob(const Call& call, const Pool& pool)
       : call(call),
         survey(call, pool),
-        work(call, pool, max_forward_queries(call)),
-        splits(work.tiles_per_task > 1 || pool.threads == 1
-                   ? 1
-                   : min(ceil_div(Work::wanted_tasks(pool), work.tasks()),
-                         max<int64_t>(call.longest_kv / kMinSplitKeys, 1))),
+        work(call, pool, kMaxForwardQueries),
+        splits(work.tiles_per_task > 1 ? 1
+                                       : min(Work::cuts(work.tasks(), 1, pool),
+                                             max<int64_t>(call.longest_kv / kMinSplitKeys, 1))),
         strips(round_up(call.v_head_dim, kLanes)),
         partial_softmax(splits > 1 ? work.tasks() * splits : 0),
         partial_sums(splits > 1 ? work.tasks() * splits * strips : 0) {}

@@ -14,8 +14,8 @@ namespace {
 
 class RowProducts {
  public:
-  static constexpr int kVectors = 1;                // of each strip that hold queries
-  static constexpr int64_t kKeys = 8 * kBlockKeys;  // at a time
+  static constexpr int kVectors = 1;                 // of each strip that hold queries
+  static constexpr int64_t kKeys = 16 * kBlockKeys;  // at a time
 
   static bool suits(const Call& call) {
     return call.max_q_len * call.q_heads <= kLanes * call.kv_heads;
@@ -94,7 +94,7 @@ class RowProducts {
   static constexpr int kSlotStep = 16;
   static constexpr int64_t kAheadBytes = 512;
   static_assert(kBlockKeys % kSlotStep == 0 && kSlotStep % kLanes == 0 &&
-                kSlotStep % kStreams == 0);
+                kSlotStep % (2 * kStreams) == 0);
 
   // A block of keys or values, as pointers to rows of whole vectors.
   struct Block {
@@ -223,9 +223,11 @@ class RowProducts {
   template <class Type, int kQueries>
   __attribute__((noinline)) void weigh(KeyRange slots, int first, Strip* weights) {
     constexpr int kWidth = kQueries == kGroup ? kTileVectors : 4;
-    for (int64_t slot = slots.begin; slot < slots.end; slot += kStreams) {
-      Run<kQueries> run;
-      ATTNFUSE_UNROLL for (int n = 0; n < kStreams; ++n) {
+    // For a whole group on 16-bit values, arithmetic sets the pace: reload the sums half as often.
+    constexpr int kRunKeys = (kQueries == kGroup && kSize<Type> == 2 ? 2 : 1) * kStreams;
+    for (int64_t slot = slots.begin; slot < slots.end; slot += kRunKeys) {
+      Run<kRunKeys, kQueries> run;
+      ATTNFUSE_UNROLL for (int n = 0; n < kRunKeys; ++n) {
         run.rows[n] = v_.rows[key_at(slot + n)];
         run.later[n] = v_.rows[key_at(slot + n) + v_.ahead];
         __builtin_memcpy(run.weights[n], floats(weights + key_at(slot + n)) + first,
@@ -242,22 +244,22 @@ class RowProducts {
     }
   }
 
-  // A key of each stream. They are taken through all the dims together.
-  template <int kQueries>
+  // A key or two of each stream. They are taken through all the dims together.
+  template <int kRunKeys, int kQueries>
   struct Run {
-    const char *rows[kStreams], *later[kStreams];
-    float weights[kStreams][kQueries];
+    const char *rows[kRunKeys], *later[kRunKeys];
+    float weights[kRunKeys][kQueries];
   };
 
-  template <class Type, int kWidth, int kQueries>
-  ATTNFUSE_INLINE void add_run(const Run<kQueries>& run, int64_t dim, float* out) const {
+  template <class Type, int kWidth, int kRunKeys, int kQueries>
+  ATTNFUSE_INLINE void add_run(const Run<kRunKeys, kQueries>& run, int64_t dim, float* out) const {
     const int64_t pitch = out_pitch_;
     const auto each_sum = [&](auto use) __attribute__((always_inline)) {
       ATTNFUSE_UNROLL for (int n = 0; n < kQueries * kWidth; ++n) use(n / kWidth, n % kWidth);
     };
     Floats sums[kQueries][kWidth];
     each_sum([&](int r, int v) { sums[r][v] = load<Floats>(out + r * pitch + dim + v * kLanes); });
-    _Pragma("GCC unroll 1") for (int n = 0; n < kStreams; ++n) {
+    _Pragma("GCC unroll 1") for (int n = 0; n < kRunKeys; ++n) {
       ATTNFUSE_UNROLL for (int byte = 0; byte < kWidth * kLanes * kSize<Type>; byte += kCacheLine) {
         __builtin_prefetch(run.later[n] + dim * kSize<Type> + byte);
       }

@@ -31,7 +31,22 @@ struct ScoreBlock {
   void cap() const {
     if (call.softcap == 0) return;
     const float softcap = call.softcap, inverse = 1 / softcap;
-    update(keys, [=](Floats score, int32_t, int) { return softcap * tanh(score * inverse); });
+    for (int64_t key = 0; key < keys.size(); ++key) {
+      Strip& scores = data[key];
+      Strip x;
+      Ints large = {};
+      ATTNFUSE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+        x[v] = scores[v] * inverse;
+        large |= abs(x[v]) >= kSmallForTanh;
+      }
+      // Most scores lie well within their cap. Either branch gives those the same bits.
+      if (__builtin_expect(any(large), 0)) {
+        ATTNFUSE_UNROLL for (int v = 0; v < kTileVectors; ++v) x[v] = tanh(x[v]);
+      } else {
+        ATTNFUSE_UNROLL for (int v = 0; v < kTileVectors; ++v) x[v] = tanh_of_small(x[v]);
+      }
+      ATTNFUSE_UNROLL for (int v = 0; v < kTileVectors; ++v) scores[v] = softcap * x[v];
+    }
   }
 
   // Zeroes whatever lies where a resetting mask is False.

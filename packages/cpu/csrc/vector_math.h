@@ -38,20 +38,25 @@ ATTNFUSE_INLINE Floats exp_nonpositive(Floats x) {
   return one[0];
 }
 
-ATTNFUSE_INLINE Floats tanh(Floats x) {
-  const Floats size = abs(x);
-  const Floats decay = exp_nonpositive(-2 * size);
-  const Floats far = (1 - decay) / (1 + decay);
+constexpr float kSmallForTanh = 0.625f;
 
-  // Near 0, `1 - decay` cancels. This is a minimax fit of (tanh(x) / x - 1) / x^2 on [0, 5/8].
+// For |x| < kSmallForTanh: from a minimax fit of (tanh(x) / x - 1) / x^2.
+ATTNFUSE_INLINE Floats tanh_of_small(Floats x) {
   const Floats square = x * x;
   Floats y = splat(-0.00570498174f);
   y = fma(y, square, splat(0.0206390824f));
   y = fma(y, square, splat(-0.0537397154f));
   y = fma(y, square, splat(0.133314416f));
   y = fma(y, square, splat(-0.333332807f));
-  const Floats near = fma(y * square, x, x);
-  return size < 0.625f ? near : (Floats)((Words)far | ((Words)x & 0x80000000));
+  return fma(y * square, x, x);
+}
+
+ATTNFUSE_INLINE Floats tanh(Floats x) {
+  const Floats size = abs(x);
+  const Floats decay = exp_nonpositive(-2 * size);
+  const Floats far = (1 - decay) / (1 + decay);
+  // Near 0, `1 - decay` cancels.
+  return size < kSmallForTanh ? tanh_of_small(x) : (Floats)((Words)far | ((Words)x & 0x80000000));
 }
 
 }  // namespace

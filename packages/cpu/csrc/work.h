@@ -21,13 +21,21 @@ struct Work {
   };
 
   static bool is_empty(const Call& call) { return !call.batch || !call.q_heads || !call.max_q_len; }
-  static int64_t wanted_tasks(const Pool& pool) { return pool.threads > 1 ? 4 * pool.threads : 1; }
+
+  // How many tasks to cut each item into: enough for four rounds of the threads, and for a last
+  // round that leaves few of them idle.
+  static int64_t cuts(int64_t items, int64_t least, const Pool& pool) {
+    if (pool.threads == 1) return least;
+    int64_t each = max(least, ceil_div(4 * pool.threads, items));
+    while (16 * round_up(items * each, pool.threads) > 17 * items * each) ++each;
+    return each;
+  }
 
   Work(const Call& call, const Pool& pool, int64_t max_queries)
       : call(call), heads(call.batch * call.kv_heads) {
     const int64_t tiles = ceil_div(call.max_q_len * (call.q_heads / call.kv_heads), kTileWidth);
-    const int64_t cuts = ceil_div(tiles, max<int64_t>(max_queries / kTileWidth, 1));
-    tiles_per_task = ceil_div(tiles, max(cuts, ceil_div(wanted_tasks(pool), heads)));
+    const int64_t least = ceil_div(tiles, max<int64_t>(max_queries / kTileWidth, 1));
+    tiles_per_task = ceil_div(tiles, cuts(heads, least, pool));
     tasks_per_head = ceil_div(tiles, tiles_per_task);
   }
 

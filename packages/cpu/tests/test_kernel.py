@@ -50,6 +50,23 @@ def test_threads_are_right_and_repeat_bit_for_bit(row, build, five_threads, monk
     torch.testing.assert_close(results(call), results(call), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("page_size", [None, 16])
+def test_decoding_spans_several_long_blocks(page_size, dtype, build, monkeypatch):
+    monkeypatch.setenv("ATTNFUSE_CPU_ISA", build)
+    options = {**CAUSAL, "window": (3200, None), "softcap": 4.0}
+    sizes = {"heads": (4, 1), "lengths": (1, 3500), "dims": (64, 64), "kv_lens": (3500, 1537)}
+    check(Row(**sizes, mask="b1qk", page_size=page_size, options=options), dtype, False, "cpu")
+
+
+def test_a_capped_score_does_not_depend_on_its_neighbours():
+    call = arguments(Row(options={"softcap": 20.0}), torch.float32)
+    calm = attnfuse.attention(**call, backend="cpu")
+    call["q"][:, :, ::2] *= 100
+    assert torch.equal(attnfuse.attention(**call, backend="cpu")[:, :, 1::2], calm[:, :, 1::2])
+
+
 @pytest.mark.parametrize("fill", [MIN, -torch.inf])
 @pytest.mark.parametrize("q_len", [1, 300])
 def test_hidden_blocks_are_never_read(fill, q_len):
