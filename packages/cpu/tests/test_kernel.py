@@ -24,6 +24,7 @@ THREADED = {
     "split_tiles": Row(batch=1, heads=(2, 1), lengths=(20, 1700), sinks=True, options=CAUSAL),
     "split_window": Row(batch=1, lengths=(3, 2000), options={"window": (450, 0), "dropout": 0.2}),
     "long_decode": Row(batch=1, heads=(4, 1), lengths=(2, 9001), bias="11qk", options=CAUSAL),
+    "bias_for_all_keys": Row(batch=1, heads=(2, 1), lengths=(300, 2000), bias="1h11"),
     "long_chain": Row(batch=1, heads=(2, 1), lengths=(400, 400), bias="11qk", options=CAUSAL),
 }
 

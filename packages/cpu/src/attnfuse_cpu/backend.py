@@ -57,11 +57,9 @@ def backward(
     problem: Problem, tensors: Tensors, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None
 ) -> Gradients:
     q, inputs = tensors.q, tensors.differentiable()
-    per_query = (problem.batch, problem.q_heads, problem.q_len)
     sums = {"q": q.new_zeros(q.shape) if _has_padding_rows(problem) else q.new_empty(q.shape)}
     for name in {"k", "v", *problem.gradients} - {"q"}:
-        shape = per_query if name in ("alibi", "sinks") else inputs[name].shape
-        sums[name] = q.new_zeros(shape, dtype=torch.float32)
+        sums[name] = q.new_zeros(_shape_of_sum(problem, name, inputs[name]), dtype=torch.float32)
 
     extents, incoming = _extents(problem, tensors), {"out": grad_out, "lse": grad_lse}
     current_build().backward(
@@ -69,8 +67,20 @@ def backward(
     )
 
     for name in sums.keys() & {"alibi", "sinks"}:
-        sums[name] = sums[name].sum(dim=-1).sum_to_size(inputs[name].shape)
-    return {name: sums.pop(name).to(inputs[name].dtype) for name in problem.gradients}
+        sums[name] = sums[name].sum(dim=-1)
+    return {
+        name: sums.pop(name).sum_to_size(inputs[name].shape).to(inputs[name].dtype)
+        for name in problem.gradients
+    }
+
+
+def _shape_of_sum(problem: Problem, name: str, x: Tensor) -> tuple[int, ...]:
+    """Tasks take turns at each block of keys, so they must not share a sum that spans all keys."""
+    per_query = (problem.batch, problem.q_heads, problem.q_len)
+    if name in ("alibi", "sinks"):
+        return per_query
+    spans_keys = name.startswith("bias") and x.shape[-1:] in ((), (1,))
+    return (*per_query, 1) if spans_keys else x.shape
 
 
 def _has_padding_rows(problem: Problem) -> bool:
