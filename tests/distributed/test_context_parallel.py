@@ -238,7 +238,7 @@ def test_the_others_raise_when_a_rank_is_lost(strategy, fate):
             ranks.processes[2].join()
         ranks.submit(_attend_without_the_last_rank, strategy, ranks=2)
         for rank in range(2):
-            with pytest.raises(RankError, match=r"Timed out|closed|reset|Broken pipe"):
+            with pytest.raises(RankError, match=r"Timed out|closed|closure|reset|Broken pipe"):
                 ranks.result(rank)
 
 

@@ -128,7 +128,8 @@ class Backward:
         if tensors.sinks is not None and "sinks" in whole.gradients:
             lse = outputs.lse
             weights = (tensors.sinks[:, None] - lse).exp().where(lse != -torch.inf, 0)
-            self.sums["sinks"] = -(weights * self._delta(slice(None))).sum(dim=(0, 2))
+            lost = self._dot(grad_out, outputs.out) - (0 if grad_lse is None else grad_lse)
+            self.sums["sinks"] = -(weights * lost).sum(dim=(0, 2))
 
     def zeros_like(self, x: Tensor) -> Tensor:
         return x.new_zeros(x.shape, dtype=lse_dtype(self.whole.dtype))
@@ -152,11 +153,13 @@ class Backward:
         if not (partial := _takes_whole_rows(backend, call, lse)):
             # Run the block again, and differentiate the merge to get its own incoming gradients.
             call = call._replace(settings=call.settings | {"return_lse": True, "backend": backend})
-            out, own_lse = call.forward()
-            weights = (own_lse - call.row_penalties - lse).exp()
+            own = call.forward()
+            weights = (own.lse - call.row_penalties - lse).exp()
             grad_out = (grad_out * _per_token(weights, self.whole)).to(out.dtype)
-            grad_lse = self._dot(grad_out, out) - weights * self._delta(block.rows)
-            lse = own_lse
+            # Subtracting first keeps the bits that two large, nearly equal sums would lose.
+            of_out = self._dot(grad_out, own.out.to(lse.dtype) - out)
+            grad_lse = of_out if grad_lse is None else of_out + weights * grad_lse
+            out, lse = own
         problem = describe(call.tensors, call.settings)._replace(partial=partial)
         outputs = Outputs(out, lse)
         q, k, v, *slopes = backward_problem(problem, call.tensors, outputs, grad_out, grad_lse)
@@ -178,12 +181,6 @@ class Backward:
             _tokens(self.outputs.out, rows, self.whole),
             self.outputs.lse[..., rows],
         )
-
-    def _delta(self, rows: slice) -> Tensor:
-        """Raising one logit takes weight from the whole row; this is what that costs."""
-        grad_out, grad_lse, out, _ = self._rows(rows)
-        delta = self._dot(grad_out, out)
-        return delta if grad_lse is None else delta - grad_lse
 
     def _dot(self, a: Tensor, b: Tensor) -> Tensor:
         return as_bhsd(a.to(lse_dtype(a.dtype)) * b, self.whole.layout).sum(dim=-1)
