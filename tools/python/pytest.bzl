@@ -64,7 +64,7 @@ def pytest_suite(name, folder = "tests", overrides = {}, data = [], **kwargs):
     word gpu in its name, such as test_forward_gpu.py, gets `gpu = True`.
 
     Args:
-      name: The name of the test_suite that holds them all.
+      name: The name of the test_suite that holds them all, but for those tagged manual.
       folder: Where the tests lie; "." for the BUILD file's own folder.
       overrides: Arguments for single targets, such as {"test_cpu": {"shard_count": 2}}.
         Their `data` adds to the suite's; the others replace its.
@@ -89,4 +89,5 @@ def pytest_suite(name, folder = "tests", overrides = {}, data = [], **kwargs):
         arguments = {"gpu": "gpu" in test.split("_")} | kwargs | overrides.get(test, {})
         files = depset(support + data + arguments.pop("data", [])).to_list()
         pytest_test(name = test, src = src, data = files, **arguments)
-    native.test_suite(name = name, tests = sources.keys())
+    manual = [test for test in overrides if "manual" in overrides[test].get("tags", [])]
+    native.test_suite(name = name, tests = [test for test in sources if test not in manual])
