@@ -84,7 +84,9 @@ def test_logits_of_ten_thousand(sign, q_len, dtype, backend):
         torch.testing.assert_close(actual[name].double(), want, rtol=0, atol=allowed)
 
 
-@pytest.mark.parametrize("options", [{}, {"softcap": 1e-37}, {"softcap": 1e30}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, *({"softcap": x} for x in (1e-37, 1e30, 1e38, 3e38))], ids=str
+)
 def test_scattered_logits_of_ten_thousand(options):
     check(Row(gain=100.0, options=CAUSAL | options, sinks=True), torch.float32, False, "cpu")
 

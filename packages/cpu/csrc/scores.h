@@ -30,22 +30,16 @@ struct ScoreBlock {
 
   void cap() const {
     if (call.softcap == 0) return;
-    const float softcap = call.softcap, inverse = 1 / softcap;
-    for (int64_t key = 0; key < keys.size(); ++key) {
-      Strip& scores = data[key];
-      Strip x;
-      Ints large = {};
-      ATTNFUSE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-        x[v] = scores[v] * inverse;
-        large |= abs(x[v]) >= kSmallForTanh;
-      }
+    const SoftCap cap(call.softcap);
+    for (Strip *strip = data, *end = data + keys.size(); strip < end; ++strip) {
+      Ints far = {};
+      ATTNFUSE_UNROLL for (const Floats& score : *strip) far |= cap.is_far(score);
       // Most scores lie well within their cap. Either branch gives those the same bits.
-      if (__builtin_expect(any(large), 0)) {
-        ATTNFUSE_UNROLL for (int v = 0; v < kTileVectors; ++v) x[v] = tanh(x[v]);
+      if (__builtin_expect(any(far), 0)) {
+        ATTNFUSE_UNROLL for (Floats& score : *strip) score = cap(score);
       } else {
-        ATTNFUSE_UNROLL for (int v = 0; v < kTileVectors; ++v) x[v] = tanh_of_small(x[v]);
+        ATTNFUSE_UNROLL for (Floats& score : *strip) score = cap.near(score);
       }
-      ATTNFUSE_UNROLL for (int v = 0; v < kTileVectors; ++v) scores[v] = softcap * x[v];
     }
   }
 

@@ -38,26 +38,35 @@ ATTNFUSE_INLINE Floats exp_nonpositive(Floats x) {
   return one[0];
 }
 
-constexpr float kSmallForTanh = 0.625f;
+// x -> limit * tanh(x / limit).
+struct SoftCap {
+  explicit SoftCap(float limit) : limit(limit), inverse(1 / limit) {}
 
-// For |x| < kSmallForTanh: from a minimax fit of (tanh(x) / x - 1) / x^2.
-ATTNFUSE_INLINE Floats tanh_of_small(Floats x) {
-  const Floats square = x * x;
-  Floats y = splat(-0.00570498174f);
-  y = fma(y, square, splat(0.0206390824f));
-  y = fma(y, square, splat(-0.0537397154f));
-  y = fma(y, square, splat(0.133314416f));
-  y = fma(y, square, splat(-0.333332807f));
-  return fma(y * square, x, x);
-}
+  // Past 5/8 of the limit.
+  ATTNFUSE_INLINE Ints is_far(Floats x) const { return square(x) >= 0.390625f; }
 
-ATTNFUSE_INLINE Floats tanh(Floats x) {
-  const Floats size = abs(x);
-  const Floats decay = exp_nonpositive(-2 * size);
-  const Floats far = (1 - decay) / (1 + decay);
-  // Near 0, `1 - decay` cancels.
-  return size < kSmallForTanh ? tanh_of_small(x) : (Floats)((Words)far | ((Words)x & 0x80000000));
-}
+  // Right unless `is_far`. The polynomial is a minimax fit of (tanh(t) / t - 1) / t^2.
+  ATTNFUSE_INLINE Floats near(Floats x) const {
+    const Floats t2 = square(x);
+    Floats y = splat(-0.00570498174f);
+    y = fma(y, t2, splat(0.0206390824f));
+    y = fma(y, t2, splat(-0.0537397154f));
+    y = fma(y, t2, splat(0.133314416f));
+    y = fma(y, t2, splat(-0.333332807f));
+    return fma(y * t2, x, x);
+  }
+
+  ATTNFUSE_INLINE Floats operator()(Floats x) const {
+    const Floats decay = exp_nonpositive(-2 * abs(x * inverse));
+    const Floats far = limit * ((1 - decay) / (1 + decay));  // Near 0, the numerator cancels.
+    return is_far(x) ? (Floats)((Words)far | ((Words)x & 0x80000000)) : near(x);
+  }
+
+ private:
+  ATTNFUSE_INLINE Floats square(Floats x) const { return (x * inverse) * (x * inverse); }
+
+  const float limit, inverse;
+};
 
 }  // namespace
 }  // namespace attnfuse
