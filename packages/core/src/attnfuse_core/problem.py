@@ -1,7 +1,7 @@
 """`Problem`: one checked call as plain, hashable data."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -155,6 +155,10 @@ class Problem(NamedTuple):
     def training(self) -> bool:
         """Whether a backward pass may follow."""
         return bool(self.gradients)
+
+    def candidates(self, default: Iterable[str] = ()) -> list[str]:
+        """The backends to try, in order: those that the caller named, or else `default`."""
+        return list(default) if self.backend is None else self.backend.split(",")
 
     @property
     def uneven(self) -> bool:

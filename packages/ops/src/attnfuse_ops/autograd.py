@@ -71,10 +71,14 @@ def refuse_second_derivative(*_: Any) -> NoReturn:
     raise NotImplementedError("attnfuse attention has no second derivative")
 
 
-def refuse_forward_mode(tensors: Iterable[Tensor | None]) -> None:
-    if forward_ad._current_level >= 0 and any(
+def any_tangent(tensors: Iterable[Tensor | None]) -> bool:
+    return forward_ad._current_level >= 0 and any(
         x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors
-    ):
+    )
+
+
+def refuse_forward_mode(tensors: Iterable[Tensor | None]) -> None:
+    if any_tangent(tensors):
         raise NotImplementedError("attnfuse attention has no forward-mode derivative")
 
 

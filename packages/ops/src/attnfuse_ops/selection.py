@@ -71,7 +71,7 @@ def select(problem: Problem) -> tuple[str, Backend]:
 def first_willing(problem: Problem) -> tuple[str, Backend, dict[str, list[str]]]:
     check_backend_name(forced := problem.backend)
     refused = {}
-    for name in BACKENDS if forced is None else forced.split(","):
+    for name in problem.candidates(BACKENDS):
         if reasons := _refusals(name, problem):
             refused[name] = reasons
         else:

@@ -41,8 +41,7 @@ def _choose(score_mod: Any, problem: Problem, tensors: Tensors) -> tuple[str, di
         )
     if problem.backward is not None:
         raise UnsupportedError(f"backward={problem.backward!r} {_NO_KERNEL}")
-    forced = problem.backend
-    names = list(_KERNELS) if forced is None else forced.split(",")
+    forced, names = problem.backend, problem.candidates(_KERNELS)
     if any(name not in _KERNELS and name not in BACKENDS for name in names):
         raise ValueError(f"backend must be None, 'flex' or 'reference' here, got {forced!r}")
 

@@ -40,7 +40,7 @@ def refusals(problem: Problem, training: bool) -> list[str]:
         "gives no lse on a CPU, which sinks need too": on_cpu and _needs_lse(problem),
         # Inductor's kernel there takes neither a symbolic size nor a pointwise op behind it.
         "on a CPU it compiles again for each shape, so it takes backend='flex' in eager code": (
-            on_cpu and ("flex" not in (problem.backend or "") or torch.compiler.is_compiling())
+            on_cpu and ("flex" not in problem.candidates() or torch.compiler.is_compiling())
         ),
         "has no kernel for this CPU": on_cpu and not _HAS_CPU_KERNEL,
     }

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from attnfuse_core import (
     Options,
@@ -17,6 +16,7 @@ from attnfuse_core import (
     empty_outputs,
 )
 from attnfuse_ops import checked, selection
+from attnfuse_ops.autograd import any_tangent
 from attnfuse_ops.cache.kv_cache import KVCache
 from attnfuse_ops.cache.step import Step, completed, without_terms
 from attnfuse_ops.cache.store import Store
@@ -110,9 +110,7 @@ def _refuse_derivatives(new: Tensors) -> None:
             f"attention with a cache has no gradients, but {training['gradients']} require grad: "
             "call it under torch.no_grad() or torch.inference_mode()"
         )
-    if forward_ad._current_level >= 0 and any(
-        forward_ad.unpack_dual(x).tangent is not None for x in new.differentiable().values()
-    ):
+    if any_tangent(new.differentiable().values()):
         raise UnsupportedError("attention with a cache has no forward-mode derivative")
 
 

@@ -42,7 +42,7 @@ def refusals(problem: Problem) -> list[str]:
         return reasons
     if device == "cuda" and not _gpu_runs(kernel, problem):
         return [f"torch has no fused kernel on this GPU for {problem.dtype} at this head dim"]
-    ours_may_run = problem.backend is None or "cpu" in problem.backend.split(",")
+    ours_may_run = "cpu" in problem.candidates(selection.BACKENDS)
     if device == "cpu" and ours_may_run and _ours_is_faster(problem):
         return ["is slower here than the cpu backend; backend='sdpa' runs it anyway"]
     return []
