@@ -50,18 +50,22 @@ class BackwardTask {
       : job_(job),
         call_(job.call),
         capacity_(job.work.tiles_per_task),
-        q_strips_(round_up(call_.head_dim, kLanes)),
-        out_strips_(round_up(call_.v_head_dim, kLanes)),
-        k_pitch_(padded_pitch(call_.head_dim)),
-        v_pitch_(padded_pitch(call_.v_head_dim)),
+        q_strips_(round_up(words_of<Format>(call_.head_dim), kLanes)),
+        grad_q_strips_(round_up(call_.head_dim, kLanes)),
+        out_strips_(round_up(words_of<Format>(call_.v_head_dim), kLanes)),
+        k_pitch_(padded_pitch(words_of<Format>(call_.head_dim))),
+        across_pitch_(padded_pitch(call_.head_dim)),
+        v_pitch_(padded_pitch(words_of<Format>(call_.v_head_dim))),
         tiles_(arena.take<QueryTile>(capacity_)),
         states_(arena.take<TileState>(capacity_)),
         q_(arena.take<Strip>(capacity_ * q_strips_)),
-        grad_q_(arena.take<Strip>(capacity_ * q_strips_)),
+        grad_q_(arena.take<Strip>(capacity_ * grad_q_strips_)),
         grad_out_(arena.take<Strip>(capacity_ * out_strips_)),
         out_(arena.take<Strip>(out_strips_)),
         k_(arena.take<float>(kBlockKeys * k_pitch_)),
-        k_by_key_(Format::kDepth > 1 ? arena.take<float>(kBlockKeys * k_pitch_) : k_),
+        k_across_(Format::kDepth > 1
+                      ? arena.take<float>(words_of<Format>(kBlockKeys) * across_pitch_)
+                      : k_),
         v_(arena.take<float>(kBlockKeys * v_pitch_)),
         scores_(arena.take<Strip>(kBlockKeys)),
         grad_p_(arena.take<Strip>(kBlockKeys)),
@@ -120,7 +124,7 @@ class BackwardTask {
     read_tile<Format>(tile, call_.out, q_start_, call_.v_head_dim, staging_, out_);
     grad_k_.read_rows(t, tile, call_.q, q_start_);
     grad_v_.read_rows(t, tile, gradients.out, q_start_);
-    __builtin_memset(grad_q_ + t * q_strips_, 0, q_strips_ * sizeof(Strip));
+    __builtin_memset(grad_q(t), 0, grad_q_strips_ * sizeof(Strip));
 
     // Summed as `grad_p_` is, so that the two cancel exactly where one key has all the weight.
     TileState& state = states_[t] = {};
@@ -201,14 +205,10 @@ class BackwardTask {
   }
 
   void load_block(KeyRange block) {
-    rows_of(call_.k).read(block, call_.head_dim, k_, k_pitch_);
-    if constexpr (Format::kDepth > 1) {
-      __builtin_memcpy(k_by_key_, k_, block.size() * k_pitch_ * sizeof(float));
-      pack_rows<Format>(k_by_key_, block.size(), call_.head_dim, k_pitch_);
-      pack_columns<Format>(k_, block.size(), call_.head_dim, k_pitch_);
-    }
-    rows_of(call_.v).read(block, call_.v_head_dim, v_, v_pitch_);
-    pack_columns<Format>(v_, block.size(), call_.v_head_dim, v_pitch_);
+    const HeadRows keys = rows_of(call_.k), values = rows_of(call_.v);
+    keys.read<Format>(block, call_.head_dim, k_, k_pitch_);
+    if (k_across_ != k_) keys.read_across<Format>(block, call_.head_dim, k_across_, across_pitch_);
+    values.read<Format>(block, call_.v_head_dim, v_, v_pitch_);
   }
 
   HeadRows rows_of(const View& view) const { return {call_, view, share_.batch, share_.kv_head}; }
@@ -240,7 +240,7 @@ class BackwardTask {
     ask_for_next_block(t, block);
     dot_with_tile<Format>(k_ + first * k_pitch_, k_pitch_, count, call_.head_dim,
                           q_ + t * q_strips_, call_.scale, scores_, ahead_);
-    scores.cap();
+    apply_softcap(call_.softcap, scores_, count);
     if (!plain()) prepare_factors(t);
     scores.add_biases_and_hide();
     dot_with_tile<Format>(v_ + first * v_pitch_, v_pitch_, count, call_.v_head_dim,
@@ -270,9 +270,10 @@ class BackwardTask {
     if (job_.gradients.alibi.data) add_alibi_gradient(t);
 
     Strip undecayed;
-    for (Floats& factor : undecayed) factor = splat(1);
-    add_weighted_rows<Format>(k_by_key_ + first / Format::kDepth * k_pitch_, k_pitch_, count,
-                              call_.head_dim, grad_p_, undecayed, grad_q_ + t * q_strips_, ahead_);
+    fill(undecayed, 1);
+    pack_strips<Format>(grad_p_, count);
+    add_weighted_rows<Format>(k_across_ + first / Format::kDepth * across_pitch_, across_pitch_,
+                              count, call_.head_dim, grad_p_, undecayed, grad_q(t), ahead_);
   }
 
   // `slope_` is the derivative of each logit by its scaled product, and `kept_` dropout's factor.
@@ -291,6 +292,7 @@ class BackwardTask {
     if (call_.dropout > 0) drop(call_, tiles_[t], keys, kept_);
   }
 
+  Strip* grad_q(int64_t t) const { return grad_q_ + t * grad_q_strips_; }
   Strip* grad_logits(int64_t t) const {
     return grad_logits_ + (job_.trains_bias ? t : 0) * kBlockKeys;
   }
@@ -307,7 +309,9 @@ class BackwardTask {
       const Floats shift = state.softmax.shift(v), inverse = state.softmax.inverse_total(v);
       const Floats delta = state.delta[v];
       _Pragma("GCC unroll 2") for (int64_t key = 0; key < count; ++key) {
-        const Floats p = exp_nonpositive(logits[key][v] - shift) * inverse;
+        Floats weight[] = {logits[key][v] - shift};
+        Format::exponentiate(weight);
+        const Floats p = weight[0] * inverse;
         Floats x = p * ((kPlain ? grad[key][v] : grad[key][v] * kept[key][v]) - delta);
         grad_logit[key][v] = x;
         if (!kPlain) x *= slope[key][v];
@@ -363,8 +367,7 @@ class BackwardTask {
     const QueryTile& tile = tiles_[t];
     const TileState& state = states_[t];
     const Gradients& gradients = job_.gradients;
-    tile.write_transposed(grad_q_ + t * q_strips_, call_.scale, call_.head_dim, staging_,
-                          gradients.q, q_start_);
+    tile.write_transposed(grad_q(t), call_.scale, call_.head_dim, staging_, gradients.q, q_start_);
     if (gradients.alibi.data) tile.write_each(state.grad_alibi, gradients.alibi, 0);
     if (!gradients.sinks.data) return;
     Strip sinks;
@@ -378,13 +381,14 @@ class BackwardTask {
 
   const BackwardJob& job_;
   const Call& call_;
-  const int64_t capacity_, q_strips_, out_strips_, k_pitch_, v_pitch_;
+  const int64_t capacity_, q_strips_, grad_q_strips_, out_strips_, k_pitch_, across_pitch_,
+      v_pitch_;
   QueryTile* const tiles_;
   TileState* const states_;
   Strip *const q_, *const grad_q_, *const grad_out_;  // [tile][dim]
   Strip* const out_;                                  // [dim]
   // [key][dim]. k is summed over its dims and over its keys, which a format may pack differently.
-  float *const k_, *const k_by_key_, *const v_;
+  float *const k_, *const k_across_, *const v_;
   Strip *const scores_, *const grad_p_, *const slope_, *const kept_;  // [key]
   Strip* const grad_logits_;  // [tile][key], or one tile's if no bias waits for them
   float* const staging_;

@@ -60,7 +60,6 @@ class ForwardTask {
         products_(call_, job.work.tiles_per_task, arena),
         tiles_(arena.take<QueryTile>(job.work.tiles_per_task)),
         softmax_(arena.take<OnlineSoftmax>(job.work.tiles_per_task)),
-        scores_(arena.take<Strip>(Products::kKeys)),
         staging_(arena.take<float>(staging_size(call_, Products::kKeys))) {}
 
   void run(int64_t index) {
@@ -150,16 +149,15 @@ class ForwardTask {
   }
 
   void attend_to_block(int64_t t, KeyRange keys) {
-    const ScoreBlock scores = {call_, job_.survey, tiles_[t], keys, scores_, staging_};
+    const ScoreBlock scores = {call_, job_.survey, tiles_[t], keys, products_.strips(), staging_};
     ahead_.clear();
     scores.ask_for_terms(ahead_);
-    products_.multiply_keys(t, keys, scores_, ahead_);
-    scores.cap();
-    scores.add_biases_and_hide();
+    products_.multiply_keys(t, keys, ahead_);
+    if (scores.is_biased_or_hidden()) products_.as_strips([&] { scores.add_biases_and_hide(); });
     Strip decay;
-    softmax_[t].template absorb<Products::kVectors>(scores_, keys.size(), decay);
-    if (call_.dropout > 0) drop(call_, tiles_[t], keys, scores_);
-    products_.multiply_values(t, keys, scores_, decay, ahead_);
+    products_.absorb(softmax_[t], keys, decay);
+    if (call_.dropout > 0) products_.as_strips([&] { drop(call_, tiles_[t], keys, scores.data); });
+    products_.multiply_values(t, keys, decay, ahead_);
   }
 
   const ForwardJob& job_;
@@ -167,7 +165,6 @@ class ForwardTask {
   Products products_;
   QueryTile* const tiles_;
   OnlineSoftmax* const softmax_;
-  Strip* const scores_;  // [key]
   float* const staging_;
   Prefetcher ahead_;
 };

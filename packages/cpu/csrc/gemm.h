@@ -1,8 +1,8 @@
-// The one register-tile routine behind every matrix product, and the operand formats it takes.
+// The one register-tile routine behind every matrix product.
 #pragma once
 
+#include "formats.h"
 #include "prefetch.h"
-#include "rows.h"
 #include "simd.h"
 
 namespace attnfuse {
@@ -25,54 +25,18 @@ using Strip = Floats[kTileVectors];
 
 inline float* floats(Strip* strips) { return reinterpret_cast<float*>(strips); }
 
-// A format says how operands lie in 32-bit words: `kDepth` steps of the summed axis share a word.
-// `pack` joins that many vectors lane by lane, and `store_row` joins neighbouring lanes, writing
-// elements `column` and up of a row.
-struct Float32Format {
-  static constexpr int kDepth = 1;
-  static ATTNFUSE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return fma(a, b, c); }
-  static ATTNFUSE_INLINE Floats pack(const Floats (&steps)[1]) { return steps[0]; }
-  static ATTNFUSE_INLINE void store_row(float* row, int64_t column, Floats x) {
-    store(row + column, x);
-  }
-};
-
-struct BFloat16Format {
-  static constexpr int kDepth = 2;
-  static ATTNFUSE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
-    return dot_bfloat16_pairs(a, b, c);
-  }
-  static ATTNFUSE_INLINE Floats pack(const Floats (&steps)[2]) {
-    return (Floats)(((Words)steps[0] + kHalf) >> 16 | (((Words)steps[1] + kHalf) & 0xffff0000));
-  }
-  static ATTNFUSE_INLINE void store_row(float* row, int64_t column, Floats x) {
-    store(row + column / 2, __builtin_convertvector(((Words)x + kHalf) >> 16, Halves));
-  }
-  static constexpr uint32_t kHalf = 0x8000;
-};
-
-// Packs a matrix whose columns are the summed axis, in place.
-template <class Format>
-void pack_columns(float* matrix, int64_t rows, int64_t columns, int64_t pitch) {
-  if constexpr (Format::kDepth > 1) {
-    for (float* row = matrix; row < matrix + rows * pitch; row += pitch) {
-      for (int64_t n = 0; n < columns; n += kLanes)
-        Format::store_row(row, n, load<Floats>(row + n));
-    }
-  }
+ATTNFUSE_INLINE void fill(Strip& strip, float value) {
+  ATTNFUSE_UNROLL for (Floats& each : strip) each = splat(value);
 }
 
-// Packs a matrix whose rows are the summed axis, in place. A missing last row counts as zeros.
+// Packs strips for a sum over them, in place. A missing last strip counts as zeros.
 template <class Format>
-void pack_rows(float* matrix, int64_t rows, int64_t columns, int64_t pitch) {
-  if constexpr (Format::kDepth > 1) {
-    for (int64_t row = 0; row < rows; row += Format::kDepth) {
-      for (int64_t column = 0; column < columns; column += kLanes) {
-        Floats steps[Format::kDepth] = {};
-        for (int n = 0; n < Format::kDepth && row + n < rows; ++n) {
-          steps[n] = load<Floats>(matrix + (row + n) * pitch + column);
-        }
-        store(matrix + row / Format::kDepth * pitch + column, Format::pack(steps));
+void pack_strips(Strip* strips, int64_t count) {
+  if constexpr (Format::kDepth == 2) {
+    if (count % 2) fill(strips[count], 0);
+    for (int64_t n = 0; n < count; n += 2) {
+      ATTNFUSE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+        strips[n / 2][v] = Format::pack({strips[n][v], strips[n + 1][v]});
       }
     }
   }
@@ -112,7 +76,7 @@ void multiply_lanes(const Strip* a, const Strip* b, int64_t depth, Strip& sums) 
   for (int v = 0; v < kTileVectors; ++v) {
     sums[v] = Floats{};
     for (int64_t first = 0; first < depth; first += kMaxRunLength) {
-      const int64_t end = ceil_div(min(depth, first + kMaxRunLength), Format::kDepth);
+      const int64_t end = words_of<Format>(min(depth, first + kMaxRunLength));
       Floats run = {};
       for (int64_t word = first / Format::kDepth; word < end; ++word) {
         run = Format::multiply_add(a[word][v], b[word][v], run);
@@ -127,7 +91,7 @@ void multiply_lanes(const Strip* a, const Strip* b, int64_t depth, Strip& sums) 
 template <class Format, class Finish>
 ATTNFUSE_INLINE void multiply(Scalars a, const Strip* b, int64_t rows, int64_t depth,
                               Prefetcher* ahead, Finish finish) {
-  const int64_t words = ceil_div(depth, Format::kDepth);
+  const int64_t words = words_of<Format>(depth);
   int64_t row = 0;
   // Fewer than four rows can't hide the multiply-add's latency, so 8 rows go as 4 + 4, not 6 + 2.
   for (; rows - row >= kTileRows && rows - row != 8; row += kTileRows) {

@@ -28,11 +28,12 @@ class KeyGradient {
   // Lanes that repeat the last query get zeros, so that it counts once.
   void read_rows(int64_t t, const QueryTile& tile, const View& view, int64_t start) {
     for (int lane = 0; lane < kTileWidth; lane += Format::kDepth) {
-      __builtin_memset(gradient_, 0, Format::kDepth * pitch_ * sizeof(float));
+      const char* rows[Format::kDepth] = {};
       for (int n = 0; n < Format::kDepth && lane + n < tile.count; ++n) {
-        read_row(view, tile.row(view, lane + n, start), dims_, gradient_ + n * pitch_);
+        rows[n] = tile.row(view, lane + n, start);
       }
-      pack_rows<Format>(gradient_, Format::kDepth, dims_, pitch_);
+      __builtin_memset(gradient_, 0, chunks_ * sizeof(Strip));
+      if (rows[0]) Format::read_across(view, rows, dims_, gradient_);
       for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
         __builtin_memcpy(rows_[chunk * queries_ + (t * kTileWidth + lane) / Format::kDepth],
                          gradient_ + chunk * kTileWidth, sizeof(Strip));

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "abi.h"
+#include "formats.h"
 #include "prefetch.h"
-#include "rows.h"
 
 namespace attnfuse {
 namespace {
@@ -55,9 +55,25 @@ struct HeadRows {
     for_each(keys, [&](int64_t, const char* row) { ahead.add(view, row, dims); });
   }
 
-  // Copies the range to float32 rows.
+  // Copies the range, for a sum over its dims.
+  template <class Format = Float32Format>
   void read(KeyRange keys, int64_t dims, float* to, int64_t pitch) const {
-    for_each(keys, [&](int64_t n, const char* row) { read_row(view, row, dims, to + n * pitch); });
+    for_each(keys, [=, view = view](int64_t n, const char* row) {
+      Format::read(view, row, dims, to + n * pitch);
+    });
+  }
+
+  // Copies the range, for a sum over its keys.
+  template <class Format>
+  void read_across(KeyRange keys, int64_t dims, float* to, int64_t pitch) const {
+    const char* rows[Format::kDepth] = {};
+    for_each(keys, [&, view = view](uint64_t n, const char* row) {
+      rows[Format::kDepth - 1] = nullptr;
+      rows[n % Format::kDepth] = row;
+      if (rows[Format::kDepth - 1] || int64_t(n) + 1 == keys.size()) {
+        Format::read_across(view, rows, dims, to + n / Format::kDepth * pitch);
+      }
+    });
   }
 };
 

@@ -16,50 +16,37 @@ struct OnlineSoftmax {
 
   // A sink is a logit that was seen before any key.
   void start(const QueryTile& tile, const View& sinks) {
-    for (Floats& none : peak) none = splat(-kInfinity);
+    fill(peak, -kInfinity);
     if (sinks.data) tile.read_each(sinks, peak);
     for (int v = 0; v < kTileVectors; ++v) total[v] = exp_nonpositive(peak[v] - shift(v));
   }
 
-  // Turns logits into exp(logit - peak). Sums over earlier blocks must be multiplied by `decay`.
-  // Only the first `kVectors` of each strip take part.
-  template <int kVectors = kTileVectors>
+  // Turns logits into exp(logit - peak), packed as by `pack_strips`. Sums over earlier blocks must
+  // be multiplied by `decay`.
+  template <class Format = Float32Format>
   void absorb(Strip* block, int64_t keys, Strip& decay) {
-    constexpr int kKeys = kVectors == 1 ? 4 : 2;  // at a time, to have enough independent work
-    Floats highest[kVectors], base[kVectors], sum[kVectors] = {};
-    ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) {
-      for (int64_t key = keys; key % kKeys; ++key) block[key][v] = splat(-kInfinity);
-      highest[v] = peak[v];
-    }
-    _Pragma("GCC unroll 2") for (int64_t key = 0; key < keys; key += 2) {
-      ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) {
-        highest[v] = max(max(block[key][v], block[key + 1][v]), highest[v]);
-      }
-    }
-    ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) base[v] = finite_or_zero(highest[v]);
+    Strip highest, sum;
+    if (keys % 2) fill(block[keys], -kInfinity);
+    find_highest(block, keys, highest);
+    for (int v = 0; v < kTileVectors; ++v) highest[v] = max(highest[v], peak[v]);
+    exponentiate<Format>(block, keys, highest, sum);
+    advance(highest, sum, decay);
+  }
 
-    for (int64_t key = 0; key < keys; key += kBlockKeys) {  // A longer sum would lose accuracy.
-      Floats part[kVectors] = {};
-      for (Strip* first = block + key; first < block + min(key + kBlockKeys, keys);
-           first += kKeys) {
-        Floats weights[kKeys * kVectors], run[kVectors];
-        ATTNFUSE_UNROLL for (int n = 0; n < kKeys * kVectors; ++n) {
-          weights[n] = first[n / kVectors][n % kVectors] - base[n % kVectors];
-        }
-        exp_nonpositive(weights);
-        ATTNFUSE_UNROLL for (int n = 0; n < kKeys * kVectors; ++n) {
-          first[n / kVectors][n % kVectors] = weights[n];
-          run[n % kVectors] = n < kVectors ? weights[n] : run[n % kVectors] + weights[n];
-        }
-        ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) part[v] += run[v];
-      }
-      ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) sum[v] += part[v];
+  // The same for a few queries, whose logits share the lanes: lane n is of query n % `width`.
+  void absorb_dense(Strip* block, int64_t strips, int width, Strip& decay) {
+    Strip highest, sum;
+    if (strips % 2) fill(block[strips], -kInfinity);
+    find_highest(block, strips, highest);
+    float *const tops = floats(&highest), *const sums = floats(&sum);
+    for (int n = kTileWidth - 1; n >= width; --n) tops[n - width] = max(tops[n], tops[n - width]);
+    highest[0] = max(highest[0], peak[0]);
+    for (int n = width; n < kTileWidth; ++n) tops[n] = tops[n - width];
+    exponentiate<Float32Format>(block, strips, highest, sum);
+    for (int half = kTileWidth / 2; half >= width; half /= 2) {
+      for (int n = 0; n < half; ++n) sums[n] += sums[n + half];
     }
-    ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) {
-      decay[v] = exp_nonpositive(peak[v] - base[v]);
-      total[v] = fma(total[v], decay[v], sum[v]);
-      peak[v] = highest[v];
-    }
+    advance(highest, sum, decay);
   }
 
   // Takes in a softmax over other keys. Sums over its keys must be multiplied by `weight`.
@@ -95,6 +82,53 @@ struct OnlineSoftmax {
   }
 
  private:
+  // These two take strips in pairs, to have enough independent work.
+  static ATTNFUSE_INLINE void find_highest(const Strip* block, int64_t strips, Strip& highest) {
+    fill(highest, -kInfinity);
+    _Pragma("GCC unroll 2") for (int64_t n = 0; n < strips; n += 2) {
+      ATTNFUSE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+        highest[v] = max(max(block[n][v], block[n + 1][v]), highest[v]);
+      }
+    }
+  }
+
+  template <class Format>
+  static ATTNFUSE_INLINE void exponentiate(Strip* block, int64_t strips, const Strip& highest,
+                                           Strip& sum) {
+    Strip base;
+    ATTNFUSE_UNROLL for (int v = 0; v < kTileVectors; ++v) base[v] = finite_or_zero(highest[v]);
+    fill(sum, 0);
+    for (int64_t first = 0; first < strips; first += kBlockKeys) {  // A longer sum would lose bits.
+      Strip part = {};
+      for (int64_t n = first; n < min(first + kBlockKeys, strips); n += 2) {
+        Floats weights[2 * kTileVectors];
+        ATTNFUSE_UNROLL for (int each = 0; each < 2 * kTileVectors; ++each) {
+          const int v = each % kTileVectors;
+          weights[each] = block[n + each / kTileVectors][v] - base[v];
+        }
+        Format::exponentiate(weights);
+        ATTNFUSE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+          const Floats even = weights[v], odd = weights[kTileVectors + v];
+          part[v] += even + odd;
+          if constexpr (Format::kDepth == 2) {
+            block[n >> 1][v] = Format::pack({even, odd});
+          } else {
+            block[n][v] = even, block[n + 1][v] = odd;
+          }
+        }
+      }
+      ATTNFUSE_UNROLL for (int v = 0; v < kTileVectors; ++v) sum[v] += part[v];
+    }
+  }
+
+  ATTNFUSE_INLINE void advance(const Strip& highest, const Strip& sum, Strip& decay) {
+    ATTNFUSE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+      decay[v] = exp_nonpositive(peak[v] - finite_or_zero(highest[v]));
+      total[v] = fma(total[v], decay[v], sum[v]);
+      peak[v] = highest[v];
+    }
+  }
+
   // While all logits are -inf, subtracting their maximum would give NaN.
   static Floats finite_or_zero(Floats peak) { return peak == -kInfinity ? 0 : peak; }
 };

@@ -7,7 +7,7 @@
 namespace attnfuse {
 namespace {
 
-// A core reaches its full bandwidth only on about this many streams at once, each tens of KiB long.
+// A Zen 3 core reaches its full bandwidth only on this many streams at once, each tens of KiB long.
 constexpr int kStreams = 4;
 
 ATTNFUSE_INLINE void prefetch(const char* from, int64_t bytes) {

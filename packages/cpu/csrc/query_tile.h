@@ -80,18 +80,18 @@ struct QueryTile {
     }
   }
 
-  // Reads `columns` of each lane's row, and calls `use(column, vector, values)` with the
-  // transpose, zero-padded to whole vectors. `staging` holds kLanes such padded rows.
-  template <class Use>
+  // Reads `columns` of each lane's row, and calls `use(word, vector, values)` with the transpose,
+  // zero-padded to whole vectors. `staging` holds kLanes such padded rows.
+  template <class Format = Float32Format, class Use>
   ATTNFUSE_INLINE void read_transposed(const View& view, int64_t start, int64_t first_column,
                                        int64_t columns, float* staging, Use use) const {
-    const int64_t pitch = round_up(columns, kLanes);
+    const int64_t pitch = round_up(words_of<Format>(columns), kLanes);
     for (int v = 0; v < kTileVectors; ++v) {
       for (int n = 0; n < kLanes; ++n) {
-        read_row(view, row(view, v * kLanes + n, start, first_column), columns,
-                 staging + n * pitch);
+        Format::read(view, row(view, v * kLanes + n, start, first_column), columns,
+                     staging + n * pitch);
       }
-      for (int64_t column = 0; column < columns; column += kLanes) {
+      for (int64_t column = 0; column < pitch; column += kLanes) {
         Floats square[kLanes];
         ATTNFUSE_UNROLL for (int n = 0; n < kLanes; ++n) {
           square[n] = load<Floats>(staging + n * pitch + column);

@@ -8,6 +8,21 @@
 namespace attnfuse {
 namespace {
 
+inline void apply_softcap(float limit, Strip* scores, int64_t strips) {
+  if (limit == 0) return;
+  const SoftCap cap(limit);
+  for (Strip* strip = scores; strip < scores + strips; ++strip) {
+    Ints far = {};
+    ATTNFUSE_UNROLL for (const Floats& score : *strip) far |= cap.is_far(score);
+    // Most scores lie well within their cap. Either branch gives those the same bits.
+    if (__builtin_expect(any(far), 0)) {
+      ATTNFUSE_UNROLL for (Floats& score : *strip) score = cap(score);
+    } else {
+      ATTNFUSE_UNROLL for (Floats& score : *strip) score = cap.near(score);
+    }
+  }
+}
+
 // The scores of one query tile against keys of one block. `data` has room for a whole block.
 struct ScoreBlock {
   const Call& call;
@@ -28,19 +43,12 @@ struct ScoreBlock {
     }
   }
 
-  void cap() const {
-    if (call.softcap == 0) return;
-    const SoftCap cap(call.softcap);
-    for (Strip *strip = data, *end = data + keys.size(); strip < end; ++strip) {
-      Ints far = {};
-      ATTNFUSE_UNROLL for (const Floats& score : *strip) far |= cap.is_far(score);
-      // Most scores lie well within their cap. Either branch gives those the same bits.
-      if (__builtin_expect(any(far), 0)) {
-        ATTNFUSE_UNROLL for (Floats& score : *strip) score = cap(score);
-      } else {
-        ATTNFUSE_UNROLL for (Floats& score : *strip) score = cap.near(score);
-      }
+  // Whether `add_biases_and_hide` has anything to do.
+  bool is_biased_or_hidden() const {
+    for (int n = 0; n < survey.terms(); ++n) {
+      if (survey.matters(n, tile, keys)) return true;
     }
+    return call.alibi.data || (keys & tile.seen_by_all).size() < keys.size();
   }
 
   // Zeroes whatever lies where a resetting mask is False.

@@ -25,6 +25,8 @@ namespace {
 constexpr int kLanes = ATTNFUSE_LANES;
 constexpr int kCacheLine = 64;
 constexpr float kInfinity = __builtin_inff();
+// Adding this rounds to an integer, and leaves it in the low bits as a biased exponent.
+constexpr float kToExponent = 0x1.8p23f + 127;
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
@@ -75,6 +77,12 @@ ATTNFUSE_INLINE Floats in_register(Floats x) {
   return x;
 }
 
+// Stops GCC from keeping a register for each constant offset from a pointer.
+ATTNFUSE_INLINE const char* in_register(const char* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
 ATTNFUSE_INLINE Floats fma(Floats a, Floats b, Floats c) {
 #if defined(__AVX512F__)
   return _mm512_fmadd_ps(a, b, c);
@@ -96,6 +104,25 @@ ATTNFUSE_INLINE Floats dot_bfloat16_pairs(Floats a, Floats b, Floats c) {
   return fma((Floats)((Words)a << 16), (Floats)((Words)b << 16), c);
 #endif
 }
+
+// x - floor(x) and y * 2^floor(x), for x below 128. Far below 0, -inf included, both give 0.
+#if defined(__AVX512DQ__)
+ATTNFUSE_INLINE Floats above_floor(Floats x) {
+  return _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+}
+ATTNFUSE_INLINE Floats times_two_to_floor(Floats y, Floats x) { return _mm512_scalef_ps(y, x); }
+#else
+ATTNFUSE_INLINE Floats floor_as_exponent(Floats x) {
+  const Floats nearest = x + kToExponent;
+  return nearest - kToExponent > x ? nearest - 1 : nearest;
+}
+ATTNFUSE_INLINE Floats above_floor(Floats x) {
+  return x < -127 ? 0 : x - (floor_as_exponent(x) - kToExponent);
+}
+ATTNFUSE_INLINE Floats times_two_to_floor(Floats y, Floats x) {
+  return x < -127 ? 0 : y * (Floats)((Words)floor_as_exponent(x) << 23);
+}
+#endif
 
 // The full products of the low words of each pair.
 ATTNFUSE_INLINE WordPairs multiply_low_words(WordPairs a, uint32_t b) {

@@ -5,18 +5,19 @@
 #include "gemm.h"
 #include "keys.h"
 #include "memory.h"
+#include "online_softmax.h"
 #include "query_tile.h"
+#include "scores.h"
 
 namespace attnfuse {
 namespace {
 
-// to[dim] = the tile's rows of a view, transposed and packed.
+// to[word] = the tile's rows of a view, transposed.
 template <class Format>
 void read_tile(const QueryTile& tile, const View& view, int64_t start, int64_t dims, float* staging,
                Strip* to) {
-  tile.read_transposed(view, start, 0, dims, staging,
-                       [to](int64_t dim, int v, Floats values) { to[dim][v] = values; });
-  pack_rows<Format>(floats(to), dims, kTileWidth, kTileWidth);
+  tile.read_transposed<Format>(view, start, 0, dims, staging,
+                               [to](int64_t word, int v, Floats values) { to[word][v] = values; });
 }
 
 // scores[key] = scale * rows[key] . tile. Out of line, like the next, to have every register.
@@ -35,13 +36,14 @@ __attribute__((noinline)) void dot_with_tile(const float* rows, int64_t pitch, i
   }
 }
 
-// sums[dim] = decay * sums[dim] + the sum over keys of weights[key] * rows[key][dim]. It packs the
-// weights in place. Each block is summed from zero and then added, which keeps long sums accurate.
+// sums[dim] = decay * sums[dim] + the sum over keys of weights[key] * rows[key][dim]. The
+// weights come packed. Each block is summed from zero and then added, which keeps long sums
+// accurate.
 template <class Format>
 __attribute__((noinline)) void add_weighted_rows(const float* rows, int64_t pitch, int64_t keys,
-                                                 int64_t dims, Strip* weights, const Strip& decay,
-                                                 Strip* sums, Prefetcher& ahead) {
-  pack_rows<Format>(floats(weights), keys, kTileWidth, kTileWidth);
+                                                 int64_t dims, const Strip* weights,
+                                                 const Strip& decay, Strip* sums,
+                                                 Prefetcher& ahead) {
   multiply<Format>({rows, 1, pitch}, weights, dims, keys, &ahead,
                    [sums, &decay](int64_t dim, int v, Floats sum) {
                      sums[dim][v] = fma(sums[dim][v], decay[v], sum);
@@ -51,20 +53,20 @@ __attribute__((noinline)) void add_weighted_rows(const float* rows, int64_t pitc
 template <class Format>
 class TileProducts {
  public:
-  static constexpr int kVectors = kTileVectors;
   static constexpr int64_t kKeys = kBlockKeys;  // at a time
 
   TileProducts(const Call& call, int64_t tiles, Arena& arena)
       : call_(call),
-        q_strips_(round_up(call.head_dim, kLanes)),
+        q_strips_(round_up(words_of<Format>(call.head_dim), kLanes)),
         out_strips_(round_up(call.v_head_dim, kLanes)),
-        k_pitch_(padded_pitch(call.head_dim)),
+        k_pitch_(padded_pitch(words_of<Format>(call.head_dim))),
         v_pitch_(padded_pitch(call.v_head_dim)),
         keys_per_prefetch_(ceil_div(kBlockKeys, tiles)),
         q_(arena.take<Strip>(tiles * q_strips_)),
         out_(arena.take<Strip>(tiles * out_strips_)),
         k_(arena.take<float>(kBlockKeys * k_pitch_)),
-        v_(arena.take<float>(kBlockKeys * v_pitch_)) {}
+        v_(arena.take<float>(words_of<Format>(kBlockKeys) * v_pitch_)),
+        scores_(arena.take<Strip>(kBlockKeys)) {}
 
   void start(int64_t t, const QueryTile& tile, float* staging) {
     const int64_t start = call_.sequences[tile.batch].q_start;
@@ -75,22 +77,33 @@ class TileProducts {
   void load_block(int64_t batch, int64_t kv_head, KeyRange block, KeyRange next) {
     batch_ = batch, kv_head_ = kv_head, unfetched_ = next;
     first_key_ = block.begin;
-    HeadRows{call_, call_.k, batch, kv_head}.read(block, call_.head_dim, k_, k_pitch_);
-    pack_columns<Format>(k_, block.size(), call_.head_dim, k_pitch_);
-    HeadRows{call_, call_.v, batch, kv_head}.read(block, call_.v_head_dim, v_, v_pitch_);
-    pack_rows<Format>(v_, block.size(), call_.v_head_dim, v_pitch_);
+    const HeadRows keys = {call_, call_.k, batch, kv_head},
+                   values = {call_, call_.v, batch, kv_head};
+    keys.read<Format>(block, call_.head_dim, k_, k_pitch_);
+    values.read_across<Format>(block, call_.v_head_dim, v_, v_pitch_);
   }
 
-  void multiply_keys(int64_t t, KeyRange keys, Strip* scores, Prefetcher& ahead) {
+  // Leaves the scores scaled and capped.
+  void multiply_keys(int64_t t, KeyRange keys, Prefetcher& ahead) {
     ask_for_next_block(ahead);
     dot_with_tile<Format>(k_ + (keys.begin - first_key_) * k_pitch_, k_pitch_, keys.size(),
-                          call_.head_dim, q_ + t * q_strips_, call_.scale, scores, ahead);
+                          call_.head_dim, q_ + t * q_strips_, call_.scale, scores_, ahead);
+    apply_softcap(call_.softcap, scores_, keys.size());
   }
 
-  void multiply_values(int64_t t, KeyRange keys, Strip* weights, const Strip& decay,
-                       Prefetcher& ahead) {
+  // While `change` runs, the scores are in `strips`, one for each key.
+  void as_strips(auto change) { change(); }
+  Strip* strips() const { return scores_; }
+
+  void absorb(OnlineSoftmax& softmax, KeyRange keys, Strip& decay) {
+    if (call_.dropout > 0) return softmax.absorb(scores_, keys.size(), decay);
+    softmax.absorb<Format>(scores_, keys.size(), decay);
+  }
+
+  void multiply_values(int64_t t, KeyRange keys, const Strip& decay, Prefetcher& ahead) {
+    if (call_.dropout > 0) pack_strips<Format>(scores_, keys.size());  // It needed them unpacked.
     add_weighted_rows<Format>(v_ + (keys.begin - first_key_) / Format::kDepth * v_pitch_, v_pitch_,
-                              keys.size(), call_.v_head_dim, weights, decay, sums(t), ahead);
+                              keys.size(), call_.v_head_dim, scores_, decay, sums(t), ahead);
   }
 
   // [dim], not yet normalised.
@@ -107,10 +120,11 @@ class TileProducts {
 
   const Call& call_;
   const int64_t q_strips_, out_strips_, k_pitch_, v_pitch_, keys_per_prefetch_;
-  Strip* const q_;    // [tile][dim]
-  Strip* const out_;  // [tile][dim]
-  float* const k_;    // [key][dim]
-  float* const v_;    // [key][dim]
+  Strip* const q_;       // [tile][dim]
+  Strip* const out_;     // [tile][dim]
+  float* const k_;       // [key][dim]
+  float* const v_;       // [key][dim]
+  Strip* const scores_;  // [key]
   int64_t batch_ = 0, kv_head_ = 0, first_key_ = 0;
   KeyRange unfetched_ = {};
 };

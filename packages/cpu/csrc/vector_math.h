@@ -1,4 +1,4 @@
-// Elementwise functions, each within about two units in the last place.
+// Elementwise functions, within about two units in the last place unless they say otherwise.
 #pragma once
 
 #include "simd.h"
@@ -6,23 +6,23 @@
 namespace attnfuse {
 namespace {
 
+constexpr float kLog2E = 1.44269504f;
+
 // e^x for x <= 0, and for what rounding leaves just above. -inf gives exactly 0, 0 gives exactly 1,
 // and NaN stays NaN. It takes several vectors in step, because each is one long dependency chain.
 template <int kCount>
 ATTNFUSE_INLINE void exp_nonpositive(Floats (&x)[kCount]) {
-  // Adding this rounds to an integer, and leaves it in the low bits as a biased exponent.
-  constexpr float kRound = 0x1.8p23f + 127;
   // A minimax fit of 2^fraction on [-1/2, 1/2].
   constexpr float kFit[] = {0.00132647285f, 0.00967151299f, 0.0555073358f,
                             0.240222424f,   0.693147004f,   1};
-  const Floats log2_e = splat(1.44269504f);
+  const Floats log2_e = splat(kLog2E);
   Floats whole[kCount], fraction[kCount];
   ATTNFUSE_UNROLL for (int n = 0; n < kCount; ++n) {
     x[n] = max(splat(-88), x[n]);  // whose exponent field comes out as 0
-    whole[n] = fma(x[n], log2_e, splat(kRound));
+    whole[n] = fma(x[n], log2_e, splat(kToExponent));
   }
   ATTNFUSE_UNROLL for (int n = 0; n < kCount; ++n) {
-    fraction[n] = fma(x[n], log2_e, kRound - whole[n]);
+    fraction[n] = fma(x[n], log2_e, kToExponent - whole[n]);
     x[n] = splat(kFit[0]);
   }
   ATTNFUSE_UNROLL for (int step = 1; step < 6; ++step) {
@@ -30,6 +30,15 @@ ATTNFUSE_INLINE void exp_nonpositive(Floats (&x)[kCount]) {
         fma(x[n], fraction[n], splat(kFit[step]));
   }
   ATTNFUSE_UNROLL for (int n = 0; n < kCount; ++n) x[n] *= (Floats)((Words)whole[n] << 23);
+}
+
+// The same in half the steps, within 1e-4: a fortieth of what rounding it to bfloat16 may add.
+ATTNFUSE_INLINE Floats rough_exp_nonpositive(Floats x) {
+  const Floats power = x * kLog2E, fraction = above_floor(power);
+  Floats y = splat(0.077066965f);  // A minimax fit of 2^fraction on [0, 1].
+  y = fma(y, fraction, splat(0.227645076f));
+  y = fma(y, fraction, splat(0.695116767f));
+  return times_two_to_floor(fma(y, fraction, splat(1)), power);
 }
 
 ATTNFUSE_INLINE Floats exp_nonpositive(Floats x) {

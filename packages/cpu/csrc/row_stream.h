@@ -1,0 +1,116 @@
+// How decoding reads keys and values: once, in place, and in the order that memory is quickest in.
+#pragma once
+
+#include "keys.h"
+#include "memory.h"
+#include "prefetch.h"
+
+namespace attnfuse {
+namespace {
+
+// Zen 5 is quickest on one stream that is prefetched far ahead, and Zen 3 on several side by side.
+constexpr int kRowStreams = kLanes == 16 ? 1 : kStreams;
+constexpr int64_t kAheadBytes = kRowStreams == 1 ? 8192 : 512;  // in each stream
+
+// The order that a block's keys are read in: its streams take turns. Spare slots round it up.
+struct SlotOrder {
+  static constexpr int kStep = 16;
+  static_assert(kBlockKeys % kStep == 0 && kStep % kLanes == 0 && kStep % kRowStreams == 0);
+
+  explicit SlotOrder(int64_t keys = 0) : keys(keys), slots(round_up(keys, kStep)) {}
+
+  int64_t per_stream() const { return uint64_t(slots) / kRowStreams; }
+  int64_t key_at(uint64_t slot) const {
+    return slot % kRowStreams * per_stream() + slot / kRowStreams;
+  }
+  void for_each_spare(auto use) const {
+    for (int64_t n = keys; n < slots; ++n) use(n % per_stream() * kRowStreams + n / per_stream());
+  }
+
+  int64_t keys, slots;
+};
+
+// A place in a `RowStream`. A product reads a run of rows from here, a piece of each at a time.
+struct RowCursor {
+  const char* const* rows;
+  int64_t ahead;  // how many slots further on to prefetch
+  bool adjacent;  // whether each row of a run starts where the one before it ends
+
+  // For reading `kBytes` at `offset` in `count` rows of a run of `kRun`: asks for as much of a
+  // later run. Asking in the order of its addresses, rather than piece by piece, is a sixth faster.
+  template <int kRun, int kBytes>
+  ATTNFUSE_INLINE void ask_ahead(int first, int count, int64_t offset) const {
+    const auto ask = [](const char* from, int bytes) __attribute__((always_inline)) {
+      ATTNFUSE_UNROLL for (int n = 0; n < bytes; n += kCacheLine) __builtin_prefetch(from + n);
+    };
+    if (kRowStreams == 1 && adjacent) {
+      return ask(rows[ahead] + offset * kRun + first * kBytes, count * kBytes);
+    }
+    ATTNFUSE_UNROLL for (int n = 0; n < count; ++n) ask(rows[ahead + first + n] + offset, kBytes);
+  }
+};
+
+// A block of keys or values, as pointers to rows of whole vectors. Other rows are copied first.
+class RowStream {
+ public:
+  static constexpr int64_t kMaxKeys = 16 * kBlockKeys;
+
+  RowStream(const Call& call, const View& view, int64_t dims, Arena& arena)
+      : dims_(dims),
+        in_place_(dims % (view.dtype == DType::kBFloat16 ? 2 * kLanes : kLanes) == 0 &&
+                  view.strides[3] == (view.dtype == DType::kFloat32 ? 4 : 2)),
+        adjacent_(view.strides[2] == dims * view.strides[3] &&
+                  call.page_size % SlotOrder::kStep == 0),
+        dtype_(in_place_ ? view.dtype : DType::kFloat32),
+        ahead_(slots_ahead(max<int64_t>(dims * view.strides[3], kCacheLine))),
+        rows_(arena.take<const char*>(kMaxKeys + ahead_)),
+        copy_(arena.take<float>(in_place_ ? 0 : kMaxKeys * padded_pitch(dims))) {}
+
+  // Spare slots repeat the first key, and must get no weight.
+  void locate(const HeadRows& head, KeyRange keys, SlotOrder order) {
+    const int64_t pitch = padded_pitch(dims_), length = order.per_stream();
+    if (!in_place_) head.read(keys, dims_, copy_, pitch);
+    for (int stream = 0; stream < kRowStreams; ++stream) {
+      const int64_t first = stream * length;
+      const KeyRange part = keys & KeyRange{keys.begin + first, keys.begin + first + length};
+      const auto place = [to = rows_ + stream](int64_t n, const void* row) {
+        to[n * kRowStreams] = static_cast<const char*>(row);
+      };
+      if (in_place_) {
+        head.for_each(part, place);
+      } else {
+        for (int64_t n = 0; n < part.size(); ++n) place(n, copy_ + (first + n) * pitch);
+      }
+    }
+    order.for_each_spare([&](int64_t slot) { rows_[slot] = rows_[0]; });
+    beyond_ = rows_ + order.slots;
+    for (int64_t n = 0; n < ahead_; ++n) beyond_[n] = rows_[0];
+  }
+
+  // Names the rows that are read after the located ones, so that prefetching runs on into them.
+  void precede(const HeadRows& head, KeyRange keys) {
+    head.for_each(keys & KeyRange{0, keys.begin + ahead_},
+                  [to = beyond_](int64_t n, const char* row) { to[n] = row; });
+  }
+
+  DType dtype() const { return dtype_; }
+  RowCursor at(int64_t slot) const { return {rows_ + slot, ahead_, adjacent_}; }
+
+ private:
+  // A lone stream looks whole steps ahead, so that a later run lies within one page too.
+  static int64_t slots_ahead(int64_t row_bytes) {
+    const int64_t rows = ceil_div(kAheadBytes, row_bytes);
+    return kRowStreams == 1 ? round_up(rows, SlotOrder::kStep) : rows * kRowStreams;
+  }
+
+  const int64_t dims_;
+  const bool in_place_, adjacent_;
+  const DType dtype_;
+  const int64_t ahead_;
+  const char** const rows_;  // [slot]
+  float* const copy_;
+  const char** beyond_ = nullptr;
+};
+
+}  // namespace
+}  // namespace attnfuse
