@@ -16,7 +16,9 @@ namespace {
 constexpr int64_t kMaxBackwardQueries = 256;
 // Past this, `lse` has too few bits after the point to normalise by. Beside finfo.min it has none.
 constexpr float kMaxTrustedLse = 64;
-constexpr int64_t kFewQueries = 16;  // of a KV head
+// Among a KV head's few queries, rounding does not average out. So they trust no `lse`, and sum
+// their dot products in short runs.
+constexpr int64_t kFewQueries = 16, kShortRunLength = 8;
 
 struct BackwardJob {
   BackwardJob(const Call& call, const Gradients& gradients, const Pool& pool)
@@ -24,6 +26,8 @@ struct BackwardJob {
         gradients(gradients),
         survey(call, pool),
         work(call, pool, kMaxBackwardQueries),
+        few(!gradients.partial && call.max_q_len * call.q_heads <= kFewQueries * call.kv_heads),
+        run_length(few ? kShortRunLength : kMaxRunLength),
         trains_bias(any_bias_gradient()),
         // Only the tasks of one KV head share keys, but any two may share a broadcast bias.
         turns(work.tasks(), trains_bias ? 1 : work.heads) {}
@@ -39,6 +43,8 @@ struct BackwardJob {
   const Gradients& gradients;
   const Survey survey;
   const Work work;
+  const bool few;
+  const int64_t run_length;
   const bool trains_bias;
   const Turns turns;
 };
@@ -138,9 +144,7 @@ class BackwardTask {
       state.delta[v] -= state.grad_lse[v];
       coarse |= abs(state.softmax.shift(v)) > kMaxTrustedLse;
     }
-    // Among a few queries, the rounding of each one's `lse` does not average out.
-    const bool few = call_.max_q_len * call_.q_heads <= kFewQueries * call_.kv_heads;
-    state.coarse = !gradients.partial && (any(coarse) || few);
+    state.coarse = job_.few || (!gradients.partial && any(coarse));
     state.recounted.start(tile, call_.sinks);
   }
 
@@ -238,12 +242,12 @@ class BackwardTask {
     ahead_.clear();
     scores.ask_for_terms(ahead_);
     ask_for_next_block(t, block);
-    dot_with_tile<Format>(k_ + first * k_pitch_, k_pitch_, count, call_.head_dim,
+    dot_with_tile<Format>(k_ + first * k_pitch_, k_pitch_, count, call_.head_dim, job_.run_length,
                           q_ + t * q_strips_, call_.scale, scores_, ahead_);
     apply_softcap(call_.softcap, scores_, count);
     if (!plain()) prepare_factors(t);
     scores.add_biases_and_hide();
-    dot_with_tile<Format>(v_ + first * v_pitch_, v_pitch_, count, call_.v_head_dim,
+    dot_with_tile<Format>(v_ + first * v_pitch_, v_pitch_, count, call_.v_head_dim, job_.run_length,
                           grad_out_ + t * out_strips_, 1, grad_p_, ahead_);
   }
 

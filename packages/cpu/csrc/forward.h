@@ -13,8 +13,9 @@
 namespace attnfuse {
 namespace {
 
-// Enough queries to make the copy of a block cheap. They may outgrow L2, as they are read in order.
-constexpr int64_t kMaxForwardQueries = 1024;
+// Enough queries to make the copy of a block cheap. They may outgrow L2, as they are read in order,
+// but Intel's L3 is too slow to feed sixteen lanes.
+constexpr int64_t kMaxForwardQueries = kLanes == 16 ? 512 : 1024;
 // Fewer keys than this are not worth a task and a merge.
 constexpr int64_t kMinSplitKeys = 4 * kBlockKeys;
 

@@ -48,25 +48,29 @@ struct Scalars {
   int64_t row_stride, depth_stride;
 };
 
-template <class Format, int kRows, class Finish>
+template <class Format, int kRows, int kVectors, class Finish>
 ATTNFUSE_INLINE void multiply_tile(const Scalars& a, const Strip* b, int64_t first_row,
                                    int64_t words, const Finish& finish) {
-  Floats sums[kRows][kTileVectors] = {};
+  Floats sums[kRows][kVectors] = {};
   const float* column = a.data + first_row * a.row_stride;
   const auto step = [&]() __attribute__((always_inline)) {
     ATTNFUSE_UNROLL for (int r = 0; r < kRows; ++r) {
       const Floats scalar = splat(column[r * a.row_stride]);
-      ATTNFUSE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+      ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) {
         sums[r][v] = Format::multiply_add(scalar, (*b)[v], sums[r][v]);
       }
     }
     column += a.depth_stride, ++b;
   };
-  // A core that is shared with another thread runs short of issue slots before multipliers.
-  for (const Strip* end = b + (words & ~3); b != end;) step(), step(), step(), step();
-  _Pragma("GCC unroll 1") for (int64_t left = words & 3; left; --left) step();
+  const Strip* const end = b + words;
+  // A core that is shared with another thread runs short of issue slots before multipliers. A wide
+  // step is long enough as it is, and unrolled, GCC would move its sums between registers.
+  if constexpr (kTileVectors == 2) {
+    for (const Strip* last = end - (words & 3); b != last;) step(), step(), step(), step();
+  }
+  _Pragma("GCC unroll 1") while (b != end) step();
   ATTNFUSE_UNROLL for (int r = 0; r < kRows; ++r) {
-    ATTNFUSE_UNROLL for (int v = 0; v < kTileVectors; ++v) finish(first_row + r, v, sums[r][v]);
+    ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) finish(first_row + r, v, sums[r][v]);
   }
 }
 
@@ -86,9 +90,9 @@ void multiply_lanes(const Strip* a, const Strip* b, int64_t depth, Strip& sums) 
   }
 }
 
-// Computes a[rows, depth] * b[depth, kTileWidth], and hands each vector of the result to
+// Computes a[rows, depth] * b[depth, kVectors * kLanes], and hands each vector of the result to
 // `finish(row, vector, sum)` straight from its register.
-template <class Format, class Finish>
+template <class Format, int kVectors = kTileVectors, class Finish>
 ATTNFUSE_INLINE void multiply(Scalars a, const Strip* b, int64_t rows, int64_t depth,
                               Prefetcher* ahead, Finish finish) {
   const int64_t words = words_of<Format>(depth);
@@ -96,10 +100,10 @@ ATTNFUSE_INLINE void multiply(Scalars a, const Strip* b, int64_t rows, int64_t d
   // Fewer than four rows can't hide the multiply-add's latency, so 8 rows go as 4 + 4, not 6 + 2.
   for (; rows - row >= kTileRows && rows - row != 8; row += kTileRows) {
     if (ahead) ahead->step();
-    multiply_tile<Format, kTileRows>(a, b, row, words, finish);
+    multiply_tile<Format, kTileRows, kVectors>(a, b, row, words, finish);
   }
-  for (; rows - row >= 4; row += 4) multiply_tile<Format, 4>(a, b, row, words, finish);
-  for (; row < rows; ++row) multiply_tile<Format, 1>(a, b, row, words, finish);
+  for (; rows - row >= 4; row += 4) multiply_tile<Format, 4, kVectors>(a, b, row, words, finish);
+  for (; row < rows; ++row) multiply_tile<Format, 1, kVectors>(a, b, row, words, finish);
 }
 
 }  // namespace

@@ -21,17 +21,17 @@ void read_tile(const QueryTile& tile, const View& view, int64_t start, int64_t d
 }
 
 // scores[key] = scale * rows[key] . tile. Out of line, like the next, to have every register.
-template <class Format>
+template <class Format, int kVectors = kTileVectors>
 __attribute__((noinline)) void dot_with_tile(const float* rows, int64_t pitch, int64_t keys,
-                                             int64_t dims, const Strip* tile, const float& scale,
-                                             Strip* scores, Prefetcher& ahead) {
-  multiply<Format>(
-      {rows, pitch, 1}, tile, keys, min(dims, kMaxRunLength), &ahead,
+                                             int64_t dims, int64_t run_length, const Strip* tile,
+                                             const float& scale, Strip* scores, Prefetcher& ahead) {
+  multiply<Format, kVectors>(
+      {rows, pitch, 1}, tile, keys, min(dims, run_length), &ahead,
       [scores, &scale](int64_t key, int v, Floats sum) { scores[key][v] = sum * scale; });
-  for (int64_t first = kMaxRunLength; first < dims; first += kMaxRunLength) {
+  for (int64_t first = run_length; first < dims; first += run_length) {
     const int64_t word = first / Format::kDepth;
-    multiply<Format>(
-        {rows + word, pitch, 1}, tile + word, keys, min(dims - first, kMaxRunLength), &ahead,
+    multiply<Format, kVectors>(
+        {rows + word, pitch, 1}, tile + word, keys, min(dims - first, run_length), &ahead,
         [scores, &scale](int64_t key, int v, Floats sum) { scores[key][v] += sum * scale; });
   }
 }
@@ -39,15 +39,15 @@ __attribute__((noinline)) void dot_with_tile(const float* rows, int64_t pitch, i
 // sums[dim] = decay * sums[dim] + the sum over keys of weights[key] * rows[key][dim]. The
 // weights come packed. Each block is summed from zero and then added, which keeps long sums
 // accurate.
-template <class Format>
+template <class Format, int kVectors = kTileVectors>
 __attribute__((noinline)) void add_weighted_rows(const float* rows, int64_t pitch, int64_t keys,
                                                  int64_t dims, const Strip* weights,
                                                  const Strip& decay, Strip* sums,
                                                  Prefetcher& ahead) {
-  multiply<Format>({rows, 1, pitch}, weights, dims, keys, &ahead,
-                   [sums, &decay](int64_t dim, int v, Floats sum) {
-                     sums[dim][v] = fma(sums[dim][v], decay[v], sum);
-                   });
+  multiply<Format, kVectors>({rows, 1, pitch}, weights, dims, keys, &ahead,
+                             [sums, &decay](int64_t dim, int v, Floats sum) {
+                               sums[dim][v] = fma(sums[dim][v], decay[v], sum);
+                             });
 }
 
 template <class Format>
@@ -72,6 +72,7 @@ class TileProducts {
     const int64_t start = call_.sequences[tile.batch].q_start;
     read_tile<Format>(tile, call_.q, start, call_.head_dim, staging, q_ + t * q_strips_);
     __builtin_memset(sums(t), 0, out_strips_ * sizeof(Strip));
+    if (tile.count <= kTileWidth / 2) half_tile_ = t;
   }
 
   void load_block(int64_t batch, int64_t kv_head, KeyRange block, KeyRange next) {
@@ -86,8 +87,9 @@ class TileProducts {
   // Leaves the scores scaled and capped.
   void multiply_keys(int64_t t, KeyRange keys, Prefetcher& ahead) {
     ask_for_next_block(ahead);
-    dot_with_tile<Format>(k_ + (keys.begin - first_key_) * k_pitch_, k_pitch_, keys.size(),
-                          call_.head_dim, q_ + t * q_strips_, call_.scale, scores_, ahead);
+    const auto dot = t == half_tile_ ? dot_with_tile<Format, kHalf> : dot_with_tile<Format>;
+    dot(k_ + (keys.begin - first_key_) * k_pitch_, k_pitch_, keys.size(), call_.head_dim,
+        kMaxRunLength, q_ + t * q_strips_, call_.scale, scores_, ahead);
     apply_softcap(call_.softcap, scores_, keys.size());
   }
 
@@ -102,14 +104,17 @@ class TileProducts {
 
   void multiply_values(int64_t t, KeyRange keys, const Strip& decay, Prefetcher& ahead) {
     if (call_.dropout > 0) pack_strips<Format>(scores_, keys.size());  // It needed them unpacked.
-    add_weighted_rows<Format>(v_ + (keys.begin - first_key_) / Format::kDepth * v_pitch_, v_pitch_,
-                              keys.size(), call_.v_head_dim, scores_, decay, sums(t), ahead);
+    const auto add = t == half_tile_ ? add_weighted_rows<Format, kHalf> : add_weighted_rows<Format>;
+    add(v_ + (keys.begin - first_key_) / Format::kDepth * v_pitch_, v_pitch_, keys.size(),
+        call_.v_head_dim, scores_, decay, sums(t), ahead);
   }
 
   // [dim], not yet normalised.
   Strip* sums(int64_t t) { return out_ + t * out_strips_; }
 
  private:
+  static constexpr int kHalf = kTileVectors / 2;
+
   // Each tile asks for its share of the next block, so that copying it never waits for memory.
   void ask_for_next_block(Prefetcher& ahead) {
     const KeyRange keys = unfetched_ & KeyRange{0, unfetched_.begin + keys_per_prefetch_};
@@ -127,6 +132,8 @@ class TileProducts {
   Strip* const scores_;  // [key]
   int64_t batch_ = 0, kv_head_ = 0, first_key_ = 0;
   KeyRange unfetched_ = {};
+  // A last tile that is at most half full. The products leave junk in its upper lanes.
+  int64_t half_tile_ = -1;
 };
 
 }  // namespace

@@ -61,6 +61,18 @@ def test_decoding_spans_several_long_blocks(page_size, dtype, build, monkeypatch
     check(Row(**sizes, mask="b1qk", page_size=page_size, options=options), dtype, False, "cpu")
 
 
+@pytest.mark.parametrize("build", BUILDS)
+def test_a_few_queries_get_gradients_within_four_ulps(build, monkeypatch):
+    """The table's rule moves with torch's own error, which some CPUs' BLAS makes this small."""
+    monkeypatch.setenv("ATTNFUSE_CPU_ISA", build)
+    call = arguments(THREADED["long_decode"], torch.float32)
+    exact = {name: x.double() if name in DIFFERENTIABLE else x for name, x in call.items()}
+    reference = functools.partial(attention, backend="reference")
+    expected = run(reference, exact, ["bias"], torch.float32)["the gradient of bias"]
+    error = (results(call)["the gradient of bias"] - expected).abs().max()
+    assert error <= 4 * torch.finfo(torch.float32).eps * expected.abs().max()
+
+
 def test_a_capped_score_does_not_depend_on_its_neighbours():
     call = arguments(Row(options={"softcap": 20.0}), torch.float32)
     calm = attnfuse.attention(**call, backend="cpu")
