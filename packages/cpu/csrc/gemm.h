@@ -16,6 +16,8 @@ constexpr int kTileVectors = 4;
 constexpr int kTileVectors = 2;
 #endif
 constexpr int kTileWidth = kTileVectors * kLanes;
+// The vectors of a product whose last queries or dims fill at most half a tile.
+constexpr int kHalf = kTileVectors / 2;
 
 // A longer dot product is summed in several runs, which keeps it accurate and its operand in L1.
 constexpr int64_t kMaxRunLength = 128;

@@ -62,16 +62,13 @@ class KeyGradient {
   Weights weights(int64_t t) const { return {weights_ + t * kWordsPerTile, weight_pitch_}; }
 
   // Sums over the tiles from `first` to before `end`, for some keys of the block.
-  __attribute__((noinline)) void sum(KeyRange keys, int64_t first, int64_t end) {
-    const Scalars weights = {this->weights(first).data + keys.begin * weight_pitch_, weight_pitch_,
-                             1};
+  void sum(KeyRange keys, int64_t first, int64_t end) {
     for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
-      float* to = gradient_ + keys.begin * pitch_ + chunk * kTileWidth;
-      multiply<Format>(weights, rows_ + chunk * queries_ + first * kWordsPerTile, keys.size(),
-                       (end - first) * kTileWidth, nullptr,
-                       [to, pitch = pitch_](int64_t key, int v, Floats sum) {
-                         store(to + key * pitch + v * kLanes, sum);
-                       });
+      if (dims_ - chunk * kTileWidth <= kTileWidth / 2) {
+        sum_chunk<kHalf>(chunk, keys, first, end);
+      } else {
+        sum_chunk<kTileVectors>(chunk, keys, first, end);
+      }
     }
   }
 
@@ -83,6 +80,18 @@ class KeyGradient {
 
  private:
   static constexpr int64_t kWordsPerTile = kTileWidth / Format::kDepth;
+
+  template <int kVectors>
+  __attribute__((noinline)) void sum_chunk(int64_t chunk, KeyRange keys, int64_t first,
+                                           int64_t end) {
+    float* to = gradient_ + keys.begin * pitch_ + chunk * kTileWidth;
+    multiply<Format, kVectors>({weights(first).data + keys.begin * weight_pitch_, weight_pitch_, 1},
+                               rows_ + chunk * queries_ + first * kWordsPerTile, keys.size(),
+                               (end - first) * kTileWidth, nullptr,
+                               [to, pitch = pitch_](int64_t key, int v, Floats sum) {
+                                 store(to + key * pitch + v * kLanes, sum);
+                               });
+  }
 
   const int64_t dims_, chunks_, queries_, weight_pitch_, pitch_;
   Strip* const rows_;      // [chunk of dims][query]

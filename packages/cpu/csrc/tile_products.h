@@ -113,8 +113,6 @@ class TileProducts {
   Strip* sums(int64_t t) { return out_ + t * out_strips_; }
 
  private:
-  static constexpr int kHalf = kTileVectors / 2;
-
   // Each tile asks for its share of the next block, so that copying it never waits for memory.
   void ask_for_next_block(Prefetcher& ahead) {
     const KeyRange keys = unfetched_ & KeyRange{0, unfetched_.begin + keys_per_prefetch_};
