@@ -1,5 +1,7 @@
 """What the fixtures were made from. Each function gives what to save, and inputs for it."""
 
+import contextlib
+
 import torch
 
 import attnfuse
@@ -106,3 +108,82 @@ def softmax_offset():
         "value_layer": torch.randn(5, 2, 2, 8),
     }
     return module.state_dict(), inputs
+
+
+class BeyondTheForwardOp(torch.nn.Module):
+    """FP8 inputs, and the op that checks the lengths of a call with a score function."""
+
+    def forward(self, q, k, v, scales, lengths):
+        eights = (x.detach().to(torch.float8_e4m3fn) for x in (q, k, v))
+        scaled = attnfuse.attention(*eights, descale=tuple(scales.detach()), causal=True)
+        (checked,) = torch.ops.attnfuse.checked_indices(q, k, v, [], kv_lens=lengths)
+        return scaled, attnfuse.attention(q, k, v, kv_lens=checked)
+
+
+def fp8_and_checks():
+    inputs = {
+        "q": torch.randn(2, 4, 5, 8),
+        "k": torch.randn(2, 2, 7, 8),
+        "v": torch.randn(2, 2, 7, 8),
+        "scales": torch.tensor([0.5, 0.25, 2.0]),
+        "lengths": torch.tensor([7, 4]),
+    }
+    return torch.export.export(BeyondTheForwardOp(), (), inputs), inputs
+
+
+class RngTracker:
+    def fork(self):
+        return contextlib.nullcontext()
+
+
+class Resumed(torch.nn.Module):
+    """Takes one more step with each object that `pickled` left in the middle of its work."""
+
+    def __init__(self, objects):
+        super().__init__()
+        self.objects, self.module = objects, objects["module"]
+
+    def forward(self, q, k, v):
+        held = self.objects
+        results = [self.module(*(x.permute(2, 0, 1, 3) for x in (q, k, v)))]
+        q, k, v = (x.detach() for x in (q, k, v))
+        for cache in (held["dense"], held["paged"]):
+            results += [attnfuse.attention(q, k, v, cache=cache, causal=True), cache.lengths]
+        held["inference_params"].pre_step({"b": 3, "a": 3})
+        step = (x.transpose(1, 2) for x in (q, k, v))
+        results.append(held["decoder"](*step, inference_params=held["inference_params"]))
+        assert str(held["explanation"]).startswith("runs on reference (torch)")
+        return [*results, *held["transformers_cache"].update(k, v, 0)]
+
+
+def pickled():
+    from transformers import LlamaConfig
+
+    from attnfuse.hf import TransformersCache
+
+    inputs = {name: torch.randn(2, heads, 3, 8) for name, heads in {"q": 4, "k": 2, "v": 2}.items()}
+    q, k, v = (torch.randn_like(x) for x in inputs.values())
+    shared = {"num_attention_heads": 4, "kv_channels": 8, "num_gqa_groups": 2}
+    objects = {
+        **dict(Decoder().named_children()),
+        "module": attnfuse.DotProductAttention(
+            **shared,
+            softmax_type="learnable",
+            attention_dropout=0.25,
+            get_rng_state_tracker=RngTracker,
+        ),
+        "decoder": attnfuse.DotProductAttention(
+            **shared, qkv_format="bshd", attn_mask_type="padding_causal"
+        ),
+        "inference_params": attnfuse.InferenceParams(
+            2, 16, 2, 8, torch.float32, is_paged=True, page_size=4
+        ),
+        "transformers_cache": TransformersCache(LlamaConfig(num_hidden_layers=1), 8),
+        "explanation": attnfuse.explain(q, k, v, backend="reference"),
+    }
+    params = objects["inference_params"]
+    params.allocate_memory(1)
+    params.pre_step({"a": 3, "b": 3})
+    objects["decoder"](*(x.transpose(1, 2) for x in (q, k, v)), inference_params=params)
+    objects["transformers_cache"].update(k, v, 0)
+    return objects, inputs

@@ -10,8 +10,14 @@ from tests.compatibility import programs
 FOLDER = Path("tests/compatibility/fixtures")
 
 
-# What each state dict is loaded into. The other fixtures are exported programs.
-MODULES = {"softmax_offset": programs.learnable_module}
+def _with_state(state):
+    module = programs.learnable_module()
+    module.load_state_dict(state)
+    return module
+
+
+# How what `torch.save` stored becomes a module. The other fixtures are exported programs.
+MODULES = {"softmax_offset": _with_state, "pickled": programs.Resumed}
 
 
 def save(name, saved):
@@ -26,9 +32,7 @@ def save(name, saved):
 def load(name):
     if name not in MODULES:
         return torch.export.load(FOLDER / f"{name}.pt2").module()
-    module = MODULES[name]()
-    module.load_state_dict(torch.load(FOLDER / f"{name}.pt"))
-    return module
+    return MODULES[name](torch.load(FOLDER / f"{name}.pt", weights_only=False))
 
 
 def replay(module, inputs):

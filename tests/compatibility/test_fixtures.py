@@ -5,7 +5,7 @@ import torch
 
 from tests.compatibility.replay import FOLDER, load, replay
 
-FIXTURES = ["variants", "cached", "softmax_offset"]
+FIXTURES = ["variants", "cached", "softmax_offset", "fp8_and_checks", "pickled"]
 
 
 @pytest.mark.parametrize("name", FIXTURES)
