@@ -61,9 +61,10 @@ def python_object(name, thing):
 
 
 def python_names():
-    for module in map(importlib.import_module, MODULES):
+    for path in MODULES:
+        module = importlib.import_module(path)
         for name in module.__all__:
-            yield from python_object(f"{module.__name__}.{name}", getattr(module, name))
+            yield from python_object(f"{path}.{name}", getattr(module, name))
     for name in CALLS:
         yield name, [*parameters(pkgutil.resolve_name(name))]
 
@@ -72,9 +73,10 @@ def ops():
     for schema in torch._C._jit_get_all_schemas():
         if schema.name.startswith("attnfuse::"):
             name, arguments, results = re.fullmatch(r"(.+?)\((.*)\) -> (.+)", str(schema)).groups()
-            listed = enumerate(re.split(r", (?![^[]*])", arguments), 1)  # not inside a list
-            facts = [f"{position}. {x.replace('=', ' = ', 1)}" for position, x in listed]
-            yield name, [*facts, f"returns {results}"]
+            listed = re.split(r", (?![^[]*])", arguments.replace("=", " = "))  # not inside a list
+            star = listed.index("*") if "*" in listed else len(listed)
+            by_position = [f"{position}. {x}" for position, x in enumerate(listed[:star], 1)]
+            yield name, [*by_position, *listed[star + 1 :], f"returns {results}"]
 
 
 def command(name, parser):

@@ -21,16 +21,16 @@ def test_every_addition_is_recorded():
 
 
 LOAD_AND_RUN = """
-import pkgutil, sys, torch, attnfuse, attnfuse_ops
+import pkgutil, sys, torch, attnfuse
 from tests.compatibility.surface import ops
 
 at_import = dict(ops())
 x, program = torch.load(sys.argv[1]), torch.export.load(sys.argv[2]).module()
 torch.save(program(*x), sys.argv[1])
-for package in (attnfuse, attnfuse_ops):
+for name in ("distributed", "hf", "inductor", "ops", "te"):
+    package = __import__(f"attnfuse_{name}")
     for module in pkgutil.walk_packages(package.__path__, package.__name__ + "."):
-        if not module.name.endswith("__main__"):
-            __import__(module.name)
+        __import__(module.name)
 assert dict(ops()) == at_import
 """
 
@@ -85,7 +85,9 @@ FLAGS = of_flags, {"--a": {"choices": "xy"}}
         (FUNCTION, "a, /, b=1, *, c=2", True),
         (FUNCTION, "a, b=1, *, c=2, d", True),
         (OP, "(Tensor a, *, SymInt[] b=[1, 2], bool c=False) -> Tensor", False),
-        (OP, "(Tensor a, *, bool c=False, SymInt[] b=[1, 2]) -> Tensor", True),
+        (OP, "(Tensor a, *, bool c=False, SymInt[] b=[1, 2]) -> Tensor", False),
+        (OP, "(Tensor a, Tensor? c=None, *, SymInt[] b=[1, 2]) -> Tensor", False),
+        (OP, "(Tensor? c, Tensor a, *, SymInt[] b=[1, 2]) -> Tensor", True),
         (OP, "(Tensor a, *, SymInt[] b=[1, 2], bool c) -> Tensor", True),
         (OP, "(Tensor a, *, int[] b=[1, 2]) -> Tensor", True),
         (OP, "(Tensor(a!) a, *, SymInt[] b=[1, 2]) -> Tensor", True),

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import attnfuse
-from attnfuse.cli import main
+from attnfuse_cli import main
 from attnfuse_ops import selection
 from tests.conformance.fp8_cases import FP8, ROWS, check_fp8, quantized
 from tests.conformance.table import TABLE

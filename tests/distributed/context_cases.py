@@ -189,7 +189,7 @@ def sequence_dims(case):
 def passes_if(wanted):
     if not wanted:
         return contextlib.nullcontext()
-    return mock.patch.multiple("attnfuse.distributed.heads", _CPU_QUERIES=1, _GPU_QUERIES=1)
+    return mock.patch.multiple("attnfuse_distributed.heads", _CPU_QUERIES=1, _GPU_QUERIES=1)
 
 
 def check(size, strategy, case, compiler=None, dynamic=None):

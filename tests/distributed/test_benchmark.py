@@ -2,7 +2,7 @@
 
 import argparse
 
-from attnfuse.benchmark import ring
+from attnfuse_cli.benchmark import ring
 from tests.distributed.world import world_fixture
 
 world = world_fixture(4)

@@ -5,10 +5,10 @@ import itertools
 import pytest
 import torch
 
-from attnfuse.distributed import all_gather, ring
-from attnfuse.distributed.blocks import blocks_between
-from attnfuse.distributed.shards import positions
 from attnfuse_core import Problem
+from attnfuse_distributed import all_gather, ring
+from attnfuse_distributed.blocks import blocks_between
+from attnfuse_distributed.shards import positions
 
 BOUNDS = (None, 0, 1, 4, 9)
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import attnfuse
-from attnfuse.hf import forward
+from attnfuse_hf import forward
 from tests.models import zoo
 
 attnfuse.register_transformers()

@@ -9,7 +9,7 @@ import transformers
 from torch._dynamo.testing import AotEagerAndRecordGraphs
 
 import attnfuse
-from attnfuse.hf.forward import attention_forward
+from attnfuse_hf.forward import attention_forward
 from tests.hf.pairs import DECODERS, assert_close, left_padded, no_square_mask, pair, tokens
 from tests.models import zoo
 

@@ -35,7 +35,7 @@ def test_each_package_has_a_wheel_of_the_modules_version():
     assert names == sorted([import_name(folder), version] for folder in folders)
     for wheel in WHEELS.values():
         ours = [text for text in distribution(wheel).requires if text.startswith("attnfuse")]
-        assert all(text.endswith(f"=={version}") for text in ours)
+        assert all(Requirement(text).specifier == f"=={version}" for text in ours)
 
 
 @each_package

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
-from attnfuse.benchmark import contenders as shared
-from attnfuse.benchmark.contenders import Attend
+from attnfuse_cli.benchmark import contenders as shared
+from attnfuse_cli.benchmark.contenders import Attend
 from attnfuse_ops import installed_backends
 from tools.gpu.workloads import DEVICE, DTYPE, GpuWorkload
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from attnfuse.benchmark.timing import best_times
+from attnfuse_cli.benchmark.timing import best_times
 from attnfuse_core import gpu_of
 from attnfuse_ops import installed_backends
 from tools.gpu.workloads import DEVICE, REHEARSAL

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils.benchmark import Timer
 
 from attnfuse import UnsupportedError
-from attnfuse.benchmark.contenders import Attend
+from attnfuse_cli.benchmark.contenders import Attend
 from tools.gpu.contenders import contenders, ours, setting
 from tools.gpu.workloads import DEVICE, DTYPE, GpuWorkload, groups
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from attnfuse.benchmark.workloads import Workload
+from attnfuse_cli.benchmark.workloads import Workload
 
 REHEARSAL = "ATTNFUSE_REHEARSAL" in os.environ
 DEVICE = torch.device("cpu" if REHEARSAL else "cuda")

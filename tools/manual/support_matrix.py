@@ -5,7 +5,7 @@ import contextlib
 import io
 from pathlib import Path
 
-from attnfuse import cli
+import attnfuse_cli as cli
 
 CUDNN = "9.24"
 TARGETS = {

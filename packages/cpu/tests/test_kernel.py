@@ -8,7 +8,7 @@ import torch
 
 import attnfuse
 import attnfuse_cpu
-from attnfuse.benchmark.timing import peak_bytes
+from attnfuse_cli.benchmark.timing import peak_bytes
 from attnfuse_core import Options, Outputs, Problem, Tensors
 from tests.conformance.check import DIFFERENTIABLE, attention, check, run
 from tests.conformance.table import CAUSAL, TABLE, Row, arguments

@@ -1,16 +1,20 @@
 """Fused attention for PyTorch: any common variant, on the fastest kernel for the device."""
 
+import sys
 from importlib import metadata
 
-from attnfuse.distributed import context_parallel_attention, shard_sequence, unshard_sequence
-from attnfuse.drop_in import scaled_dot_product_attention
-from attnfuse.functional import attention, explain
-from attnfuse.hf import register_transformers
-from attnfuse.te import DotProductAttention, InferenceParams
+import attnfuse_distributed as distributed  # noqa: F401
+import attnfuse_hf as hf  # noqa: F401
+import attnfuse_te as te  # noqa: F401
+from attnfuse.aliases import Aliases
 from attnfuse_core import FallbackWarning, UnsupportedError
+from attnfuse_distributed import context_parallel_attention, shard_sequence, unshard_sequence
+from attnfuse_hf import register_transformers
 from attnfuse_inductor import Report, Site, fuse_attention, report
-from attnfuse_ops import Explanation
-from attnfuse_ops.cache import KVCache
+from attnfuse_ops import Explanation, KVCache, attention, explain, scaled_dot_product_attention
+from attnfuse_te import DotProductAttention, InferenceParams
+
+sys.meta_path.insert(0, Aliases())
 
 __version__ = metadata.version("attnfuse")
 

@@ -1,0 +1,1 @@
+from attnfuse_hf import *  # noqa: F403

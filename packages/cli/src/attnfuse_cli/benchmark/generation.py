@@ -1,0 +1,87 @@
+"""A whole model's time for one more token, by the attention and the cache that it runs on."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnfuse_cli.benchmark.measure import WrongResult
+
+OURS = "attnfuse, TransformersCache"
+BASELINE = "sdpa, DynamicCache"
+
+_STEPS_A_TURN = 8
+_PREFILL_CHUNK = 512
+
+
+class Timing(NamedTuple):
+    seconds: float  # the median step, which leaves out a first one that compiles
+    max_difference: float  # from the baseline's logits
+
+
+@torch.no_grad()
+def time_decoding(
+    model: Any, batch: int, context: int, turns: int, compiled: bool, advance: Callable[[], None]
+) -> dict[str, Timing]:
+    """All start from the same context, are fed the same tokens, and take turns at the machine."""
+    import transformers
+
+    import attnfuse_hf as hf
+
+    hf.register_transformers()
+    config, steps = model.config, turns * _STEPS_A_TURN
+    caches = {
+        BASELINE: transformers.DynamicCache(config=config),
+        # No longer than it must be, since sdpa reads all of it.
+        "sdpa, StaticCache": transformers.StaticCache(config, context + steps),
+        "attnfuse, DynamicCache": transformers.DynamicCache(config=config),
+        OURS: hf.TransformersCache(config, context + steps),
+    }
+    models = dict.fromkeys(caches, model)
+    if compiled:
+        caches["sdpa, StaticCache, compiled"] = transformers.StaticCache(config, context + steps)
+        caches[f"{OURS}, compiled"] = hf.TransformersCache(config, context + steps)
+        models = dict.fromkeys(caches, torch.compile(model, fullgraph=True)) | models
+    generator = torch.Generator().manual_seed(0)
+    shape = (batch, context + steps)
+    text = torch.randint(config.get_text_config().vocab_size, shape, generator=generator)
+    prompt, rest = text.to(model.device).split([context, steps], dim=1)
+    _prefill(model, prompt, caches)
+
+    times: dict[str, list[float]] = {name: [] for name in caches}
+    logits: dict[str, list[Tensor]] = {name: [] for name in caches}
+    for turn in rest.split(_STEPS_A_TURN, dim=1):
+        for name, cache in caches.items():
+            model.set_attn_implementation(name.partition(",")[0])
+            for token in turn.split(1, dim=1):
+                start = time.perf_counter()
+                logits[name].append(models[name](token, past_key_values=cache).logits)
+                torch.get_device_module(model.device).synchronize()
+                times[name].append(time.perf_counter() - start)
+        advance()
+
+    expected = torch.cat(logits[BASELINE]).float()
+    allowed = 4 * torch.finfo(model.dtype).eps ** 0.5 * expected.abs().max().item()
+    timings = {}
+    for name in caches:
+        difference = (torch.cat(logits[name]) - expected).abs().max().item()
+        if not difference <= allowed:
+            raise WrongResult(f"{name} is off by {difference:.1e} from {BASELINE}")
+        timings[name] = Timing(statistics.median(times[name]), difference)
+    return timings
+
+
+def _prefill(model: Any, prompt: Tensor, caches: dict[str, Any]) -> None:
+    """It takes longer than all the steps, so it runs once, and the other caches get copies."""
+    model.set_attn_implementation("attnfuse")
+    for chunk in prompt.split(_PREFILL_CHUNK, dim=1):
+        model.base_model(chunk, past_key_values=caches[OURS])
+    for index, layer in enumerate(caches[OURS].layers):
+        for name, cache in caches.items():
+            if name != OURS and layer.is_initialized:
+                cache.update(
+                    *(x[:, :, : prompt.shape[1]] for x in (layer.keys, layer.values)), index
+                )

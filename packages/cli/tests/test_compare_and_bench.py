@@ -1,0 +1,73 @@
+import json
+
+import pytest
+import torch
+import transformers
+
+from attnfuse_cli import main
+from attnfuse_cli.benchmark import contenders, workloads
+from attnfuse_cli.benchmark.workloads import Workload
+from attnfuse_cpu import current_instruction_set
+
+
+@pytest.fixture(scope="module")
+def tiny_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    sizes = {"n_embd": 16, "n_head": 2, "n_layer": 1, "vocab_size": 32, "n_positions": 64}
+    transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)).save_pretrained(folder)
+    return str(folder)
+
+
+def test_compare(tiny_model, capsys):
+    arguments = ["compare", tiny_model, "--batch", "2", "--length", "12"]
+    assert main([*arguments, "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    eager, _, ours = result["runs"]
+    assert (result["sites_found"], eager["sites_fused"], ours["sites_fused"]) == (1, 0, 1)
+    assert ours["kernels"] == [{"backend": "cpu", "kernel": current_instruction_set()}]
+    assert ours["max_difference"] < 1e-5 and ours["peak_bytes"] > 0
+
+    assert main(arguments) == 0
+    printed = capsys.readouterr()
+    assert "1 of 1" in printed.out and "modeling_gpt2.py" in printed.out
+    assert "Compiling" in printed.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["./no/such/model"], "can't load './no/such/model'"),
+        (["{}", "--length", "65"], "--length must be at most 64"),
+        (["{}", "--encoder"], "--encoder needs an encoder-decoder"),
+        (["{}", "--device", "abacus"], "can't use device 'abacus'"),
+    ],
+)
+def test_compare_fails_in_one_line(tiny_model, arguments, message, capsys):
+    assert main(["compare", *(x.format(tiny_model) for x in arguments)]) == 1
+    (line,) = capsys.readouterr().err.strip().splitlines()
+    assert message in line
+
+
+@pytest.fixture
+def small_suite(monkeypatch):
+    small = [Workload(1, 4, 2, 70, 16, causal=True), Workload(1, 2, 2, 50, 16, training=True)]
+    monkeypatch.setitem(workloads.SUITES, "prefill", small)
+    return ["bench", "--suite", "prefill", "--dtype", "float32", "--peers", "sdpa"]
+
+
+def test_bench(small_suite, tmp_path, capsys):
+    assert main([*small_suite, "--json", "--chart", str(tmp_path / "chart.png")]) == 0
+    (suite,) = json.loads(capsys.readouterr().out)["suites"]
+    assert suite["geometric_mean"].keys() == {"attnfuse", "sdpa"}
+    flop = 4 * 4 * 70 * 70 * 16 / 2
+    row = suite["rows"][0]
+    assert row["share"]["sdpa"] == pytest.approx(
+        flop / row["seconds"]["sdpa"] / suite["ceiling"] / 1e9
+    )
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_bench_does_not_time_a_wrong_result(small_suite, monkeypatch, capsys):
+    monkeypatch.setitem(contenders.PEERS, "sdpa", lambda *_: lambda q, k, v: torch.zeros_like(q))
+    assert main(small_suite) == 1
+    assert "sdpa is off by" in capsys.readouterr().err

@@ -1,0 +1,44 @@
+import json
+
+import pytest
+import torch
+
+import attnfuse_cpu
+from attnfuse_cli import main
+from attnfuse_core import Outputs
+from attnfuse_ops import BACKENDS
+
+
+def doctor(capsys):
+    status = main(["doctor", "--json"])
+    report = json.loads(capsys.readouterr().out)
+    return status, report["versions"], report["devices"][0]["backends"]
+
+
+def test_it_checks_every_backend(capsys):
+    status, versions, on_cpu = doctor(capsys)
+    assert status == 0
+    assert torch.__version__.startswith(versions["torch"])
+    assert list(on_cpu) == list(BACKENDS)
+    assert on_cpu["cpu"]["status"] == on_cpu["reference"]["status"] == "ok"
+    assert on_cpu["cudnn"] == {"status": "refused", "detail": "runs on cuda, not on cpu"}
+
+
+def test_it_prints_a_table(capsys):
+    assert main(["doctor"]) == 0
+    rows = [line.split()[:2] for line in capsys.readouterr().out.splitlines()]
+    assert ["reference", "ok"] in rows
+
+
+@pytest.mark.parametrize("fault", [1.1, torch.nan, RuntimeError("no such kernel")])
+def test_a_faulty_backend_fails_alone(fault, capsys, monkeypatch):
+    def faulty(problem, tensors, forward=attnfuse_cpu.forward):
+        if isinstance(fault, Exception):
+            raise fault
+        out, lse = forward(problem, tensors)
+        return Outputs(out * fault, lse)
+
+    monkeypatch.setattr(attnfuse_cpu, "forward", faulty)
+    status, _, on_cpu = doctor(capsys)
+    assert status == 1
+    assert (on_cpu["cpu"]["status"], on_cpu["reference"]["status"]) == ("failed", "ok")

@@ -1,0 +1,142 @@
+"""The ring and all_gather as a pair of ops, with their collectives inside.
+
+Traced, they would give each rank another graph, as long as the group is large, and the compiler
+would keep every visiting block for backward rather than send it round again.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnfuse_core import Outputs, Problem, Tensors, empty_outputs
+from attnfuse_distributed import all_gather, ring
+from attnfuse_distributed.blocks import Block
+from attnfuse_distributed.group import Group
+from attnfuse_distributed.heads import Named, in_passes
+from attnfuse_distributed.partial import Backward, Call, Forward
+from attnfuse_distributed.stand_ins import unsharded
+from attnfuse_ops.autograd import refuse_second_derivative
+from attnfuse_ops.checked import describe
+
+_STRATEGIES: dict[str, Any] = {"ring": ring, "all_gather": all_gather}
+
+# Past `order`, these are fields of `Options`.
+_CALL = """
+    Tensor q, Tensor k, Tensor v, Tensor? alibi, Tensor? sinks, Tensor? seed,
+    *, str group, int rank, int size, str strategy, str order,
+    str layout="bhsd", float? scale=None, bool causal=False, SymInt? window_left=None,
+    SymInt? window_right=None, str align="bottom_right", float? softcap=None, float dropout=0.0,
+    bool return_lse=False, str? backend=None, str gradients="", bool deterministic=False,
+    str? backward=None
+"""
+_SCHEMAS = (
+    f"context_parallel_forward({_CALL}) -> (Tensor, Tensor)",
+    "context_parallel_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse,"
+    f" {_CALL}) -> Tensor[]",
+)
+_INPUTS = ("q", "k", "v", "alibi", "sinks", "seed")
+_BACKWARD_INPUTS = ("grad_out", "grad_lse", "out", "lse", *_INPUTS)
+
+_LIBRARY = torch.library.Library("attnfuse", "FRAGMENT")
+for _schema in _SCHEMAS:
+    # A CUDA graph must not capture them unasked: the other ranks may not be capturing.
+    _tags = [torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe]
+    _LIBRARY.define(" ".join(_schema.split()), tags=_tags)
+
+context_parallel_forward = torch.ops.attnfuse.context_parallel_forward.default
+context_parallel_backward = torch.ops.attnfuse.context_parallel_backward.default
+
+
+def _tensors(named: Named) -> Tensors:
+    return Tensors(**{name: named[name] for name in _INPUTS})
+
+
+def _run(
+    work: Callable[..., Named],
+    named: Named,
+    *,
+    group: str,
+    rank: int,
+    size: int,
+    strategy: str,
+    order: str,
+    **settings: Any,
+) -> dict[str, Tensor]:
+    stand_ins = unsharded(_tensors(named), settings.get("layout", "bhsd"), size)
+    whole = describe(stand_ins, settings)
+    if whole.backend is not None or whole.backward is not None:
+        # Ranks have different blocks. Each checks them all, so that none is left waiting.
+        for block in _kinds_of_block(whole, size, strategy, order):
+            Call.of(whole, stand_ins, block).backend()
+    run = functools.partial(work, _STRATEGIES[strategy], Group(group, rank, size), order)
+    return in_passes(run, whole, named)
+
+
+@functools.lru_cache(maxsize=256)
+def _kinds_of_block(whole: Problem, size: int, strategy: str, order: str) -> list[Block]:
+    kinds = {
+        (block.shape, block.left, block.right, block.align, block.far_diagonal is None): block
+        for rank in range(size)
+        for block in _STRATEGIES[strategy].blocks_of(whole, rank, size, order)
+    }
+    return list(kinds.values())
+
+
+def _attend(strategy: Any, group: Group, order: str, whole: Problem, named: Named) -> Named:
+    merged = Forward(whole, _tensors(named))
+    strategy.forward(merged, group, order)
+    return merged.result()._asdict()
+
+
+def _sum_gradients(strategy: Any, group: Group, order: str, whole: Problem, named: Named) -> Named:
+    outputs = Outputs(named["out"], named["lse"])
+    summed = Backward(whole, _tensors(named), outputs, named["grad_out"], named["grad_lse"])
+    return summed.result(*strategy.backward(summed, group, order))
+
+
+def _forward(*inputs: Any, **settings: Any) -> tuple[Tensor, ...]:
+    return tuple(_run(_attend, dict(zip(_INPUTS, inputs, strict=True)), **settings).values())
+
+
+def _backward(*inputs: Any, **settings: Any) -> list[Tensor]:
+    named = dict(zip(_BACKWARD_INPUTS, inputs, strict=True))
+    return list(_run(_sum_gradients, named, **settings).values())
+
+
+def _forward_fake(*inputs: Any, layout: str = "bhsd", **settings: Any) -> tuple[Tensor, ...]:
+    return tuple(empty_outputs(_tensors(dict(zip(_INPUTS, inputs, strict=True))), layout))
+
+
+def _backward_fake(*inputs: Any, gradients: str, **settings: Any) -> list[Tensor]:
+    named = dict(zip(_BACKWARD_INPUTS, inputs, strict=True))
+    return [named[name].new_empty(named[name].shape) for name in gradients.split(",")]
+
+
+def _save(
+    ctx: Any, inputs: tuple[Any, ...], keyword_only_inputs: dict[str, Any], output: Outputs
+) -> None:
+    ctx.settings = keyword_only_inputs
+    ctx.save_for_backward(*output, *inputs)
+    if not ctx.settings["return_lse"]:
+        ctx.mark_non_differentiable(output[1])
+
+
+def _differentiate(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
+    wanted = [name for name, needs in zip(_INPUTS, ctx.needs_input_grad, strict=True) if needs]
+    settings = ctx.settings | {"gradients": ",".join(wanted)}
+    incoming = grad_out, grad_lse if settings["return_lse"] else None
+    results = context_parallel_backward(*incoming, *ctx.saved_tensors, **settings)
+    return tuple(map(dict(zip(wanted, results, strict=True)).get, _INPUTS))
+
+
+_LIBRARY.impl("context_parallel_forward", _forward, "CompositeExplicitAutograd")
+_LIBRARY.impl("context_parallel_backward", _backward, "CompositeExplicitAutograd")
+torch.library.register_fake(context_parallel_forward, _forward_fake, lib=_LIBRARY)
+torch.library.register_fake(context_parallel_backward, _backward_fake, lib=_LIBRARY)
+torch.library.register_autograd(
+    context_parallel_forward, _differentiate, setup_context=_save, lib=_LIBRARY
+)
+torch.library.register_autograd(context_parallel_backward, refuse_second_derivative, lib=_LIBRARY)

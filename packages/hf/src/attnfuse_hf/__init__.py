@@ -1,0 +1,29 @@
+"""attnfuse inside transformers. That takes seconds to import, so it waits until it is asked for."""
+
+from typing import TYPE_CHECKING
+
+from attnfuse_hf import packing  # noqa: F401  (registers an op that stored programs may name)
+
+if TYPE_CHECKING:
+    from attnfuse_hf.cache import TransformersCache
+
+__all__ = ["TransformersCache", "register_transformers"]
+
+
+def register_transformers() -> None:
+    """Lets transformers' models take `attn_implementation="attnfuse"`."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    from attnfuse_hf.forward import attention_forward
+    from attnfuse_hf.masks import describe_mask
+
+    AttentionInterface.register("attnfuse", attention_forward)
+    AttentionMaskInterface.register("attnfuse", describe_mask)
+
+
+def __getattr__(name: str) -> object:
+    if name != "TransformersCache":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from attnfuse_hf.cache import TransformersCache
+
+    return TransformersCache

@@ -1,0 +1,131 @@
+"""transformers' attention interface."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnfuse_core import UnsupportedError
+from attnfuse_core.contents import is_readable
+from attnfuse_hf.masks import Visibility
+from attnfuse_ops import attention
+
+# Models hand down all their own keywords, and most mean nothing to attention. These do.
+_REFUSED = {
+    "output_attentions": "no attention weights are ever formed",
+    "head_mask": "no attention weights are ever formed",
+    "indices": "it does not attend to a sparse selection of keys",
+    "block_indices": "it does not attend to a sparse selection of keys",
+    "sinks": "it takes one sink for each head, not for each token",
+    "block_table": "it does not read transformers' paged cache",
+}
+
+
+def attention_forward(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Visibility | Tensor | None = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    *,
+    is_causal: bool | None = None,
+    sliding_window: int | tuple[int, int] | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    cu_seq_lens_k: Tensor | None = None,
+    max_length_q: int | None = None,
+    max_length_k: int | None = None,
+    **rest: Any,
+) -> tuple[Tensor, None]:
+    """Takes [B, H, S, D] and gives [B, S, H, D].
+
+    As in eager attention, a mask has the last word on what is visible. `is_causal` and
+    `sliding_window` speak only where there is none.
+    """
+    for name, reason in _REFUSED.items():
+        if rest.get(name) is not None and rest[name] is not False:
+            raise UnsupportedError(f"attn_implementation='attnfuse' can't honour {name}: {reason}")
+    bias = position_bias
+    if isinstance(attention_mask, Visibility):
+        seen = attention_mask
+    elif attention_mask is None:
+        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        seen = Visibility(bool(causal), _window(sliding_window))
+    elif attention_mask.dim() < 3:
+        got = tuple(attention_mask.shape)
+        raise ValueError(f"attention_mask must broadcast to [B, H, Sq, Skv] by now, got {got}")
+    elif attention_mask.dtype == torch.bool:
+        seen = Visibility(False, mask=attention_mask)
+    else:
+        seen = Visibility(False)
+        bias = attention_mask if bias is None else bias + attention_mask
+
+    mask, kv_len, kv_lens = _beside(query, seen.mask), seen.kv_len, _beside(query, seen.kv_lens)
+    if kv_lens is not None and is_readable(kv_lens):
+        kv_len, kv_lens = kv_lens.tolist()[0], None
+    if kv_len is not None:
+        key, value = key.narrow(2, 0, kv_len), value.narrow(2, 0, kv_len)
+        mask = None if mask is None else mask[..., :kv_len]
+        bias = None if bias is None else bias[..., :kv_len]
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    options: dict[str, Any] = {
+        "scale": scaling,
+        "causal": seen.causal,
+        "window": seen.window,
+        "align": seen.align,
+        "softcap": softcap,
+        "sinks": s_aux,
+        "dropout": dropout,
+    }
+    if cu_seq_lens_q is None and cu_seq_lens_k is None:
+        if seen.cu_seqlens is not None and bias is not None:
+            mask = _same_sequence(seen.cu_seqlens.to(q.device), *q.shape[:2])
+        elif seen.cu_seqlens is not None:
+            cu_seq_lens_q = cu_seq_lens_k = seen.cu_seqlens
+        if cu_seq_lens_q is None:
+            options.update(bias=bias, mask=mask, kv_lens=kv_lens)
+            return attention(q, k, v, layout="bshd", **options), None
+    if mask is not None or bias is not None or kv_lens is not None:
+        raise UnsupportedError(
+            "attn_implementation='attnfuse' can't honour cu_seq_lens_q and cu_seq_lens_k together "
+            "with padding, a custom mask, a position bias or a cache of fixed size"
+        )
+    out = attention(
+        *(x.flatten(0, 1) for x in (q, k, v)),
+        layout="thd",
+        cu_seqlens_q=_beside(q, cu_seq_lens_q),
+        cu_seqlens_kv=_beside(q, cu_seq_lens_k),
+        max_seqlen_q=_longest(max_length_q, q),
+        max_seqlen_kv=_longest(max_length_k, k),
+        **options,
+    )
+    return out.unflatten(0, q.shape[:2]), None
+
+
+def _window(size: int | tuple[int, int] | None) -> tuple[int | None, int | None] | None:
+    """A size counts the query's own key. A pair is FlashAttention's, in which -1 is no bound."""
+    if size is None:
+        return None
+    left, right = size if isinstance(size, (tuple, list)) else (size - 1, size - 1)
+    return None if left < 0 else left, None if right < 0 else right
+
+
+def _longest(stated: int | Tensor | None, rows: Tensor) -> int:
+    """Reading a tensor would wait for its device, and no sequence is longer than its row."""
+    return rows.shape[1] if stated is None or isinstance(stated, Tensor) else stated
+
+
+def _same_sequence(offsets: Tensor, batch: int, length: int) -> Tensor:
+    """[B, 1, S, S]. A position bias is that large already, and is indexed by row, not sequence."""
+    tokens = torch.arange(batch * length, device=offsets.device)
+    ids = torch.searchsorted(offsets, tokens, right=True).view(batch, 1, length, 1)
+    return ids == ids.mT
+
+
+def _beside(q: Tensor, x: Tensor | None) -> Tensor | None:
+    """A model may be spread over several devices."""
+    return None if x is None else x.to(q.device)

@@ -1,0 +1,160 @@
+"""torch's `scaled_dot_product_attention`, reshaped into a call of `attention`."""
+
+import itertools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnfuse_core import UnsupportedError
+from attnfuse_ops.arguments import as_type, autocast
+from attnfuse_ops.functional import attention
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """A drop-in for `torch.nn.functional.scaled_dot_product_attention`.
+
+    It keeps torch's conventions where `attention` has others: the axes before the last two
+    broadcast, causal masking starts at the top left, autocast casts a float mask too, and bad
+    input raises RuntimeError. Dropout drops other elements than torch's would.
+
+    Args:
+        query, key, value: [..., L, E], [..., S, E] and [..., S, Ev].
+        attn_mask: Broadcasts to [..., L, S]: boolean, where True keeps, or added to the scores.
+            Or a causal bias from `torch.nn.attention.bias`.
+        dropout_p: The probability of dropping each attention weight.
+        is_causal: Query i sees keys 0 to i. Not with `attn_mask`.
+        scale: Multiplies query·key. By default 1/sqrt(E).
+        enable_gqa: Lets key and value have fewer heads than query, on the third axis from last.
+
+    Returns:
+        [..., L, Ev].
+    """
+    for name, x in (("query", query), ("key", key), ("value", value)):
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
+        if x.is_nested:
+            raise UnsupportedError(f"{name} is nested: use attnfuse.attention with layout='thd'")
+    if type(dropout_p) is not float:  # torch takes `dropout_p=training and p`.
+        dropout_p = 0.0 if dropout_p is False else as_type("dropout_p", dropout_p, float)
+    if type(is_causal) is not bool or type(enable_gqa) is not bool:
+        is_causal = as_type("is_causal", is_causal, bool)
+        enable_gqa = as_type("enable_gqa", enable_gqa, bool)
+    if not 0 <= dropout_p <= 1:
+        raise RuntimeError(f"dropout_p must lie between 0 and 1, got {dropout_p}")
+    query, key, value = autocast(query, key, value)
+    _check_qkv(query, key, value, enable_gqa)
+
+    # Of the axes before the last two, the last stands for heads and the others for the batch.
+    outer = _outer_shape(query, key, value, enable_gqa)
+    batch, heads = outer[:-1], outer[-1] if outer else 1
+    q, k, v = (_as_4d(x, batch) for x in (query, key, value))
+    q = _with_heads(q, heads)
+    if k.shape[1] != v.shape[1]:
+        k, v = _with_heads(k, heads), _with_heads(v, heads)
+
+    masking: dict[str, Any] = {"causal": is_causal, "align": "top_left"}
+    if attn_mask is not None:
+        if is_causal:
+            raise RuntimeError("Explicit attn_mask should not be set when is_causal=True")
+        masking = _masking(attn_mask, q, (*outer, q.shape[2], k.shape[2]))
+    if dropout_p == 1:
+        out = attention(q, k, v, scale=scale, **masking) * 0
+    else:
+        out = attention(q, k, v, scale=scale, dropout=dropout_p, **masking)
+    return out if len(outer) == 2 else out.view(*outer, *out.shape[2:])
+
+
+def _check_qkv(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> None:
+    least = 3 if enable_gqa else 2
+    if q.dtype != k.dtype or q.dtype != v.dtype or not q.is_floating_point():
+        rule, got = "have the same floating-point dtype", f"{q.dtype}, {k.dtype} and {v.dtype}"
+    elif q.device != k.device or q.device != v.device:
+        rule, got = "be on the same device", f"{q.device}, {k.device} and {v.device}"
+    elif min(q.dim(), k.dim(), v.dim()) < least:
+        rule, got = f"be at least {least} dimensional", _shapes(q, k, v)
+    elif q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
+        rule, got = "be [..., L, E], [..., S, E] and [..., S, Ev]", _shapes(q, k, v)
+    else:
+        return
+    raise RuntimeError(f"Expected query, key, and value to {rule}, got {got}")
+
+
+def _outer_shape(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[int, ...]:
+    """The result's shape, less its last two axes."""
+    shapes = [tuple(x.shape)[:-2] for x in (q, k, v)]
+    if enable_gqa:
+        heads = q.shape[-3]
+        if any(n != heads and (n == 0 or heads % n != 0) for n in (k.shape[-3], v.shape[-3])):
+            raise RuntimeError(
+                "Number of heads in key and value must divide the number of heads in query, "
+                f"got {_shapes(q, k, v)}"
+            )
+        shapes = [(*shape[:-1], heads) for shape in shapes]
+    if shapes[0] == shapes[1] and shapes[0] == shapes[2]:  # Broadcasting takes microseconds.
+        return shapes[0]
+    for a, b in itertools.combinations(shapes, 2):
+        if any(m != n and m != 1 and n != 1 for m, n in zip(a[::-1], b[::-1], strict=False)):
+            raise RuntimeError(
+                "The size of each axis of query, key, and value but the last two must match "
+                f"or be 1, unless enable_gqa covers it, got {_shapes(q, k, v)}"
+            )
+    return tuple(torch.broadcast_shapes(*shapes))
+
+
+def _masking(mask: Any, q: Tensor, scores: tuple[int, ...]) -> dict[str, Any]:
+    """The arguments of `attention` that stand for `attn_mask`."""
+    if type(mask).__name__ == "CausalBias":  # Importing the class would import all of Dynamo.
+        if mask.variant.name == "UPPER_LEFT" or mask.seq_len_q == mask.seq_len_kv:
+            return {"causal": True, "align": "top_left"}
+        if (lengths := (mask.seq_len_q, mask.seq_len_kv)) != scores[-2:]:
+            raise RuntimeError(f"attn_mask must be for lengths {scores[-2:]}, got {lengths}")
+        return {"causal": True, "align": "bottom_right"}
+
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"attn_mask must be a tensor or None, got {type(mask).__name__}")
+    (mask,) = autocast(mask)
+    if mask.dtype not in (torch.bool, torch.float32, q.dtype):
+        raise RuntimeError(
+            f"Expected attn_mask dtype to be bool, float32 or query's {q.dtype}, got {mask.dtype}"
+        )
+    if mask.device != q.device:
+        raise RuntimeError(f"attn_mask must be on query's device, {q.device}, got {mask.device}")
+    sizes = zip(reversed(mask.shape), reversed(scores), strict=False)
+    if mask.dim() > len(scores) or any(n != 1 and n != full for n, full in sizes):
+        raise RuntimeError(f"attn_mask must broadcast to {scores}, got {tuple(mask.shape)}")
+    if len(scores) > 4 and mask.dim() > 3:
+        shared = all(n == 1 for n in mask.shape[:-3])
+        mask = mask.flatten(0, -4) if shared else _as_4d(mask, scores[:-3])
+    return {"mask" if mask.dtype == torch.bool else "bias": mask}
+
+
+def _as_4d(x: Tensor, batch: tuple[int, ...]) -> Tensor:
+    """Broadcasts the axes before the last three to `batch`, and makes one axis of them."""
+    if len(batch) == 1 and x.dim() == 4 and x.shape[0] == batch[0]:
+        return x
+    inner = (1, *x.shape)[-3:]
+    return x.expand(*batch, *inner).reshape(math.prod(batch), *inner)
+
+
+def _with_heads(x: Tensor, heads: int) -> Tensor:
+    if x.shape[1] == heads:
+        return x
+    if x.shape[1] == 1:
+        return x.expand(-1, heads, -1, -1)
+    return x.repeat_interleave(heads // x.shape[1], dim=1)
+
+
+def _shapes(*tensors: Tensor) -> str:
+    return "shapes " + ", ".join(str(tuple(x.shape)) for x in tensors)

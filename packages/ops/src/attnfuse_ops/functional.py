@@ -1,0 +1,153 @@
+"""`attention` and `explain`. Dynamo traces the first, so it only packs arguments for the op."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnfuse_core import Options, Tensors, UnsupportedError
+from attnfuse_ops.arguments import autocast, op_settings, pack, window_sides
+from attnfuse_ops.cache import KVCache, call_cached, explain_cached
+from attnfuse_ops.fp8 import call_fp8, explain_fp8
+from attnfuse_ops.library import draw_seed, explain_call
+from attnfuse_ops.selection import Explanation
+from attnfuse_ops.shortcut import call_forward
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    layout: str = "bhsd",
+    scale: float | None = None,
+    causal: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    align: str = "bottom_right",
+    softcap: float | None = None,
+    bias: Tensor | None = None,
+    alibi: Tensor | None = None,
+    mask: Tensor | None = None,
+    sinks: Tensor | None = None,
+    q_lens: Tensor | None = None,
+    kv_lens: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_kv: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_kv: int | None = None,
+    page_table: Tensor | None = None,
+    cache: KVCache | None = None,
+    slots: Tensor | None = None,
+    dropout: float = 0.0,
+    return_lse: bool = False,
+    backend: str | None = None,
+    score_mod: Callable[..., Tensor] | None = None,
+    descale: tuple[float | Tensor, float | Tensor, float | Tensor] | None = None,
+    backward: str | None = None,
+) -> Any:
+    """Fused attention, on the fastest backend that takes the call.
+
+    Args:
+        q, k, v: Queries, keys and values. k and v may have fewer heads than q, and v another
+            head dim.
+        layout: "bhsd", "bshd", "sbhd", or "thd" for packed sequences. The output has it too.
+        scale: Multiplies q·k. By default 1/sqrt(q's head dim).
+        causal: Hides the keys past each query's diagonal.
+        window: (left, right): how many keys before and after its diagonal a query sees, both
+            inclusive. None on a side is unbounded.
+        align: Where the diagonal of `causal`, `window` and `alibi` sits when there are not as
+            many queries as keys: "bottom_right" or "top_left".
+        softcap: Caps scores to `softcap * tanh(score / softcap)`, before any bias or mask.
+        bias: Added to the scores; broadcasts to [B, Hq, Sq, Skv]. -inf hides a key.
+        alibi: Slopes, [Hq] or [B, Hq], for a penalty on the distance from the diagonal.
+        mask: Boolean, True keeps; broadcasts to [B, Hq, Sq, Skv].
+        sinks: [Hq] logits that join the softmax's denominator.
+        q_lens, kv_lens: [B] real lengths of right-padded sequences.
+        cu_seqlens_q, cu_seqlens_kv: [B + 1] offsets of packed sequences.
+        max_seqlen_q, max_seqlen_kv: Bounds on the longest packed sequence. Without them, a call
+            on a GPU waits for the device.
+        page_table: [B, pages] page numbers, for inference. k and v are then pools of shape
+            [pages, Hkv, page size, D] in every layout, and `kv_lens` is required.
+        cache: Appends k and v to it, and then attends over all that it holds. Lengths and offsets
+            count the new tokens; a mask or a bias spans the cached keys too.
+        slots: [B] the cache's sequence that each one of the batch extends. By default its own.
+        dropout: The probability of dropping each attention weight.
+        return_lse: Also return the log of each softmax denominator.
+        backend: Forces a backend, which raises `UnsupportedError` rather than fall back.
+        score_mod: `(score, batch, head, q_idx, kv_idx) -> score`, as for FlexAttention. It acts
+            after `scale` and `softcap`, and before any bias or mask.
+        descale: The scales of float8_e4m3fn q, k and v, each a float or a one-element tensor. The
+            output is bfloat16, or autocast's dtype. For inference.
+        backward: "flash" takes gradients from the FlashAttention-2 in torch, whichever backend
+            runs forward.
+
+    Returns:
+        The output, or `(out, lse)`. A query that sees no key gives zeros.
+    """
+    q, k, v = autocast(q, k, v)
+    biases = [] if bias is None else [bias]
+    lengths = (q_lens, kv_lens, cu_seqlens_q, cu_seqlens_kv)
+    tensors = Tensors(q, k, v, biases, alibi, sinks, mask, *lengths, page_table)
+    left, right = window_sides(window)
+    settings = {
+        "layout": layout,
+        "scale": scale,
+        "causal": causal,
+        "window_left": left,
+        "window_right": right,
+        "align": align,
+        "softcap": softcap,
+        "dropout": dropout,
+        "max_seqlen_q": max_seqlen_q,
+        "max_seqlen_kv": max_seqlen_kv,
+        "return_lse": return_lse,
+        "backend": backend,
+        "backward": backward,
+    }
+    if dropout and isinstance(q, Tensor):
+        tensors = tensors._replace(seed=draw_seed(q.device))
+    if cache is None and slots is None and score_mod is None and descale is None:
+        out, lse = call_forward(tensors, settings)
+        return (out, lse) if return_lse else out
+
+    settings = op_settings(tensors, settings)
+    if (route := _route(score_mod, descale, cache, slots)) == "score_mod":
+        from attnfuse.score_mod import call_with_score_mod
+
+        out, lse = call_with_score_mod(score_mod, tensors, settings)
+    elif route == "descale":
+        out, lse = call_fp8(descale, tensors, settings)
+    else:
+        out, lse = call_cached(cache, slots, tensors, settings)
+    return (out, lse) if return_lse else out
+
+
+def explain(q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> Explanation:
+    """Says which backend `attention` would use for the same arguments, and why others refuse.
+
+    It computes no attention, and leaves torch's generator as it was.
+    """
+    apart = [arguments.pop(name, None) for name in ("score_mod", "descale", "cache", "slots")]
+    (score_mod, descale, cache, slots), route = apart, _route(*apart)
+    tensors, settings = pack(inspect.signature(attention).bind(q, k, v, **arguments).arguments)
+    tensors = tensors._replace(seed=torch.empty((), dtype=torch.int64, device=q.device))
+    if route == "score_mod":
+        from attnfuse.score_mod import explain_score_mod
+
+        return explain_score_mod(score_mod, tensors, settings)
+    if route == "descale":
+        return explain_fp8(descale, tensors, Options(**settings))
+    if route is not None:
+        return explain_cached(cache, slots, tensors, Options(**settings))
+    return explain_call(tensors, Options(**settings))
+
+
+def _route(score_mod: object, descale: object, cache: object, slots: object) -> str | None:
+    """The argument, if any, that takes a call off the forward op. No two go together."""
+    named = {"score_mod": score_mod, "descale": descale, "cache": slots if cache is None else cache}
+    given = [name for name, x in named.items() if x is not None]
+    if len(given) > 1:
+        raise UnsupportedError(f"{' and '.join(given)} can't be used together")
+    return given[0] if given else None

@@ -1,0 +1,332 @@
+"""`DotProductAttention`: puts a call in the terms of `attention`, and its result in TE's."""
+
+import functools
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from attnfuse_core import UnsupportedError
+from attnfuse_ops.library import draw_seed
+from attnfuse_ops.ranks import seed_of_rank
+from attnfuse_te import inputs, masks, padding, parallel, scores, switches
+from attnfuse_te.dropout import Tracker, seeded_attention
+from attnfuse_te.inference import InferenceParams
+from attnfuse_te.inputs import FORMATS, Features, one_of, positive
+from attnfuse_te.padding import Offsets, Padding
+from attnfuse_te.parallel import Context
+
+_SOFTMAX_TYPES = ("vanilla", "off-by-one", "learnable")
+
+
+class DotProductAttention(torch.nn.Module):
+    """TransformerEngine's module of this name, on any device, and whole under `torch.compile`.
+
+    It has TE's arguments, order, defaults and conventions: True hides, plain "causal" puts the
+    diagonal top left, -1 is an unbounded window, and the output merges the heads. An argument that
+    it can't honour raises an error that names it. docs/migrating.md lists those, and what differs.
+    """
+
+    softmax_offset: torch.nn.Parameter | None
+
+    def __init__(
+        self,
+        num_attention_heads: int,
+        kv_channels: int | tuple[int, int],
+        num_gqa_groups: int | None = None,
+        attention_dropout: float = 0.0,
+        qkv_format: str = "sbhd",
+        attn_mask_type: str = "causal",
+        window_size: tuple[int, int] | None = None,
+        bottom_right_diagonal: bool | None = None,
+        sequence_parallel: bool = False,
+        tp_size: int = 1,
+        get_rng_state_tracker: Callable[[], Any] | None = None,
+        tp_group: Any = None,
+        layer_number: int | None = None,
+        attention_type: str = "self",
+        cp_group: Any = None,
+        cp_global_ranks: list[int] | None = None,
+        cp_stream: Any = None,
+        cp_comm_type: str = "p2p",
+        softmax_scale: float | None = None,
+        softmax_type: str = "vanilla",
+        return_max_logit: bool | None = False,
+        name: str | None = None,
+    ) -> None:
+        super().__init__()
+        heads = self.num_attention_heads = positive("num_attention_heads", num_attention_heads)
+        groups = heads if num_gqa_groups is None else positive("num_gqa_groups", num_gqa_groups)
+        self.num_gqa_groups = groups
+        dims = kv_channels if isinstance(kv_channels, (tuple, list)) else (kv_channels,) * 2
+        if len(dims) != 2:
+            raise ValueError(f"kv_channels must be an int or a pair (qk, v), got {kv_channels}")
+        self.hidden_size_per_attention_head_k = positive("kv_channels", dims[0])
+        self.hidden_size_per_attention_head_v = positive("kv_channels", dims[1])
+        self.softmax_scale = dims[0] ** -0.5 if softmax_scale is None else softmax_scale
+
+        self.qkv_format = one_of("qkv_format", qkv_format, FORMATS)
+        self.attn_mask_type = masks.mask_type_of(attn_mask_type)
+        self.window_size = masks.window_of(self.attn_mask_type, window_size)
+        self.bottom_right_diagonal = bottom_right_diagonal
+        self.attention_type = one_of("attention_type", attention_type, ("self", "cross"))
+        self.layer_number = 1 if layer_number is None else layer_number
+        self.return_max_logit, self.name = bool(return_max_logit), name
+        self.deterministic = switches.wants_determinism()
+
+        if not 0 <= attention_dropout < 1:
+            raise ValueError(f"attention_dropout must lie in [0, 1), got {attention_dropout}")
+        self.attention_dropout = attention_dropout
+        self.sequence_parallel = sequence_parallel
+        self.get_rng_state_tracker = get_rng_state_tracker
+        self._tracker = None
+        # Under sequence parallelism, the caller has forked the tracker around the whole layer.
+        if get_rng_state_tracker is not None and not sequence_parallel:
+            self._tracker = Tracker(get_rng_state_tracker)
+
+        if tp_group is not None and tp_size == 1:
+            tp_size = parallel.checked_group("tp_group", tp_group).size()
+        self.tp_size = positive("tp_size", tp_size)
+        self._heads, self.num_gqa_groups_per_partition = parallel.heads_per_rank(
+            heads, groups, tp_size
+        )
+        self.set_tensor_parallel_group(tp_group)
+        self.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
+
+        self.softmax_type = one_of("softmax_type", softmax_type, _SOFTMAX_TYPES)
+        self.register_parameter("softmax_offset", None)
+        if softmax_type == "learnable":
+            zeros = torch.zeros(self._heads, device=inputs.home_device())
+            self.softmax_offset = torch.nn.Parameter(zeros)
+
+    def reset_parameters(self) -> None:
+        if self.softmax_offset is not None:
+            torch.nn.init.zeros_(self.softmax_offset)
+
+    def set_tensor_parallel_group(self, tp_group: Any) -> None:
+        """Heads are independent, so the group only says which of them are this rank's."""
+        if tp_group is not None:
+            size = parallel.checked_group("tp_group", tp_group).size()
+            if size != self.tp_size:
+                raise ValueError(f"tp_group must have tp_size={self.tp_size} ranks, got {size}")
+        self.tp_group = tp_group
+
+    def set_context_parallel_group(
+        self,
+        cp_group: Any,
+        cp_global_ranks: list[int] | None = None,
+        cp_stream: Any = None,
+        cp_comm_type: str = "p2p",
+    ) -> None:
+        """Rank r of n then passes chunks r and 2n-1-r of the sequence's 2n. None turns it off.
+
+        Transfers overlap compute on the group's own stream, so `cp_stream` stays idle.
+        """
+        Context.of(cp_group, cp_comm_type).check_ranks(cp_global_ranks)
+        self.cp_group, self.cp_global_ranks = cp_group, cp_global_ranks
+        self.cp_stream, self.cp_comm_type = cp_stream, cp_comm_type
+
+    def forward(
+        self,
+        query_layer: Tensor | None = None,
+        key_layer: Tensor | None = None,
+        value_layer: Tensor | None = None,
+        attention_mask: Tensor | tuple[Tensor, Tensor] | None = None,
+        qkv_format: str | None = None,
+        cu_seqlens_q: Tensor | None = None,
+        cu_seqlens_kv: Tensor | None = None,
+        cu_seqlens_q_padded: Tensor | None = None,
+        cu_seqlens_kv_padded: Tensor | None = None,
+        max_seqlen_q: int | None = None,
+        max_seqlen_kv: int | None = None,
+        attn_mask_type: str | None = None,
+        window_size: tuple[int, int] | None = None,
+        bottom_right_diagonal: bool | None = None,
+        checkpoint_core_attention: bool = False,
+        core_attention_bias_type: str = "no_bias",
+        core_attention_bias: Tensor | None = None,
+        alibi_slopes: Tensor | None = None,
+        fast_zero_fill: bool = True,
+        inference_params: InferenceParams | None = None,
+        pad_between_seqs: bool | None = None,
+        fp8_output: bool | None = False,
+        bf16_backward: bool | None = False,
+        num_splits: int | None = 1,
+        score_mod: Callable[..., Tensor] | None = None,
+        score_mod_bprop: Any = None,
+        score_mod_tensors: Any = None,
+        score_mod_bprop_tensors: Any = None,
+        qkv_layer: Tensor | None = None,
+        kv_layer: Tensor | None = None,
+        qkv_interleave_dim: int = -3,
+        *,
+        descale: Any = None,
+    ) -> Any:
+        """Returns [s, b, h * dv], [b, s, h * dv] or [t, h * dv], and the [h] max logits if asked.
+
+        Padding gives zeros with or without `fast_zero_fill`, and backward never runs in FP8, with
+        or without `bf16_backward`. `descale` is `attention`'s, and stands for the scales
+        inside TE's FP8 tensors.
+        """
+        _refuse("the output is never FP8", fp8_output=bool(fp8_output))
+        _refuse("each kernel chooses its own splits", num_splits=num_splits not in (None, 1))
+        _refuse(
+            "score_mod captures its tensors, and autograd derives it",
+            score_mod_bprop=score_mod_bprop is not None,
+            score_mod_tensors=score_mod_tensors is not None,
+            score_mod_bprop_tensors=score_mod_bprop_tensors is not None,
+        )
+        layout = one_of("qkv_format", _given(qkv_format, self.qkv_format), FORMATS)
+        separate = (query_layer, key_layer, value_layer)
+        q, k, v = inputs.unpacked(separate, qkv_layer, kv_layer, qkv_interleave_dim)
+        self._check_heads(q, k, v, layout)
+
+        cached = inference_params is not None
+        mask_type = masks.mask_type_of(_given(attn_mask_type, self.attn_mask_type))
+        if "padding" not in mask_type and (cached or layout == "thd"):
+            who = "inference_params" if cached else "qkv_format 'thd'"
+            raise ValueError(f"{who} needs a padding attn_mask_type, got {mask_type!r}")
+        if layout == "thd" or not ("padding" in mask_type or mask_type == "arbitrary"):
+            attention_mask = None  # Callers of TE pass one whatever the type.
+        context = Context.of(self.cp_group, self.cp_comm_type)
+        if context.size > 1:
+            context.refuse(
+                mask_type,
+                attention_mask=attention_mask,
+                core_attention_bias=core_attention_bias,
+                inference_params=inference_params,
+                score_mod=score_mod,
+                descale=descale,
+            )
+
+        window = masks.window_of(mask_type, window_size, self.window_size)
+        diagonal = _given(bottom_right_diagonal, self.bottom_right_diagonal)
+        features = {"layout": layout} | masks.band(mask_type, window, diagonal, cached)
+        features |= self._score_terms(
+            q, core_attention_bias_type, core_attention_bias, alibi_slopes, score_mod
+        )
+        if descale is not None:
+            features["descale"] = descale
+        if mask_type == "arbitrary":
+            features["mask"] = ~padding.boolean(attention_mask)
+
+        queries = Offsets("q", cu_seqlens_q, cu_seqlens_q_padded, max_seqlen_q)
+        keys = Offsets("kv", cu_seqlens_kv, cu_seqlens_kv_padded, max_seqlen_kv)
+        if inference_params is not None:
+            if not isinstance(inference_params, InferenceParams):
+                got = type(inference_params).__module__
+                raise TypeError(f"inference_params must be attnfuse's InferenceParams, got {got}'s")
+            pads = inference_params._padding(self.layer_number, q, layout, attention_mask)
+        elif layout == "thd":
+            gaps = _given(pad_between_seqs, True)
+            pads = padding.from_packing(queries, keys, q, k, gaps, context.size)
+        elif "padding" not in mask_type:
+            pads = Padding(layout, {})
+        elif attention_mask is None:
+            pads = padding.from_lengths(queries, keys, layout)
+        else:
+            pads = padding.from_mask(attention_mask, q, k, layout, self.attention_type)
+
+        features |= switches.backend_features(q, self.deterministic, score_mod is not None)
+        if self.training and self.attention_dropout:
+            features["dropout"] = self.attention_dropout
+        attend: Callable[..., Any] = seeded_attention
+        if inference_params is not None:
+            attend = inference_params._attend
+        elif context.size > 1 and layout == "thd":
+            attend = functools.partial(context.attend_packed, pads)
+            pads = Padding(layout, pads.lengths)
+        elif context.size > 1:
+            attend = context.attend
+        elif "dropout" in features:  # Outside any checkpoint, which can't rewind a tracker.
+            features["seed"] = self._own_seed(q.device)
+        elif switches.wants_flash_backward(q, k, v, features | pads.lengths):
+            features["backward"] = "flash"
+
+        # A cache has no gradients. Only a caller who may be counting on them is told so.
+        trains = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
+        with torch.no_grad() if cached and not (trains and self.training) else nullcontext():
+            if switches.is_debugging() and context.size == 1:
+                who = self.name or f"layer {self.layer_number}"
+                switches.log_choice(who, *pads.sort(q, k, v, features))
+            out = _core(attend, q, k, v, features, pads, checkpoint_core_attention and trains)
+        if not self.return_max_logit:
+            return out
+        with torch.no_grad():
+            largest = scores.max_logit(attend, *pads.sort(q, k, v, features))
+            return out, context.largest(largest).to(out.dtype)
+
+    def extra_repr(self) -> str:
+        dims = (self.hidden_size_per_attention_head_k, self.hidden_size_per_attention_head_v)
+        names = ("num_gqa_groups", "qkv_format", "attn_mask_type", "window_size", "softmax_type")
+        rest = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+        return f"{self.num_attention_heads}, {dims}, {rest}"
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        # TE saves its FP8 scaling history there. This dictionary is torch's copy of the caller's.
+        for key in ("_extra_state", "fused_attention._extra_state"):
+            state_dict.pop(prefix + key, None)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _check_heads(self, q: Tensor, k: Tensor, v: Tensor, layout: str) -> None:
+        qk_dim, v_dim = self.hidden_size_per_attention_head_k, self.hidden_size_per_attention_head_v
+        groups = self.num_gqa_groups_per_partition
+        inputs.check_heads("query_layer", q, layout, self._heads, qk_dim, "num_attention_heads")
+        inputs.check_heads("key_layer", k, layout, groups, qk_dim, "num_gqa_groups")
+        inputs.check_heads("value_layer", v, layout, groups, v_dim, "num_gqa_groups")
+
+    def _score_terms(
+        self, q: Tensor, bias_type: str, bias: Any, slopes: Any, score_mod: Any
+    ) -> Features:
+        if bias_type == "alibi" and slopes is None:
+            if self.tp_size > 1 and self.tp_group is None:
+                raise ValueError("with tp_size above 1, ALiBi needs alibi_slopes or a tp_group")
+            first = 0 if self.tp_group is None else self.tp_group.rank() * self._heads
+            slopes = scores.default_slopes(self.num_attention_heads, first, q)
+        terms = scores.bias_terms(bias_type, bias, slopes, self.softmax_scale)
+        terms["scale"] = self.softmax_scale
+        if score_mod is not None:
+            scores.check_score_mod(score_mod)
+            terms["score_mod"] = score_mod
+        if self.softmax_offset is not None:
+            terms["sinks"] = self.softmax_offset.to(q.device)
+        elif self.softmax_type == "off-by-one":
+            terms["sinks"] = q.new_zeros(self._heads, dtype=torch.float32)
+        return terms
+
+    def _own_seed(self, device: torch.device) -> Tensor | None:
+        """None if `attention`'s own will do."""
+        if self._tracker is not None:
+            return self._tracker.draw(device)
+        if self.tp_group is not None and self.tp_size > 1:
+            return seed_of_rank(draw_seed(device), self.tp_group.rank())
+        return None
+
+
+def _core(
+    attend: Callable[..., Tensor],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    features: Features,
+    pads: Padding,
+    recompute: bool,
+) -> Tensor:
+    def run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        q, k, v, call = pads.sort(q, k, v, features)
+        return pads.restore(attend(q, k, v, **call)).flatten(-2)
+
+    return checkpoint(run, q, k, v, use_reentrant=False) if recompute else run(q, k, v)
+
+
+def _given(argument: Any, default: Any) -> Any:
+    return default if argument is None else argument
+
+
+def _refuse(reason: str, **in_use: bool) -> None:
+    for name, is_used in in_use.items():
+        if is_used:
+            raise UnsupportedError(f"{name} is not supported: {reason}")

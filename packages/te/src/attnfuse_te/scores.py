@@ -1,0 +1,82 @@
+"""What TE adds to the scores, and the largest of them."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from attnfuse_core import UnsupportedError, lse_dtype
+from attnfuse_te.inputs import Features, one_of, tensor
+
+_BIAS_TYPES = ("no_bias", "pre_scale_bias", "post_scale_bias", "alibi")
+
+# A power of two, so that multiplying by it rounds nothing. A larger one would leave less error
+# beside ties, but kernels that fuse `scale * score - peak` overflow once the peak nears 2**30.
+_SHARPNESS = 2.0**16
+
+
+def bias_terms(bias_type: str, bias: Any, slopes: Any, scale: float) -> Features:
+    one_of("core_attention_bias_type", bias_type, _BIAS_TYPES)
+    for name, given, takes in (
+        ("core_attention_bias", bias, bias_type.endswith("scale_bias")),
+        ("alibi_slopes", slopes, bias_type == "alibi"),
+    ):
+        if given is not None and not takes:
+            raise ValueError(f"{name} must be None with core_attention_bias_type={bias_type!r}")
+    if bias_type == "no_bias":
+        return {}
+    if bias_type == "alibi":
+        return {"alibi": tensor("alibi_slopes", slopes)}
+    bias = tensor("core_attention_bias", bias)
+    return {"bias": _times(bias, scale) if bias_type == "pre_scale_bias" else bias}
+
+
+def default_slopes(heads: int, first: int, q: Tensor) -> Tensor:
+    """ALiBi's slopes for q's heads, of `heads` in all. Past a power of two, they interleave."""
+    power = 1 << (heads.bit_length() - 1)
+    head = torch.arange(first, first + q.shape[-2], dtype=lse_dtype(q.dtype), device=q.device)
+    steps = torch.where(head < power, head + 1, head - power + 0.5)
+    return torch.exp2(steps * (-8 / power))
+
+
+def check_score_mod(score_mod: Any) -> None:
+    if not callable(score_mod):
+        raise TypeError(f"score_mod must be callable, got {type(score_mod).__name__}")
+    if torch.compiler.is_compiling():  # Tracing the call reports a wrong signature.
+        return
+    try:
+        inspect.signature(score_mod).bind(*range(5))
+    except TypeError:
+        raise UnsupportedError(
+            "score_mod must take (score, batch, head, q_index, kv_index), as FlexAttention's does: "
+            "a callback that builds a cuDNN graph is not supported"
+        ) from None
+
+
+def max_logit(
+    attend: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, features: Features
+) -> Tensor:
+    """The largest visible score of each head, from a second fused pass.
+
+    log Σ exp(βs) / β is the largest s, plus at most log(n) / β where n scores tie for it.
+    """
+    sharp = {name: x for name, x in features.items() if name not in ("sinks", "dropout", "seed")}
+    sharp["scale"] = features["scale"] * _SHARPNESS
+    for name in ("bias", "alibi"):
+        if name in features:
+            sharp[name] = _times(features[name], _SHARPNESS)
+    if (score_mod := features.get("score_mod")) is not None:
+        sharp["score_mod"] = lambda s, b, h, i, j: (
+            score_mod(s / _SHARPNESS, b, h, i, j) * _SHARPNESS
+        )
+    _, lse = attend(q, k, v, **sharp, return_lse=True)
+    rows = lse.movedim(-2, 0).flatten(1)
+    return pad(rows, (0, 1), value=-torch.inf).amax(dim=1) / _SHARPNESS
+
+
+def _times(x: Tensor, factor: float) -> Tensor:
+    """In the dtype that scores have: 16 bits would round the product, or overflow."""
+    return x.to(lse_dtype(x.dtype)) * factor
