@@ -82,7 +82,7 @@ def test_on_a_device_a_bad_step_asserts_and_adds_nothing(name, paging, monkeypat
 def test_a_step_whose_kernel_fails_does_not_count(paging):
     cache = filled(paging)
     with (
-        mock.patch.object(step, "forward_problem", side_effect=MemoryError),
+        mock.patch.object(step, "forward_on", side_effect=MemoryError),
         pytest.raises(MemoryError),
     ):
         attnfuse.attention(**qkv(2, 2, 4, 8), cache=cache)
@@ -208,9 +208,9 @@ def test_packed_tokens_with_gaps_and_a_mask(paging):
 @pytest.mark.parametrize("slots", [None, T([1, 0])], ids=["own", "slots"])
 def test_a_backend_is_shown_the_tokens_and_not_the_capacity(slots, paging):
     cache = filled(paging, max_len=4096)
-    with mock.patch.object(step, "forward_problem", wraps=step.forward_problem) as spy:
+    with mock.patch.object(step, "forward_on", wraps=step.forward_on) as spy:
         attnfuse.attention(**qkv(2, 2, 1, 8), cache=cache, slots=slots)
-    assert spy.call_args.args[0].kv_len == 64
+    assert spy.call_args.args[1].kv_len == cache.lengths.max()
 
 
 def test_explain_leaves_the_cache_alone():

@@ -7,6 +7,7 @@ they promise nothing it does the worst: padding is multiplied in, and idle rows 
 
 import contextlib
 import ctypes
+import dataclasses
 import math
 from types import SimpleNamespace
 from unittest import mock
@@ -16,7 +17,8 @@ import torch
 import attnfuse_cudnn
 from attnfuse_core import Gpu, as_bhsd
 from attnfuse_cudnn import _native, form, plans
-from attnfuse_ops import selection
+from attnfuse_ops import backends
+from attnfuse_ops.plans import forget as forget_calls
 
 LOG2_E = math.log2(math.e)
 OPS = {
@@ -53,10 +55,12 @@ def modelled_gpu(arch=90, cudnn=92400, build=None):
         plan.form = form
         init(plan, form, variant)
 
-    functions = {name: on_gpu(getattr(attnfuse_cudnn, name)) for name in attnfuse_cudnn.__all__}
-    backend, load = SimpleNamespace(**functions), selection.load
+    names = {*attnfuse_cudnn.__all__} - {"SUPPORT"}
+    functions = {name: on_gpu(getattr(attnfuse_cudnn, name)) for name in names}
+    support = dataclasses.replace(attnfuse_cudnn.SUPPORT, device_types=("cpu",))
+    backends.backend_names()
     with (
-        mock.patch.object(selection, "load", lambda n: backend if n == "cudnn" else load(n)),
+        mock.patch.dict(backends._BACKENDS, cudnn=SimpleNamespace(SUPPORT=support, **functions)),
         mock.patch.object(_native, "driver_version", lambda: _native.RUNTIME_VERSION),
         mock.patch.object(plans, "build", recorded_build),
         mock.patch.object(plans.Plan, "__init__", remembering_form),
@@ -70,7 +74,8 @@ def modelled_gpu(arch=90, cudnn=92400, build=None):
 
 
 def forget():
-    for cache in (selection.select, form.recipe_for, plans.find):
+    forget_calls()
+    for cache in (form.recipe_for, plans.find):
         cache.cache_clear()
     form._exact_lengths.clear()
     plans._verdicts.clear()

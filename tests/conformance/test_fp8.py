@@ -5,7 +5,7 @@ import torch
 
 import attnfuse
 from attnfuse_cli import main
-from attnfuse_ops import selection
+from attnfuse_ops import plans
 from tests.conformance.fp8_cases import FP8, ROWS, check_fp8, quantized
 from tests.conformance.table import TABLE
 
@@ -36,7 +36,7 @@ def test_opcheck():
 
 def test_wider_copies_are_announced_and_never_forced_on_a_backend():
     call, _ = quantized(ROWS["plain"], "cpu")
-    selection._warn_once.cache_clear()
+    plans.forget()
     with pytest.warns(attnfuse.FallbackWarning, match=r"FP8 attention on torch\.bfloat16 copies"):
         attnfuse.attention(**call)
     explanation = attnfuse.explain(**call)

@@ -9,8 +9,9 @@ from torch._subclasses import FakeTensorMode
 from torch.nn.attention.flex_attention import flex_attention
 
 import attnfuse
-from attnfuse.score_mod import flex
-from attnfuse_ops import selection
+import attnfuse_flex
+from attnfuse_flex import torch_private, translation
+from attnfuse_ops import plans
 from tests.conformance.score_mod_cases import check_score_mod
 from tests.conformance.table import TABLE
 
@@ -30,7 +31,7 @@ ROWS = {
 def fresh():
     torch.manual_seed(0)
     torch.compiler.reset()
-    selection._warn_once.cache_clear()
+    plans.forget()
 
 
 def qkv(length=9, grad=False):
@@ -61,13 +62,13 @@ def test_the_reference_traces(name, compiler):
 )
 def test_the_translation_for_flex(name, monkeypatch):
     """On FlexAttention's unfused twin, which unlike its CPU kernel has an lse."""
-    monkeypatch.setattr(flex, "refusals", lambda problem, training: [])
-    monkeypatch.setattr(flex, "_compiled", lambda device: flex._flex)
-    monkeypatch.setattr(flex, "_BLOCK_MASK_DEVICES", ["cpu"])
+    monkeypatch.setattr(attnfuse_flex, "refusals", lambda problem: [])
+    monkeypatch.setattr(translation, "_compiled", lambda device: translation._flex)
+    monkeypatch.setattr(translation, "_BLOCK_MASK_DEVICES", ["cpu"])
     check_score_mod(ROWS[name], torch.float32, False, "flex")
 
 
-@pytest.mark.skipif(not flex._HAS_CPU_KERNEL, reason="torch has no such kernel")
+@pytest.mark.skipif(not torch_private.HAS_CPU_KERNEL, reason="torch has no such kernel")
 def test_flex_attentions_cpu_kernel():
     check_score_mod(ROWS["lengths_causal"], torch.float32, False, "flex")
 
@@ -133,10 +134,12 @@ def test_explain_and_the_warning_say_why():
     explanation = attnfuse.explain(*qkv(grad=True), score_mod=bent, dropout=0.5)
     assert explanation.backend == "reference"
     assert explanation.refused["cpu"] == ["does not support score_mod"]
-    assert {"does not support dropout", "has no backward on a CPU"} < {*explanation.refused["flex"]}
+    assert explanation.refused["flex"] == ["does not support dropout"]
+    refused = attnfuse.explain(*qkv(grad=True), score_mod=bent).refused
+    assert "has no backward on a CPU" in refused["flex"]
     compiled = torch.compile(attnfuse.attention, fullgraph=True, backend="eager")
     for attention in (attnfuse.attention, compiled):
-        selection._warn_once.cache_clear()
+        plans.forget()
         with pytest.warns(attnfuse.FallbackWarning, match="flex refuses: on a CPU it compiles"):
             attention(*qkv(), score_mod=bent)
 
@@ -155,8 +158,6 @@ def test_autocast_leaves_the_scores_in_float32():
         ({"backend": "triton,cpu"}, "cpu refuses: does not support score_mod"),
         ({"backend": "flex", "dropout": 0.1}, "flex refuses: does not support dropout"),
         ({"backward": "flash"}, "backward='flash' does not support score_mod"),
-        ({"descale": (1.0, 1.0, 1.0)}, "score_mod and descale"),
-        ({"cache": attnfuse.KVCache(2, 9, 2, 16, dtype=torch.float32)}, "score_mod and cache"),
     ],
 )
 def test_refusals(other, message):

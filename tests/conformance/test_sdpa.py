@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import attnfuse
-from attnfuse_ops import selection
-from attnfuse_ops.sdpa import backend, choice, kernels
+from attnfuse_ops import plans
+from attnfuse_sdpa import backend, choice, kernels
 from tests.conformance.check import DIFFERENTIABLE, attention, check, over_the_table, run
 from tests.conformance.table import TABLE, arguments
 
@@ -51,8 +51,8 @@ class Portable(kernels.Public):
 def test_sdpa_is_the_reference_in_float64(row, kernel, monkeypatch, request):
     for module in (backend, choice):
         monkeypatch.setattr(module, "kernel_for", lambda problem: kernel)
-    selection.select.cache_clear()
-    request.addfinalizer(selection.select.cache_clear)
+    plans.forget()
+    request.addfinalizer(plans.forget)
 
     call = arguments(row, torch.float64)
     names = trained(row, call)

@@ -9,7 +9,7 @@ import torch
 
 from attnfuse_core import Options, Problem, Tensors
 from attnfuse_cudnn.sequences import Sequences
-from attnfuse_ops import selection
+from attnfuse_ops import installed_backends
 from tests.conformance.cudnn_model import modelled_gpu
 
 WILD = torch.tensor([-5, 2**30, 7, -(2**30)])
@@ -34,7 +34,7 @@ def test_bad_values_stay_inside_the_tensors(wild):
         options = Options()
     problem = Problem.of(tensors, options)
     with modelled_gpu():
-        cudnn = selection.load("cudnn")
+        cudnn = installed_backends()["cudnn"]
         outputs = cudnn.forward(problem, tensors)
         if problem.training:
             cudnn.backward(problem, tensors, outputs, x, None)

@@ -6,7 +6,7 @@ import torch
 import attnfuse_cpu
 from attnfuse_cli import main
 from attnfuse_core import Outputs
-from attnfuse_ops import BACKENDS
+from attnfuse_ops import installed_backends
 
 
 def doctor(capsys):
@@ -19,7 +19,7 @@ def test_it_checks_every_backend(capsys):
     status, versions, on_cpu = doctor(capsys)
     assert status == 0
     assert torch.__version__.startswith(versions["torch"])
-    assert list(on_cpu) == list(BACKENDS)
+    assert list(on_cpu) == list(installed_backends())
     assert on_cpu["cpu"]["status"] == on_cpu["reference"]["status"] == "ok"
     assert on_cpu["cudnn"] == {"status": "refused", "detail": "runs on cuda, not on cpu"}
 

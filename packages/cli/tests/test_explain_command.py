@@ -3,7 +3,7 @@ import json
 import pytest
 
 from attnfuse_cli import main
-from attnfuse_ops import BACKENDS
+from attnfuse_ops import installed_backends
 
 LATENT = "--head-dim 192 --v-head-dim 128"
 
@@ -52,7 +52,7 @@ def test_cudnn_is_chosen(explain, flags):
 )
 def test_cudnn_says_why_not(explain, flags, reason):
     answer = explain(flags)
-    assert answer["backend"] in BACKENDS.keys() - {"cudnn"}
+    assert answer["backend"] in installed_backends().keys() - {"cudnn"}
     (given,) = answer["refused"]["cudnn"]
     assert reason in given
 

@@ -9,7 +9,7 @@
 
 namespace attnfuse {
 
-enum class DType : int { kFloat32, kBFloat16, kFloat16, kBool, kInt64 };
+enum class DType : int { kFloat32, kBFloat16, kFloat16, kBool, kInt64, kInt32 };
 
 // A tensor of up to four axes, with strides in bytes. A broadcast axis has stride 0, and an absent
 // tensor has no data.

@@ -1,72 +1,64 @@
-// Reads a `Call` out of attnfuse_core's `Problem` and `Tensors`, through their Python attributes.
+// Reads a `Call` out of attnfuse_core's `Problem` and `Tensors`.
 #pragma once
 
 #include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
 
 #include <algorithm>
 #include <array>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "abi.h"
+#include "torch_abi.h"
 
-// An attribute, by a name that is made only once: a small call looks up about sixty.
-#define ATTNFUSE_ATTR(object, name)                                        \
-  (object).attr([] {                                                       \
+// An attribute, by a name that is made only once: a call looks up about thirty.
+#define ATTNFUSE_ATTR(owner, name)                                        \
+  py::object((owner).attr([] {                                            \
     static const pybind11::handle key = PyUnicode_InternFromString(#name); \
     return key;                                                            \
-  }())
+  }()))
 
 namespace attnfuse {
 
-namespace py = pybind11;
+// torch's code for a `DType`.
+inline int32_t code_of(DType dtype) {
+  static const auto codes = [] {
+    const auto code = [](std::string name) { return TorchAbi::get().code("dtype_" + name); };
+    return std::array{code("float32"), code("bfloat16"), code("float16"),
+                      code("bool"),    code("int64"),    code("int32")};
+  }();
+  return codes[int(dtype)];
+}
 
-// Each `Sequence`'s fields in order, or nothing if all are whole.
-using Extents = std::optional<std::vector<std::array<int64_t, 4>>>;
+inline DType dtype_of(const TorchTensor& tensor) {
+  for (int n = 0, code = tensor.dtype(); n <= int(DType::kInt32); ++n) {
+    if (code_of(DType(n)) == code) return DType(n);
+  }
+  throw py::type_error("the CPU kernel was given a dtype that it refuses");
+}
 
 // Puts the tensor's `axes` in the order "bhsd". Those that are missing or of size 1 broadcast.
 // A tensor with fewer dimensions than `axes` has the last of them, as in broadcasting.
-inline View to_view(py::handle tensor, std::string_view axes) {
-  // In the order of `DType`, each with its size.
-  static const auto known = [] {
-    const py::object torch = py::module_::import("torch");
-    const auto dtype = [&](const char* name) { return py::object(torch.attr(name)).release(); };
-    return std::array<std::pair<py::handle, int64_t>, 5>{{{dtype("float32"), 4},
-                                                          {dtype("bfloat16"), 2},
-                                                          {dtype("float16"), 2},
-                                                          {dtype("bool"), 1},
-                                                          {dtype("int64"), 8}}};
-  }();
-  if (tensor.is_none()) return {};
-  const py::object dtype = ATTNFUSE_ATTR(tensor, dtype);
-  const auto found =
-      std::ranges::find_if(known, [&](auto& entry) { return entry.first.is(dtype); });
-  if (found == known.end())
-    throw py::type_error("the CPU kernel was given a dtype that it refuses");
-
-  View view = {reinterpret_cast<char*>(ATTNFUSE_ATTR(tensor, data_ptr)().cast<uintptr_t>()),
-               DType(found - known.begin()),
-               {}};
-  const py::tuple shape = ATTNFUSE_ATTR(tensor, shape), strides = ATTNFUSE_ATTR(tensor, stride)();
-  const auto item = [](py::handle tuple, size_t n) {
-    return PyLong_AsLongLong(PyTuple_GET_ITEM(tuple.ptr(), n));
-  };
-  axes.remove_prefix(axes.size() - shape.size());
+inline View to_view(const TorchTensor& tensor, std::string_view axes) {
+  View view = {tensor.data(), dtype_of(tensor), {}};
+  const auto sizes = tensor.sizes();
+  const int64_t *strides = tensor.strides(), bytes = tensor.element_size();
+  axes = axes.substr(axes.size() - sizes.size());
   for (size_t n = 0; n < axes.size(); ++n) {
-    if (item(shape, n) == 1) continue;
-    view.strides[std::string_view("bhsd").find(axes[n])] = item(strides, n) * found->second;
+    if (sizes[n] != 1) view.strides[std::string_view("bhsd").find(axes[n])] = strides[n] * bytes;
   }
   return view;
 }
 
-// A `Call`, and what it points to.
+inline View to_view(py::handle tensor, std::string_view axes) {
+  return tensor.is_none() ? View{} : to_view(TorchTensor(tensor), axes);
+}
+
+// A `Call` but for its outputs, and what it points to.
 struct BoundCall {
-  BoundCall(py::handle problem, py::handle tensors, const Extents& extents, py::handle out,
-            py::handle lse)
-      : layout(ATTNFUSE_ATTR(problem, layout).cast<std::string>()) {
+  BoundCall(py::handle problem, py::handle tensors)
+      : layout(ATTNFUSE_ATTR(problem, layout).cast<std::string_view>()) {
     const auto size = [](py::handle value) { return value.cast<int64_t>(); };
     const auto size_or = [](py::handle value, int64_t none) {
       return value.is_none() ? none : value.cast<int64_t>();
@@ -75,6 +67,8 @@ struct BoundCall {
     const int64_t page_size = size_or(ATTNFUSE_ATTR(problem, page_size), 0);
     const std::string_view kv_layout = page_size ? std::string_view("bhsd") : layout;
     for (py::handle bias : ATTNFUSE_ATTR(tensors, biases)) biases.push_back(to_view(bias, "bhsd"));
+    const py::object softcap = ATTNFUSE_ATTR(problem, softcap);
+    const View seed = to_view(ATTNFUSE_ATTR(tensors, seed), "");
 
     call = {
         .batch = size(ATTNFUSE_ATTR(problem, batch)),
@@ -85,17 +79,15 @@ struct BoundCall {
         .head_dim = size(ATTNFUSE_ATTR(problem, head_dim)),
         .v_head_dim = size(ATTNFUSE_ATTR(problem, v_head_dim)),
         .scale = ATTNFUSE_ATTR(problem, scale).cast<float>(),
-        .softcap = ATTNFUSE_ATTR(problem, softcap).cast<std::optional<float>>().value_or(0),
+        .softcap = softcap.is_none() ? 0 : softcap.cast<float>(),
         .left = size_or(ATTNFUSE_ATTR(problem, left), kUnbounded),
         .right = size_or(ATTNFUSE_ATTR(problem, right), kUnbounded),
-        .bottom_right = ATTNFUSE_ATTR(problem, align).cast<std::string>() == "bottom_right",
+        .bottom_right = ATTNFUSE_ATTR(problem, align).cast<std::string_view>() == "bottom_right",
         .dropout = ATTNFUSE_ATTR(problem, dropout).cast<double>(),
-        .seed = static_cast<uint64_t>(size_or(ATTNFUSE_ATTR(tensors, seed), 0)),
+        .seed = static_cast<uint64_t>(seed.data ? integer_at(seed, 0) : 0),
         .q = to_view(ATTNFUSE_ATTR(tensors, q), layout),
         .k = to_view(ATTNFUSE_ATTR(tensors, k), kv_layout),
         .v = to_view(ATTNFUSE_ATTR(tensors, v), kv_layout),
-        .out = to_view(out, layout),
-        .lse = to_view(lse, "bhs"),
         .alibi = to_view(ATTNFUSE_ATTR(tensors, alibi), "bh"),
         .sinks = to_view(ATTNFUSE_ATTR(tensors, sinks), "h"),
         .mask = to_view(ATTNFUSE_ATTR(tensors, mask), "bhsd"),
@@ -106,13 +98,7 @@ struct BoundCall {
         .page_size = page_size,
     };
     if (!call.q_heads || !call.max_q_len) call.batch = 0;  // An empty call may have any batch.
-    sequences.assign(call.batch, {0, call.max_q_len, 0, call.max_kv_len});
-    for (int64_t b = 0; extents && b < call.batch; ++b) {
-      const auto& [q_start, q_len, kv_start, kv_len] = extents->at(b);
-      sequences[b] = {q_start, q_len, kv_start, kv_len};
-    }
-    call.sequences = sequences.data();
-    for (const Sequence& each : sequences) call.longest_kv = std::max(call.longest_kv, each.kv_len);
+    read_sequences(tensors);
   }
   BoundCall(const BoundCall&) = delete;
 
@@ -120,6 +106,36 @@ struct BoundCall {
   std::vector<View> biases;
   std::vector<Sequence> sequences;
   Call call;
+
+ private:
+  static int64_t integer_at(const View& view, int64_t index) {
+    const char* at = view.data + index * view.strides[0];
+    return view.dtype == DType::kInt32 ? *reinterpret_cast<const int32_t*>(at)
+                                       : *reinterpret_cast<const int64_t*>(at);
+  }
+
+  // Where one sequence's queries, or its keys, start and how many there are.
+  static std::array<int64_t, 2> extent(int64_t b, int64_t longest, const View& lens,
+                                       const View& offsets) {
+    const int64_t start = offsets.data ? integer_at(offsets, b) : 0;
+    const int64_t room = offsets.data ? integer_at(offsets, b + 1) - start : longest;
+    return {start, lens.data ? integer_at(lens, b) : room};
+  }
+
+  void read_sequences(py::handle tensors) {
+    const View q_lens = to_view(ATTNFUSE_ATTR(tensors, q_lens), "b");
+    const View kv_lens = to_view(ATTNFUSE_ATTR(tensors, kv_lens), "b");
+    const View q_offsets = to_view(ATTNFUSE_ATTR(tensors, cu_seqlens_q), "b");
+    const View kv_offsets = to_view(ATTNFUSE_ATTR(tensors, cu_seqlens_kv), "b");
+    sequences.resize(call.batch);
+    for (int64_t b = 0; b < call.batch; ++b) {
+      const auto [q_start, q_len] = extent(b, call.max_q_len, q_lens, q_offsets);
+      const auto [kv_start, kv_len] = extent(b, call.max_kv_len, kv_lens, kv_offsets);
+      sequences[b] = {q_start, q_len, kv_start, kv_len};
+      call.longest_kv = std::max(call.longest_kv, kv_len);
+    }
+    call.sequences = sequences.data();
+  }
 };
 
 }  // namespace attnfuse

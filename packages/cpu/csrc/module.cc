@@ -1,14 +1,15 @@
 // The Python module. It includes no torch header, so one binary serves every torch version.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
-#include <sys/mman.h>
 
 #include <cstdlib>
+#include <functional>
 #include <string>
 #include <vector>
 
 #include "abi.h"
 #include "bound_call.h"
+#include "outputs.h"
 #include "torch_pool.h"
 
 namespace attnfuse {
@@ -31,32 +32,46 @@ unsigned cpu_features() {
   return features;
 }
 
-// For a new, dense tensor. Faulting it in by small pages costs a short call several percent.
-void prefer_huge_pages([[maybe_unused]] py::handle tensor) {
-#if defined(MADV_HUGEPAGE)
-  constexpr uintptr_t kHugePage = 2 << 20;
-  const auto bytes = ATTNFUSE_ATTR(tensor, nbytes).cast<uintptr_t>();
-  if (bytes < kHugePage) return;
-  const auto begin = ATTNFUSE_ATTR(tensor, data_ptr)().cast<uintptr_t>();
-  const uintptr_t first = (begin + kHugePage - 1) & -kHugePage, end = (begin + bytes) & -kHugePage;
-  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
-#endif
+bool runs_here(const Build& build) { return (build.needs & ~cpu_features()) == 0; }
+
+// The best build for this CPU, or the one that ATTNFUSE_CPU_ISA names.
+const Build& current_build() {
+  static const std::vector<Build> runnable = [] {
+    std::vector<Build> builds = {ATTNFUSE_BUILDS};
+    std::erase_if(builds, std::not_fn(runs_here));
+    return builds;
+  }();
+  const char* requested = std::getenv("ATTNFUSE_CPU_ISA");
+  if (!requested || !*requested) return runnable.front();
+  py::list names;
+  for (const Build& build : runnable) {
+    if (std::string_view(build.name) == requested) return build;
+    names.append(build.name);
+  }
+  throw py::value_error(py::str("ATTNFUSE_CPU_ISA must be one of {} on this CPU, got {!r}")
+                            .format(py::tuple(names), requested));
 }
 
-void forward(const Build& build, const TorchPool& pool, py::handle problem, py::handle tensors,
-             const Extents& extents, py::handle out, py::handle lse) {
-  const BoundCall bound(problem, tensors, extents, out, lse);
-  prefer_huge_pages(out);
+py::tuple forward(py::handle problem, py::handle tensors, bool has_padding_rows) {
+  const Build& build = current_build();
+  BoundCall bound(problem, tensors);
+  const TorchTensor q(ATTNFUSE_ATTR(tensors, q));
+  py::tuple outputs = bind_new_outputs(bound, q, has_padding_rows);
   py::gil_scoped_release released;
-  build.forward(bound.call, pool.sized_for(bound.call));
+  build.forward(bound.call, TorchPool().sized_for(bound.call));
+  return outputs;
 }
 
 // `gradients` is keyed like `Tensors.differentiable`, and holds the incoming "out" and "lse" too.
-void backward(const Build& build, const TorchPool& pool, py::handle problem, py::handle tensors,
-              const Extents& extents, py::handle out, py::handle lse, py::dict gradients) {
-  const BoundCall bound(problem, tensors, extents, out, lse);
+void backward(py::handle problem, py::handle tensors, py::handle out, py::handle lse,
+              py::dict gradients) {
+  const Build& build = current_build();
+  BoundCall bound(problem, tensors);
+  bound.call.out = to_view(out, bound.layout);
+  bound.call.lse = to_view(lse, "bhs");
   const auto view = [&](const std::string& name, std::string_view axes) {
-    return to_view(gradients.attr("get")(name), axes);
+    PyObject* const tensor = PyDict_GetItemString(gradients.ptr(), name.c_str());
+    return tensor ? to_view(tensor, axes) : View{};
   };
   std::vector<View> biases;
   for (int n = 0; n < bound.call.bias_count; ++n) {
@@ -68,7 +83,7 @@ void backward(const Build& build, const TorchPool& pool, py::handle problem, py:
       view("k", axes),      view("v", axes),    view("alibi", "bhs"),
       view("sinks", "bhs"), biases.data(),      ATTNFUSE_ATTR(problem, partial).cast<bool>()};
   py::gil_scoped_release released;
-  build.backward(bound.call, views, pool.sized_for(bound.call));
+  build.backward(bound.call, views, TorchPool().sized_for(bound.call));
 }
 
 }  // namespace
@@ -76,25 +91,21 @@ void backward(const Build& build, const TorchPool& pool, py::handle problem, py:
 
 PYBIND11_MODULE(_native, module) {
   using namespace attnfuse;
-  to_view(py::none(), "");  // Looks up torch's dtypes now, while no other thread can be in there.
-
-  py::class_<TorchPool>(module, "TorchPool").def(py::init<uintptr_t, int>());
+  code_of(DType::kFloat32);  // Finds torch's ABI now, while no other thread can be in there.
 
   py::class_<Build>(module, "Build")
       .def_readonly("name", &Build::name)
-      .def_property_readonly(
-          "runs_here", [](const Build& build) { return (build.needs & ~cpu_features()) == 0; })
-      .def("forward", &forward)
-      .def("backward", &backward)
+      .def_property_readonly("runs_here", &runs_here)
       .def(
           "saturate",
-          [](const Build& build, const TorchPool& pool, bool bfloat16, int64_t steps) {
-            return build.saturate(bfloat16 ? DType::kBFloat16 : DType::kFloat32, steps, pool);
+          [](const Build& build, bool bfloat16, int64_t steps) {
+            const DType dtype = bfloat16 ? DType::kBFloat16 : DType::kFloat32;
+            return build.saturate(dtype, steps, TorchPool());
           },
           py::call_guard<py::gil_scoped_release>());
-
-  // A tenth of the time of `os.environ`, which every call would pay.
-  module.def("requested_build", []() -> const char* { return std::getenv("ATTNFUSE_CPU_ISA"); });
-
   module.attr("BUILDS") = std::vector<Build>{ATTNFUSE_BUILDS};
+
+  module.def("current_build", &current_build);
+  module.def("forward", &forward);
+  module.def("backward", &backward);
 }

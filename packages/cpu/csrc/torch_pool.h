@@ -8,15 +8,13 @@
 #include <stdexcept>
 
 #include "abi.h"
+#include "torch_abi.h"
 
 namespace attnfuse {
 
 class TorchPool : public Pool {
  public:
-  // `parallel_for` is the address of `torch_parallel_for`, from torch's stable C ABI.
-  TorchPool(uintptr_t parallel_for, int threads)
-      : Pool{threads, &TorchPool::run_tasks},
-        parallel_for_(reinterpret_cast<ParallelFor>(parallel_for)) {}
+  TorchPool() : Pool{torch_threads(), &TorchPool::run_tasks} {}
 
   // Waking other threads takes longer than a tiny call does.
   TorchPool sized_for(const Call& call) const {
@@ -28,8 +26,11 @@ class TorchPool : public Pool {
   }
 
  private:
-  using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain,
-                                  void (*body)(int64_t, int64_t, void*), void* context);
+  static int torch_threads() {
+    uint32_t count = 1;
+    TorchAbi::get().threads(&count);
+    return count;
+  }
 
   struct Queue {
     int64_t tasks;
@@ -49,7 +50,7 @@ class TorchPool : public Pool {
         queue.task(queue.job, index, scratch);
     };
     const int64_t workers = std::min<int64_t>(pool.threads, tasks);
-    if (static_cast<const TorchPool&>(pool).parallel_for_(0, workers, 1, drain, &queue) != 0) {
+    if (TorchAbi::get().parallel_for(0, workers, 1, drain, &queue) != 0) {
       throw std::runtime_error("attnfuse's CPU kernel could not allocate its scratch memory");
     }
   }
@@ -67,8 +68,6 @@ class TorchPool : public Pool {
     }
     return reinterpret_cast<char*>(lines.get());
   }
-
-  ParallelFor parallel_for_;
 };
 
 }  // namespace attnfuse

@@ -8,7 +8,7 @@ import torch
 
 import attnfuse
 from attnfuse_cudnn import _native, call, form, plans
-from attnfuse_ops import selection
+from attnfuse_ops.plans import forget
 from tests.conformance.cudnn_model import ModelPlan, modelled_gpu
 
 
@@ -91,7 +91,8 @@ def test_a_rejected_backward_moves_selection_on_for_good():
         assert first.refused["cudnn"] == ["cuDNN rejects the backward graph: no engine for this"]
 
         rejects.side_effect = lambda graph: False
-        for cache in (selection.select, form.recipe_for, plans.find):
+        forget()
+        for cache in (form.recipe_for, plans.find):
             cache.cache_clear()
         assert attnfuse.explain(q, q, q) == first
 

@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import attnfuse
-from attnfuse_ops import selection
+from attnfuse_ops import plans
 
 forward = torch.ops.attnfuse.attention_forward.default
 backward = torch.ops.attnfuse.attention_backward.default
@@ -19,8 +19,7 @@ backward = torch.ops.attnfuse.attention_backward.default
 def fresh():
     torch.manual_seed(0)
     torch._dynamo.reset()
-    selection.select.cache_clear()
-    selection._warn_once.cache_clear()
+    plans.forget()
 
 
 def qkv(length=9, grad=False, dtype=torch.float32):

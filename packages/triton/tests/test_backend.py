@@ -11,7 +11,7 @@ import torch
 from triton.runtime.errors import OutOfResources
 
 import attnfuse_triton
-from attnfuse_core import Gpu, Problem, UnsupportedError
+from attnfuse_core import Gpu, Problem, UnsupportedError, refusals_of
 from attnfuse_triton import launch, tile_table, tune
 from attnfuse_triton.kernels.blocks import part_widths
 from attnfuse_triton.tiles import STAGES, TILES, Row, Tile, row_for, tile_for
@@ -35,8 +35,8 @@ H100 = Problem(
     ],
 )
 def test_refusals(change, reason):
-    assert attnfuse_triton.refusals(H100) == []
-    (refusal,) = attnfuse_triton.refusals(H100._replace(**change))
+    assert refusals_of(attnfuse_triton, H100) == []
+    (refusal,) = refusals_of(attnfuse_triton, H100._replace(**change))
     assert reason in refusal
 
 

@@ -18,7 +18,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from attnfuse_core import UnsupportedError, gpu_of
 from attnfuse_cpu import current_instruction_set
-from attnfuse_ops import BACKENDS, attention
+from attnfuse_ops import attention, installed_backends
 
 _DTYPE = torch.float16  # The one that every backend takes.
 _TOLERANCE = 4 * torch.finfo(_DTYPE).eps
@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
         {
             "device": str(device),
             "name": _name(device),
-            "backends": {backend: _check(backend, device) for backend in BACKENDS},
+            "backends": {name: _check(name, device) for name in installed_backends()},
         }
         for device in (torch.device("cpu"), *gpus)
     ]

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from attnfuse_cli.common import DTYPES, CommandError, positive
 from attnfuse_core import Gpu, Options, Problem, Tensors, check_call, from_bhsd, gpu_of
-from attnfuse_ops import BACKENDS, explain_problem
-from attnfuse_ops.fp8 import explain_fp8_problem
+from attnfuse_ops import explain_problem, installed_backends
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", choices=["cpu", "cuda"], help="default: cuda with --arch or a GPU, else cpu")
     add("--arch", type=_arch, metavar="smNN", help="a GPU that need not be here, such as sm90")
     add("--cudnn", type=_version, metavar="X.Y[.Z]", help="with --arch; default: torch's own")
-    add("--backend", choices=BACKENDS, help="ask about forcing this backend")
+    add("--backend", choices=list(installed_backends()), help="ask about forcing this backend")
 
     add = parser.add_argument_group("shapes").add_argument
     add("--dtype", choices=DTYPES, default="bfloat16")
@@ -67,7 +66,7 @@ def run(args: argparse.Namespace) -> None:
     problem = Problem.of(tensors, options)._replace(device=device, gpu=gpu, fp8=args.fp8)
     if problem.fp8 and problem.training:
         raise CommandError("--fp8 is for inference, so it can't go with gradients")
-    explanation = explain_fp8_problem(problem) if args.fp8 else explain_problem(problem)
+    explanation = explain_problem(problem)
     if args.json:
         print(json.dumps({"backend": explanation.backend, "refused": explanation.refused}))
     else:

@@ -1,5 +1,6 @@
 """What a backend is."""
 
+import enum
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Protocol
@@ -8,26 +9,72 @@ import torch
 from torch import Tensor
 
 from attnfuse_core.call import Gradients, Outputs, Tensors
-from attnfuse_core.problem import Feature, Problem
+from attnfuse_core.features import Feature, Trait
+from attnfuse_core.problem import Problem
+
+
+class Priority(enum.IntEnum):
+    """Landmarks for `Backend.priority`. Any integer will do, and the highest is asked first."""
+
+    LAST_RESORT = 0
+    GENERAL = 100  # fused kernels that were tuned for other calls than this one
+    TUNED = 200
+    VENDOR = 300  # tuned by the device's maker
+
+
+@dataclass(frozen=True)
+class Support:
+    """What a backend declares that it does. Anything else, a new feature too, is refused."""
+
+    device_types: Collection[str] | None  # None for all
+    dtypes: Collection[torch.dtype]
+    features: Collection[Feature]
+    max_head_dim: int | None = None
+    traits: Collection[Trait] = ()
+
+    def refusals(self, problem: Problem) -> list[str]:
+        if self.device_types is not None and problem.device.type not in self.device_types:
+            return [f"runs on {' or '.join(self.device_types)}, not on {problem.device.type}"]
+        reasons = []
+        if problem.dtype not in self.dtypes:
+            reasons.append(f"does not support {problem.dtype}")
+        elif any(bias.dtype not in (*self.dtypes, torch.float32) for bias in problem.biases):
+            dtypes = " and ".join(str(bias.dtype) for bias in problem.biases)
+            reasons.append(f"does not support a bias in {dtypes}")
+        widest = max(problem.head_dim, problem.v_head_dim)
+        if self.max_head_dim is not None and widest > self.max_head_dim:
+            reasons.append(f"head dim {widest} is above {self.max_head_dim}")
+        missing = [feature for feature in problem.features if feature not in self.features]
+        return reasons + [f"does not support {feature.value}" for feature in missing]
 
 
 class Backend(Protocol):
-    """A module with these functions. Inputs are checked, but may be empty or have any strides.
+    """A module with these names, listed in the entry-point group `attnfuse.backends`.
 
-    One that takes `Feature.FP8` also has `forward_fp8(problem, tensors, descale)`.
+    Inputs are checked, but may be empty or have any strides. A backend may also have:
+
+    - `refusals(problem) -> list[str]`, its reasons not to run a problem that `SUPPORT` covers;
+    - `BACKWARDS`, a dict from a value of `backward=` to a backend that gives those gradients.
+
+    `priority` and `refusals` must depend on the problem alone, which is how backward finds
+    forward's backend. If they only compare its lengths with numbers, one answer serves all the
+    lengths that compare alike.
     """
 
-    def refusals(self, problem: Problem) -> list[str]:
-        """Every reason not to run the problem, backward included if it is training.
+    @property
+    def SUPPORT(self) -> Support: ...
 
-        The answer depends on the problem alone: that is how backward finds forward's backend.
-        """
+    def priority(self, problem: Problem) -> int:
+        """How fast it expects to run a problem that `SUPPORT` covers, as a `Priority`."""
 
     def kernel_name(self, problem: Problem) -> str:
         """Which of the backend's kernels runs the problem, for `explain` and profiles."""
 
     def forward(self, problem: Problem, tensors: Tensors) -> Outputs:
-        """New tensors, shaped like `empty_outputs`."""
+        """New tensors, shaped like `empty_outputs`.
+
+        With a `score_mod` no op stands around this: Dynamo traces it, and autograd records it.
+        """
 
     def backward(
         self,
@@ -37,28 +84,10 @@ class Backend(Protocol):
         grad_out: Tensor,
         grad_lse: Tensor | None,
     ) -> Gradients:
-        """New tensors, for at least the names in `problem.gradients`."""
+        """New tensors, for at least the names in `problem.gradients`. Only with `BACKWARD`."""
 
 
-@dataclass(frozen=True)
-class Support:
-    """What a backend declares that it does. Anything else, a new feature too, is refused."""
-
-    device_types: Collection[str]
-    dtypes: Collection[torch.dtype]
-    features: Collection[Feature]
-    max_head_dim: int
-
-    def refusals(self, problem: Problem) -> list[str]:
-        if problem.device.type not in self.device_types:
-            return [f"runs on {' or '.join(self.device_types)}, not on {problem.device.type}"]
-        reasons = []
-        if problem.dtype not in self.dtypes:
-            reasons.append(f"does not support {problem.dtype}")
-        elif any(bias.dtype not in (*self.dtypes, torch.float32) for bias in problem.biases):
-            dtypes = " and ".join(str(bias.dtype) for bias in problem.biases)
-            reasons.append(f"does not support a bias in {dtypes}")
-        if (widest := max(problem.head_dim, problem.v_head_dim)) > self.max_head_dim:
-            reasons.append(f"head dim {widest} is above {self.max_head_dim}")
-        missing = [feature for feature in problem.features if feature not in self.features]
-        return reasons + [f"does not support {feature.value}" for feature in missing]
+def refusals_of(backend: Backend, problem: Problem) -> list[str]:
+    """Why the backend will not run the problem, backward included if it is training."""
+    reasons = backend.SUPPORT.refusals(problem)
+    return backend.refusals(problem) if not reasons and hasattr(backend, "refusals") else reasons

@@ -1,30 +1,79 @@
-"""The records that a call travels in. Their fields and defaults are those of the ops' schemas."""
+"""The table of arguments: every one that a call can have, and all that is generic about it.
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+The ops' schemas and fakes, autograd, `vmap`, sharding, the checks of dtypes and shapes, and the
+features that a backend must declare all follow from these rows. Callers may pass the fields by
+position and stored programs name them, so a new row goes last and has a default.
+"""
 
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, NamedTuple, get_type_hints
+
+import torch
 from torch import Tensor
+
+from attnfuse_core.features import Feature
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+INTEGERS = (torch.int32, torch.int64)
+
+ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+"""(score, batch, head, q_idx, kv_idx) to the new score. Each is a 0-dim tensor."""
+
+
+class TensorRow(NamedTuple):
+    # A letter for each axis: b is the batch, h the heads, q the queries and k the keys; o is
+    # the batch plus one, p pages, and a digit is a size. "|" parts two shapes, the fuller last.
+    # "Q" and "K" stand for the call's layout, with the tokens of that side.
+    axes: str
+    dtypes: tuple[torch.dtype, ...]
+    # What a backend must declare to be given it, and to be asked for its gradient.
+    feature: Feature | None = None
+    gradient: Feature | None = None  # None if it is not differentiable
+    # Whether any axis may have size 1, and leading ones be left out.
+    broadcasts: bool = False
+    kind: str = "Tensor?"  # as a schema spells it
+
+
+class OptionRow(NamedTuple):
+    kind: str | None  # as a schema spells it; None if no op can take it
+
+
+_QUERIES = TensorRow("Q", FLOATS, gradient=Feature.BACKWARD, kind="Tensor")
+_KEYS = _QUERIES._replace(axes="K")
 
 
 class Tensors(NamedTuple):
     """Every tensor of one call, as the caller gave it: any strides, broadcasts not expanded."""
 
-    q: Tensor
-    k: Tensor
-    v: Tensor
+    q: Annotated[Tensor, _QUERIES]
+    k: Annotated[Tensor, _KEYS]
+    v: Annotated[Tensor, _KEYS]
     # Several, added in order, so that nobody has to build their [B, Hq, Sq, Skv] sum.
-    biases: Sequence[Tensor] = ()
-    alibi: Tensor | None = None
-    sinks: Tensor | None = None
-    mask: Tensor | None = None
-    q_lens: Tensor | None = None
-    kv_lens: Tensor | None = None
-    cu_seqlens_q: Tensor | None = None
-    cu_seqlens_kv: Tensor | None = None
-    # [B, pages a sequence]. k and v are then pools, [pages, Hkv, page size, D] in every layout.
-    page_table: Tensor | None = None
-    # A 0-dim int64 on q's device, which keys the dropout mask.
-    seed: Tensor | None = None
+    biases: Annotated[
+        Sequence[Tensor],
+        TensorRow("bhqk", FLOATS, Feature.BIAS, Feature.BIAS_GRADIENT, True, kind="Tensor[]"),
+    ] = ()
+    alibi: Annotated[
+        Tensor | None, TensorRow("h|bh", FLOATS, Feature.ALIBI, Feature.ALIBI_GRADIENT)
+    ] = None
+    sinks: Annotated[
+        Tensor | None, TensorRow("h", FLOATS, Feature.SINKS, Feature.SINKS_GRADIENT)
+    ] = None
+    mask: Annotated[
+        Tensor | None, TensorRow("bhqk", (torch.bool,), Feature.MASK, broadcasts=True)
+    ] = None
+    q_lens: Annotated[Tensor | None, TensorRow("b", INTEGERS, Feature.LENGTHS)] = None
+    kv_lens: Annotated[Tensor | None, TensorRow("b", INTEGERS, Feature.LENGTHS)] = None
+    cu_seqlens_q: Annotated[Tensor | None, TensorRow("o", INTEGERS)] = None
+    cu_seqlens_kv: Annotated[Tensor | None, TensorRow("o", INTEGERS)] = None
+    # k and v are then pools, [pages, Hkv, page size, D] in every layout.
+    page_table: Annotated[Tensor | None, TensorRow("bp", INTEGERS, Feature.PAGED)] = None
+    # Keys the dropout mask.
+    seed: Annotated[Tensor | None, TensorRow("", (torch.int64,))] = None
+    # q, k and v then hold E4M3 values, and each stands for them times its scale.
+    descale: Annotated[
+        Tensor | None, TensorRow("3", (torch.float32,), Feature.FP8, Feature.DESCALE_GRADIENT)
+    ] = None
 
     def flattened(self) -> tuple[Any, ...]:
         """Each field's tensor or None, with None for the biases, and then the biases one by one."""
@@ -33,39 +82,50 @@ class Tensors(NamedTuple):
     @classmethod
     def unflattened(cls, flat: Sequence[Any]) -> "Tensors":
         count = len(cls._fields)
-        return cls(*flat[:count])._replace(biases=flat[count:])
+        return cls(flat[0], flat[1], flat[2], flat[count:], *flat[4:count])
+
+    def flattened_names(self) -> tuple[str, ...]:
+        """The fields' names, and then bias0, bias1..."""
+        return (*self._fields, *[f"bias{index}" for index in range(len(self.biases))])
+
+    def named(self) -> dict[str, Tensor]:
+        """The tensors that were given, under their `flattened_names`."""
+        pairs = zip(self.flattened_names(), self.flattened(), strict=True)
+        return {name: x for name, x in pairs if x is not None}
 
     def differentiable(self) -> dict[str, Tensor]:
-        """The inputs that have a gradient, by name: q, k, v, alibi, sinks, bias0, bias1..."""
-        named = {"q": self.q, "k": self.k, "v": self.v, "alibi": self.alibi, "sinks": self.sinks}
-        named.update({f"bias{index}": bias for index, bias in enumerate(self.biases)})
-        return {name: tensor for name, tensor in named.items() if tensor is not None}
+        """Those of `named` that have a gradient."""
+        return {name: x for name, x in self.named().items() if name not in _CONSTANTS}
 
 
 class Options(NamedTuple):
     """Everything else about one call, unchecked. Under tracing, its integers may be symbolic."""
 
-    layout: str = "bhsd"
-    scale: float | None = None
-    causal: bool = False
-    window_left: int | None = None
-    window_right: int | None = None
-    align: str = "bottom_right"
-    softcap: float | None = None
-    dropout: float = 0.0
-    max_seqlen_q: int | None = None
-    max_seqlen_kv: int | None = None
+    layout: Annotated[str, OptionRow("str")] = "bhsd"
+    scale: Annotated[float | None, OptionRow("float?")] = None
+    causal: Annotated[bool, OptionRow("bool")] = False
+    window_left: Annotated[int | None, OptionRow("SymInt?")] = None
+    window_right: Annotated[int | None, OptionRow("SymInt?")] = None
+    align: Annotated[str, OptionRow("str")] = "bottom_right"
+    softcap: Annotated[float | None, OptionRow("float?")] = None
+    dropout: Annotated[float, OptionRow("float")] = 0.0
+    max_seqlen_q: Annotated[int | None, OptionRow("SymInt?")] = None
+    max_seqlen_kv: Annotated[int | None, OptionRow("SymInt?")] = None
     # If set, a False in `mask` hides nothing. It resets the score to 0 once this many biases are
     # in, and a later bias supplies its value: that is `masked_fill` with a finite number, exactly.
-    reset_after: int | None = None
-    return_lse: bool = False
-    backend: str | None = None
+    reset_after: Annotated[int | None, OptionRow("int?")] = None
+    return_lse: Annotated[bool, OptionRow("bool")] = False
+    # Names joined by commas, to be tried in that order. A minus before a name rules it out.
+    backend: Annotated[str | None, OptionRow("str?")] = None
     # Autograd fills these in, and hands them on to backward: the comma-separated keys of
     # `Tensors.differentiable` that need gradients, and whether torch's deterministic mode is on.
-    gradients: str = ""
-    deterministic: bool = False
+    gradients: Annotated[str, OptionRow("str")] = ""
+    deterministic: Annotated[bool, OptionRow("bool")] = False
     # "flash" leaves backward to the FlashAttention-2 in torch, whichever backend ran forward.
-    backward: str | None = None
+    backward: Annotated[str | None, OptionRow("str?")] = None
+    # With `descale`, the output's dtype. By default bfloat16.
+    out_dtype: Annotated[torch.dtype | None, OptionRow("ScalarType?")] = None
+    score_mod: Annotated[ScoreMod | None, OptionRow(None)] = None
 
 
 class Outputs(NamedTuple):
@@ -77,3 +137,21 @@ class Outputs(NamedTuple):
 
 Gradients = dict[str, Tensor]
 """Keyed like `Tensors.differentiable`; each has its input's shape and dtype."""
+
+
+def _rows_of(record: type) -> dict[str, Any]:
+    hints = get_type_hints(record, include_extras=True)
+    return {name: hint.__metadata__[0] for name, hint in hints.items()}
+
+
+TENSORS: dict[str, TensorRow] = _rows_of(Tensors)
+OPTIONS: dict[str, OptionRow] = _rows_of(Options)
+# What backward takes ahead of the call, in that order, each with its axes.
+RESULTS = {"grad_out": "Q", "grad_lse": "bhq", "out": "Q", "lse": "bhq"}
+
+_CONSTANTS = tuple(name for name, row in TENSORS.items() if row.gradient is None)
+
+
+def argument_of(name: str) -> str:
+    """The field of `Tensors` that holds one of `flattened_names`."""
+    return "biases" if name.rstrip("0123456789") == "bias" else name

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-INTEGERS = (torch.int32, torch.int64)
+from attnfuse_core import torch_private
 
 
 def is_readable(x: Tensor) -> bool:
@@ -15,7 +15,7 @@ def require(valid: Tensor, rule: str, got: Tensor) -> Tensor:
     """Raises, or asserts on the device. There the caller goes on, and must heed the result."""
     valid = valid.all()
     if not is_readable(valid):
-        torch._assert_async(valid, rule)
+        torch_private.assert_async(valid, rule)
     elif not valid:
         raise ValueError(f"{rule}, got {got.tolist() if got.numel() <= 64 else got}")
     return valid

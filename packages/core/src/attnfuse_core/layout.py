@@ -5,7 +5,7 @@ import operator
 import torch
 from torch import Tensor
 
-from attnfuse_core.call import Outputs, Tensors
+from attnfuse_core.call import RESULTS, TENSORS, Options, Outputs, Tensors
 
 LAYOUTS = ("bhsd", "bshd", "sbhd", "thd")
 _LSE_AXES = {x: operator.itemgetter(*map(x.index, "ht" if x == "thd" else "bhs")) for x in LAYOUTS}
@@ -38,6 +38,22 @@ def kv_layout(tensors: Tensors, layout: str) -> str:
     return layout if tensors.page_table is None else "bhsd"
 
 
+def axes_of(name: str, layout: str, paged: bool) -> str:
+    """The last axes of an argument or a result, in the letters of `TensorRow.axes`."""
+    axes = (RESULTS[name] if name in RESULTS else TENSORS[name].axes).split("|")[-1]
+    if axes not in ("Q", "K"):
+        return axes
+    if axes == "K" and paged:
+        return "phsd"
+    return layout.replace("s", axes.lower()).replace("t", axes.lower())
+
+
+def out_dtype(tensors: Tensors, options: Options) -> torch.dtype:
+    if tensors.descale is None:
+        return tensors.q.dtype
+    return torch.bfloat16 if options.out_dtype is None else options.out_dtype
+
+
 def lse_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype of `lse`, and of accumulation, for inputs of the given dtype."""
     return torch.float64 if dtype == torch.float64 else torch.float32
@@ -49,8 +65,9 @@ def output_shapes(tensors: Tensors, layout: str) -> tuple[tuple[int, ...], tuple
     return (*rows, tensors.v.shape[-1]), _LSE_AXES[layout](rows)
 
 
-def empty_outputs(tensors: Tensors, layout: str) -> Outputs:
-    """Uninitialised outputs. Both are contiguous, whatever the inputs' strides."""
+def empty_outputs(tensors: Tensors, layout: str, dtype: torch.dtype | None = None) -> Outputs:
+    """Uninitialised outputs, by default of q's dtype. Both are contiguous, whatever the inputs."""
     q, (out_shape, lse_shape) = tensors.q, output_shapes(tensors, layout)
     # torch parses sizes that come one by one in half the time of a tuple.
-    return Outputs(q.new_empty(*out_shape), q.new_empty(*lse_shape, dtype=lse_dtype(q.dtype)))
+    out = q.new_empty(*out_shape, dtype=dtype)
+    return Outputs(out, q.new_empty(*lse_shape, dtype=lse_dtype(q.dtype)))

@@ -1,42 +1,29 @@
 """`Problem`: one checked call as plain, hashable data."""
 
-import enum
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from attnfuse_core.call import Options, Tensors
+from attnfuse_core.call import TENSORS, Options, ScoreMod, Tensors, argument_of
+from attnfuse_core.features import Feature
 from attnfuse_core.gpu import Gpu, gpu_of
-from attnfuse_core.layout import bhsd_shape, kv_layout
+from attnfuse_core.layout import bhsd_shape, kv_layout, out_dtype
 
-
-class Feature(enum.Enum):
-    """What a call can ask for beyond plain attention. The values are the words of a refusal."""
-
-    GROUPED_HEADS = "grouped heads"
-    UNEQUAL_HEAD_DIMS = "a v head dim unlike q's"
-    CAUSAL = "causal masking"
-    WINDOW = "a sliding window"
-    SOFTCAP = "softcap"
-    BIAS = "a bias"
-    ALIBI = "ALiBi"
-    MASK = "a boolean mask"
-    RESET = "a mask that resets scores"
-    SINKS = "sinks"
-    LENGTHS = "q_lens or kv_lens"
-    PACKED = "packed sequences"
-    PAGED = "paged keys and values"
-    DROPOUT = "dropout"
-    FP8 = "FP8 inputs"
-    LSE = "returning lse"
-    BACKWARD = "gradients"
-    BIAS_GRADIENT = "the gradient of a bias"
-    ALIBI_GRADIENT = "the gradient of ALiBi slopes"
-    SINKS_GRADIENT = "the gradient of sinks"
-    LSE_GRADIENT = "gradients through lse"
-    PAGED_GRADIENT = "gradients with paged keys and values"
+# The tensors that a `Problem` has a field for. Any other is only named, in `Problem.others`.
+_FIELDS = {
+    "biases": "biases",
+    "alibi": "has_alibi",
+    "sinks": "has_sinks",
+    "mask": "mask",
+    "q_lens": "has_q_lens",
+    "kv_lens": "has_kv_lens",
+    "page_table": "page_size",
+    "descale": "fp8",
+}
+_FEATURES = tuple(Feature)
+_OTHERS = tuple(name for name, row in TENSORS.items() if row.feature and name not in _FIELDS)
 
 
 class ScoreTerm(NamedTuple):
@@ -92,6 +79,8 @@ class Problem(NamedTuple):
     fp8: bool = False
     # Whether backward is given the `lse` and `out` of more keys than these, as in a ring of ranks.
     partial: bool = False
+    score_mod: ScoreMod | None = None
+    others: tuple[str, ...] = ()
 
     @classmethod
     def of(
@@ -113,7 +102,7 @@ class Problem(NamedTuple):
             kv_len = _longest(tensors, tensors.cu_seqlens_kv, options.max_seqlen_kv, kv_len)
         return cls(
             device=tensors.q.device,
-            dtype=tensors.q.dtype,
+            dtype=out_dtype(tensors, options),
             batch=batch,
             q_heads=q_heads,
             kv_heads=kv_heads,
@@ -142,6 +131,9 @@ class Problem(NamedTuple):
             gpu=gpu_of(tensors.q.device),
             backend=options.backend,
             backward=options.backward,
+            fp8=tensors.descale is not None,
+            score_mod=options.score_mod,
+            others=tuple([name for name in _OTHERS if getattr(tensors, name) is not None]),
         )
 
     @staticmethod
@@ -156,9 +148,14 @@ class Problem(NamedTuple):
         """Whether a backward pass may follow."""
         return bool(self.gradients)
 
-    def candidates(self, default: Iterable[str] = ()) -> list[str]:
-        """The backends to try, in order: those that the caller named, or else `default`."""
-        return list(default) if self.backend is None else self.backend.split(",")
+    @property
+    def named_backends(self) -> list[str]:
+        """Those that the caller asked for, in the order to try them."""
+        return [x for x in (self.backend or "").split(",") if x and not x.startswith("-")]
+
+    def has(self, name: str) -> bool:
+        """Whether the call was given this tensor, of those that imply a feature."""
+        return bool(getattr(self, _FIELDS[name])) if name in _FIELDS else name in self.others
 
     @property
     def uneven(self) -> bool:
@@ -178,25 +175,22 @@ class Problem(NamedTuple):
             Feature.CAUSAL: self.right == 0,
             Feature.WINDOW: self.left is not None or bool(self.right),
             Feature.SOFTCAP: self.softcap is not None,
-            Feature.BIAS: bool(self.biases),
-            Feature.ALIBI: self.has_alibi,
-            Feature.MASK: self.mask is not None,
             Feature.RESET: self.reset_after is not None,
-            Feature.SINKS: self.has_sinks,
-            Feature.LENGTHS: self.has_q_lens or self.has_kv_lens,
             Feature.PACKED: self.layout == "thd",
-            Feature.PAGED: self.page_size is not None,
             Feature.DROPOUT: self.dropout > 0,
-            Feature.FP8: self.fp8,
+            Feature.SCORE_MOD: self.score_mod is not None,
             Feature.LSE: self.return_lse,
             Feature.BACKWARD: self.training,
-            Feature.BIAS_GRADIENT: any(name.startswith("bias") for name in self.gradients),
-            Feature.ALIBI_GRADIENT: "alibi" in self.gradients,
-            Feature.SINKS_GRADIENT: "sinks" in self.gradients,
             Feature.LSE_GRADIENT: self.return_lse and self.training,
             Feature.PAGED_GRADIENT: self.page_size is not None and self.training,
         }
-        return [feature for feature, is_used in used.items() if is_used]
+        trained = [argument_of(name) for name in self.gradients]
+        for name, row in TENSORS.items():
+            if row.feature is not None and self.has(name):
+                used[row.feature] = True
+            if row.gradient is not None and name in trained:
+                used[row.gradient] = True
+        return [feature for feature in _FEATURES if used.get(feature)]
 
 
 def paged_length(page_table: Tensor, page_size: int, options: Options) -> int:

@@ -1,30 +1,15 @@
-"""Input checks. Each error names the argument, what it got and what it expects."""
-
-from collections.abc import Sequence
+"""Checks that read no tensor. Each error names the argument, what it expects and what it got."""
 
 import torch
 from torch import Tensor
 
-from attnfuse_core.call import Options, Tensors
-from attnfuse_core.contents import INTEGERS, require
+from attnfuse_core.call import FLOATS, TENSORS, Options, TensorRow, Tensors, argument_of
+from attnfuse_core.errors import UnsupportedError
 from attnfuse_core.fp8 import FP8
 from attnfuse_core.layout import LAYOUTS, bhsd_shape, kv_layout, lse_dtype, output_shapes
-from attnfuse_core.problem import Problem, paged_length
+from attnfuse_core.problem import paged_length
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_DTYPES = {
-    "q": _FLOATS,
-    "bias": _FLOATS,
-    "alibi": _FLOATS,
-    "sinks": _FLOATS,
-    "mask": (torch.bool,),
-    "q_lens": INTEGERS,
-    "kv_lens": INTEGERS,
-    "cu_seqlens_q": INTEGERS,
-    "cu_seqlens_kv": INTEGERS,
-    "page_table": INTEGERS,
-    "seed": (torch.int64,),
-}
+_AXIS_WORDS = {"b": "B", "h": "Hq", "q": "Sq", "k": "Skv", "o": "B + 1"}
 _BACKWARDS = (None, "flash")
 _ALIGNMENTS = ("bottom_right", "top_left")
 
@@ -37,24 +22,19 @@ _FLOAT32 = torch.finfo(torch.float32)
 def check_call(tensors: Tensors, options: Options) -> None:
     """Checks all that needs no tensor's contents, so it also runs on fake tensors."""
     _check_options(options)
+    _check_fp8(tensors, options)
     _check_dtypes_and_devices(tensors)
     _check_qkv(tensors, options.layout)
     _check_packing(tensors, options)
 
     batch, heads, q_len, _ = bhsd_shape(tensors.q, options.layout)
-    lengths: tuple[int | None, ...] = (q_len, bhsd_shape(tensors.k, options.layout)[2])
+    lengths: tuple[int | None, int | None] = (q_len, bhsd_shape(tensors.k, options.layout)[2])
     if tensors.cu_seqlens_q is not None:
         batch = tensors.cu_seqlens_q.shape[0] - 1
         lengths = (options.max_seqlen_q, options.max_seqlen_kv)
     if tensors.page_table is not None:
         lengths = (lengths[0], _check_paging(tensors, tensors.page_table, batch, options))
-    _check_score_terms(tensors, (batch, heads, *lengths))
-    _check_shape("alibi", tensors.alibi, {"[Hq]": (heads,), "[B, Hq]": (batch, heads)})
-    _check_shape("sinks", tensors.sinks, {"[Hq]": (heads,)})
-    _check_shape("q_lens", tensors.q_lens, {"[B]": (batch,)})
-    _check_shape("kv_lens", tensors.kv_lens, {"[B]": (batch,)})
-    _check_shape("cu_seqlens_kv", tensors.cu_seqlens_kv, {"[B + 1]": (batch + 1,)})
-    _check_shape("seed", tensors.seed, {"a scalar": ()})
+    check_shapes(tensors, batch, heads, *lengths)
     if (after := options.reset_after) is not None:
         if tensors.mask is None:
             raise ValueError(f"reset_after={after} needs a mask, got None")
@@ -68,6 +48,23 @@ def check_call(tensors: Tensors, options: Options) -> None:
             raise ValueError(f"gradients must list some of {known} once, got {options.gradients!r}")
 
 
+def check_shapes(
+    tensors: Tensors, batch: int, heads: int, q_len: int | None, kv_len: int | None
+) -> None:
+    """Holds each tensor to its row's axes. A length is None while only the device knows it."""
+    sizes = {"b": batch, "h": heads, "q": q_len, "k": kv_len, "o": batch + 1}
+    for name, x in tensors.named().items():
+        row = TENSORS[argument_of(name)]
+        # Those with other axes, such as q's, have rules of their own.
+        if all(axis in sizes or axis in "|0123456789" for axis in row.axes):
+            _check_shape(label_of(name), x, row, sizes)
+
+
+def label_of(name: str) -> str:
+    """What the caller calls one of `Tensors.flattened_names`."""
+    return "bias" if argument_of(name) == "biases" else name
+
+
 def check_outputs(tensors: Tensors, layout: str, **given: Tensor | None) -> None:
     """Checks what backward is handed: `out`, `lse`, and their gradients as `grad_out` and so on."""
     q, (out_shape, lse_shape) = tensors.q, output_shapes(tensors, layout)
@@ -79,43 +76,6 @@ def check_outputs(tensors: Tensors, layout: str, **given: Tensor | None) -> None
                 f"{name} must have shape {expected[0]} and dtype {expected[1]} on {q.device}, "
                 f"got {tuple(x.shape)} and {x.dtype} on {x.device}"
             )
-
-
-def check_values(problem: Problem, tensors: Tensors) -> None:
-    """Checks lengths, offsets and pages."""
-    if max(problem.q_len, problem.kv_len) > MAX_LENGTH:
-        got = f"{problem.q_len} queries and {problem.kv_len} keys"
-        rule = f"max_seqlen_q, max_seqlen_kv and page_table may span {MAX_LENGTH} tokens"
-        raise ValueError(f"{rule}, got {got}")
-    if problem.layout == "thd":  # Only now are the longest lengths sure to be known.
-        _check_score_terms(tensors, (problem.batch, problem.q_heads, problem.q_len, problem.kv_len))
-    for side, x, offsets, lens, longest in (
-        ("q", tensors.q, tensors.cu_seqlens_q, tensors.q_lens, problem.q_len),
-        ("kv", tensors.k, tensors.cu_seqlens_kv, tensors.kv_lens, problem.kv_len),
-    ):
-        room: Tensor | int = longest
-        if offsets is not None:
-            room = offsets.diff()
-            rising = (offsets[1:] >= offsets[:-1]).all()  # A difference could wrap around.
-            valid = (offsets[0] == 0) & rising & (offsets[-1] <= len(x))
-            rule = f"cu_seqlens_{side} must start at 0, never fall and end within {len(x)} tokens"
-            require(valid, rule, offsets)
-            rule = f"max_seqlen_{side}={longest} must cover each sequence of cu_seqlens_{side}"
-            require(room <= longest, rule, offsets)
-        if lens is not None and not (offsets is None and _plainly_within(lens, longest)):
-            limit = longest if offsets is None else f"the room that cu_seqlens_{side} leaves"
-            rule = f"{side}_lens must lie between 0 and {limit}"
-            require((lens >= 0) & (lens <= room), rule, lens)
-    if (table := tensors.page_table) is not None and tensors.kv_lens is not None:
-        starts = torch.arange(table.shape[1], device=table.device) * tensors.k.shape[2]
-        valid = ((table >= 0) & (table < len(tensors.k))) | (starts >= tensors.kv_lens[:, None])
-        rule = f"page_table must name pages from 0 to {len(tensors.k) - 1} as far as kv_lens reach"
-        require(valid, rule, table)
-
-
-def _plainly_within(lens: Tensor, longest: int) -> bool:
-    """For a few lengths, Python takes a tenth of the time of torch's operators."""
-    return lens.is_cpu and len(lens) <= 256 and all(0 <= n <= longest for n in lens.tolist())
 
 
 def check_descale(descale: object, device: torch.device) -> None:
@@ -140,18 +100,18 @@ def check_descale(descale: object, device: torch.device) -> None:
             raise ValueError(f"descale must hold positive, finite scales, got {x}")
 
 
-def check_fp8(tensors: Tensors, descale: Tensor, out_dtype: torch.dtype) -> None:
-    """Checks what an FP8 call has that the call which it stands for does not."""
-    for name, x in zip("qkv", tensors[:3], strict=True):
-        if x.dtype != FP8:
-            raise TypeError(f"{name} must have dtype {FP8} with descale, got {x.dtype}")
-    if (descale.shape, descale.dtype, descale.device) != ((3,), torch.float32, tensors.q.device):
-        raise ValueError(
-            f"descale must hold three float32 scales on q's device, {tensors.q.device}, "
-            f"got shape {tuple(descale.shape)} and {descale.dtype} on {descale.device}"
+def _check_fp8(tensors: Tensors, options: Options) -> None:
+    if tensors.descale is None:
+        if options.out_dtype is not None:
+            raise ValueError(f"out_dtype={options.out_dtype} needs descale, got None")
+    elif options.out_dtype not in (None, *FLOATS[:3]):
+        raise TypeError(f"out_dtype must be one of {FLOATS[:3]}, got {options.out_dtype}")
+    elif options.gradients:
+        # Autograd would round the gradient of an E4M3 tensor to E4M3, where most of it is zero.
+        raise UnsupportedError(
+            f"FP8 attention (descale) has no gradients, but {options.gradients} requires grad: "
+            "use torch.no_grad(), or train on 16-bit q, k and v"
         )
-    if out_dtype not in _FLOATS[:3]:
-        raise TypeError(f"out_dtype must be one of {_FLOATS[:3]}, got {out_dtype}")
 
 
 def _check_options(options: Options) -> None:
@@ -169,6 +129,11 @@ def _check_options(options: Options) -> None:
         )
     if not 0 <= options.dropout < 1:
         raise ValueError(f"dropout must lie in [0, 1), got {options.dropout}")
+    if options.score_mod is not None and not callable(options.score_mod):
+        raise TypeError(
+            "score_mod must be a function of (score, batch, head, q_idx, kv_idx) or None, "
+            f"got {type(options.score_mod).__name__}"
+        )
     window = (options.window_left, options.window_right)
     if any(bound is not None and bound < 0 for bound in window):
         raise ValueError(f"window bounds must be at least 0, or None for no bound, got {window}")
@@ -176,15 +141,17 @@ def _check_options(options: Options) -> None:
 
 def _check_dtypes_and_devices(tensors: Tensors) -> None:
     q = tensors.q
-    named = [*zip(Tensors._fields, tensors, strict=True), *(("bias", b) for b in tensors.biases)]
-    for name, tensor in named:
-        if not isinstance(tensor, Tensor):
-            continue
-        dtypes = _DTYPES.get(name, (q.dtype,))
+    for field, tensor in tensors.named().items():
+        name, dtypes, why = label_of(field), TENSORS[argument_of(field)].dtypes, ""
+        if name in ("q", "k", "v") and tensors.descale is not None:
+            dtypes, why = (FP8,), " with descale"
+        elif name in ("k", "v"):
+            dtypes, why = (q.dtype,), " like q"
+        elif name == "q" and q.dtype == FP8:
+            why = " without descale"
         if tensor.dtype not in dtypes:
-            expected = " or ".join(map(str, dtypes)) + ("" if name in _DTYPES else " like q")
-            hint = " without descale" if name == "q" and tensor.dtype == FP8 else ""
-            raise TypeError(f"{name} must have dtype {expected}{hint}, got {tensor.dtype}")
+            expected = " or ".join(map(str, dtypes))
+            raise TypeError(f"{name} must have dtype {expected}{why}, got {tensor.dtype}")
         if tensor.layout != torch.strided or tensor.is_nested:
             got = "a nested one" if tensor.is_nested else f"layout {tensor.layout}"
             raise TypeError(f"{name} must be a dense tensor, got {got}")
@@ -265,21 +232,25 @@ def _check_paging(tensors: Tensors, table: Tensor, batch: int, options: Options)
     return length
 
 
-def _check_score_terms(tensors: Tensors, scores: Sequence[int | None]) -> None:
-    for name, term in (("mask", tensors.mask), *(("bias", bias) for bias in tensors.biases)):
-        if term is None:
-            continue
-        sizes = zip(reversed(term.shape), reversed(scores), strict=False)
-        if term.dim() > 4 or any(full is not None and n != 1 and n != full for n, full in sizes):
-            raise ValueError(
-                f"{name} must broadcast to [B, Hq, Sq, Skv] = {tuple(scores)}, "
-                f"got shape {tuple(term.shape)}"
-            )
-
-
-def _check_shape(name: str, tensor: Tensor | None, shapes: dict[str, tuple[int, ...]]) -> None:
-    if tensor is None:
+def _check_shape(name: str, x: Tensor, row: TensorRow, sizes: dict[str, int | None]) -> None:
+    shapes = {
+        axes: tuple([int(axis) if axis.isdigit() else sizes[axis] for axis in axes])
+        for axes in row.axes.split("|")
+    }
+    if any(_fits(x, shape, row.broadcasts) for shape in shapes.values()):
         return
-    if not any(tensor.dim() == len(shape) and tensor.shape == shape for shape in shapes.values()):
-        expected = " or ".join(f"{words} = {shape}" for words, shape in shapes.items())
-        raise ValueError(f"{name} must have shape {expected}, got {tuple(tensor.shape)}")
+    expected = " or ".join(f"{_in_words(axes)} = {shape}" for axes, shape in shapes.items())
+    if row.broadcasts:
+        raise ValueError(f"{name} must broadcast to {expected}, got shape {tuple(x.shape)}")
+    raise ValueError(f"{name} must have shape {expected}, got {tuple(x.shape)}")
+
+
+def _fits(x: Tensor, shape: tuple[int | None, ...], broadcasts: bool) -> bool:
+    if x.dim() > len(shape) or (x.dim() < len(shape) and not broadcasts):
+        return False
+    pairs = zip(reversed(x.shape), reversed(shape), strict=False)
+    return all(full is None or (broadcasts and n == 1) or n == full for n, full in pairs)
+
+
+def _in_words(axes: str) -> str:
+    return f"[{', '.join([_AXIS_WORDS.get(axis, axis) for axis in axes])}]" if axes else "a scalar"

@@ -1,14 +1,15 @@
 """attnfuse's CPU backend: a tiled, online-softmax C++ kernel that never stores the score matrix."""
 
-from attnfuse_cpu.backend import backward, forward, kernel_name, refusals
+from attnfuse_cpu.backend import SUPPORT, backward, forward, kernel_name, priority
 from attnfuse_cpu.builds import current_instruction_set, instruction_sets, measure_ceiling
 
 __all__ = [
+    "SUPPORT",
     "backward",
     "current_instruction_set",
     "forward",
     "instruction_sets",
     "kernel_name",
     "measure_ceiling",
-    "refusals",
+    "priority",
 ]

@@ -3,13 +3,15 @@
 import torch
 from torch import Tensor
 
-from attnfuse_core import Feature, Gradients, Outputs, Problem, Support, Tensors, empty_outputs
-from attnfuse_cpu.builds import current_build, current_instruction_set, current_pool
+from attnfuse_core import Feature, Gradients, Outputs, Priority, Problem, Support, Tensors, Trait
+from attnfuse_cpu import _native
+from attnfuse_cpu.builds import current_instruction_set
 
-_SUPPORT = Support(
+SUPPORT = Support(
     device_types=("cpu",),
     dtypes=(torch.float32, torch.bfloat16, torch.float16),
     max_head_dim=576,
+    traits={Trait.HEEDS_PARTIAL},
     features={
         Feature.GROUPED_HEADS,
         Feature.UNEQUAL_HEAD_DIMS,
@@ -35,8 +37,8 @@ _SUPPORT = Support(
 )
 
 
-def refusals(problem: Problem) -> list[str]:
-    return _SUPPORT.refusals(problem)
+def priority(problem: Problem) -> int:
+    return Priority.TUNED
 
 
 def kernel_name(problem: Problem) -> str:
@@ -44,13 +46,7 @@ def kernel_name(problem: Problem) -> str:
 
 
 def forward(problem: Problem, tensors: Tensors) -> Outputs:
-    out, lse = outputs = empty_outputs(tensors, problem.layout)
-    extents = _extents(problem, tensors)
-    if extents is not None and _has_padding_rows(problem):
-        out.zero_()
-        lse.fill_(-torch.inf)
-    current_build().forward(current_pool(), problem, _readable(tensors), extents, out, lse)
-    return outputs
+    return Outputs(*_native.forward(problem, _readable(tensors), _has_padding_rows(problem)))
 
 
 def backward(
@@ -61,17 +57,18 @@ def backward(
     for name in {"k", "v", *problem.gradients} - {"q"}:
         sums[name] = q.new_zeros(_shape_of_sum(problem, name, inputs[name]), dtype=torch.float32)
 
-    extents, incoming = _extents(problem, tensors), {"out": grad_out, "lse": grad_lse}
-    current_build().backward(
-        current_pool(), problem, _readable(tensors), extents, *outputs, sums | incoming
-    )
+    incoming = {"out": grad_out, "lse": grad_lse}
+    _native.backward(problem, _readable(tensors), *outputs, sums | incoming)
 
     for name in sums.keys() & {"alibi", "sinks"}:
         sums[name] = sums[name].sum(dim=-1)
-    return {
-        name: sums.pop(name).sum_to_size(inputs[name].shape).to(inputs[name].dtype)
-        for name in problem.gradients
-    }
+    return {name: _like(inputs[name], sums.pop(name)) for name in problem.gradients}
+
+
+def _like(x: Tensor, total: Tensor) -> Tensor:
+    """torch takes microseconds to find that it has nothing to sum or to cast."""
+    total = total if total.shape == x.shape else total.sum_to_size(x.shape)
+    return total if total.dtype == x.dtype else total.to(x.dtype)
 
 
 def _shape_of_sum(problem: Problem, name: str, x: Tensor) -> tuple[int, ...]:
@@ -100,21 +97,3 @@ def _readable(tensors: Tensors) -> Tensors:
         if (x := getattr(tensors, name)) is not None and x.dtype != dtype:
             tensors = tensors._replace(**{name: x.to(dtype)})
     return tensors
-
-
-def _extents(problem: Problem, tensors: Tensors) -> list[tuple[int, int, int, int]] | None:
-    """For each sequence, where its queries start and how many there are, then the same for keys."""
-    if not problem.uneven:
-        return None
-
-    def of_side(longest: int, lens: Tensor | None, offsets: Tensor | None) -> list[list[int]]:
-        if offsets is None:
-            return [
-                [0] * problem.batch,
-                [longest] * problem.batch if lens is None else lens.tolist(),
-            ]
-        return [offsets[:-1].tolist(), (offsets.diff() if lens is None else lens).tolist()]
-
-    queries = of_side(problem.q_len, tensors.q_lens, tensors.cu_seqlens_q)
-    keys = of_side(problem.kv_len, tensors.kv_lens, tensors.cu_seqlens_kv)
-    return list(zip(*queries, *keys, strict=True))

@@ -5,7 +5,7 @@ import importlib.util
 import torch
 from torch import Tensor
 
-from attnfuse_core import Gradients, Outputs, Problem, Tensors
+from attnfuse_core import Gradients, Outputs, Priority, Problem, Tensors
 from attnfuse_cudnn import support
 from attnfuse_cudnn.form import recipe_for
 
@@ -27,6 +27,10 @@ def refusals(problem: Problem) -> list[str]:
     return plans.rejections(recipe_for(problem).form)
 
 
+def priority(problem: Problem) -> int:
+    return Priority.VENDOR
+
+
 def kernel_name(problem: Problem) -> str:
     name = "sdpa_fp8" if problem.fp8 else "sdpa"
     if not (problem.gpu and problem.gpu.present):
@@ -37,12 +41,7 @@ def kernel_name(problem: Problem) -> str:
 
 def forward(problem: Problem, tensors: Tensors) -> Outputs:
     with torch.cuda.device(tensors.q.get_device()):
-        return Call(problem, tensors).forward()
-
-
-def forward_fp8(problem: Problem, tensors: Tensors, descale: Tensor) -> Outputs:
-    with torch.cuda.device(tensors.q.get_device()):
-        return Fp8Call(problem, tensors, descale).forward()
+        return (Fp8Call if problem.fp8 else Call)(problem, tensors).forward()
 
 
 def backward(

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from attnfuse_core import Outputs, Problem, Tensors, empty_outputs
-from attnfuse_core.fp8 import FP8, stand_ins
+from attnfuse_core.fp8 import FP8
 from attnfuse_cudnn.call import Call
 from attnfuse_cudnn.graph import FP8_SCALARS, raw_out_dtype
 
@@ -14,12 +14,13 @@ _PROBABILITY_SCALE = 256.0
 
 
 class Fp8Call(Call):
-    def __init__(self, problem: Problem, tensors: Tensors, descale: Tensor) -> None:
+    def __init__(self, problem: Problem, tensors: Tensors) -> None:
         super().__init__(problem, tensors)
-        self.descale = descale
+        assert tensors.descale is not None, "an FP8 problem has its scales"
+        self.descale = tensors.descale
 
     def _empty_outputs(self) -> Outputs:
-        return empty_outputs(stand_ins(self.tensors, self.problem.dtype), self.problem.layout)
+        return empty_outputs(self.tensors, self.problem.layout, self.problem.dtype)
 
     def _attend(self, out: Tensor, stats: Tensor) -> None:
         # A row each, so that each is aligned.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from attnfuse_core import Feature, Problem, Support
+from attnfuse_core import Feature, Problem, Support, Trait
 from attnfuse_cudnn.form import band
 
 SUPPORT = Support(
@@ -13,6 +13,7 @@ SUPPORT = Support(
     dtypes=(torch.float16, torch.bfloat16),
     # cuDNN takes any width in forward, but its documentation stops here.
     max_head_dim=256,
+    traits={Trait.VENDOR_KERNELS, Trait.UNORDERED_SUMS, Trait.TRUSTS_LSE},
     features={
         Feature.GROUPED_HEADS,
         Feature.UNEQUAL_HEAD_DIMS,

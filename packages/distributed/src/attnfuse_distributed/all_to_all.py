@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfuse_core import Tensors
+from attnfuse_core import Options, Tensors
 from attnfuse_distributed.group import Group, wait
 from attnfuse_distributed.shards import join, split
 from attnfuse_distributed.stand_ins import sequence_dim, unsharded
-from attnfuse_ops import call_forward
-from attnfuse_ops.checked import describe
-from attnfuse_ops.library import training_settings
-from attnfuse_ops.selection import select
+from attnfuse_ops import route
+from attnfuse_ops.autograd import training_settings
+from attnfuse_ops.plans import prepare
 
 
 def attend(
@@ -21,7 +20,7 @@ def attend(
     settings: dict[str, Any],
     group: Group,
     order: str,
-    inner: Callable[[Tensors, dict[str, Any]], tuple[Tensor, Tensor]] = call_forward,
+    inner: Callable[[Tensors, Options], tuple[Tensor, Tensor]] = route.attend,
 ) -> tuple[Tensor, Tensor]:
     """Returns out, and lse if the settings ask for it. `inner` attends between the trades."""
     layout = settings.get("layout", "bhsd")
@@ -41,13 +40,12 @@ def attend(
     local = _own_heads(tensors, group)
     if not torch.compiler.is_compiling():
         shaped = local._replace(q=parts[0][0], k=parts[1][0], v=parts[2][0])
-        problem = describe(
-            unsharded(shaped, layout, group.size), settings | training_settings(shaped)
-        )
-        select(problem)  # A backend's refusal comes before any communication.
+        options = Options(**settings | training_settings(shaped))
+        # A backend's refusal comes before any communication.
+        _ = prepare(unsharded(shaped, layout, group.size), options).choice
 
     q, k, v = (join(wait(x), order, tokens) for x in [group.all_to_all(x) for x in parts])
-    out, lse = inner(local._replace(q=q, k=k, v=v), settings)
+    out, lse = inner(local._replace(q=q, k=k, v=v), Options(**settings))
     if settings.get("return_lse"):
         lse = _trade_back(lse, group, order, lse.dim() - 2, lse.dim() - 1)
     return _trade_back(out, group, order, heads, tokens), lse

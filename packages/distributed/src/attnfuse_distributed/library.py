@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfuse_core import Outputs, Problem, Tensors, empty_outputs
+from attnfuse_core import Options, Outputs, Problem, Tensors, empty_outputs
 from attnfuse_distributed import all_gather, ring
 from attnfuse_distributed.blocks import Block
 from attnfuse_distributed.group import Group
@@ -19,23 +19,22 @@ from attnfuse_distributed.heads import Named, in_passes
 from attnfuse_distributed.partial import Backward, Call, Forward
 from attnfuse_distributed.stand_ins import unsharded
 from attnfuse_ops.autograd import refuse_second_derivative
-from attnfuse_ops.checked import describe
+from attnfuse_ops.plans import prepare
+from attnfuse_ops.schemas import RESULT_ARGUMENTS, option_arguments
 
 _STRATEGIES: dict[str, Any] = {"ring": ring, "all_gather": all_gather}
 
-# Past `order`, these are fields of `Options`.
-_CALL = """
-    Tensor q, Tensor k, Tensor v, Tensor? alibi, Tensor? sinks, Tensor? seed,
-    *, str group, int rank, int size, str strategy, str order,
-    str layout="bhsd", float? scale=None, bool causal=False, SymInt? window_left=None,
-    SymInt? window_right=None, str align="bottom_right", float? softcap=None, float dropout=0.0,
-    bool return_lse=False, str? backend=None, str gradients="", bool deterministic=False,
-    str? backward=None
-"""
+_OPTIONS = (
+    *("layout", "scale", "causal", "window_left", "window_right", "align", "softcap", "dropout"),
+    *("return_lse", "backend", "gradients", "deterministic", "backward"),
+)
+_CALL = (
+    "Tensor q, Tensor k, Tensor v, Tensor? alibi, Tensor? sinks, Tensor? seed, "
+    f"*, str group, int rank, int size, str strategy, str order, {option_arguments(_OPTIONS)}"
+)
 _SCHEMAS = (
     f"context_parallel_forward({_CALL}) -> (Tensor, Tensor)",
-    "context_parallel_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse,"
-    f" {_CALL}) -> Tensor[]",
+    f"context_parallel_backward({RESULT_ARGUMENTS}, {_CALL}) -> Tensor[]",
 )
 _INPUTS = ("q", "k", "v", "alibi", "sinks", "seed")
 _BACKWARD_INPUTS = ("grad_out", "grad_lse", "out", "lse", *_INPUTS)
@@ -44,7 +43,7 @@ _LIBRARY = torch.library.Library("attnfuse", "FRAGMENT")
 for _schema in _SCHEMAS:
     # A CUDA graph must not capture them unasked: the other ranks may not be capturing.
     _tags = [torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe]
-    _LIBRARY.define(" ".join(_schema.split()), tags=_tags)
+    _LIBRARY.define(_schema, tags=_tags)
 
 context_parallel_forward = torch.ops.attnfuse.context_parallel_forward.default
 context_parallel_backward = torch.ops.attnfuse.context_parallel_backward.default
@@ -66,11 +65,11 @@ def _run(
     **settings: Any,
 ) -> dict[str, Tensor]:
     stand_ins = unsharded(_tensors(named), settings.get("layout", "bhsd"), size)
-    whole = describe(stand_ins, settings)
+    whole = prepare(stand_ins, Options(**settings)).problem
     if whole.backend is not None or whole.backward is not None:
         # Ranks have different blocks. Each checks them all, so that none is left waiting.
         for block in _kinds_of_block(whole, size, strategy, order):
-            Call.of(whole, stand_ins, block).backend()
+            Call.of(whole, stand_ins, block).choice()
     run = functools.partial(work, _STRATEGIES[strategy], Group(group, rank, size), order)
     return in_passes(run, whole, named)
 

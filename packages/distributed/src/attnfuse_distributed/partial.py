@@ -12,14 +12,15 @@ from attnfuse_core import (
     Outputs,
     Problem,
     Tensors,
+    Trait,
     as_bhsd,
     from_bhsd,
     lse_dtype,
 )
 from attnfuse_distributed.blocks import Block
-from attnfuse_ops.checked import describe
-from attnfuse_ops.library import attention_forward, backward_problem
-from attnfuse_ops.selection import select
+from attnfuse_ops import route, running
+from attnfuse_ops.plans import prepare
+from attnfuse_ops.selection import Choice
 
 # Past this, lse has too few bits after the point for float32 gradients.
 _COARSE_LSE = 32
@@ -29,7 +30,7 @@ class Call(NamedTuple):
     """One block, as the ops take it."""
 
     tensors: Tensors
-    settings: dict[str, Any]
+    options: Options
     # Off the diagonal, ALiBi's distance is a key's from the block's nearest corner, which goes in
     # as a bias, plus a row's, which only lowers lse. Neither is negative, so nothing cancels.
     key_distances: Tensor | None = None
@@ -59,7 +60,7 @@ class Call(NamedTuple):
             backward=whole.backward,
         )
         if block.far_diagonal is None or tensors.alibi is None:
-            return cls(given, options._asdict())
+            return cls(given, options)
 
         rows, keys = (torch.arange(n, device=q.device) for n in block.shape)
         corner = len(keys) - 1 if block.far_diagonal > 0 else 0
@@ -68,16 +69,15 @@ class Call(NamedTuple):
         slopes = tensors.alibi.to(lse_dtype(whole.dtype))[..., None]
         given = given._replace(alibi=None, biases=[(-slopes * key_distances).unsqueeze(-2)])
         gradients = options.gradients.replace("alibi", "bias0")
-        settings = options._replace(return_lse=True, gradients=gradients)._asdict()
-        return cls(given, settings, key_distances, row_distances, slopes * row_distances)
+        options = options._replace(return_lse=True, gradients=gradients)
+        return cls(given, options, key_distances, row_distances, slopes * row_distances)
 
-    def backend(self) -> str:
+    def choice(self) -> Choice:
         """Raises if a forced backend refuses."""
-        problem = describe(self.tensors, self.settings)
-        return select(problem)[0]
+        return prepare(self.tensors, self.options).choice
 
     def forward(self) -> Outputs:
-        return Outputs(*attention_forward(*self.tensors, **self.settings))
+        return Outputs(*route.attend(self.tensors, self.options))
 
 
 class Forward:
@@ -149,10 +149,11 @@ class Backward:
 
     def _add(self, block: Block, call: Call, grad_k: Tensor, grad_v: Tensor) -> None:
         grad_out, grad_lse, out, lse = self._rows(block.rows)
-        backend = call.backend()
-        if not (partial := _takes_whole_rows(backend, call, lse)):
+        choice = call.choice()
+        if not (partial := _takes_whole_rows(choice, call, lse)):
             # Run the block again, and differentiate the merge to get its own incoming gradients.
-            call = call._replace(settings=call.settings | {"return_lse": True, "backend": backend})
+            options = call.options._replace(return_lse=True, backend=choice.name)
+            call = call._replace(options=options)
             own = call.forward()
             weights = (own.lse - call.row_penalties - lse).exp()
             grad_out = (grad_out * _per_token(weights, self.whole)).to(out.dtype)
@@ -160,9 +161,9 @@ class Backward:
             of_out = self._dot(grad_out, own.out.to(lse.dtype) - out)
             grad_lse = of_out if grad_lse is None else of_out + weights * grad_lse
             out, lse = own
-        problem = describe(call.tensors, call.settings)._replace(partial=partial)
-        outputs = Outputs(out, lse)
-        q, k, v, *slopes = backward_problem(problem, call.tensors, outputs, grad_out, grad_lse)
+        plan, results = prepare(call.tensors, call.options), (grad_out, grad_lse, out, lse)
+        problem = plan.problem._replace(partial=partial)
+        q, k, v, *slopes = running.backward_on(plan.choice, problem, results, call.tensors)
         _tokens(self.sums["q"], block.rows, self.whole).add_(q)
         _tokens(grad_k, block.keys, self.whole).add_(k)
         _tokens(grad_v, block.keys, self.whole).add_(v)
@@ -195,17 +196,17 @@ def _asks_for_lse(whole: Problem) -> bool:
     return repeatable or whole.device.type not in ("cpu", "cuda")  # There, torch's kernel has none.
 
 
-def _takes_whole_rows(backend: str, call: Call, lse: Tensor) -> bool:
+def _takes_whole_rows(choice: Choice, call: Call, lse: Tensor) -> bool:
     """Whether backward can be given the lse and out of whole rows beside only some of their keys.
 
     Some backends normalise again over the keys that they see, for accuracy.
     """
     # The terms of a slope's gradient nearly cancel, so it needs those bits.
-    if call.tensors.biases or "alibi" in call.settings["gradients"]:
+    if call.tensors.biases or "alibi" in call.options.gradients:
         return False
-    if backend in ("cudnn", "sdpa") or call.settings["backward"] == "flash":
+    if Trait.TRUSTS_LSE in choice.backend.traits:
         return True
-    return backend == "cpu" and not (lse.abs() > _COARSE_LSE).any()
+    return Trait.HEEDS_PARTIAL in choice.backend.traits and not (lse.abs() > _COARSE_LSE).any()
 
 
 def _tokens(x: Tensor, span: slice, whole: Problem) -> Tensor:

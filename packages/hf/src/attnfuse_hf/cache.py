@@ -8,10 +8,8 @@ from transformers import PreTrainedConfig
 from transformers.cache_utils import Cache, CacheLayerMixin
 
 from attnfuse_core import UnsupportedError
-from attnfuse_core.contents import is_readable
 from attnfuse_ops import attention
 from attnfuse_ops.cache import KVCache
-from attnfuse_ops.cache.store import Store
 
 _LAYER_TYPES = ("full_attention", "sliding_attention", "chunked_attention")
 
@@ -76,9 +74,9 @@ class _Layer(CacheLayerMixin):
             self.lazy_initialization(key_states, value_states)
         if (batch := key_states.shape[0]) != self.batch_size:
             raise ValueError(f"the cache holds {self.batch_size} sequences, got a batch of {batch}")
+        no_queries = key_states.narrow(2, 0, 0)
+        attention(no_queries, key_states, value_states, cache=self.held)
         store = self.held._store()
-        if not _append_on_host(store, key_states, value_states):
-            attention(key_states[:, :, :0], key_states, value_states, cache=self.held)
         return store.keys.narrow(2, 0, store.max_len), store.values.narrow(2, 0, store.max_len)
 
     def get_seq_length(self) -> Any:
@@ -117,19 +115,3 @@ class _Layer(CacheLayerMixin):
             kept = [x[indices, :, :length] for x in (self.held.keys, self.held.values)]
             self.is_initialized = False
             self.update(*kept)
-
-
-def _append_on_host(store: Store, k: Tensor, v: Tensor) -> bool:
-    """Does an eager CPU step for a fraction of the op's cost. Anything amiss is left to the op."""
-    if not is_readable(store.lengths) or not k.is_cpu or k.requires_grad or v.requires_grad:
-        return False
-    start, count = store.lengths.tolist()[0], k.shape[2]
-    if start + count > store.max_len:
-        return False
-    keys, values = store.keys.narrow(2, start, count), store.values.narrow(2, start, count)
-    if (k.shape, v.shape, k.dtype, v.dtype) != (keys.shape, values.shape, keys.dtype, keys.dtype):
-        return False
-    keys.copy_(k)
-    values.copy_(v)
-    store.lengths.add_(count)
-    return True

@@ -1,32 +1,32 @@
-"""attnfuse's custom ops, and the choice of a backend behind them. Importing this registers them."""
+"""`attention`, its ops, and the choice of a backend behind them. Importing this registers them."""
 
 # Each registers ops or their rules, which a stored program may need before any call is made.
-from attnfuse_ops import autograd, batching, ranks, traced_checks  # noqa: F401
+from attnfuse_ops import autograd, batching, library, ranks, score_mod  # noqa: F401
 from attnfuse_ops.after_import import import_after
+from attnfuse_ops.arguments import draw_seed
+from attnfuse_ops.backends import installed_backends
 from attnfuse_ops.cache import KVCache
 from attnfuse_ops.drop_in import scaled_dot_product_attention
-from attnfuse_ops.fp8 import call_fp8, explain_fp8
 from attnfuse_ops.functional import attention, explain
-from attnfuse_ops.library import attention_forward, draw_seed, explain_call, kernels_in_profile
-from attnfuse_ops.selection import BACKENDS, Explanation, explain_problem, installed_backends
-from attnfuse_ops.shortcut import call_forward
+from attnfuse_ops.plans import register_backend
+from attnfuse_ops.route import explain_call
+from attnfuse_ops.running import kernels_in_profile
+from attnfuse_ops.schemas import attention_forward
+from attnfuse_ops.selection import Explanation, explain_problem
 
 import_after("torch.distributed.tensor", "attnfuse_ops.dtensor")  # (registers sharding rules)
 
 __all__ = [
-    "BACKENDS",
     "Explanation",
     "KVCache",
     "attention",
     "attention_forward",
-    "call_forward",
-    "call_fp8",
     "draw_seed",
     "explain",
     "explain_call",
-    "explain_fp8",
     "explain_problem",
     "installed_backends",
     "kernels_in_profile",
+    "register_backend",
     "scaled_dot_product_attention",
 ]

@@ -1,21 +1,20 @@
 """From a caller's arguments to an op's."""
 
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnfuse_core import Options, Tensors
+from attnfuse_core import Options, Tensors, check_descale
+from attnfuse_core.call import OPTIONS, TENSORS, argument_of
+from attnfuse_core.validation import label_of
 
 _DEFAULTS = Options._field_defaults
 # The dispatcher would take True for a number, and any number for a bool.
-_TYPES: dict[str, type] = {
-    **dict.fromkeys(("layout", "align", "backend", "backward"), str),
-    **dict.fromkeys(("scale", "softcap", "dropout"), float),
-    **dict.fromkeys(("window_left", "window_right", "max_seqlen_q", "max_seqlen_kv"), int),
-    **dict.fromkeys(("causal", "return_lse"), bool),
-}
+_OF_KIND: dict[str, type] = {"str": str, "float": float, "bool": bool, "int": int, "SymInt": int}
+_TYPES = {name: _OF_KIND.get(str(row.kind).rstrip("?")) for name, row in OPTIONS.items()}
 _LABELS = {"window_left": "window's left bound", "window_right": "window's right bound"}
 _WORDS = {str: "a str", float: "a float", int: "an int", bool: "a bool"}
 _SYMBOLS = {float: (torch.SymFloat, torch.SymInt), int: (torch.SymInt,), bool: (torch.SymBool,)}
@@ -24,14 +23,40 @@ _CASTABLE = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def pack(arguments: dict[str, Any]) -> tuple[Tensors, dict[str, Any]]:
-    """Some of `attention`'s arguments, by name, as the op takes them."""
+    """Some of `attention`'s arguments, by name, as the tensors and the options that are in use."""
     settings = dict(arguments)
     named = {name: settings.pop(name) for name in Tensors._fields if name in settings}
     bias = settings.pop("bias", None)
     q, k, v = autocast(named.pop("q"), named.pop("k"), named.pop("v"))
+    if named.get("descale") is not None:
+        named["descale"], settings["out_dtype"] = fp8_arguments(named["descale"], q)
     tensors = Tensors(q, k, v, [] if bias is None else [bias], **named)
     settings["window_left"], settings["window_right"] = window_sides(settings.pop("window", None))
-    return tensors, op_settings(tensors, settings)
+    return tensors, op_settings(tensors, Options(**settings))
+
+
+def fp8_arguments(descale: Any, q: Tensor) -> tuple[Tensor, torch.dtype]:
+    """The three scales as one tensor, and the output's dtype."""
+    _check_type("q", q)
+    check_descale(descale, device := q.device)
+    scales = [
+        x.reshape(()).float()
+        if isinstance(x, Tensor)
+        else torch.full((), x, dtype=torch.float32, device=device)
+        for x in descale
+    ]
+    return torch.stack(scales), _autocast_dtype(q) or torch.bfloat16
+
+
+def _invoke(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return op(*args, **kwargs)  # Dynamo can't trace `operator.call`.
+
+
+def draw_seed(device: torch.device, call: Callable[..., Any] = _invoke) -> Any:
+    """A dropout seed from torch's generator. A graph builder passes its own way to `call` an op."""
+    # Inductor swaps other overloads of randint for a generator of its own. It keeps this one,
+    # so compiled and eager code drop the same elements.
+    return call(torch.ops.aten.randint.generator, 2**63 - 1, [], generator=None, device=device)
 
 
 def window_sides(window: Any) -> tuple[int | None, int | None]:
@@ -44,26 +69,36 @@ def window_sides(window: Any) -> tuple[int | None, int | None]:
 
 def autocast(*tensors: Any) -> tuple[Tensor, ...]:
     """Casts as autocast does for SDPA. A bias is left alone: finfo.min would round to -inf."""
-    if not isinstance(tensors[0], Tensor):
+    if not isinstance(tensors[0], Tensor) or (dtype := _autocast_dtype(tensors[0])) is None:
         return tensors
-    device = "cpu" if tensors[0].is_cpu else tensors[0].device.type
-    if device == "meta" or not torch.is_autocast_enabled(device):
-        return tensors
-    dtype = torch.get_autocast_dtype(device)
     return tuple(
         x.to(dtype) if isinstance(x, Tensor) and x.dtype in _CASTABLE else x for x in tensors
     )
 
 
-def op_settings(tensors: Tensors, settings: dict[str, Any]) -> dict[str, Any]:
-    """Checks types, and leaves out defaults: each would cost the dispatcher time."""
-    _check_types(tensors)
+def _autocast_dtype(x: Tensor) -> torch.dtype | None:
+    device = "cpu" if x.is_cpu else x.device.type
+    if device == "meta" or not torch.is_autocast_enabled(device):
+        return None
+    return torch.get_autocast_dtype(device)
+
+
+def typed(tensors: Tensors, options: Options) -> Options:
+    """Checks types. The options come back as Python's own types, with a default for each None."""
+    return Options(**op_settings(tensors, options))
+
+
+def op_settings(tensors: Tensors, options: Options) -> dict[str, Any]:
+    """`typed`, as keywords. It leaves out defaults, as each would cost the dispatcher time."""
+    for name, x in zip(tensors.flattened_names(), tensors.flattened(), strict=True):
+        if x is not None or TENSORS[argument_of(name)].kind == "Tensor":
+            _check_type(label_of(name), x)
     kept = {}
-    for name, x in settings.items():
+    for name, x in zip(Options._fields, options, strict=True):
         if x is None or (x is False and name == "dropout"):  # as in `training and 0.1`
             continue
-        if type(x) is not _TYPES[name]:
-            x = as_type(_LABELS.get(name, name), x, _TYPES[name])
+        if (kind := _TYPES[name]) is not None and type(x) is not kind:
+            x = as_type(_LABELS.get(name, name), x, kind)
         if _DEFAULTS[name] is None or x != _DEFAULTS[name]:
             kept[name] = x
     return kept
@@ -85,8 +120,6 @@ def as_type(name: str, x: Any, kind: type) -> Any:
     raise TypeError(f"{name} must be {_WORDS[kind]}, got {type(x).__name__}")
 
 
-def _check_types(tensors: Tensors) -> None:
-    names = (*Tensors._fields, *["bias"] * len(tensors.biases))
-    for name, x in zip(names, tensors.flattened(), strict=True):
-        if not isinstance(x, Tensor) and (x is not None or name in ("q", "k", "v")):
-            raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
+def _check_type(name: str, x: Any) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")

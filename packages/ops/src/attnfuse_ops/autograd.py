@@ -4,58 +4,71 @@ These are Autograd kernels rather than `register_autograd` formulas because forw
 which gradients are wanted: a backend that can't give them must not be chosen. Deciding that here,
 and not in the caller, keeps it right for an exported program that is trained later.
 
-`torch.func` runs an Autograd kernel once for each of its levels, as it does torch's own. The
-functions here therefore record one level each, and leave the others to the dispatcher.
+The functions here record one level of `torch.func` each, and leave the others to the dispatcher.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
-from torch.autograd.function import _SingleLevelFunction
 
-from attnfuse_core import Tensors
-from attnfuse_ops.library import (
-    LIBRARY,
-    attention_backward,
-    attention_forward,
-    training_settings,
-)
+from attnfuse_core import Options, Tensors
+from attnfuse_core.call import RESULTS
+from attnfuse_ops import running, torch_private
+from attnfuse_ops._native import wants_gradients
+from attnfuse_ops.arguments import op_settings
+from attnfuse_ops.dispatch import can_skip_dispatcher
+from attnfuse_ops.schemas import LIBRARY, attention_backward, attention_forward
+from attnfuse_ops.torch_private import SingleLevelFunction, below_autograd
+
+Forward = Callable[[Tensors, Options], tuple[Tensor, Tensor]]
 
 
-class _Attention(_SingleLevelFunction):
+def recorded(forward: Forward, tensors: Tensors, options: Options) -> tuple[Tensor, Tensor]:
+    """Calls `forward`, and records it if a gradient may be asked for."""
+    if wants_gradients(tensors) and (training := training_settings(tensors)):
+        # Autograd does not look inside lists.
+        return _Attention.apply(forward, options._replace(**training), *tensors.flattened())
+    return forward(tensors, options)
+
+
+def training_settings(tensors: Tensors) -> dict[str, Any]:
+    """The options that autograd fills in. Empty if no gradient will be asked for."""
+    named = tensors.differentiable()
+    wanted = [name for name, x in named.items() if isinstance(x, Tensor) and x.requires_grad]
+    if not wanted or not torch.is_grad_enabled():
+        return {}
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    return {"gradients": ",".join(wanted), "deterministic": deterministic}
+
+
+class _Attention(SingleLevelFunction):
     @staticmethod
-    def forward(ctx: Any, settings: dict[str, Any], *flat: Any) -> tuple[Tensor, Tensor]:
-        # Autograd turned both modes off for this level, but those below need them.
-        with (
-            torch.enable_grad(),
-            forward_ad._set_fwd_grad_enabled(True),
-            torch._C._AutoDispatchBelowAutograd(),
-        ):
-            out, lse = attention_forward(*Tensors.unflattened(flat), **settings)
-        ctx.settings = settings
+    def forward(ctx: Any, forward: Forward, options: Options, *flat: Any) -> tuple[Tensor, Tensor]:
+        out, lse = forward(Tensors.unflattened(flat), options)
+        ctx.options = options
         ctx.save_for_backward(out, lse, *flat)
         ctx.set_materialize_grads(False)
-        if not settings.get("return_lse"):  # The backend was not asked for this gradient.
+        if not options.return_lse:  # The backend was not asked for this gradient.
             ctx.mark_non_differentiable(lse)
         return out, lse
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Any, ...]:
         out, lse, *flat = ctx.saved_tensors
-        tensors = Tensors.unflattened(flat)
-        if grad_out is None:
-            grad_out = torch.zeros_like(out)
-        results = attention_backward(grad_out, grad_lse, out, lse, *tensors, **ctx.settings)
-        gradients = dict(zip(ctx.settings["gradients"].split(","), results, strict=True))
-        names = [*Tensors._fields, *(f"bias{index}" for index in range(len(tensors.biases)))]
-        return None, *map(gradients.get, names)
+        tensors, options = Tensors.unflattened(flat), ctx.options
+        results = torch.zeros_like(out) if grad_out is None else grad_out, grad_lse, out, lse
+        if not torch.is_grad_enabled() and can_skip_dispatcher((*results, *flat)):
+            found = running.backward(results, tensors, options)
+        else:
+            found = attention_backward(*results, *tensors, **op_settings(tensors, options))
+        gradients = dict(zip(options.gradients.split(","), found, strict=True))
+        return None, None, *map(gradients.get, tensors.flattened_names())
 
 
-class _NoSecondDerivative(_SingleLevelFunction):
+class _NoSecondDerivative(SingleLevelFunction):
     """Passes gradients through, and raises if anyone differentiates them."""
 
     @staticmethod
@@ -72,7 +85,7 @@ def refuse_second_derivative(*_: Any) -> NoReturn:
 
 
 def any_tangent(tensors: Iterable[Tensor | None]) -> bool:
-    return forward_ad._current_level >= 0 and any(
+    return torch_private.is_in_forward_mode() and any(
         x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors
     )
 
@@ -82,30 +95,39 @@ def refuse_forward_mode(tensors: Iterable[Tensor | None]) -> None:
         raise NotImplementedError("attnfuse attention has no forward-mode derivative")
 
 
-def _record(function: Any, *arguments: Any) -> Any:
-    with enable_single_level_autograd_function():
-        return function.apply(*arguments)
-
-
 def _forward(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
-    tensors = Tensors(*inputs)
-    if forward_ad._current_level >= 0:
-        refuse_forward_mode(tensors.differentiable().values())
-    if torch._C._any_requires_grad(*inputs) and (training := training_settings(tensors)):
-        # Autograd does not look inside lists.
-        return _record(_Attention, settings | training, *tensors.flattened())
-    with torch._C._AutoDispatchBelowAutograd():
-        return attention_forward(*inputs, **settings)
+    tensors, options = Tensors(*inputs), Options(**settings)
+    if can_skip_dispatcher(inputs):  # This is how compiled code gets here.
+        return recorded(running.forward, tensors, options)
+    refuse_forward_mode(tensors.flattened())
+    if not wants_gradients(inputs):
+        return _next_kernel(tensors, options)
+    with torch_private.allow_single_level_functions():
+        return recorded(_next_kernel_and_level, tensors, options)
+
+
+def _next_kernel(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor]:
+    with below_autograd():
+        return attention_forward(*tensors, **op_settings(tensors, options))
+
+
+def _next_kernel_and_level(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor]:
+    with torch_private.for_outer_levels():
+        return _next_kernel(tensors, options)
 
 
 def _backward(*inputs: Any, **settings: Any) -> list[Tensor]:
-    sources = [*inputs[:4], *Tensors(*inputs[4:]).differentiable().values()]
+    results, tensors = inputs[: len(RESULTS)], Tensors(*inputs[len(RESULTS) :])
+    if not torch.is_grad_enabled() and can_skip_dispatcher(inputs):
+        return running.backward(results, tensors, Options(**settings))
+    sources = [*results, *tensors.differentiable().values()]
     refuse_forward_mode(sources)
-    with torch._C._AutoDispatchBelowAutograd():
+    with below_autograd():
         gradients: list[Tensor] = attention_backward(*inputs, **settings)
     if not torch.is_grad_enabled():
         return gradients
-    return list(_record(_NoSecondDerivative, gradients, *sources))
+    with torch_private.allow_single_level_functions():
+        return list(_NoSecondDerivative.apply(gradients, *sources))
 
 
 LIBRARY.impl("attention_forward", _forward, "Autograd")

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
-from attnfuse_core import Options, Tensors, check_call, kv_layout
-from attnfuse_ops.fp8 import attention_fp8
-from attnfuse_ops.library import LIBRARY, attention_backward, attention_forward
+from attnfuse_core import Options, Tensors, check_call
+from attnfuse_core.call import RESULTS, TENSORS, argument_of
+from attnfuse_core.layout import axes_of
+from attnfuse_ops.schemas import LIBRARY, attention_backward, attention_forward, attention_fp8
+from attnfuse_ops.torch_private import tree_map
 
 
 def loop(op: Callable[..., Any], info: Any, dims: Any, *inputs: Any, **settings: Any) -> Any:
@@ -29,47 +30,52 @@ class _Heads:
     """Lays the samples of a call side by side, along each tensor's axis of heads."""
 
     def __init__(self, samples: int, tensors: Tensors, dims: Tensors, layout: str) -> None:
-        self.samples, self.tensors, self.dims = samples, tensors, dims
-        self.out, kv = (
-            axes.index("h") - len(axes) for axes in (layout, kv_layout(tensors, layout))
-        )
-        self.axes = {"q": self.out, "k": kv, "v": kv, "alibi": -1, "sinks": -1}
+        self.samples, self.tensors, self.dims, self.layout = samples, tensors, dims, layout
+
+    def axis(self, name: str) -> int | None:
+        """Where an argument or a result has its heads, counted from the end."""
+        axes = axes_of(argument_of(name), self.layout, self.tensors.page_table is not None)
+        return axes.index("h") - len(axes) if "h" in axes else None
+
+    def folds(self, name: str) -> bool:
+        """One that may broadcast over heads would have to be copied for each."""
+        return self.axis(name) is not None and not TENSORS[argument_of(name)].broadcasts
 
     def can_fold(self, options: Options) -> bool:
-        """All else must be the same for each head. Dropout's mask is not."""
-        tensors, dims = self.tensors, self.dims
-        shared = [
-            (x, dim)
-            for name, x, dim in zip(Tensors._fields, tensors, dims, strict=True)
-            if name not in self.axes and isinstance(x, Tensor)
-        ]
-        shared += zip(tensors.biases, dims.biases, strict=True)
-        return (
-            self.samples > 0
-            and not options.dropout
-            and "bias" not in options.gradients
-            and all(dim is None and (x.dim() < 3 or x.shape[-3] == 1) for x, dim in shared)
-        )
+        """All else must be the same for each head, and want no gradient. Dropout's mask is not."""
+        dims = dict(zip(self.tensors.flattened_names(), self.dims.flattened(), strict=True))
+
+        def is_shared(name: str, x: Tensor) -> bool:
+            axis = self.axis(name)
+            has_heads = axis is not None and x.dim() >= -axis and x.shape[axis] != 1
+            return dims[name] is None and not has_heads and name not in options.gradients.split(",")
+
+        fit = (self.folds(name) or is_shared(name, x) for name, x in self.tensors.named().items())
+        return self.samples > 0 and not options.dropout and all(fit)
 
     def folded_tensors(self) -> Tensors:
-        present = {name: x for name in self.axes if (x := getattr(self.tensors, name)) is not None}
         folded: dict[str, Any] = {
-            name: self.fold(x, getattr(self.dims, name), self.axes[name])
-            for name, x in present.items()
+            name: self.fold(name, x, getattr(self.dims, name))
+            for name, x in self.tensors.named().items()
+            if self.folds(name)
         }
         return self.tensors._replace(**folded)
 
-    def fold(self, x: Tensor, dim: int | None, axis: int) -> Tensor:
+    def fold(self, name: str, x: Tensor, dim: int | None) -> Tensor:
+        axis = self._axis_of_heads(name)
         if dim is None:
             x, dim = x.expand(self.samples, *x.shape), 0
         return x.movedim(dim, axis - 1).flatten(axis - 1, axis)
 
-    def unfold(self, x: Tensor, axis: int) -> Tensor:
+    def unfold(self, name: str, x: Tensor) -> Tensor:
+        axis = self._axis_of_heads(name)
         heads = x.shape[axis] // self.samples
         return x.unflatten(axis, (self.samples, heads)).movedim(axis - 1, 0)
 
-
-_LSE_HEADS = -2
+    def _axis_of_heads(self, name: str) -> int:
+        axis = self.axis(name)
+        assert axis is not None, f"{name} has no heads"
+        return axis
 
 
 def _heads(info: Any, dims: Any, inputs: Any, settings: dict[str, Any]) -> _Heads | None:
@@ -91,19 +97,20 @@ def _forward(info: Any, dims: Any, *inputs: Any, **settings: Any) -> Any:
     if (heads := _heads(info, dims, inputs, settings)) is None:
         return loop(attention_forward, info, dims, *inputs, **settings)
     out, lse = attention_forward(*heads.folded_tensors(), **settings)
-    return (heads.unfold(out, heads.out), heads.unfold(lse, _LSE_HEADS)), 0
+    return (heads.unfold("out", out), heads.unfold("lse", lse)), 0
 
 
 def _backward(info: Any, dims: Any, *inputs: Any, **settings: Any) -> Any:
-    if (heads := _heads(info, dims[4:], inputs[4:], settings)) is None:
+    count = len(RESULTS)
+    if (heads := _heads(info, dims[count:], inputs[count:], settings)) is None:
         return loop(attention_backward, info, dims, *inputs, **settings)
     outputs = [
-        None if x is None else heads.fold(x, dim, axis)
-        for x, dim, axis in zip(inputs, dims, 2 * [heads.out, _LSE_HEADS], strict=False)
+        None if x is None else heads.fold(name, x, dim)
+        for name, x, dim in zip(RESULTS, inputs, dims, strict=False)
     ]
     gradients = attention_backward(*outputs, *heads.folded_tensors(), **settings)
     names = Options(**settings).gradients.split(",")
-    return [heads.unfold(x, heads.axes[n]) for x, n in zip(gradients, names, strict=False)], 0
+    return [heads.unfold(n, x) for x, n in zip(gradients, names, strict=False)], 0
 
 
 torch.library.register_vmap(attention_forward, _forward, lib=LIBRARY)

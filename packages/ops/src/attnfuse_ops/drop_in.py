@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfuse_core import UnsupportedError
-from attnfuse_ops.arguments import as_type, autocast
-from attnfuse_ops.functional import attention
+from attnfuse_core import Options, Tensors, UnsupportedError
+from attnfuse_ops.arguments import as_type, autocast, draw_seed
+from attnfuse_ops.route import attend
 
 
 def scaled_dot_product_attention(
@@ -41,11 +41,6 @@ def scaled_dot_product_attention(
     Returns:
         [..., L, Ev].
     """
-    for name, x in (("query", query), ("key", key), ("value", value)):
-        if not isinstance(x, Tensor):
-            raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
-        if x.is_nested:
-            raise UnsupportedError(f"{name} is nested: use attnfuse.attention with layout='thd'")
     if type(dropout_p) is not float:  # torch takes `dropout_p=training and p`.
         dropout_p = 0.0 if dropout_p is False else as_type("dropout_p", dropout_p, float)
     if type(is_causal) is not bool or type(enable_gqa) is not bool:
@@ -53,27 +48,65 @@ def scaled_dot_product_attention(
         enable_gqa = as_type("enable_gqa", enable_gqa, bool)
     if not 0 <= dropout_p <= 1:
         raise RuntimeError(f"dropout_p must lie between 0 and 1, got {dropout_p}")
-    query, key, value = autocast(query, key, value)
-    _check_qkv(query, key, value, enable_gqa)
+    for name, x in (("query", query), ("key", key), ("value", value)):
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
+        if x.is_nested:
+            raise UnsupportedError(f"{name} is nested: use attnfuse.attention with layout='thd'")
+    q, k, v = autocast(query, key, value)
 
     # Of the axes before the last two, the last stands for heads and the others for the batch.
-    outer = _outer_shape(query, key, value, enable_gqa)
-    batch, heads = outer[:-1], outer[-1] if outer else 1
-    q, k, v = (_as_4d(x, batch) for x in (query, key, value))
-    q = _with_heads(q, heads)
-    if k.shape[1] != v.shape[1]:
-        k, v = _with_heads(k, heads), _with_heads(v, heads)
+    outer = None
+    if not _is_bhsd(q, k, v, enable_gqa):
+        _check_qkv(q, k, v, enable_gqa)
+        outer = _outer_shape(q, k, v, enable_gqa)
+        q, k, v = _as_bhsd(q, k, v, outer)
 
-    masking: dict[str, Any] = {"causal": is_causal, "align": "top_left"}
+    tensors, align = Tensors(q, k, v, []), "top_left"
     if attn_mask is not None:
         if is_causal:
             raise RuntimeError("Explicit attn_mask should not be set when is_causal=True")
-        masking = _masking(attn_mask, q, (*outer, q.shape[2], k.shape[2]))
-    if dropout_p == 1:
-        out = attention(q, k, v, scale=scale, **masking) * 0
-    else:
-        out = attention(q, k, v, scale=scale, dropout=dropout_p, **masking)
-    return out if len(outer) == 2 else out.view(*outer, *out.shape[2:])
+        scores = (*(q.shape[:2] if outer is None else outer), q.shape[2], k.shape[2])
+        if type(attn_mask).__name__ == "CausalBias":  # Importing the class would import Dynamo.
+            is_causal, align = True, _alignment(attn_mask, scores)
+        elif (term := _score_term(attn_mask, q, scores)).dtype == torch.bool:
+            tensors = Tensors(q, k, v, [], mask=term)
+        else:
+            tensors = Tensors(q, k, v, [term])
+    options = Options("bhsd", scale, is_causal, None, None, align)
+    if 0 < dropout_p < 1:
+        tensors = tensors._replace(seed=draw_seed(q.device))
+        options = options._replace(dropout=dropout_p)
+
+    out = attend(tensors, options)[0]
+    out = out * 0 if dropout_p == 1 else out
+    return out if outer is None else out.view(*outer, *out.shape[2:])
+
+
+def _is_bhsd(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> bool:
+    """Whether they are valid, and as `attention` takes them. Nearly all are, so it must be fast."""
+    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
+    if not len(q_shape) == len(k_shape) == len(v_shape) == 4:
+        return False
+    (batch, heads, _, head_dim), kv_heads = q_shape, k_shape[1]
+    return (
+        batch == k_shape[0] == v_shape[0]
+        and kv_heads == v_shape[1]
+        and (heads == kv_heads or (enable_gqa and kv_heads != 0 and heads % kv_heads == 0))
+        and k_shape[2] == v_shape[2]
+        and head_dim == k_shape[3]
+        and (dtype := q.dtype) == k.dtype == v.dtype
+        and dtype.is_floating_point
+        and ((q.is_cpu and k.is_cpu and v.is_cpu) or q.device == k.device == v.device)
+    )
+
+
+def _as_bhsd(q: Tensor, k: Tensor, v: Tensor, outer: tuple[int, ...]) -> tuple[Tensor, ...]:
+    batch, heads = outer[:-1], outer[-1] if outer else 1
+    q, k, v = (_as_4d(x, batch) for x in (q, k, v))
+    if k.shape[1] != v.shape[1]:
+        k, v = _with_heads(k, heads), _with_heads(v, heads)
+    return _with_heads(q, heads), k, v
 
 
 def _check_qkv(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> None:
@@ -102,7 +135,7 @@ def _outer_shape(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[int
                 f"got {_shapes(q, k, v)}"
             )
         shapes = [(*shape[:-1], heads) for shape in shapes]
-    if shapes[0] == shapes[1] and shapes[0] == shapes[2]:  # Broadcasting takes microseconds.
+    if shapes[0] == shapes[1] and shapes[0] == shapes[2]:
         return shapes[0]
     for a, b in itertools.combinations(shapes, 2):
         if any(m != n and m != 1 and n != 1 for m, n in zip(a[::-1], b[::-1], strict=False)):
@@ -113,15 +146,17 @@ def _outer_shape(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[int
     return tuple(torch.broadcast_shapes(*shapes))
 
 
-def _masking(mask: Any, q: Tensor, scores: tuple[int, ...]) -> dict[str, Any]:
-    """The arguments of `attention` that stand for `attn_mask`."""
-    if type(mask).__name__ == "CausalBias":  # Importing the class would import all of Dynamo.
-        if mask.variant.name == "UPPER_LEFT" or mask.seq_len_q == mask.seq_len_kv:
-            return {"causal": True, "align": "top_left"}
-        if (lengths := (mask.seq_len_q, mask.seq_len_kv)) != scores[-2:]:
-            raise RuntimeError(f"attn_mask must be for lengths {scores[-2:]}, got {lengths}")
-        return {"causal": True, "align": "bottom_right"}
+def _alignment(bias: Any, scores: tuple[int, ...]) -> str:
+    """Where one of torch's causal biases puts its diagonal."""
+    if bias.variant.name == "UPPER_LEFT" or bias.seq_len_q == bias.seq_len_kv:
+        return "top_left"
+    if (lengths := (bias.seq_len_q, bias.seq_len_kv)) != scores[-2:]:
+        raise RuntimeError(f"attn_mask must be for lengths {scores[-2:]}, got {lengths}")
+    return "bottom_right"
 
+
+def _score_term(mask: Any, q: Tensor, scores: tuple[int, ...]) -> Tensor:
+    """`attn_mask` as a mask or a bias of `attention`."""
     if not isinstance(mask, Tensor):
         raise TypeError(f"attn_mask must be a tensor or None, got {type(mask).__name__}")
     (mask,) = autocast(mask)
@@ -137,7 +172,7 @@ def _masking(mask: Any, q: Tensor, scores: tuple[int, ...]) -> dict[str, Any]:
     if len(scores) > 4 and mask.dim() > 3:
         shared = all(n == 1 for n in mask.shape[:-3])
         mask = mask.flatten(0, -4) if shared else _as_4d(mask, scores[:-3])
-    return {"mask" if mask.dtype == torch.bool else "bias": mask}
+    return mask
 
 
 def _as_4d(x: Tensor, batch: tuple[int, ...]) -> Tensor:

@@ -10,31 +10,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed._functional_collectives import _are_we_tracing
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
-from torch.utils._pytree import tree_leaves
 
-from attnfuse_core import Tensors, UnsupportedError
+from attnfuse_core import Tensors
+from attnfuse_core.call import TENSORS, argument_of
+from attnfuse_core.layout import axes_of
+from attnfuse_ops import torch_private
 from attnfuse_ops.cache.op import attention_cached
 from attnfuse_ops.cache.store import Store
-from attnfuse_ops.fp8 import attention_fp8
-from attnfuse_ops.library import LIBRARY, attention_backward, attention_forward
 from attnfuse_ops.ranks import rank_in, seed_of_rank
+from attnfuse_ops.schemas import LIBRARY, attention_backward, attention_forward, attention_fp8
+from attnfuse_ops.torch_private import tree_leaves
 
 _OPS = (attention_forward, attention_backward, attention_cached, attention_fp8)
+# The only axes that are ever split.
 _WORDS = {"b": "sequences", "h": "query heads"}
-
-# The last axes of each argument that is not in the call's layout. Only b and h are ever split.
-_AXES = {
-    **dict.fromkeys(("biases", "mask"), "bhst"),
-    **dict.fromkeys(("lse", "grad_lse"), "bhs"),
-    **dict.fromkeys(("q_lens", "kv_lens", "slots"), "b"),
-    **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_kv", "seed", "descale"), ""),
-    "alibi": "bh",
-    "sinks": "h",
-    "page_table": "bp",
-}
-_IN_LAYOUT = ("q", "k", "v", "out", "grad_out")
 
 
 class _Sharding:
@@ -99,12 +89,7 @@ class _Sharding:
 
     def _dims(self, name: str, x: Tensor) -> dict[str, int]:
         """Where x has its batch and its heads."""
-        if name in _IN_LAYOUT:
-            axes = "phsd" if self.paged and name in ("k", "v") else self.layout
-        elif name in _AXES:
-            axes = _AXES[name]
-        else:
-            raise UnsupportedError(f"attention on DTensors does not support {name}")
+        axes = "b" if name == "slots" else axes_of(name, self.layout, self.paged)
         dims = {axis: axes.index(axis) - len(axes) + x.dim() for axis in "bh" if axis in axes}
         return {axis: dim for axis, dim in dims.items() if dim >= 0}
 
@@ -113,7 +98,7 @@ class _Sharding:
         dims = {}
         for axis, dim in self._dims(name, x).items():
             of_kv = axis == "h" and name in ("k", "v")
-            broadcast = name in ("biases", "mask") and x.shape[dim] == 1
+            broadcast = name in TENSORS and TENSORS[name].broadcasts and x.shape[dim] == 1
             if axis not in self.splits or broadcast or (of_kv and self.shares_kv):
                 continue
             if x.shape[dim] != (size := self.kv_heads if of_kv else self.sizes[axis]):
@@ -149,7 +134,8 @@ class _Sharding:
         for index, axis in enumerate(self.splits):
             if axis is not None and axis in axes:
                 group = self.mesh.get_group(index)
-                rank = rank_in(like, group.group_name) if _are_we_tracing() else group.rank()
+                is_traced = torch_private.is_tracing_collectives()
+                rank = rank_in(like, group.group_name) if is_traced else group.rank()
                 position = position * group.size() + rank
         return position
 
@@ -171,11 +157,11 @@ def _narrow(x: Tensor, dim: int, start: Any, length: int) -> Tensor:
     return x.narrow(dim, start, length)
 
 
-@torch._disable_dynamo  # Unlike the public one, this does not import Dynamo.
+@torch_private.not_traced
 def _dispatch(
     cls: type, op: Any, types: Any, inputs: Sequence[Any], settings: dict[str, Any]
 ) -> Sequence[Tensor]:
-    named = dict(zip((argument.name for argument in op._schema.arguments), inputs, strict=False))
+    named = dict(zip(torch_private.argument_names(op), inputs, strict=False))
     sharding = _Sharding(named, settings.get("layout", "bhsd"))
     with torch.no_grad():
         results = op(*(sharding.local(name, x) for name, x in named.items()), **settings)
@@ -183,7 +169,7 @@ def _dispatch(
             return tuple(map(sharding.output, ("out", "lse"), results))
         given = Tensors(**{n: x for n, x in named.items() if n in Tensors._fields}).differentiable()
         return [
-            sharding.gradient("biases" if name.startswith("bias") else name, grad, given[name])
+            sharding.gradient(argument_of(name), grad, given[name])
             for name, grad in zip(settings.get("gradients", "").split(","), results, strict=False)
         ]
 

@@ -1,4 +1,4 @@
-"""`attention` and `explain`. Dynamo traces the first, so it only packs arguments for the op."""
+"""`attention` and `explain`. Dynamo traces the first, so it only packs its arguments."""
 
 import inspect
 from collections.abc import Callable
@@ -7,13 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfuse_core import Options, Tensors, UnsupportedError
-from attnfuse_ops.arguments import autocast, op_settings, pack, window_sides
-from attnfuse_ops.cache import KVCache, call_cached, explain_cached
-from attnfuse_ops.fp8 import call_fp8, explain_fp8
-from attnfuse_ops.library import draw_seed, explain_call
+from attnfuse_core import Options, Tensors
+from attnfuse_ops.arguments import autocast, draw_seed, fp8_arguments, pack, window_sides
+from attnfuse_ops.cache import KVCache, attend_cached, explain_cached
+from attnfuse_ops.route import attend, explain_call
 from attnfuse_ops.selection import Explanation
-from attnfuse_ops.shortcut import call_forward
 
 
 def attention(
@@ -75,7 +73,8 @@ def attention(
         slots: [B] the cache's sequence that each one of the batch extends. By default its own.
         dropout: The probability of dropping each attention weight.
         return_lse: Also return the log of each softmax denominator.
-        backend: Forces a backend, which raises `UnsupportedError` rather than fall back.
+        backend: Forces a backend, which raises `UnsupportedError` rather than fall back. Several,
+            joined by commas, are tried in order, and a minus before a name rules that one out.
         score_mod: `(score, batch, head, q_idx, kv_idx) -> score`, as for FlexAttention. It acts
             after `scale` and `softcap`, and before any bias or mask.
         descale: The scales of float8_e4m3fn q, k and v, each a float or a one-element tensor. The
@@ -87,40 +86,22 @@ def attention(
         The output, or `(out, lse)`. A query that sees no key gives zeros.
     """
     q, k, v = autocast(q, k, v)
-    biases = [] if bias is None else [bias]
-    lengths = (q_lens, kv_lens, cu_seqlens_q, cu_seqlens_kv)
-    tensors = Tensors(q, k, v, biases, alibi, sinks, mask, *lengths, page_table)
     left, right = window_sides(window)
-    settings = {
-        "layout": layout,
-        "scale": scale,
-        "causal": causal,
-        "window_left": left,
-        "window_right": right,
-        "align": align,
-        "softcap": softcap,
-        "dropout": dropout,
-        "max_seqlen_q": max_seqlen_q,
-        "max_seqlen_kv": max_seqlen_kv,
-        "return_lse": return_lse,
-        "backend": backend,
-        "backward": backward,
-    }
-    if dropout and isinstance(q, Tensor):
-        tensors = tensors._replace(seed=draw_seed(q.device))
-    if cache is None and slots is None and score_mod is None and descale is None:
-        out, lse = call_forward(tensors, settings)
-        return (out, lse) if return_lse else out
-
-    settings = op_settings(tensors, settings)
-    if (route := _route(score_mod, descale, cache, slots)) == "score_mod":
-        from attnfuse.score_mod import call_with_score_mod
-
-        out, lse = call_with_score_mod(score_mod, tensors, settings)
-    elif route == "descale":
-        out, lse = call_fp8(descale, tensors, settings)
+    scales, out_dtype = (None, None) if descale is None else fp8_arguments(descale, q)
+    seed = draw_seed(q.device) if dropout and isinstance(q, Tensor) else None
+    # Both in the order of the table: keywords would cost a small call a tenth of its time.
+    tensors = Tensors(
+        q, k, v, [] if bias is None else [bias], alibi, sinks, mask, q_lens, kv_lens,
+        cu_seqlens_q, cu_seqlens_kv, page_table, seed, scales,
+    )  # fmt: skip
+    options = Options(
+        layout, scale, causal, left, right, align, softcap, dropout, max_seqlen_q, max_seqlen_kv,
+        None, return_lse, backend, "", False, backward, out_dtype, score_mod,
+    )  # fmt: skip
+    if cache is None and slots is None:
+        out, lse = attend(tensors, options)
     else:
-        out, lse = call_cached(cache, slots, tensors, settings)
+        out, lse = attend_cached(cache, slots, tensors, options)
     return (out, lse) if return_lse else out
 
 
@@ -129,25 +110,9 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> Explanation:
 
     It computes no attention, and leaves torch's generator as it was.
     """
-    apart = [arguments.pop(name, None) for name in ("score_mod", "descale", "cache", "slots")]
-    (score_mod, descale, cache, slots), route = apart, _route(*apart)
+    cache, slots = arguments.pop("cache", None), arguments.pop("slots", None)
     tensors, settings = pack(inspect.signature(attention).bind(q, k, v, **arguments).arguments)
     tensors = tensors._replace(seed=torch.empty((), dtype=torch.int64, device=q.device))
-    if route == "score_mod":
-        from attnfuse.score_mod import explain_score_mod
-
-        return explain_score_mod(score_mod, tensors, settings)
-    if route == "descale":
-        return explain_fp8(descale, tensors, Options(**settings))
-    if route is not None:
-        return explain_cached(cache, slots, tensors, Options(**settings))
-    return explain_call(tensors, Options(**settings))
-
-
-def _route(score_mod: object, descale: object, cache: object, slots: object) -> str | None:
-    """The argument, if any, that takes a call off the forward op. No two go together."""
-    named = {"score_mod": score_mod, "descale": descale, "cache": slots if cache is None else cache}
-    given = [name for name, x in named.items() if x is not None]
-    if len(given) > 1:
-        raise UnsupportedError(f"{' and '.join(given)} can't be used together")
-    return given[0] if given else None
+    if cache is None and slots is None:
+        return explain_call(tensors, Options(**settings))
+    return explain_cached(cache, slots, tensors, Options(**settings))

@@ -1,11 +1,10 @@
 """What differs between the ranks of one program."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from attnfuse_ops.library import LIBRARY, define
+from attnfuse_ops.schemas import LIBRARY, define
+from attnfuse_ops.torch_private import group_named
 
 # Ranks can share compiled code through torch's caches, so a graph asks for its rank as it runs.
 rank_in = define("rank_in", "Tensor like, str group", "Tensor")
@@ -16,8 +15,8 @@ def seed_of_rank(seed: Tensor, rank: int | Tensor) -> Tensor:
     return seed ^ (rank * 2**32)
 
 
-def _rank_now(like: Tensor, group: Any) -> Tensor:
-    rank = torch.distributed.distributed_c10d._resolve_process_group(group).rank()
+def _rank_now(like: Tensor, group: str) -> Tensor:
+    rank = group_named(group).rank()
     return like.new_full((), rank, dtype=torch.int64)
 
 

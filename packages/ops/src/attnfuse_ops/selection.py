@@ -1,23 +1,25 @@
-"""Picks the first backend, in order of preference, that does not refuse a problem."""
+"""Picks the backend of highest priority that does not refuse a problem.
+
+Dynamo traces `select` for a call with a `score_mod`. It knows no backend's name.
+"""
 
 import functools
-import importlib
-import importlib.util
 import warnings
 from dataclasses import dataclass
-from typing import cast
+from typing import NamedTuple
 
-from attnfuse_core import Backend, FallbackWarning, Problem, UnsupportedError
-from attnfuse_ops.flash_backward import FlashBackward
+from attnfuse_core import FallbackWarning, Problem, Trait, UnsupportedError
+from attnfuse_ops.adapters import Candidate, OnWiderCopies, WithOtherBackward
+from attnfuse_ops.backends import check_backend_name, installed_backends
+from attnfuse_ops.torch_private import run_while_tracing
 
-# Fastest first: each name, and the module that implements `Backend` for it.
-BACKENDS = {
-    "cudnn": "attnfuse_cudnn",
-    "triton": "attnfuse_triton",
-    "sdpa": "attnfuse_ops.sdpa",
-    "cpu": "attnfuse_cpu",
-    "reference": "attnfuse_reference",
-}
+Refusals = dict[str, list[str]]
+
+
+class Choice(NamedTuple):
+    name: str
+    backend: Candidate
+    warnings: tuple[str, ...]  # for a call that runs, if this is not what its caller would expect
 
 
 @dataclass(frozen=True)
@@ -26,92 +28,96 @@ class Explanation:
 
     backend: str
     kernel: str
-    refused: dict[str, list[str]]
+    refused: Refusals
 
     def __str__(self) -> str:
         return f"runs on {self.backend} ({self.kernel}){_listing(self.refused)}"
 
 
-def check_backend_name(name: str | None) -> None:
-    """Several names, joined by commas, are tried in that order."""
-    if name is not None and not BACKENDS.keys() >= set(name.split(",")):
-        raise ValueError(f"backend must be None or one of {tuple(BACKENDS)}, got {name!r}")
-
-
-@functools.cache
-def load(name: str) -> Backend | None:
-    """The backend, or None if it is not installed. One that is there but broken raises."""
-    if importlib.util.find_spec(BACKENDS[name]) is None:
-        return None
-    return cast(Backend, importlib.import_module(BACKENDS[name]))
-
-
-def installed_backends() -> dict[str, Backend]:
-    return {name: backend for name in BACKENDS if (backend := load(name))}
-
-
-def explain_problem(problem: Problem, forced: str | None = None) -> Explanation:
-    """What `select` would do, with the reasons of every backend that refuses."""
-    if forced is not None:
-        problem = problem._replace(backend=forced)
-    name, backend, _ = first_willing(problem)
-    refused = {other: reasons for other in BACKENDS if (reasons := _refusals(other, problem))}
-    return Explanation(name, backend.kernel_name(problem), refused)
-
-
-@functools.lru_cache(maxsize=1024)
-def select(problem: Problem) -> tuple[str, Backend]:
+def select(problem: Problem) -> Choice:
     """A pure function of the problem, so backward always lands on forward's backend."""
-    name, backend, refused = first_willing(problem)
-    if name == "reference" and problem.backend != "reference":
-        warn_of_reference(refused)
-    return name, backend
+    name, backend, refused = _first_willing(problem, _candidates(problem))
+    warned: list[str] = []
+    if problem.fp8 and _is_fallback(problem, name, backend):
+        # Where no kernel reads FP8, a fused one on wider copies still beats holding every score.
+        copies = f"attnfuse is running FP8 attention on {problem.dtype} copies."
+        warned.append(copies + _listing(refused))
+        widened: dict[str, Candidate] = {
+            each: OnWiderCopies(x) for each, x in installed_backends().items()
+        }
+        name, backend, refused = _first_willing(problem, widened)
+    if _is_fallback(problem, name, backend):
+        warned.append(
+            f"attnfuse is falling back to its {name} backend, whose memory grows with the square "
+            f"of the length. Pass backend='{name}' to choose it without this warning."
+            + _listing(refused)
+        )
+    return Choice(name, backend, tuple(warned))
 
 
-def first_willing(problem: Problem) -> tuple[str, Backend, dict[str, list[str]]]:
+def explain_problem(problem: Problem) -> Explanation:
+    """What `select` would do, with the reasons of every backend that refuses."""
+    choice = select(problem)
+    refused = {
+        name: why for name, x in _candidates(problem).items() if (why := x.refusals(problem))
+    }
+    return Explanation(choice.name, choice.backend.kernel_name(problem), refused)
+
+
+def announce(choice: Choice) -> None:
+    """Gives each of a choice's warnings, unless this process has given it before."""
+    for message in choice.warnings:
+        _warn_even_if_traced(message)
+
+
+def _candidates(problem: Problem) -> dict[str, Candidate]:
+    backends = installed_backends()
+    if problem.backward is None or not (problem.training or problem.score_mod is not None):
+        return {name: Candidate(backend) for name, backend in backends.items()}
+    second = None
+    for backend in backends.values():
+        second = getattr(backend, "BACKWARDS", {}).get(problem.backward, second)
+    return {name: WithOtherBackward(backend, second) for name, backend in backends.items()}
+
+
+def _first_willing(
+    problem: Problem, candidates: dict[str, Candidate]
+) -> tuple[str, Candidate, Refusals]:
     check_backend_name(forced := problem.backend)
     refused = {}
-    for name in problem.candidates(BACKENDS):
-        if reasons := _refusals(name, problem):
-            refused[name] = reasons
-        else:
-            return name, cast(Backend, _load_for(name, problem)), refused
-    raise refusal(forced, refused)
-
-
-def refusal(forced: str | None, refused: dict[str, list[str]]) -> UnsupportedError:
+    for name in _in_order(problem, candidates):
+        if not (reasons := candidates[name].refusals(problem)):
+            return name, candidates[name], refused
+        refused[name] = reasons
     who = "no backend can" if forced is None else f"backend={forced!r} can't"
-    return UnsupportedError(f"{who} run this attention:{_listing(refused)}")
+    hint = "" if candidates else " none is installed. Install one, such as attnfuse-cpu."
+    raise UnsupportedError(f"{who} run this attention:{hint}{_listing(refused)}")
 
 
-def _load_for(name: str, problem: Problem) -> Backend | None:
-    backend = load(name)
-    if backend and problem.backward == "flash" and problem.training:
-        return FlashBackward(backend, cast(Backend, load("sdpa")))
-    return backend
+def _in_order(problem: Problem, candidates: dict[str, Candidate]) -> list[str]:
+    """The backends to ask. Those with no priority are sure to refuse, and go first to say why."""
+    names = problem.named_backends
+    if not names:
+        priorities = {name: x.priority(problem) for name, x in candidates.items()}
+        ranked = sorted([(-rank, name) for name, rank in priorities.items() if rank is not None])
+        names = [name for name in candidates if priorities[name] is None] + [x for _, x in ranked]
+    ruled_out = (problem.backend or "").split(",")
+    return [name for name in names if f"-{name}" not in ruled_out]
 
 
-def _refusals(name: str, problem: Problem) -> list[str]:
-    backend = _load_for(name, problem)
-    return backend.refusals(problem) if backend else [f"attnfuse-{name} is not installed"]
+def _is_fallback(problem: Problem, name: str, backend: Candidate) -> bool:
+    return Trait.QUADRATIC in backend.traits and problem.backend != name
 
 
-def _listing(refused: dict[str, list[str]]) -> str:
-    return "".join(f"\n  {name} refuses: {'; '.join(why)}" for name, why in refused.items())
+def _listing(refused: Refusals) -> str:
+    return "".join([f"\n  {name} refuses: {'; '.join(why)}" for name, why in refused.items()])
 
 
-def warn_of_reference(refused: dict[str, list[str]]) -> None:
-    _warn_once(
-        "attnfuse is falling back to its reference backend, whose memory grows with the square "
-        "of the length. Pass backend='reference' to choose it without this warning."
-        + _listing(refused)
-    )
-
-
-def warn_of_copies(dtype: object, refused: dict[str, list[str]]) -> None:
-    _warn_once(f"attnfuse is running FP8 attention on {dtype} copies.{_listing(refused)}")
+@run_while_tracing
+def _warn_even_if_traced(message: str) -> None:
+    warn_once(message)
 
 
 @functools.cache
-def _warn_once(message: str) -> None:
+def warn_once(message: str) -> None:
     warnings.warn(message, FallbackWarning, stacklevel=2)

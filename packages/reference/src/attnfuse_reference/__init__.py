@@ -1,15 +1,48 @@
 """Attention in plain torch: the definition that every other backend is tested against."""
 
-from attnfuse_core import Feature, Problem
+from attnfuse_core import Feature, Priority, Problem, Support, Trait
+from attnfuse_core.call import FLOATS
 from attnfuse_reference.definition import backward, forward, forward_fp8
 
-__all__ = ["backward", "forward", "forward_fp8", "kernel_name", "refusals"]
+__all__ = ["SUPPORT", "backward", "forward", "forward_fp8", "kernel_name", "priority", "refusals"]
+
+SUPPORT = Support(
+    device_types=None,
+    dtypes=FLOATS,
+    features={
+        Feature.GROUPED_HEADS,
+        Feature.UNEQUAL_HEAD_DIMS,
+        Feature.CAUSAL,
+        Feature.WINDOW,
+        Feature.SOFTCAP,
+        Feature.BIAS,
+        Feature.ALIBI,
+        Feature.MASK,
+        Feature.RESET,
+        Feature.SINKS,
+        Feature.LENGTHS,
+        Feature.PACKED,
+        Feature.PAGED,
+        Feature.DROPOUT,
+        Feature.FP8,
+        Feature.SCORE_MOD,
+        Feature.LSE,
+        Feature.BACKWARD,
+        Feature.BIAS_GRADIENT,
+        Feature.ALIBI_GRADIENT,
+        Feature.SINKS_GRADIENT,
+        Feature.LSE_GRADIENT,
+    },
+    traits={Trait.QUADRATIC},
+)
 
 
 def refusals(problem: Problem) -> list[str]:
-    """The reference takes every call on any device, except that pages are for inference."""
-    refused = Feature.PAGED_GRADIENT
-    return [f"does not support {refused.value}"] if refused in problem.features else []
+    return SUPPORT.refusals(problem)
+
+
+def priority(problem: Problem) -> int:
+    return Priority.LAST_RESORT
 
 
 def kernel_name(problem: Problem) -> str:

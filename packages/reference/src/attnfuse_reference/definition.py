@@ -1,26 +1,21 @@
 """What attention means, and its derivative. Both hold the whole [B, Hq, Sq, Skv] score matrix."""
 
 import functools
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from attnfuse_core import Gradients, Outputs, Problem, Tensors, lse_dtype
+from attnfuse_core import Gradients, Outputs, Problem, ScoreMod, Tensors, lse_dtype
 from attnfuse_core.fp8 import dequantized
+from attnfuse_core.torch_private import no_autocast
 from attnfuse_reference.dropout import keep_mask
 from attnfuse_reference.sequences import Sequences
-
-ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
-"""(score, batch, head, q_idx, kv_idx) to the new score. Each is a 0-dim tensor."""
 
 
 class _Attention:
     """Everything up to the last product, on padded tensors in the accumulation dtype."""
 
-    def __init__(
-        self, problem: Problem, tensors: Tensors, score_mod: ScoreMod | None = None
-    ) -> None:
+    def __init__(self, problem: Problem, tensors: Tensors) -> None:
         dtypes = [lse_dtype(problem.dtype), *(bias.dtype for bias in problem.biases)]
         self.dtype = dtype = functools.reduce(torch.promote_types, dtypes)
         self.queries = queries = Sequences.of_queries(problem, tensors)
@@ -48,9 +43,9 @@ class _Attention:
         if problem.softcap is not None:
             self.tanh = torch.tanh(scores / problem.softcap)
             scores = problem.softcap * self.tanh
-        if score_mod is not None:
+        if problem.score_mod is not None:
             # What it makes of a hidden score, even NaN, must not reach the gradients of q and k.
-            scores = _modified(scores.where(visible, 0), score_mod).to(dtype)
+            scores = _modified(scores.where(visible, 0), problem.score_mod).to(dtype)
         for index, bias in enumerate(tensors.biases):
             if index == problem.reset_after and tensors.mask is not None:
                 scores = scores.where(tensors.mask, 0)
@@ -92,9 +87,8 @@ def _softmax(logits: Tensor) -> tuple[Tensor, Tensor]:
     return exponentials / total, (peak + total.log()).where(seen, -torch.inf)
 
 
-def attend(problem: Problem, tensors: Tensors, score_mod: ScoreMod | None = None) -> Outputs:
-    """Outside an op, autograd can differentiate this, and Dynamo can trace it."""
-    a = _Attention(problem, tensors, score_mod)
+def _attend(problem: Problem, tensors: Tensors) -> Outputs:
+    a = _Attention(problem, dequantized(tensors, torch.float32))
     out = (a.p * a.dropout_factor) @ a.v
     return Outputs(
         a.queries.unpad(out).to(problem.dtype),
@@ -103,12 +97,15 @@ def attend(problem: Problem, tensors: Tensors, score_mod: ScoreMod | None = None
 
 
 def forward(problem: Problem, tensors: Tensors) -> Outputs:
-    with torch._C._DisableAutocast():
-        return attend(problem, tensors)
+    """Outside an op, autograd can differentiate this, and Dynamo can trace it."""
+    traceable = problem.score_mod is not None
+    with torch.autocast(problem.device.type, enabled=False) if traceable else no_autocast():
+        return _attend(problem, tensors)
 
 
 def forward_fp8(problem: Problem, tensors: Tensors, descale: Tensor) -> Outputs:
-    return forward(problem, dequantized(tensors, descale, torch.float32))
+    """`forward`, with the scales apart from the other tensors."""
+    return forward(problem, tensors._replace(descale=descale))
 
 
 def backward(
@@ -119,7 +116,7 @@ def backward(
     def to_kv_heads(x: Tensor) -> Tensor:
         return a.keys.unpad(x.unflatten(1, (problem.kv_heads, problem.group)).sum(dim=2))
 
-    with torch._C._DisableAutocast():
+    with no_autocast():
         a = _Attention(problem, tensors)
         grad_out = a.queries.pad(grad_out).to(a.dtype)
         grad_p = (grad_out @ a.v.mT) * a.dropout_factor

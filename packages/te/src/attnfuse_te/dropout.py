@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch._library.effects import EffectType
 
-from attnfuse_core import UnsupportedError
-from attnfuse_ops import attention, call_forward, draw_seed
+from attnfuse_core import Options
+from attnfuse_ops import attention, draw_seed
 from attnfuse_ops.arguments import pack
+from attnfuse_ops.route import attend
 
 # An op can't take a Python object, so it takes a place in this list.
 _GETTERS: list[Callable[[], Any]] = []
@@ -55,9 +56,5 @@ def seeded_attention(
     """`attention`, which without a seed draws its own."""
     if seed is None:
         return attention(q, k, v, **call)
-    for name in ("score_mod", "descale"):
-        if name in call:
-            raise UnsupportedError(
-                f"{name} with attention_dropout takes neither get_rng_state_tracker nor tp_group"
-            )
-    return call_forward(*pack({"q": q, "k": k, "v": v, "seed": seed, **call}))[0]
+    tensors, settings = pack({"q": q, "k": k, "v": v, "seed": seed, **call})
+    return attend(tensors, Options(**settings))[0]

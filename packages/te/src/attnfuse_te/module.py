@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from attnfuse_core import UnsupportedError
-from attnfuse_ops.library import draw_seed
+from attnfuse_ops import draw_seed
 from attnfuse_ops.ranks import seed_of_rank
 from attnfuse_te import inputs, masks, padding, parallel, scores, switches
 from attnfuse_te.dropout import Tracker, seeded_attention
@@ -230,7 +230,7 @@ class DotProductAttention(torch.nn.Module):
         else:
             pads = padding.from_mask(attention_mask, q, k, layout, self.attention_type)
 
-        features |= switches.backend_features(q, self.deterministic, score_mod is not None)
+        features |= switches.backend_features(q, self.deterministic)
         if self.training and self.attention_dropout:
             features["dropout"] = self.attention_dropout
         attend: Callable[..., Any] = seeded_attention

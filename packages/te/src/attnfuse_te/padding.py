@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from attnfuse_core.contents import INTEGERS, require
+from attnfuse_core.call import INTEGERS
+from attnfuse_core.contents import require
 from attnfuse_te.inputs import Features, batch_and_length, tensor
 
 

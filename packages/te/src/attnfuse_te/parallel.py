@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch import Tensor
 
-from attnfuse_core import Tensors, UnsupportedError
+from attnfuse_core import Options, Tensors, UnsupportedError
 from attnfuse_distributed import all_to_all, context_parallel_attention
 from attnfuse_distributed.group import Group, wait
+from attnfuse_ops import draw_seed
 from attnfuse_ops.arguments import pack
-from attnfuse_ops.library import draw_seed
 from attnfuse_ops.ranks import seed_of_rank
 from attnfuse_te.dropout import seeded_attention
 from attnfuse_te.inputs import Features, one_of
@@ -112,7 +112,7 @@ class Context(NamedTuple):
     ) -> Any:
         """Trades tokens for heads within the first group, attends, and trades back."""
 
-        def inner(own: Tensors, _: Features) -> tuple[Tensor, Tensor]:
+        def inner(own: Tensors, _: Options) -> tuple[Tensor, Tensor]:
             result = attend(own.q, own.k, own.v, **call | {"alibi": own.alibi, "sinks": own.sinks})
             return result if "return_lse" in call else (result, result)
 

@@ -1,12 +1,13 @@
 """TE's environment switches. Every call reads them, compiled or not."""
 
 import sys
+from collections.abc import Collection
 
 import torch
 from torch import Tensor
 
-from attnfuse_core import UnsupportedError
-from attnfuse_ops import BACKENDS, explain
+from attnfuse_core import Trait, UnsupportedError
+from attnfuse_ops import explain, installed_backends
 from attnfuse_te import environment
 from attnfuse_te.inputs import Features
 
@@ -14,28 +15,34 @@ _PLAIN = ("layout", "scale", "causal", "window", "align", "backend")
 _FLASH_HEAD_DIM = 192  # Wider heads train only on the GPUs with the most shared memory.
 
 
-def backend_features(q: Tensor, deterministic: bool, has_score_mod: bool) -> Features:
+def backend_features(q: Tensor, deterministic: bool) -> Features:
     """`deterministic` asks for repeatable gradients without torch's own mode."""
     versions = [_is_on(f"NVTE_FLASH_ATTN_V{version}") for version in (2, 3, 4)]
     flash, fused = _is_on("NVTE_FLASH_ATTN") and any(versions), _is_on("NVTE_FUSED_ATTN")
-    # cuDNN and torch's GPU kernels are told of that mode alone. Ours always repeat.
+    # Kernels with unordered sums are told of that mode alone. The others always repeat.
     repeats = not (deterministic and q.is_cuda and torch.is_grad_enabled())
     repeats = repeats or torch.are_deterministic_algorithms_enabled()
-    allowed = {
-        "cudnn": fused and repeats,
-        "triton": flash,
-        "sdpa": flash and versions[0] and repeats,
-        "cpu": flash or fused,
-        "flex": flash or fused,
-        "reference": _is_on("NVTE_UNFUSED_ATTN"),
+    switched_on = {
+        Trait.VENDOR_KERNELS: fused,
+        Trait.FLASH_ATTENTION: flash,
+        Trait.FLASH_ATTENTION_2: flash and versions[0],
+        Trait.QUADRATIC: _is_on("NVTE_UNFUSED_ATTN"),
     }
-    able = ["flex", "reference"] if has_score_mod else list(BACKENDS)
-    left = [name for name in able if allowed[name]]
-    if not left:
+
+    def is_allowed(traits: Collection[Trait]) -> bool:
+        """TE has no switch for any other fused kernel, so either of its own stands for that."""
+        own = [is_on for trait, is_on in switched_on.items() if trait in traits]
+        return (all(own) if own else flash or fused) and (
+            repeats or Trait.UNORDERED_SUMS not in traits
+        )
+
+    backends = installed_backends()
+    ruled_out = [f"-{name}" for name, x in backends.items() if not is_allowed(x.SUPPORT.traits)]
+    if ruled_out and len(ruled_out) == len(backends):
         raise UnsupportedError(
             "NVTE_FLASH_ATTN, NVTE_FUSED_ATTN and NVTE_UNFUSED_ATTN leave no backend switched on"
         )
-    return {} if left == able else {"backend": ",".join(left)}
+    return {"backend": ",".join(ruled_out)} if ruled_out else {}
 
 
 def wants_flash_backward(q: Tensor, k: Tensor, v: Tensor, call: Features) -> bool:

@@ -1,5 +1,5 @@
 """attnfuse's Triton backend: every variant of attention on NVIDIA GPUs, in one kernel family."""
 
-from attnfuse_triton.backend import backward, forward, kernel_name, refusals
+from attnfuse_triton.backend import SUPPORT, backward, forward, kernel_name, priority, refusals
 
-__all__ = ["backward", "forward", "kernel_name", "refusals"]
+__all__ = ["SUPPORT", "backward", "forward", "kernel_name", "priority", "refusals"]

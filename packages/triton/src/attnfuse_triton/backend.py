@@ -7,7 +7,7 @@ import os
 import torch
 from torch import Tensor
 
-from attnfuse_core import Feature, Gradients, Outputs, Problem, Support, Tensors
+from attnfuse_core import Feature, Gradients, Outputs, Priority, Problem, Support, Tensors, Trait
 from attnfuse_triton.tiles import SMALLEST_TILE, is_decode
 
 _MAX_TRAINING_HEAD_DIM = 256
@@ -21,43 +21,44 @@ def interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 
 
-@functools.cache
-def _support() -> Support:
-    return Support(
-        device_types=("cuda", "cpu") if interpreting() else ("cuda",),
-        dtypes=(torch.float32, torch.bfloat16, torch.float16),
-        max_head_dim=576,
-        features={
-            Feature.GROUPED_HEADS,
-            Feature.UNEQUAL_HEAD_DIMS,
-            Feature.CAUSAL,
-            Feature.WINDOW,
-            Feature.SOFTCAP,
-            Feature.BIAS,
-            Feature.ALIBI,
-            Feature.MASK,
-            Feature.RESET,
-            Feature.SINKS,
-            Feature.LENGTHS,
-            Feature.PACKED,
-            Feature.PAGED,
-            Feature.DROPOUT,
-            Feature.LSE,
-            Feature.BACKWARD,
-            Feature.BIAS_GRADIENT,
-            Feature.ALIBI_GRADIENT,
-            Feature.SINKS_GRADIENT,
-            Feature.LSE_GRADIENT,
-        },
-    )
+SUPPORT = Support(
+    device_types=("cuda", "cpu") if interpreting() else ("cuda",),
+    dtypes=(torch.float32, torch.bfloat16, torch.float16),
+    max_head_dim=576,
+    traits={Trait.FLASH_ATTENTION},
+    features={
+        Feature.GROUPED_HEADS,
+        Feature.UNEQUAL_HEAD_DIMS,
+        Feature.CAUSAL,
+        Feature.WINDOW,
+        Feature.SOFTCAP,
+        Feature.BIAS,
+        Feature.ALIBI,
+        Feature.MASK,
+        Feature.RESET,
+        Feature.SINKS,
+        Feature.LENGTHS,
+        Feature.PACKED,
+        Feature.PAGED,
+        Feature.DROPOUT,
+        Feature.LSE,
+        Feature.BACKWARD,
+        Feature.BIAS_GRADIENT,
+        Feature.ALIBI_GRADIENT,
+        Feature.SINKS_GRADIENT,
+        Feature.LSE_GRADIENT,
+    },
+)
+
+
+def priority(problem: Problem) -> int:
+    return Priority.TUNED
 
 
 def refusals(problem: Problem) -> list[str]:
     if interpreting() and problem.backend != "triton":
         return ["TRITON_INTERPRET is set, and only backend='triton' chooses the interpreter"]
-    reasons = _support().refusals(problem)
-    if problem.device.type not in _support().device_types:
-        return reasons
+    reasons = []
     if importlib.util.find_spec("triton") is None:
         reasons.append("triton is not installed")
     if not interpreting() and (problem.gpu is None or problem.gpu.arch < _OLDEST_ARCH):

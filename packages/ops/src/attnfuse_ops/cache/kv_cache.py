@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfuse_core.contents import INTEGERS, require
+from attnfuse_core.call import INTEGERS
+from attnfuse_core.contents import require
 from attnfuse_core.validation import MAX_LENGTH
 from attnfuse_ops.cache import pages
 from attnfuse_ops.cache.store import Store, pages_for
+from attnfuse_ops.torch_private import mark_static_address
 
 Integers = int | Sequence[int] | Tensor
 
@@ -150,7 +152,7 @@ class KVCache(torch.nn.Module):
         with torch.inference_mode(False):  # Or it could be changed in that mode alone.
             buffer = torch.zeros(shape, dtype=dtype, device=device)
         if not torch.compiler.is_compiling():
-            torch._dynamo.mark_static_address(buffer, guard=False)
+            mark_static_address(buffer)
         self.register_buffer(name, buffer, persistent=False)
 
     def _integers(self, name: str, given: Integers) -> Tensor:

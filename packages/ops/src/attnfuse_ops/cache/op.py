@@ -1,65 +1,53 @@
-"""`attnfuse::attention_cached`. Exported programs name its schema: only ever extend it."""
+"""`attnfuse::attention_cached`: a step as an op, which declares that it changes the cache."""
 
-from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnfuse_core import (
-    Options,
-    Problem,
-    Tensors,
-    UnsupportedError,
-    check_call,
-    check_values,
-    empty_outputs,
-)
-from attnfuse_ops import checked, selection
-from attnfuse_ops.autograd import any_tangent
+from attnfuse_core import Options, Tensors, UnsupportedError
+from attnfuse_ops import selection
+from attnfuse_ops._native import wants_gradients
+from attnfuse_ops.arguments import op_settings, typed
+from attnfuse_ops.autograd import any_tangent, training_settings
 from attnfuse_ops.cache.kv_cache import KVCache
 from attnfuse_ops.cache.step import Step, completed, without_terms
 from attnfuse_ops.cache.store import Store
-from attnfuse_ops.library import LIBRARY, define, training_settings
-from attnfuse_ops.shortcut import eager_signature
+from attnfuse_ops.dispatch import can_skip_dispatcher
+from attnfuse_ops.library import forward_fake
+from attnfuse_ops.plans import check_memory
+from attnfuse_ops.schemas import LIBRARY, call_arguments, define
+from attnfuse_ops.torch_private import below_autograd
 
 # The fields of `Store`, the slots, and then a call that holds the new tokens.
 attention_cached = define(
     "attention_cached",
     "Tensor(a!) keys, Tensor(b!) values, Tensor(c!) lengths, Tensor(d!)? table, SymInt max_len, "
-    "Tensor? slots, {call}",
+    f"Tensor? slots, {call_arguments()}",
     "(Tensor, Tensor)",
 )
 
-_REPEATS: dict[Hashable, Problem] = {}
 
-
-def call_cached(
-    cache: KVCache | None, slots: Tensor | None, tensors: Tensors, settings: dict[str, Any]
+def attend_cached(
+    cache: KVCache | None, slots: Tensor | None, new: Tensors, options: Options
 ) -> tuple[Tensor, Tensor]:
-    """Calls the op, and like `call_forward` skips the dispatcher where that has nothing to do."""
+    """`attend`, after appending the call's keys and values to the cache."""
     store = _store_of(cache, slots)
-    if torch.compiler.is_compiling() or (signature := eager_signature(tensors, settings)) is None:
-        return attention_cached(*store, slots, *tensors, **settings)
-    new, all_settings = completed(tensors, settings)
-    if alone := _REPEATS.get(signature):
-        if alone.uneven:
-            check_values(alone, without_terms(new, all_settings)[0])
-        return Step.plan(store, slots, new, all_settings, alone).run()
-    outputs = attention_cached(*store, slots, *tensors, **settings)
-    if alone := checked.recall(*without_terms(new, all_settings)):
-        checked.remember(_REPEATS, signature, alone)
-    return outputs
+    if options.score_mod is not None:
+        options = typed(new, options)
+        _refuse_derivatives(new)
+    elif not can_skip_dispatcher((*store[:-1], slots, *new)) or wants_gradients(new):
+        return attention_cached(*store, slots, *new, **op_settings(new, options))
+    return Step.plan(store, slots, new, options).run()
 
 
 def explain_cached(
-    cache: KVCache | None, slots: Tensor | None, tensors: Tensors, options: Options
+    cache: KVCache | None, slots: Tensor | None, new: Tensors, options: Options
 ) -> selection.Explanation:
-    """What `attention_cached` would do with these arguments. The cache stays as it is."""
+    """What `attend_cached` would do with these arguments. The cache stays as it is."""
     store = _store_of(cache, slots)
-    _refuse_derivatives(tensors)
-    step = _plan(store, slots, tensors, options._asdict())
-    return selection.explain_problem(step.problem)
+    _refuse_derivatives(new)
+    return selection.explain_problem(Step.plan(store, slots, new, options).attention().problem)
 
 
 def _store_of(cache: KVCache | None, slots: Tensor | None) -> Store:
@@ -77,30 +65,29 @@ def _split(inputs: tuple[Any, ...]) -> tuple[Store, Tensor | None, Tensors]:
     return Store(*inputs[:count]), inputs[count], Tensors(*inputs[count + 1 :])
 
 
-def _plan(store: Store, slots: Tensor | None, new: Tensors, settings: dict[str, Any]) -> Step:
-    store.check_itself()
-    new, settings = completed(new, settings)
-    return Step.plan(store, slots, new, settings, checked.describe(*without_terms(new, settings)))
-
-
 def _kernel(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
-    return _plan(*_split(inputs), settings).run()
+    store, slots, new = _split(inputs)
+    store.check_itself()
+    held = {f"the cache's {name}": x for name, x in store._asdict().items()} | {"slots": slots}
+    check_memory({name: x for name, x in held.items() if isinstance(x, Tensor)})
+    return Step.plan(store, slots, new, Options(**settings)).run()
 
 
 def _fake(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
     store, slots, new = _split(inputs)
-    new, settings = without_terms(*completed(new, settings))
-    options = Options(**settings)
-    check_call(new, options)
+    new, options = without_terms(*completed(new, Options(**settings)))
+    outputs = forward_fake(new, options)
     store.check(new, options.layout, slots)
-    selection.check_backend_name(options.backend)
-    out, lse = empty_outputs(new, options.layout)
-    return out, lse
+    return outputs
 
 
 def _autograd(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
-    _refuse_derivatives(_split(inputs)[2])
-    with torch._C._AutoDispatchBelowAutograd():
+    store, slots, new = _split(inputs)
+    if can_skip_dispatcher((*store[:-1], slots, *new)) and not wants_gradients(new):
+        store.check_itself()
+        return Step.plan(store, slots, new, Options(**settings)).run()
+    _refuse_derivatives(new)
+    with below_autograd():
         return attention_cached(*inputs, **settings)
 
 

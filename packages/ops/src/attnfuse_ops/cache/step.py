@@ -1,95 +1,121 @@
-"""One step: it is planned and checked whole, then run, and only then made to count."""
+"""One step of a cache: append the new tokens, and attend over all that the cache then holds.
 
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+A step that fails must leave the cache as it was, so it has three stages:
+
+1. Work out where the tokens go, and prepare the attention. All checks happen here.
+2. Write the tokens past the ends of their sequences, where they do not count yet, and attend.
+3. Store the new lengths and pages, which makes them count.
+"""
+
+from typing import NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
 
-from attnfuse_core import Options, Problem, Tensors, as_bhsd, check_call, empty_outputs, from_bhsd
-from attnfuse_ops import checked, selection
+from attnfuse_core import (
+    Options,
+    Problem,
+    Tensors,
+    UnsupportedError,
+    as_bhsd,
+    empty_outputs,
+    from_bhsd,
+)
+from attnfuse_core.contents import is_readable
+from attnfuse_ops import score_mod, selection
+from attnfuse_ops.arguments import typed
 from attnfuse_ops.cache.placement import Placement, place
 from attnfuse_ops.cache.store import Store, block, pages_for
-from attnfuse_ops.library import forward_problem
+from attnfuse_ops.plans import prepare_own
+from attnfuse_ops.running import forward_on
 
-# Skv is rounded up to a multiple of this, so that selection meets a new problem only now and then.
-_GRAIN = 64
 
-_PROBLEMS: dict[Hashable, Problem] = {}
+class Attention(NamedTuple):
+    """An ordinary call, whose keys and values are the cache's as they will be after the step."""
+
+    choice: selection.Choice
+    problem: Problem
+    tensors: Tensors
 
 
 class Step(NamedTuple):
     store: Store
+    slots: Tensor | None
     new: Tensors
+    options: Options
+    alone: Problem  # the new tokens, as if there were no cache
     placement: Placement
-    # Attention over the cache as it will be.
-    problem: Problem
-    tensors: Tensors
+    limit: int  # No sequence may grow past this: it is all the keys that a mask or a bias spans.
 
     @classmethod
-    def plan(
-        cls,
-        store: Store,
-        slots: Tensor | None,
-        new: Tensors,
-        settings: dict[str, Any],
-        alone: Problem,
-    ) -> "Step":
-        """Raises on bad input. `alone` describes the call as `without_terms` leaves it."""
-        layout = alone.layout
-        store.check(new, layout, slots)
-        terms = [x for x in (new.mask, *new.biases) if x is not None]
-        span = min([store.max_len, *(x.shape[-1] for x in terms if _has_key_axis(x))])
-        placement = place(store, slots, alone, new, span)
+    def plan(cls, store: Store, slots: Tensor | None, new: Tensors, options: Options) -> "Step":
+        """Raises on bad input."""
+        new, options = completed(new, options)
+        alone, checked = score_mod.checked(*without_terms(new, options))
+        store.check(new, alone.layout, slots)
+        limit = store.max_len
+        if new.mask is not None or new.biases:
+            options = typed(new, options)
+            checked = checked._replace(mask=new.mask, biases=new.biases)
+            limit = min([limit, *[x.shape[-1] for x in (new.mask, *new.biases) if _spans_keys(x)]])
+        placement = place(store, slots, alone, checked, limit)
+        return cls(store, slots, checked, options, alone, placement, limit)
 
-        dense = store.table is None and slots is None and layout != "thd"
-        # A prompt's sequences are often equally long, and more kernels take them without lengths.
-        even = dense and alone.q_len > 1 and isinstance(placement.offsets, slice)
-        if placement.longest is not None:
-            span = placement.longest if even else min(span, _round_up(placement.longest))
-        if dense:
+    def attention(self) -> Attention:
+        """Raises if no backend takes it."""
+        store, slots, new, options, alone, placement, limit = self
+        layout = alone.layout
+        # Where only a GPU knows the lengths, attention is handed all the room that they might use.
+        span = limit if placement.longest is None else placement.longest
+        if store.table is None and slots is None and layout != "thd":
             held = slice(0, alone.batch), slice(0, span)
             k = from_bhsd(block(store.keys, *held), layout)
             v = from_bhsd(block(store.values, *held), layout)
-            tensors = new._replace(k=k, v=v, kv_lens=None if even else placement.ends)
+            # Sequences that are equally long need no lengths, and more kernels take them so.
+            lengths = None if placement.is_even else placement.ends
+            tensors = new._replace(k=k, v=v, kv_lens=lengths)
         else:
-            k, v = store[:2] if store.table is not None else (x[:, :, :-1] for x in store[:2])
+            k, v = store[:2] if store.table is not None else [x[:, :, :-1] for x in store[:2]]
             table = _table(store, placement, span)
             tensors = new._replace(
                 k=k, v=v, kv_lens=placement.ends, cu_seqlens_kv=None, page_table=table
             )
-            settings = settings | {"max_seqlen_kv": span}
-
-        if terms:
+            options = options._replace(max_seqlen_kv=span)
+            if layout == "thd" and options.max_seqlen_q is None:
+                options = options._replace(max_seqlen_q=alone.q_len)
+        if new.mask is not None or new.biases:
             mask = None if new.mask is None else _narrow(new.mask, span)
             tensors = tensors._replace(mask=mask, biases=[_narrow(x, span) for x in new.biases])
-            if layout == "thd" and settings.get("max_seqlen_q") is None:
-                settings = settings | {"max_seqlen_q": alone.q_len}
-            check_call(tensors, options := Options(**settings))
-            return cls(store, new, placement, Problem.of(tensors, options), tensors)
-        # `alone` forgets a window that is wider than the new tokens.
-        window = settings.get("window_left"), settings.get("window_right")
-        signature = alone, window, span, even, None if dense else k.shape[2]
-        if (problem := _PROBLEMS.get(signature)) is None:
-            problem = Problem.of(tensors, Options(**settings))
-            checked.remember(_PROBLEMS, signature, problem)
-        return cls(store, new, placement, problem, tensors)
+
+        if options.score_mod is None:
+            plan = prepare_own(tensors, options)
+            return Attention(plan.choice, plan.problem, tensors)
+        problem = score_mod.with_gradients(score_mod.traced_problem(tensors, options), tensors)
+        if problem.training:
+            raise UnsupportedError(
+                "attention with a cache has no gradients, but a tensor in score_mod requires grad"
+            )
+        selection.announce(choice := selection.select(problem))
+        return Attention(choice, problem, tensors)
 
     def run(self) -> tuple[Tensor, Tensor]:
-        store, new, placement, problem, tensors = self
-        selection.select(problem)  # A refusal must come before any write.
+        store, new, alone, placement = self.store, self.new, self.alone, self.placement
+        only_appends = (
+            alone.q_len == 0 and alone.layout != "thd" and new.mask is None and not new.biases
+        )
+        attention = None if only_appends else self.attention()
+
         claim = placement.claim
         for pool, x in ((store.keys, new.k), (store.values, new.v)):
             if claim is not None and len(claim.sources):
                 pool[claim.targets] = pool[claim.sources]
-            if problem.batch:
-                _write(pool, placement, x, problem.layout)
-        # With no query, a step only appends.
-        out, lse = (
-            forward_problem(problem, tensors)
-            if new.q.shape[:-1].numel()
-            else empty_outputs(tensors, problem.layout)
-        )
+            if alone.batch:
+                _write(pool, placement, x, alone.layout)
+        if attention is None or 0 in new.q.shape[:-1]:
+            out, lse = empty_outputs(new, alone.layout, alone.dtype)
+        else:
+            out, lse = forward_on(*attention)
+
         if claim is not None and store.table is not None:
             store.table[placement.rows, : claim.table.shape[1]] = claim.table
         if placement.rows is None:
@@ -99,34 +125,32 @@ class Step(NamedTuple):
         return out, lse
 
 
-def completed(new: Tensors, settings: dict[str, Any]) -> tuple[Tensors, dict[str, Any]]:
-    """Where q and k hold the same tokens, lengths and offsets given for one serve the other."""
+def completed(new: Tensors, options: Options) -> tuple[Tensors, Options]:
+    """If q and k hold the same tokens, copies the lengths and offsets of one side to the other."""
     if new.page_table is not None:
         raise ValueError("page_table must be None with a cache, which has pages of its own")
-    layout = settings.get("layout", "bhsd")
-    if layout != "thd" and (new.q_lens is None) == (new.kv_lens is None):
-        return new, settings
-    axis = 0 if layout == "thd" else layout.find("s")
+    if options.layout != "thd" and (new.q_lens is None) == (new.kv_lens is None):
+        return new, options
+    options = typed(new, options)
+    axis = 0 if options.layout == "thd" else options.layout.find("s")
     if new.q.shape[axis : axis + 1] != new.k.shape[axis : axis + 1]:
-        return new, settings
+        return new, options
     if (new.cu_seqlens_q is None) != (new.cu_seqlens_kv is None):
         offsets = new.cu_seqlens_kv if new.cu_seqlens_q is None else new.cu_seqlens_q
         new = new._replace(cu_seqlens_q=offsets, cu_seqlens_kv=offsets)
-        names = ("max_seqlen_q", "max_seqlen_kv")
-        if stated := [settings[name] for name in names if settings.get(name) is not None]:
-            settings = settings | dict(zip(names, (stated[0], stated[-1]), strict=True))
+        if stated := [n for n in (options.max_seqlen_q, options.max_seqlen_kv) if n is not None]:
+            options = options._replace(max_seqlen_q=stated[0], max_seqlen_kv=stated[-1])
     if (new.q_lens is None) != (new.kv_lens is None):
         lens = new.kv_lens if new.q_lens is None else new.q_lens
         new = new._replace(q_lens=lens, kv_lens=lens)
-    return new, settings
+    return new, options
 
 
-def without_terms(new: Tensors, settings: dict[str, Any]) -> tuple[Tensors, dict[str, Any]]:
-    """Less what spans the cached keys, a step is a plain call, and is checked as one."""
+def without_terms(new: Tensors, options: Options) -> tuple[Tensors, Options]:
+    """The step as a call that can be checked alone. A mask or a bias spans cached keys too."""
     if new.mask is None and not new.biases:
-        return new, settings
-    rest = {name: value for name, value in settings.items() if name != "reset_after"}
-    return new._replace(mask=None, biases=[]), rest
+        return new, options
+    return new._replace(mask=None, biases=[]), options._replace(reset_after=None)
 
 
 def _write(pool: Tensor, placement: Placement, x: Tensor, layout: str) -> None:
@@ -140,6 +164,7 @@ def _write(pool: Tensor, placement: Placement, x: Tensor, layout: str) -> None:
 
 
 def _table(store: Store, placement: Placement, span: int) -> Tensor:
+    """The page table of the step's sequences, as far as `span` tokens."""
     rows = placement.rows
     if store.table is None:
         if not isinstance(rows, Tensor):
@@ -148,7 +173,7 @@ def _table(store: Store, placement: Placement, span: int) -> Tensor:
     table = store.table[:, : pages_for(span, store.page_size)]
     if (claim := placement.claim) is None:
         table = table if rows is None else table[rows]
-        if table.is_cpu and table.numel():  # A GPU's kernels clamp page numbers.
+        if is_readable(table) and table.numel():  # A GPU's kernels clamp page numbers.
             lowest, highest = map(int, table.aminmax())
             if lowest < 0 or highest > store.last_page:
                 raise ValueError(f"the cache's table must name its own pages, got {table}")
@@ -157,13 +182,9 @@ def _table(store: Store, placement: Placement, span: int) -> Tensor:
     return torch.nn.functional.pad(claim.table, (0, missing)) if missing else claim.table
 
 
-def _has_key_axis(term: Tensor) -> bool:
-    return term.dim() > 0 and term.shape[-1] != 1
+def _spans_keys(term: Tensor | None) -> TypeGuard[Tensor]:
+    return term is not None and term.dim() > 0 and term.shape[-1] != 1
 
 
 def _narrow(term: Tensor, span: int) -> Tensor:
-    return term[..., :span] if _has_key_axis(term) else term
-
-
-def _round_up(length: int) -> int:
-    return pages_for(length, _GRAIN) * _GRAIN
+    return term[..., :span] if _spans_keys(term) else term

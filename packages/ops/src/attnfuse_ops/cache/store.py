@@ -1,4 +1,7 @@
-"""A cache's state as the op takes it: tensors, and nothing that the host must keep in step."""
+"""A cache's state, as the op takes it.
+
+It is all in tensors. A count kept in Python would go stale when a compiled graph ran a step.
+"""
 
 from typing import NamedTuple
 
@@ -6,15 +9,20 @@ import torch
 from torch import Tensor
 
 from attnfuse_core import Tensors
-from attnfuse_core.contents import INTEGERS
+from attnfuse_core.call import INTEGERS
 from attnfuse_core.layout import bhsd_shape
 
 
 class Store(NamedTuple):
-    """Pools of [pages, Hkv, page size, D]. Without a table, sequence i lies in page i.
+    """Keys and values lie in pools of shape [pages, Hkv, page size, D].
 
-    A GPU can't leave a write out without the host's knowing, so padding and refused steps are
-    written to the last slot of the last page. That page is spare, or else that slot of each page.
+    A contiguous cache is the same thing with no table: sequence i has page i, which is long enough
+    for all of it.
+
+    A step writes every token that it is given, since skipping some would make the host wait for a
+    GPU to say which. So the last slot of the last page is a dustbin, for padding and for the tokens
+    of a refused step. To keep it free, a paged cache has one page more than it hands out, and a
+    contiguous one has pages one token longer than `max_len`.
     """
 
     keys: Tensor
@@ -51,7 +59,7 @@ class Store(NamedTuple):
             )
 
     def check(self, new: Tensors, layout: str, slots: Tensor | None) -> None:
-        """Checks that a valid call's keys fit in here. It looks at no tensor's contents."""
+        """Checks a valid call's dtype, device and shapes against the cache's."""
         k, keys = new.k, self.keys
         if k.dtype != keys.dtype:
             raise TypeError(f"k and v must have the cache's dtype, {keys.dtype}, got {k.dtype}")
@@ -80,6 +88,8 @@ class Store(NamedTuple):
 
 def block(pool: Tensor, pages: slice, slots: slice) -> Tensor:
     """`pool[pages, :, slots]` for slices within bounds, in a third of the time."""
+    if torch.compiler.is_compiling():  # Dynamo can't trace a storage's offset.
+        return pool[pages, :, slots]
     (_, heads, _, dim), strides = pool.shape, pool.stride()
     start = pool.storage_offset() + pages.start * strides[0] + slots.start * strides[2]
     shape = (pages.stop - pages.start, heads, slots.stop - slots.start, dim)

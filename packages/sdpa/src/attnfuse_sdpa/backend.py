@@ -14,9 +14,10 @@ from attnfuse_core import (
     empty_outputs,
     from_bhsd,
 )
-from attnfuse_ops.sdpa.bias import Rows, fold, has_band, needs_bias, real_tokens
-from attnfuse_ops.sdpa.choice import kernel_for
-from attnfuse_ops.sdpa.kernels import Call, Kernel, is_aligned
+from attnfuse_core.torch_private import no_autocast
+from attnfuse_sdpa.bias import Rows, fold, has_band, needs_bias, real_tokens
+from attnfuse_sdpa.choice import kernel_for
+from attnfuse_sdpa.kernels import Kernel, Operands, is_aligned
 
 
 def forward(problem: Problem, tensors: Tensors) -> Outputs:
@@ -24,7 +25,7 @@ def forward(problem: Problem, tensors: Tensors) -> Outputs:
         out, lse = empty_outputs(tensors, problem.layout)
         return Outputs(out.zero_(), lse.fill_(-torch.inf))
     kernel = kernel_for(problem)
-    with torch._C._DisableAutocast():
+    with no_autocast():
         call, rows = _translate(problem, tensors, kernel)
         out, lse = kernel.forward(call)
     if rows is not None:
@@ -39,7 +40,7 @@ def backward(
     if _is_empty(problem):
         return {name: x.new_zeros(x.shape) for name, x in inputs.items()}
     kernel = kernel_for(problem)
-    with torch._C._DisableAutocast():
+    with no_autocast():
         call, rows = _translate(problem, tensors, kernel)
         out, grad_out = (as_bhsd(x, problem.layout) for x in (outputs.out, grad_out))
         lse = outputs.lse.contiguous()  # The GPU's flash kernel ignores its strides.
@@ -66,7 +67,7 @@ def backward(
         }
 
 
-def _translate(problem: Problem, tensors: Tensors, kernel: Kernel) -> tuple[Call, Rows | None]:
+def _translate(problem: Problem, tensors: Tensors, kernel: Kernel) -> tuple[Operands, Rows | None]:
     q = as_bhsd(tensors.q, problem.layout)
     if tensors.page_table is None:
         k, v = (as_bhsd(x, problem.layout) for x in tensors[1:3])
@@ -89,7 +90,7 @@ def _translate(problem: Problem, tensors: Tensors, kernel: Kernel) -> tuple[Call
     bias, rows = None, None
     if needs_bias(problem, kernel):
         bias, rows = fold(problem, tensors, kernel)
-    call = Call(
+    call = Operands(
         q=_fit(q, head_dim, kernel),
         k=_fit(k, head_dim, kernel),
         v=_fit(v, v_head_dim, kernel),

@@ -1,14 +1,14 @@
-"""Which of torch's kernels takes a problem, and when this backend should leave it to another."""
+"""Which of torch's kernels takes a problem, and how it compares with other backends' kernels."""
 
 import functools
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from attnfuse_core import Feature, Problem, Support
-from attnfuse_ops import selection
-from attnfuse_ops.sdpa.bias import needs_bias
-from attnfuse_ops.sdpa.kernels import CPU_FLASH, EFFICIENT, FLASH, PUBLIC, Kernel
+from attnfuse_core import Feature, Priority, Problem, Support, Trait
+from attnfuse_core.call import FLOATS
+from attnfuse_sdpa.bias import needs_bias
+from attnfuse_sdpa.kernels import CPU_FLASH, EFFICIENT, FLASH, PUBLIC, Kernel
 
 # What `backend.py` can put in the terms of any kernel.
 _TRANSLATED = (
@@ -22,9 +22,17 @@ _TRANSLATED = (
     Feature.PAGED,
     Feature.BACKWARD,
 )
-_MAX_HEAD_DIM = 65536
 
-# The instructions that let torch's CPU kernel outrun ours, and how many queries it takes to
+# What some kernel does. `refusals` narrows it to the one that the problem would get.
+SUPPORT = Support(
+    device_types=None,
+    dtypes=FLOATS,
+    features={*_TRANSLATED, *CPU_FLASH.features, *FLASH.features, *EFFICIENT.features},
+    max_head_dim=65536,
+    traits={Trait.FLASH_ATTENTION_2, Trait.UNORDERED_SUMS, Trait.TRUSTS_LSE},
+)
+
+# The instructions that let torch's CPU kernel outrun vector code, and how many queries it takes to
 # repay packing k and v for them.
 _AMX = {torch.bfloat16: "amx_bf16", torch.float16: "amx_fp16"}
 _AMX_QUERIES = 64
@@ -33,7 +41,7 @@ _AMX_QUERIES = 64
 def refusals(problem: Problem) -> list[str]:
     device, kernel = problem.device.type, kernel_for(problem)
     features = {*_TRANSLATED, *kernel.features}
-    reasons = Support([device], kernel.dtypes, features, _MAX_HEAD_DIM).refusals(problem)
+    reasons = Support(None, kernel.dtypes, features).refusals(problem)
     exact = (problem.dtype, torch.float32) if kernel.float32_bias else (problem.dtype,)
     for dtype in dict.fromkeys(bias.dtype for bias in problem.biases):
         if not any(torch.promote_types(dtype, taken) == taken for taken in exact):
@@ -42,10 +50,16 @@ def refusals(problem: Problem) -> list[str]:
         return reasons
     if device == "cuda" and not _gpu_runs(kernel, problem):
         return [f"torch has no fused kernel on this GPU for {problem.dtype} at this head dim"]
-    ours_may_run = "cpu" in problem.candidates(selection.BACKENDS)
-    if device == "cpu" and ours_may_run and _ours_is_faster(problem):
-        return ["is slower here than the cpu backend; backend='sdpa' runs it anyway"]
     return []
+
+
+def priority(problem: Problem) -> int:
+    amx = _AMX.get(problem.dtype) if problem.device.type == "cpu" else None
+    if amx is None or not torch.cpu.get_capabilities().get(amx):
+        return Priority.GENERAL
+    # torch computes every score that a window or padding hides, where a tuned kernel skips them.
+    wastes = {Feature.WINDOW, Feature.LENGTHS}.intersection(problem.features)
+    return Priority.GENERAL if wastes or problem.q_len < _AMX_QUERIES else Priority.VENDOR
 
 
 def kernel_name(problem: Problem) -> str:
@@ -56,16 +70,6 @@ def kernel_for(problem: Problem) -> Kernel:
     if problem.device.type != "cuda":
         return CPU_FLASH if problem.device.type == "cpu" else PUBLIC
     return FLASH if not needs_bias(problem, FLASH) and _gpu_runs(FLASH, problem) else EFFICIENT
-
-
-def _ours_is_faster(problem: Problem) -> bool:
-    ours = selection.load("cpu")
-    if ours is None or ours.refusals(problem):
-        return False
-    # torch computes every score that a window or padding hides; ours skips them.
-    skips = {Feature.WINDOW, Feature.LENGTHS}.intersection(problem.features)
-    amx = problem.dtype in _AMX and torch.cpu.get_capabilities().get(_AMX[problem.dtype])
-    return bool(skips) or not amx or problem.q_len < _AMX_QUERIES
 
 
 def _gpu_runs(kernel: Kernel, problem: Problem) -> bool:

@@ -7,9 +7,10 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import attnfuse
-from attnfuse_core import Gpu, Options, Outputs, Problem, ScoreTerm, Tensors
-from attnfuse_ops import sdpa, selection
-from attnfuse_ops.sdpa import backend, kernels
+import attnfuse_sdpa as sdpa
+from attnfuse_core import Gpu, Options, Outputs, Problem, ScoreTerm, Tensors, refusals_of
+from attnfuse_ops import backends, explain_problem
+from attnfuse_sdpa import backend, kernels
 
 BIAS = ScoreTerm((1, 1, 512, 512), torch.bfloat16)
 MASK = ScoreTerm((1, 1, 512, 512), torch.bool)
@@ -33,7 +34,8 @@ def qkv(length=40, dim=16, dtype=torch.float32):
         (False, {}, False),
         (False, {"backend": "sdpa"}, True),
         (False, {"backend": "sdpa,reference"}, True),
-        (False, {"backend": "sdpa,cpu"}, False),
+        (False, {"backend": "cpu,sdpa"}, False),
+        (False, {"backend": "-cpu"}, True),
         (False, {"dtype": torch.float64}, True),
         (False, {"head_dim": 1024}, True),
         (True, {}, True),
@@ -46,13 +48,13 @@ def qkv(length=40, dim=16, dtype=torch.float32):
 )
 def test_on_a_cpu_it_takes_only_what_ours_does_worse(amx, changes, takes, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": amx})
-    reasons = sdpa.refusals(problem(**changes))
-    assert not reasons if takes else "slower here than the cpu backend" in reasons[0]
+    assert explain_problem(problem(**changes)).backend == ("sdpa" if takes else "cpu")
 
 
 def test_it_takes_the_cpu_when_ours_is_not_installed(monkeypatch):
-    monkeypatch.setattr(selection, "load", lambda name: None)
-    assert sdpa.refusals(problem(dtype=torch.float32)) == []
+    backends.backend_names()
+    monkeypatch.delitem(backends._BACKENDS, "cpu")
+    assert explain_problem(problem(dtype=torch.float32)).backend == "sdpa"
 
 
 @pytest.mark.parametrize(
@@ -72,7 +74,7 @@ def test_it_takes_the_cpu_when_ours_is_not_installed(monkeypatch):
     ],
 )
 def test_common_sdpa_calls_have_a_kernel(asked, kernel):
-    assert (sdpa.refusals(asked), sdpa.kernel_name(asked)) == ([], kernel)
+    assert (refusals_of(sdpa, asked), sdpa.kernel_name(asked)) == ([], kernel)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +89,7 @@ def test_common_sdpa_calls_have_a_kernel(asked, kernel):
     ],
 )
 def test_refusals(asked, reason):
-    assert reason in "; ".join(sdpa.refusals(asked))
+    assert reason in "; ".join(refusals_of(sdpa, asked))
 
 
 def test_training_runs_each_fused_kernel_once():

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attnfuse_core import Feature, Problem, Tensors, lse_dtype
-from attnfuse_ops.sdpa.kernels import Kernel
+from attnfuse_sdpa.kernels import Kernel
 
 # Stands in for a bias such as finfo.min. It swallows any score too, but a kernel can multiply it
 # by log2(e), and divide again, with neither overflow nor rounding.

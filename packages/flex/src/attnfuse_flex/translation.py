@@ -5,46 +5,16 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch._inductor.kernel.flex.flex_cpu import check_cpu_supported
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
-from attnfuse_core import Outputs, Problem, Tensors, as_bhsd, from_bhsd
-from attnfuse_reference.definition import ScoreMod
+from attnfuse_core import Outputs, Problem, ScoreMod, Tensors, as_bhsd, from_bhsd
+from attnfuse_flex.torch_private import recompile_limit
 from attnfuse_reference.sequences import Sequences
 
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_GPU_HEAD_DIMS = (16, 256)
 # Each function, and each mix of arguments, is a graph of its own.
 _MAX_GRAPHS = 256
 # For a CPU, Inductor writes invalid C++ for `create_block_mask`.
 _BLOCK_MASK_DEVICES = ("cuda",)
-_HAS_CPU_KERNEL = check_cpu_supported()
-
-
-def refusals(problem: Problem, training: bool) -> list[str]:
-    """Uncompiled, FlexAttention holds the whole score matrix too, so only a fused one counts."""
-    device = problem.device.type
-    if device not in ("cuda", "cpu"):
-        return [f"runs on cuda or cpu, not on {device}"]
-    dims, (least, most) = (problem.head_dim, problem.v_head_dim), _GPU_HEAD_DIMS
-    sizes = (problem.batch, problem.q_heads, problem.q_len, problem.kv_len, *dims)
-    on_cpu = device == "cpu"
-    rules = {
-        f"does not support {problem.dtype}": problem.dtype not in _DTYPES,
-        "does not support an empty dimension": any(n == 0 for n in sizes),
-        "does not support dropout": problem.dropout > 0,
-        "would give zeros for a row of finfo.min in a bias: add it in score_mod": problem.biases,
-        f"takes head dims from {least} to {most} on a GPU": not on_cpu
-        and any(n < least or n > most for n in dims),
-        "has no backward on a CPU": on_cpu and training,
-        "gives no lse on a CPU, which sinks need too": on_cpu and _needs_lse(problem),
-        # Inductor's kernel there takes neither a symbolic size nor a pointwise op behind it.
-        "on a CPU it compiles again for each shape, so it takes backend='flex' in eager code": (
-            on_cpu and ("flex" not in problem.candidates() or torch.compiler.is_compiling())
-        ),
-        "has no kernel for this CPU": on_cpu and not _HAS_CPU_KERNEL,
-    }
-    return [reason for reason, applies in rules.items() if applies]
 
 
 def forward(problem: Problem, tensors: Tensors, score_mod: ScoreMod) -> Outputs:
@@ -57,7 +27,7 @@ def forward(problem: Problem, tensors: Tensors, score_mod: ScoreMod) -> Outputs:
     if torch.compiler.is_compiling():
         out, lse = _flex(*call)
     else:
-        with torch._dynamo.config.patch(recompile_limit=_MAX_GRAPHS):
+        with recompile_limit(_MAX_GRAPHS):
             out, lse = _compiled(problem.device.type)(*call)
 
     if lse is None:
@@ -75,7 +45,7 @@ def _compiled(device: str) -> Callable[..., tuple[Tensor, Tensor | None]]:
     return torch.compile(_flex, fullgraph=True, dynamic=False if device == "cpu" else None)
 
 
-def _needs_lse(problem: Problem) -> bool:
+def needs_lse(problem: Problem) -> bool:
     return problem.return_lse or problem.has_sinks
 
 
@@ -127,7 +97,7 @@ def _flex(
     call = functools.partial(
         flex_attention, q, k, v, function, blocks, problem.scale, enable_gqa=True
     )
-    if not _needs_lse(problem):
+    if not needs_lse(problem):
         return call(), None
     out, auxiliary = call(return_aux=AuxRequest(lse=True))
     return out, auxiliary.lse[..., None]

@@ -1,0 +1,44 @@
+"""The words in which a call says what it needs, and a backend what it offers."""
+
+import enum
+
+
+class Feature(enum.Enum):
+    """What a call can ask for beyond plain attention. The values are the words of a refusal."""
+
+    GROUPED_HEADS = "grouped heads"
+    UNEQUAL_HEAD_DIMS = "a v head dim unlike q's"
+    CAUSAL = "causal masking"
+    WINDOW = "a sliding window"
+    SOFTCAP = "softcap"
+    BIAS = "a bias"
+    ALIBI = "ALiBi"
+    MASK = "a boolean mask"
+    RESET = "a mask that resets scores"
+    SINKS = "sinks"
+    LENGTHS = "q_lens or kv_lens"
+    PACKED = "packed sequences"
+    PAGED = "paged keys and values"
+    DROPOUT = "dropout"
+    FP8 = "FP8 inputs"
+    SCORE_MOD = "score_mod"
+    LSE = "returning lse"
+    BACKWARD = "gradients"
+    BIAS_GRADIENT = "the gradient of a bias"
+    ALIBI_GRADIENT = "the gradient of ALiBi slopes"
+    SINKS_GRADIENT = "the gradient of sinks"
+    DESCALE_GRADIENT = "the gradient of FP8 scales"
+    LSE_GRADIENT = "gradients through lse"
+    PAGED_GRADIENT = "gradients with paged keys and values"
+
+
+class Trait(enum.Enum):
+    """How a backend works, for the callers that need to know. Nobody tests a backend's name."""
+
+    QUADRATIC = "holds every score in memory, so that falling back to it is worth a warning"
+    VENDOR_KERNELS = "runs the kernels of the device's maker"
+    FLASH_ATTENTION = "runs GPU kernels in FlashAttention's style"
+    FLASH_ATTENTION_2 = "runs the FlashAttention-2 library itself"
+    UNORDERED_SUMS = "repeats its gradients on a GPU only in torch's deterministic mode"
+    TRUSTS_LSE = "rebuilds weights in backward from lse, with no new sum over the keys"
+    HEEDS_PARTIAL = "trusts lse if the problem is `partial`, at some cost in accuracy"

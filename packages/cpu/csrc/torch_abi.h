@@ -1,0 +1,1 @@
+../../../tools/native/torch_abi.h

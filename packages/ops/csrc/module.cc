@@ -1,0 +1,68 @@
+// The steps that every call takes, and that would outlast a small attention in Python.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "memo.h"
+
+namespace attnfuse {
+namespace {
+
+// The lookups that the functions below need, made once.
+struct Names {
+  static const Names& get() {
+    static const Names* const names = new Names;
+    return *names;
+  }
+  const py::object parameter_type = py::module_::import("torch.nn").attr("Parameter");
+  const py::handle is_neg = PyUnicode_InternFromString("is_neg");
+  const py::handle is_nested = PyUnicode_InternFromString("is_nested");
+  const py::handle requires_grad = PyUnicode_InternFromString("requires_grad");
+};
+
+// Whether the dispatcher would hand the argument to our kernel as it is.
+bool is_plain(py::handle x) {
+  if (x.is_none()) return true;
+  const Names& names = Names::get();
+  const py::handle type = py::type::handle_of(x);
+  if (!type.is(TorchAbi::get().tensor_type) && !type.is(names.parameter_type)) return false;
+  const TorchTensor tensor(x);
+  if (!is_on_ours(tensor) || !tensor.is_strided()) return false;
+  if (x.attr(names.is_nested).ptr() != Py_False || !tensor.holds_its_elements()) return false;
+  const auto negated = py::reinterpret_steal<py::object>(
+      PyObject_CallMethodNoArgs(x.ptr(), names.is_neg.ptr()));
+  if (!negated) throw py::error_already_set();
+  return negated.ptr() == Py_False;
+}
+
+bool wants_gradients(py::tuple tensors) {
+  return TorchAbi::get().grad_mode() && !all_leaves(tensors, [](py::handle x) {
+    return !is_tensor(x) || x.attr(Names::get().requires_grad).ptr() != Py_True;
+  });
+}
+
+bool lacks_memory(py::handle x) {
+  const TorchTensor tensor(x);
+  return is_on_ours(tensor) && !tensor.holds_its_elements();
+}
+
+}  // namespace
+}  // namespace attnfuse
+
+PYBIND11_MODULE(_native, module) {
+  using namespace attnfuse;
+  // Whatever imports a module is looked up now, while no other thread can be in there.
+  TorchAbi::get();
+  Names::get();
+  Description().read_options(py::make_tuple(py::none()));
+
+  module.def("are_plain", [](py::tuple tensors) { return all_leaves(tensors, is_plain); });
+  module.def("wants_gradients", &wants_gradients);
+  module.def("lacks_memory", &lacks_memory);
+
+  py::class_<Memo>(module, "Memo")
+      .def(py::init<>())
+      .def("find", &Memo::find)
+      .def("keep", &Memo::keep)
+      .def("clear", &Memo::clear)
+      .def("__len__", &Memo::size);
+}

@@ -1,0 +1,1 @@
+../../tools/packaging/native_setup.py

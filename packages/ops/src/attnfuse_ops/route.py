@@ -1,0 +1,41 @@
+"""The one route of a call: prepare, select, run. Every way in ends here.
+
+The three steps run at once if nothing is watching, and otherwise inside the op.
+"""
+
+from torch import Tensor
+
+from attnfuse_core import Options, Problem, Tensors, check_call
+from attnfuse_ops import running, score_mod, selection
+from attnfuse_ops.arguments import op_settings, typed
+from attnfuse_ops.autograd import recorded, training_settings
+from attnfuse_ops.dispatch import can_skip_dispatcher
+from attnfuse_ops.plans import prepare
+from attnfuse_ops.schemas import attention_forward
+
+
+def attend(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor]:
+    """Takes unchecked arguments, and returns out and lse."""
+    if options.score_mod is not None:
+        problem, tensors = _with_score_mod(tensors, options)
+        selection.announce(choice := selection.select(problem))
+        return running.forward_on(choice, problem, tensors)
+    if can_skip_dispatcher(tensors):
+        return recorded(running.forward, tensors, options)
+    return attention_forward(*tensors, **op_settings(tensors, options))
+
+
+def explain_call(tensors: Tensors, options: Options) -> selection.Explanation:
+    """What `attend` would do with these arguments, in the current grad mode."""
+    if options.score_mod is not None:
+        return selection.explain_problem(_with_score_mod(tensors, options)[0])
+    plan = prepare(tensors, options._replace(**training_settings(tensors)))
+    return selection.explain_problem(plan.problem)
+
+
+def _with_score_mod(tensors: Tensors, options: Options) -> tuple[Problem, Tensors]:
+    options = typed(tensors, options)
+    if tensors.descale is not None:  # Refuses its gradients.
+        check_call(tensors, options._replace(**training_settings(tensors)))
+    problem, tensors = score_mod.checked(tensors, options)
+    return score_mod.with_gradients(problem, tensors), tensors

@@ -1,0 +1,57 @@
+"""Runs a problem on the backend that was chosen for it."""
+
+import re
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnfuse_core import Options, Outputs, Problem, Tensors
+from attnfuse_ops.plans import Results, prepare
+from attnfuse_ops.selection import Choice
+from attnfuse_ops.torch_private import is_profiling
+
+
+def forward(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor]:
+    """The whole route below autograd: prepare, select, run."""
+    plan = prepare(tensors, options)
+    return forward_on(plan.choice, plan.problem, tensors)
+
+
+def backward(results: Results, tensors: Tensors, options: Options) -> list[Tensor]:
+    plan = prepare(tensors, options, results)
+    return backward_on(plan.choice, plan.problem, results, tensors)
+
+
+def forward_on(choice: Choice, problem: Problem, tensors: Tensors) -> tuple[Tensor, Tensor]:
+    if problem.score_mod is None and is_profiling():  # Dynamo could not trace the question.
+        with _range(choice, problem):
+            out, lse = choice.backend.forward(problem, tensors)
+    else:
+        out, lse = choice.backend.forward(problem, tensors)
+    return out.contiguous(), lse.contiguous()
+
+
+def backward_on(
+    choice: Choice, problem: Problem, results: Results, tensors: Tensors
+) -> list[Tensor]:
+    grad_out, grad_lse, out, lse = results
+    arguments = problem, tensors, Outputs(out, lse), grad_out, grad_lse
+    if is_profiling():
+        with _range(choice, problem):
+            gradients = choice.backend.backward(*arguments)
+    else:
+        gradients = choice.backend.backward(*arguments)
+    return [gradients[name].contiguous() for name in problem.gradients]
+
+
+def kernels_in_profile(profile: torch.profiler.profile) -> Counter[tuple[str, str]]:
+    """How often each (backend, kernel) ran while the profiler was recording."""
+    found = (re.fullmatch(r"attnfuse\[(\w+):(.+)\]", event.name) for event in profile.events())
+    return Counter((match[1], match[2]) for match in found if match)
+
+
+def _range(choice: Choice, problem: Problem) -> Any:
+    kernel = choice.backend.kernel_name(problem)
+    return torch.profiler.record_function(f"attnfuse[{choice.name}:{kernel}]")

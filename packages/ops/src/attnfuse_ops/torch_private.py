@@ -1,0 +1,84 @@
+"""The private names of torch that this package needs, each with its reason."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
+from torch.utils._pytree import tree_leaves, tree_map  # torch has no public pytree yet.
+
+__all__ = ["tree_leaves", "tree_map"]
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Each dispatch mode, torch.func transform and tracer adds a key to those that its thread includes.
+_Key = torch._C.DispatchKey
+_ROUTINE_KEYS = torch._C.DispatchKeySet(_Key.BackendSelect).add(_Key.ADInplaceOrView)
+_WATCHING_KEYS = ~_ROUTINE_KEYS.raw_repr()
+_included_keys = torch._C._dispatch_tls_local_include_set
+_has_function_mode = torch._C._is_torch_function_mode_enabled
+
+# Opening a range for the profiler takes microseconds even when it is off.
+is_profiling = torch.autograd._profiler_enabled
+# An Autograd kernel has no public way to hand its call on to the next kernel.
+below_autograd = torch._C._AutoDispatchBelowAutograd
+# torch.func runs an Autograd kernel once for each of its levels, as it does torch's own. A public
+# `autograd.Function` would try to handle every level each time.
+SingleLevelFunction = _SingleLevelFunction
+allow_single_level_functions = enable_single_level_autograd_function
+# Keeps Dynamo out of a function. Unlike the public one, this does not import it.
+not_traced = torch._disable_dynamo
+
+
+def is_watched() -> bool:
+    """Whether a mode, a transform, a tracer or the profiler expects to see this thread's ops."""
+    return (
+        _included_keys().raw_repr() & _WATCHING_KEYS != 0
+        or _has_function_mode()
+        or is_profiling()
+        or forward_ad._current_level >= 0
+    )
+
+
+def is_in_forward_mode() -> bool:
+    """Whether a tensor can have a tangent. Asking each tensor is slow."""
+    return forward_ad._current_level >= 0
+
+
+@contextlib.contextmanager
+def for_outer_levels() -> Iterator[None]:
+    """Inside a `SingleLevelFunction`, turns both modes of autograd back on for the other levels."""
+    with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
+        yield
+
+
+def run_while_tracing(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def mark_static_address(x: Tensor) -> None:
+    """Lets a CUDA graph use x where it lies. Only parameters get that in a public way."""
+    torch._dynamo.mark_static_address(x, guard=False)
+
+
+def argument_names(op: Any) -> list[str]:
+    """An op's schema has no public name."""
+    return [argument.name for argument in op._schema.arguments]
+
+
+def group_named(name: str) -> Any:
+    """An op can take a process group only by name, and nothing public looks one up."""
+    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
+def is_tracing_collectives() -> bool:
+    """As DTensor judges it. `is_compiling` misses `make_fx`, and AOTAutograd's own passes."""
+    from torch.distributed._functional_collectives import _are_we_tracing
+
+    return _are_we_tracing()

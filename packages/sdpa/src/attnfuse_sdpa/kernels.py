@@ -1,0 +1,224 @@
+"""torch's kernels behind one interface. Every tensor here is [B, H, S, D]."""
+
+import abc
+import contextlib
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+from attnfuse_core import FallbackWarning, Feature, Outputs, lse_dtype
+from attnfuse_sdpa import torch_private
+
+
+class Operands(NamedTuple):
+    """All that torch's kernels understand. The scale is positive, and no dimension is empty."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    bias: Tensor | None
+    causal: bool
+    scale: float
+    dropout: float
+    seed: Tensor | None
+    training: bool
+    trains_bias: bool
+
+
+class Kernel(abc.ABC):
+    """One of torch's forward and backward pairs, and what it asks of its operands."""
+
+    name: str
+    dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.bfloat16, torch.float16)
+    # What it does beyond that which every kernel can be made to do.
+    features: tuple[Feature, ...]
+    # Whether a bias may be float32 when q is narrower.
+    float32_bias = False
+    # Head dims and strides must be multiples of this many elements.
+    alignment = 1
+    equal_head_dims = False
+    groups_heads = False
+    # Where `Operands.causal` puts the diagonal.
+    align = "top_left"
+
+    @abc.abstractmethod
+    def forward(self, given: Operands) -> Outputs: ...
+
+    @abc.abstractmethod
+    def backward(self, given: Operands, outputs: Outputs, grad_out: Tensor) -> Sequence[Tensor]:
+        """The gradients of q, k and v, and then the bias's if it trains."""
+
+
+class CpuFlash(Kernel):
+    name = "cpu_flash"
+    dtypes = (*Kernel.dtypes, torch.float64)
+    features = (Feature.LSE,)
+    float32_bias = equal_head_dims = groups_heads = True
+
+    def forward(self, given: Operands) -> Outputs:
+        out, lse = torch_private.cpu_flash(
+            *given[:3], 0.0, given.causal, attn_mask=given.bias, scale=given.scale
+        )
+        return Outputs(out, lse)
+
+    def backward(self, given: Operands, outputs: Outputs, grad_out: Tensor) -> Sequence[Tensor]:
+        return torch_private.cpu_flash_backward(
+            grad_out,
+            *given[:3],
+            *outputs,
+            0.0,
+            given.causal,
+            attn_mask=given.bias,
+            scale=given.scale,
+        )
+
+
+class Flash(Kernel):
+    """CUDA and ROCm. It takes no bias."""
+
+    name = "flash"
+    dtypes = (torch.bfloat16, torch.float16)
+    features = (Feature.LSE, Feature.DROPOUT)
+    alignment = 8
+    equal_head_dims = groups_heads = True
+    align = "bottom_right"
+
+    def forward(self, given: Operands) -> Outputs:
+        return Outputs(*self._launch(given)[:2])
+
+    def backward(self, given: Operands, outputs: Outputs, grad_out: Tensor) -> Sequence[Tensor]:
+        _, _, q_offsets, kv_offsets, _, _, *random_state, _ = self._launch(_one_token(given))
+        extents = (q_offsets, kv_offsets, given.q.shape[2], given.k.shape[2])
+        settings = (given.dropout, given.causal, *random_state)
+        return torch_private.flash_backward(
+            grad_out, *given[:3], *outputs, *extents, *settings, scale=given.scale
+        )
+
+    def _launch(self, given: Operands) -> Sequence[Tensor]:
+        with _seeded(given):
+            return torch_private.flash(*given[:3], given.dropout, given.causal, scale=given.scale)
+
+
+class Efficient(Kernel):
+    """CUDA and ROCm: the memory-efficient kernel."""
+
+    name = "efficient"
+    features = (Feature.LSE, Feature.DROPOUT, Feature.BIAS_GRADIENT)
+    alignment = 8
+    equal_head_dims = torch.version.hip is not None
+
+    def forward(self, given: Operands) -> Outputs:
+        out, lse, _, _ = self._launch(given)
+        return Outputs(out, lse[..., : given.q.shape[2]])
+
+    def backward(self, given: Operands, outputs: Outputs, grad_out: Tensor) -> Sequence[Tensor]:
+        _, one_lse, *random_state = self._launch(_one_token(given))
+        # The kernel takes it for granted that both are laid out as its forward left them.
+        out = outputs.out.transpose(1, 2).contiguous().transpose(1, 2)
+        lse = pad(outputs.lse, (0, -given.q.shape[2] % one_lse.shape[2]), value=torch.inf)
+        settings = (given.dropout, [True, True, True, given.trains_bias], given.causal)
+        bias = self._bias(given)
+        return torch_private.efficient_backward(
+            grad_out, *given[:3], bias, out, lse, *random_state, *settings, scale=given.scale
+        )
+
+    def _launch(self, given: Operands) -> Sequence[Tensor]:
+        with _seeded(given):
+            return torch_private.efficient(
+                *given[:3], self._bias(given), True, given.dropout, given.causal, scale=given.scale
+            )
+
+    def _bias(self, given: Operands) -> Tensor | None:
+        """[B, Hq, Sq, Skv], with every row aligned."""
+        if given.bias is None:
+            return None
+        kv_len = given.k.shape[2]
+        bias = given.bias.expand(-1, -1, -1, kv_len)
+        if not is_aligned(bias, self.alignment):
+            rows = bias.new_zeros(*bias.shape[:3], kv_len + -kv_len % self.alignment)
+            bias = rows[..., :kv_len].copy_(bias)
+        return bias.expand(*given.q.shape[:3], kv_len)
+
+
+class Public(Kernel):
+    """Any other device: torch's public function, which picks its own kernel.
+
+    It has no backward op to given, so backward runs forward again under autograd.
+    """
+
+    name = "torch's choice"
+    features = (Feature.DROPOUT, Feature.BIAS_GRADIENT)
+    groups_heads = True
+
+    def forward(self, given: Operands) -> Outputs:
+        if given.q.is_mps and (given.training or given.dropout):
+            reason = "torch has no fused attention with gradients or dropout on mps"
+            message = f"{reason}, so memory grows with the square of the length"
+            warnings.warn(message, FallbackWarning, stacklevel=2)
+        # What needs gradients sways torch's choice, and two kernels drop different elements.
+        out = (
+            self._record(given)[0].detach()
+            if given.training and given.dropout
+            else self._run(given)
+        )
+        return Outputs(out, out.new_zeros(out.shape[:3], dtype=lse_dtype(out.dtype)))
+
+    def backward(self, given: Operands, outputs: Outputs, grad_out: Tensor) -> Sequence[Tensor]:
+        out, leaves = self._record(given)
+        with torch_private.autograd_inside_an_op():
+            return torch.autograd.grad(out, leaves, grad_out)
+
+    def _record(self, given: Operands) -> tuple[Tensor, list[Tensor]]:
+        names = ("q", "k", "v", "bias") if given.trains_bias else ("q", "k", "v")
+        with torch_private.autograd_inside_an_op():
+            leaves = {name: getattr(given, name).detach().requires_grad_() for name in names}
+            return self._run(given._replace(**leaves)), list(leaves.values())
+
+    def _run(self, given: Operands) -> Tensor:
+        q, k, v, bias = given[:4]
+        grouped = q.shape[1] != k.shape[1]
+        with _seeded(given):
+            return scaled_dot_product_attention(
+                q, k, v, bias, given.dropout, given.causal, scale=given.scale, enable_gqa=grouped
+            )
+
+
+CPU_FLASH, FLASH, EFFICIENT, PUBLIC = CpuFlash(), Flash(), Efficient(), Public()
+
+
+def is_aligned(x: Tensor, alignment: int) -> bool:
+    """Whether x's rows are dense and apart, and each starts at a multiple of `alignment`."""
+    *outer, last = x.stride()
+    starts = (x.storage_offset(), *outer)
+    return last == 1 and outer[-1] >= x.shape[-1] and all(n % alignment == 0 for n in starts)
+
+
+def _one_token(given: Operands) -> Operands:
+    """The least call with the same seed.
+
+    Backward wants the random state that forward returned, in a form that differs between builds
+    of torch. It depends on the seed alone, so running this call gives it back.
+    """
+    q, k, v = (x[:1, :1, :1] for x in given[:3])
+    return given._replace(q=q, k=k, v=v, bias=None, causal=False)
+
+
+@contextlib.contextmanager
+def _seeded(given: Operands) -> Iterator[None]:
+    """Lends torch's generator the call's seed: its kernels take no other. This waits for a GPU."""
+    if given.seed is None or not given.dropout:
+        yield
+        return
+    device = given.q.device
+    module = torch.random if given.q.is_cpu else torch.get_device_module(device)
+    where = () if given.q.is_cpu else (device,)
+    saved = module.get_rng_state(*where)
+    module.set_rng_state(torch.Generator(device).manual_seed(int(given.seed)).get_state(), *where)
+    try:
+        yield
+    finally:
+        module.set_rng_state(saved, *where)
