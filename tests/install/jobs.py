@@ -47,9 +47,15 @@ def accept_a_gpu(package):
     assert importlib.import_module(package).refusals(ON_A_GPU) == []
 
 
-def ops(softcap_backend):
-    """torch's own kernels take plain attention, but a softcap needs one of our backends."""
-    from attnfuse_ops import attention_forward, explain_call
+def ops_alone():
+    from attnfuse_ops import attention
+
+    assert "none is installed" in refused(lambda: attention(q, k, v), UnsupportedError)
+
+
+def ops(backend):
+    """torch's own kernels take plain attention, but a softcap needs one of ours."""
+    from attnfuse_ops import attention, explain
 
     def agree(out, expected):
         torch.testing.assert_close(out, expected)
@@ -57,14 +63,21 @@ def ops(softcap_backend):
         torch.testing.assert_close(*gradients)
 
     def capped():
-        return attention_forward(q, k, v, [], softcap=2.0)[0]
+        return attention(q, k, v, softcap=2.0)
 
-    agree(attention_forward(q, k, v, [], causal=True)[0], sdpa(q, k, v, is_causal=True))
-    if softcap_backend == "none":
-        assert "attnfuse-cpu is not installed" in refused(capped, UnsupportedError)
+    assert explain(q, k, v).backend == backend
+    agree(attention(q, k, v, causal=True), sdpa(q, k, v, is_causal=True))
+    if backend == "sdpa":
+        assert "sdpa refuses: does not support softcap" in refused(capped, UnsupportedError)
     else:
-        assert explain_call(TENSORS, Options(softcap=2.0)).backend == softcap_backend
         agree(capped(), (2 * torch.tanh(q @ k.mT / 8)).softmax(-1) @ v)
+
+
+def te():
+    from attnfuse_te import DotProductAttention
+
+    out = DotProductAttention(2, 16)(*(x.permute(2, 0, 1, 3) for x in qkv))
+    torch.testing.assert_close(out, sdpa(q, k, v, is_causal=True).permute(2, 0, 1, 3).flatten(2))
 
 
 def inductor():

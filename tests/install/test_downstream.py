@@ -91,7 +91,7 @@ def test_a_kernel_says_that_it_needs_a_compiler(downstream, capfd):
 
 
 def test_the_ops_run_on_the_cpu_kernel(downstream):
-    assert "agree with torch. Backends: sdpa, cpu\n" in downstream.run("ops_on_cpu")
+    assert "agree with torch. Backends: cpu\n" in downstream.run("ops_on_cpu")
     assert downstream.fetched() == FETCHED
 
 

@@ -31,10 +31,12 @@ def install(tmp_path):
         ("core", "core"),
         ("cudnn", "accept_a_gpu attnfuse_cudnn"),
         ("triton", "accept_a_gpu attnfuse_triton"),
-        ("ops", "ops none"),
+        ("ops", "ops_alone"),
+        ("ops sdpa", "ops sdpa"),
         ("ops reference", "ops reference"),
         ("ops cpu", "ops cpu"),
-        ("inductor", "inductor"),
+        ("inductor cpu", "inductor"),
+        ("te cpu", "te"),
     ],
 )
 def test_a_wheel_does_its_job(install, packages, job):

@@ -13,3 +13,15 @@ def dequantized(tensors: Tensors, dtype: torch.dtype) -> Tensors:
         return tensors
     q, k, v = (x.float().mul_(descale[n]).to(dtype) for n, x in enumerate(tensors[:3]))
     return tensors._replace(q=q, k=k, v=v, descale=None)
+
+
+def widened(tensors: Tensors, dtype: torch.dtype) -> Tensors:
+    """A call with the same result as `dequantized`, which rounds less in a narrow dtype.
+
+    k is scaled by a power of two alone, which is exact, and q takes the rest of k's scale.
+    """
+    if (descale := tensors.descale) is None:
+        return tensors
+    power = descale[1].log2().round().exp2()
+    descale = torch.stack([descale[0] * (descale[1] / power), power, descale[2]])
+    return dequantized(tensors._replace(descale=descale), dtype)

@@ -13,7 +13,7 @@ from attnfuse_core import (
     Trait,
     refusals_of,
 )
-from attnfuse_core.fp8 import dequantized
+from attnfuse_core.fp8 import widened
 
 
 class Candidate:
@@ -61,7 +61,7 @@ class OnWiderCopies(Candidate):
         return f"{super().kernel_name(problem)}, on {problem.dtype} copies"
 
     def forward(self, problem: Problem, tensors: Tensors) -> Outputs:
-        return super().forward(problem, dequantized(tensors, problem.dtype))
+        return super().forward(problem, widened(tensors, problem.dtype))
 
 
 class WithOtherBackward(Candidate):

@@ -1,0 +1,120 @@
+"""Each private name of torch still does what we use it for."""
+
+import contextlib
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
+from torch.utils.flop_counter import FlopCounterMode
+
+from attnfuse_ops import attention_forward, torch_private
+
+X = torch.ones(2)
+
+
+def noting(seen):
+    def function(x):
+        seen.append(torch_private.is_watched())
+        return x.sum()
+
+    return function
+
+
+def within(context):
+    def run(function):
+        with context():
+            function(X)
+
+    return run
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+@pytest.mark.parametrize(
+    ("run", "is_watched"),
+    [
+        (within(contextlib.nullcontext), False),
+        (within(torch.inference_mode), False),
+        (within(lambda: torch.autocast("cpu")), False),
+        (within(TorchFunctionMode), True),
+        (within(lambda: FlopCounterMode(display=False)), True),
+        (within(torch.profiler.profile), True),
+        (within(forward_ad.dual_level), True),
+        (lambda f: torch.vmap(f)(X), True),
+        (lambda f: torch.func.grad(f)(X), True),
+        (lambda f: torch.func.functionalize(f)(X), True),
+        (lambda f: torch.jit.trace(f, X, check_trace=False), True),
+    ],
+)
+def test_is_watched(run, is_watched):
+    with contextlib.suppress(NotImplementedError):  # The bare mode has no handler for `sum`.
+        run(noting(seen := []))
+    assert seen == [is_watched]
+
+
+def test_forward_mode_and_profiling():
+    assert not torch_private.is_in_forward_mode()
+    assert not torch_private.is_profiling()
+    with forward_ad.dual_level(), torch.profiler.profile():
+        assert torch_private.is_in_forward_mode()
+        assert torch_private.is_profiling()
+
+
+def test_below_autograd_records_nothing():
+    with torch_private.below_autograd():
+        assert X.clone().requires_grad_().sin().grad_fn is None
+
+
+def test_a_single_level_function_leaves_outer_levels_to_torch():
+    class Twice(torch_private.SingleLevelFunction):
+        @staticmethod
+        def forward(ctx, x):
+            with torch_private.for_outer_levels(), torch_private.below_autograd():
+                return 2 * x
+
+        @staticmethod
+        def backward(ctx, grad):
+            return 2 * grad
+
+    def squared(x):
+        with torch_private.allow_single_level_functions():
+            return Twice.apply(x) ** 2
+
+    assert torch.func.grad(torch.func.grad(squared))(torch.tensor(3.0)) == 8
+
+
+def test_what_dynamo_is_told():
+    calls = []
+
+    @torch_private.run_while_tracing
+    def constant():
+        calls.append(None)
+        return 3
+
+    compiled = torch.compile(lambda x: x * constant(), fullgraph=True, backend="eager")
+    assert [compiled(X).sum() for _ in range(3)] == [6] * 3
+    assert len(calls) == 1
+    hidden = torch_private.not_traced(lambda: torch.compiler.is_dynamo_compiling())
+    assert torch.compile(lambda x: x + hidden(), backend="eager")(X).sum() == 2
+    torch_private.mark_static_address(x := X.clone())
+    assert torch._dynamo.utils.get_static_address_type(x) == "unguarded"
+
+
+def test_trees_and_schemas():
+    assert torch_private.tree_leaves(torch_private.tree_map(abs, {"a": [-1, (-2,)]})) == [1, 2]
+    assert torch_private.argument_names(attention_forward)[:4] == ["q", "k", "v", "biases"]
+
+
+def test_groups_and_traced_collectives():
+    store = torch.distributed.HashStore()
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        world = torch.distributed.group.WORLD
+        assert torch_private.group_named(world.group_name) is world
+    finally:
+        torch.distributed.destroy_process_group()
+    seen = [torch_private.is_tracing_collectives()]
+    torch.fx.experimental.proxy_tensor.make_fx(
+        lambda x: seen.append(torch_private.is_tracing_collectives())
+    )(X)
+    assert seen == [False, True]
