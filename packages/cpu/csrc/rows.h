@@ -64,7 +64,8 @@ ATTNFUSE_INLINE void read_row(const View& view, const char* from, int64_t count,
       return read_as<Float16>(from, view.strides[3], count, to);
     case DType::kBool:
       return read_as<Bool>(from, view.strides[3], count, to);
-    case DType::kInt64:  // only page tables, which are not read as rows
+    case DType::kInt64:  // only lengths and page tables, which are not read as rows
+    case DType::kInt32:
       __builtin_unreachable();
   }
 }

@@ -86,6 +86,8 @@ class Tensors(NamedTuple):
 
     def flattened_names(self) -> tuple[str, ...]:
         """The fields' names, and then bias0, bias1..."""
+        if not self.biases:
+            return self._fields
         return (*self._fields, *[f"bias{index}" for index in range(len(self.biases))])
 
     def named(self) -> dict[str, Tensor]:
@@ -95,7 +97,10 @@ class Tensors(NamedTuple):
 
     def differentiable(self) -> dict[str, Tensor]:
         """Those of `named` that have a gradient."""
-        return {name: x for name, x in self.named().items() if name not in _CONSTANTS}
+        named: dict[str, Any] = {name: self[n] for name, n in _TRAINABLE if self[n] is not None}
+        for index, bias in enumerate(self.biases):
+            named[f"bias{index}"] = bias
+        return named
 
 
 class Options(NamedTuple):
@@ -149,7 +154,11 @@ OPTIONS: dict[str, OptionRow] = _rows_of(Options)
 # What backward takes ahead of the call, in that order, each with its axes.
 RESULTS = {"grad_out": "Q", "grad_lse": "bhq", "out": "Q", "lse": "bhq"}
 
-_CONSTANTS = tuple(name for name, row in TENSORS.items() if row.gradient is None)
+_TRAINABLE = tuple(
+    (name, position)
+    for position, (name, row) in enumerate(TENSORS.items())
+    if row.gradient is not None and name != "biases"
+)
 
 
 def argument_of(name: str) -> str:

@@ -39,30 +39,40 @@ _COUNTS = ("window_left", "window_right", "max_seqlen_q", "max_seqlen_kv")
 class Plan:
     """A checked call's problem, and who runs it."""
 
-    def __init__(
-        self, tensors: Tensors, options: Options, choices: list[tuple[Choice, Reach]]
-    ) -> None:
-        self.problem = Problem.of(tensors, options)
+    def __init__(self, tensors: Tensors, options: Options, kind: "_Kind") -> None:
+        self.problem, self._kind = Problem.of(tensors, options), kind
         self.checks_values = has_values_to_check(self.problem)
-        self._options, self._choices = options, choices  # Plans of one kind share their choices.
+        self._choice: Choice | None = None
 
-    @functools.cached_property
+    @property
     def choice(self) -> Choice:
         """Raises if every backend refuses."""
-        for choice, reach in self._choices:
-            if reach.covers(self.problem):
-                return choice
-        choice, reach = decide_with_reach(selection.select, self.problem)
-        selection.announce(choice)
-        self._choices[:] = [(choice, reach), *self._choices[: _CHOICES_OF_A_KIND - 1]]
-        return choice
+        if self._choice is None:
+            self._choice = self._kind.choice_for(self.problem)
+        return self._choice
 
     def resized(self, tensors: Tensors, options: Options) -> "Plan":
-        """The plan of a call of the same kind. Its options may not have been `typed`."""
-        counts = {name: getattr(options, name) for name in _COUNTS}
-        same = all(getattr(self._options, name) is x for name, x in counts.items())
-        options = self._options if same else self._options._replace(**counts)
-        return Plan(tensors, options, self._choices)
+        """The plan of another call of this kind."""
+        return Plan(
+            tensors, options if self._kind.is_typed else typed(tensors, options), self._kind
+        )
+
+
+class _Kind:
+    """What the calls of one kind share."""
+
+    def __init__(self, is_typed: bool) -> None:
+        self.is_typed = is_typed  # whether `typed` leaves their options as they are
+        self._choices: list[tuple[Choice, Reach]] = []
+
+    def choice_for(self, problem: Problem) -> Choice:
+        for choice, reach in self._choices:
+            if reach.covers(problem):
+                return choice
+        choice, reach = decide_with_reach(selection.select, problem)
+        selection.announce(choice)
+        self._choices = [(choice, reach), *self._choices[: _CHOICES_OF_A_KIND - 1]]
+        return choice
 
 
 def prepare(tensors: Tensors, options: Options, results: Results = ()) -> Plan:
@@ -111,7 +121,8 @@ def _first_plan(tensors: Tensors, given: Options, results: Results, own: bool = 
     of_forward = {name: x for name, x in zip(RESULTS, results, strict=False) if x is not None}
     if options.score_mod is None:  # Or only torch's own ops read them, as torch.func's wrappers.
         check_memory(tensors.named() | of_forward)
-    plan = Plan(tensors, options, [])
+    is_typed = all(type(x) is type(y) for x, y in zip(options, given, strict=True))
+    plan = Plan(tensors, options, _Kind(is_typed))
     if not own:
         check_values(plan.problem, tensors)
     check_outputs(tensors, options.layout, **of_forward)
