@@ -1,6 +1,7 @@
 """Prints, as JSON, the machine that the other steps run on."""
 
 import json
+import os
 import platform
 from typing import Any
 
@@ -9,7 +10,9 @@ import torch
 from attnfuse_cli.benchmark.timing import best_times
 from attnfuse_core import gpu_of
 from attnfuse_ops import installed_backends
-from tools.gpu.workloads import DEVICE, REHEARSAL
+
+REHEARSAL = "ATTNFUSE_REHEARSAL" in os.environ
+DEVICE = torch.device("cpu" if REHEARSAL else "cuda")
 
 
 def main() -> None:

@@ -70,9 +70,9 @@ def _rows(log: Path) -> dict[str, Row]:
     return {row["name"]: row for row in map(json.loads, (x for x in lines if x.endswith("\n")))}
 
 
-def _ask(run: Run, module: str) -> Any:
+def _ask(run: Run, module: str, *arguments: str) -> Any:
     """The JSON that a module prints. This process imports no torch, and has no attnfuse."""
-    with run.child(module) as process:
+    with run.child(module, *arguments) as process:
         output = _finish(process, time.monotonic() + 120)
     if not output:
         raise SystemExit((run.out / "stderr.log").read_text()[-2000:])
@@ -112,7 +112,7 @@ def benchmarks(run: Run, deadline: float) -> list[Row]:
     """`jobs` groups at a time compile side by side. Then each has the machine to itself."""
     chosen = [
         names
-        for group in _ask(run, "tools.gpu.workloads")
+        for group in _ask(run, "tools.gpu.run_benchmarks", "--list")
         if (names := [name for name in group if re.search(run.filter, name)])
     ]
     log = run.scratch / "benchmarks.jsonl"

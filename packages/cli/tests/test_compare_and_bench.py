@@ -68,6 +68,7 @@ def test_bench(small_suite, tmp_path, capsys):
 
 
 def test_bench_does_not_time_a_wrong_result(small_suite, monkeypatch, capsys):
-    monkeypatch.setitem(contenders.PEERS, "sdpa", lambda *_: lambda q, k, v: torch.zeros_like(q))
+    zeros = contenders.Contender(lambda q, k, v: torch.zeros_like(q))
+    monkeypatch.setitem(contenders.PEERS, "sdpa", lambda *_: zeros)
     assert main(small_suite) == 1
     assert "sdpa is off by" in capsys.readouterr().err

@@ -12,10 +12,10 @@ import rich
 import torch
 from rich.table import Table
 
-from attnfuse_cli.benchmark.contenders import PEERS
-from attnfuse_cli.benchmark.measure import WrongResult, measure
+from attnfuse_cli.benchmark.contenders import PEERS, cpu_kernel_and_peers
+from attnfuse_cli.benchmark.measure import check
 from attnfuse_cli.benchmark.timing import read_bandwidth
-from attnfuse_cli.benchmark.workloads import SUITES
+from attnfuse_cli.benchmark.workloads import SUITES, Workload
 from attnfuse_cli.common import DTYPES, CommandError, progress
 from attnfuse_cpu import current_instruction_set, measure_ceiling
 
@@ -69,10 +69,7 @@ def _run_suite(
     # The ceiling is measured all along: one taken at a bad moment would flatter every row.
     ceiling, times = 0.0, {}
     for work in SUITES[suite]:
-        try:
-            times[work] = measure(work, dtype, peers)
-        except WrongResult as error:
-            raise CommandError(error) from error
+        times[work] = _measure(work, dtype, peers)
         ceiling = max(ceiling, read_bandwidth() if by_bandwidth else measure_ceiling(dtype))
         advance()
     rows: list[Result] = []
@@ -85,6 +82,14 @@ def _run_suite(
     unit = "GB/s" if by_bandwidth else "GFLOP/s"
     summary = {"ceiling": ceiling / 1e9, "unit": unit, "rows": rows, "geometric_mean": means}
     return {"suite": suite, "dtype": dtype_name, **summary}
+
+
+def _measure(work: Workload, dtype: torch.dtype, peers: list[str]) -> dict[str, float]:
+    inputs = work.inputs(dtype, torch.device("cpu"))
+    race = check(work, cpu_kernel_and_peers(work, dtype, peers), inputs)
+    if reasons := [f"{name} {why}" for name, why in race.not_timed.items()]:
+        raise CommandError(f"on {work} in {dtype}, {'; '.join(reasons)}")
+    return race.seconds(inputs)
 
 
 def _table(result: Result) -> Table:

@@ -1,1 +1,1 @@
-"""The measurements behind the `bench` and `compare` commands."""
+"""The measurements behind `bench`, `compare` and `decode`, and behind the GPU check's tables."""

@@ -1,74 +1,123 @@
-"""Our kernel and its peers, each as a function of (q, k, v) for a workload that it can run."""
+"""Our backends and their peers, each as a function of (q, k, v) for a workload that it can run."""
 
+import contextlib
 import functools
 import importlib.util
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
 from attnfuse_cli.benchmark.workloads import Workload
-from attnfuse_ops import attention
+from attnfuse_ops import attention, installed_backends
 
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+# The backend that results are checked against. It is never timed: its scores would not fit.
+REFERENCE = "reference"
+
+# torch's math kernel is left out for the same reason.
+_SDPA_KERNELS = {
+    "sdpa cudnn": SDPBackend.CUDNN_ATTENTION,
+    "sdpa flash": SDPBackend.FLASH_ATTENTION,
+    "sdpa efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
 
 
-def ours(work: Workload, dtype: torch.dtype, backend: str = "cpu") -> Attend:
+class Contender(NamedTuple):
+    attend: Callable[[Tensor, Tensor, Tensor], Tensor]
+    is_ours: bool = False
+    omits_sinks: bool = False
+    # The context that it runs in. Entering that is no part of its time.
+    setting: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+
+
+def ours(work: Workload, dtype: torch.dtype, device: torch.device, backend: str) -> Contender:
+    options: dict[str, Any] = {"softcap": work.softcap, "sinks": _sinks(work, device)}
     if work.as_mask:
-        return functools.partial(attention, bias=_bias(work, dtype), backend=backend)
-    return functools.partial(
-        attention,
-        causal=work.causal,
-        window=None if work.window is None else (work.window - 1, None),
-        softcap=work.softcap,
-        sinks=torch.linspace(-1, 3, work.heads) if work.sinks else None,
-        backend=backend,
-    )
+        options["bias"] = _bias(work, dtype, device)
+    else:
+        options["causal"] = work.causal
+        options["window"] = None if work.window is None else (work.window - 1, None)
+    return Contender(functools.partial(attention, **options, backend=backend), is_ours=True)
 
 
-def sdpa(work: Workload, dtype: torch.dtype) -> Attend | None:
-    if work.softcap:
+def sdpa(work: Workload, dtype: torch.dtype, device: torch.device) -> Contender | None:
+    if work.softcap or work.sinks:
         return None
-    return functools.partial(scaled_dot_product_attention, enable_gqa=True, **_masking(work, dtype))
+    masking = _masking(work, dtype, device)
+    return Contender(functools.partial(scaled_dot_product_attention, enable_gqa=True, **masking))
 
 
-def zentorch(work: Workload, dtype: torch.dtype) -> Attend | None:
-    if work.softcap or work.training or dtype == torch.float16:
+def zentorch(work: Workload, dtype: torch.dtype, device: torch.device) -> Contender | None:
+    if work.softcap or work.sinks or work.training or dtype == torch.float16:
         return None
     if importlib.util.find_spec("zentorch") is None:
         return None
     importlib.import_module("zentorch")
-    masking = _masking(work, dtype)
-    return lambda q, k, v: torch.ops.zentorch.zentorch_sdpa(q, k, v, **masking)[0]
+    masking = _masking(work, dtype, device)
+    return Contender(lambda q, k, v: torch.ops.zentorch.zentorch_sdpa(q, k, v, **masking)[0])
 
 
-def flex(work: Workload, dtype: torch.dtype) -> Attend | None:
-    """Compiled, on the workloads that SDPA has no fused kernel for. It leaves out the sinks."""
-    if not work.softcap or work.training:
+def flex(work: Workload, dtype: torch.dtype, device: torch.device) -> Contender | None:
+    """Compiled. Its CPU kernel has no backward, and no `lse` with which to apply the sinks."""
+    on_cpu = device.type == "cpu"
+    if on_cpu and work.training:
         return None
-    cap = work.softcap
-    blocks = create_block_mask(
-        lambda b, h, i, j: _visible(work, i, j), None, None, work.q_len, work.length, "cpu"
-    )
-    torch.compiler.reset()  # Every workload is another shape, and would count as a recompile.
-    compiled: Any = torch.compile(flex_attention, dynamic=False)
+    cap, sinks, blocks = work.softcap, None if on_cpu else _sinks(work, device), None
+    capped = None if cap is None else lambda score, b, h, i, j: cap * torch.tanh(score / cap)
+    if work.causal:
+        sizes = None, None, work.q_len, work.length
+        blocks = create_block_mask(lambda b, h, i, j: _visible(work, i, j), *sizes, device)
+    options: dict[str, Any] = {"score_mod": capped, "block_mask": blocks, "enable_gqa": True}
 
-    def capped(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
-        return cap * torch.tanh(score / cap)
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Any:
+        if sinks is None:
+            return flex_attention(q, k, v, **options)
+        out, aux = flex_attention(q, k, v, **options, return_aux=AuxRequest(lse=True))
+        assert aux.lse is not None
+        return (out * torch.sigmoid(aux.lse - sinks[:, None])[..., None]).to(q.dtype)
 
-    return functools.partial(compiled, score_mod=capped, block_mask=blocks, enable_gqa=True)
+    return Contender(torch.compile(attend, dynamic=False, fullgraph=True), omits_sinks=on_cpu)
 
 
 PEERS = {"sdpa": sdpa, "zentorch": zentorch, "flex": flex}
 
 
-def _masking(work: Workload, dtype: torch.dtype) -> dict[str, Any]:
+def cpu_kernel_and_peers(
+    work: Workload, dtype: torch.dtype, peers: Sequence[str]
+) -> dict[str, Contender]:
+    """Flex is slow to compile, so it enters only where SDPA has no fused kernel."""
+    device = torch.device("cpu")
+    entrants = {"attnfuse": ours(work, dtype, device, "cpu")}
+    for name in peers:
+        if name == "flex":
+            if not work.softcap:
+                continue
+            torch.compiler.reset()  # Every workload is another shape, and would be a recompile.
+        if peer := PEERS[name](work, dtype, device):
+            entrants[name] = peer
+    return entrants
+
+
+def every_kernel(work: Workload, dtype: torch.dtype, device: torch.device) -> dict[str, Contender]:
+    """Each installed backend, each of SDPA's fused kernels, and Flex. Some of them will refuse."""
+    backends = [name for name in installed_backends() if name != REFERENCE]
+    entrants = {f"attnfuse {name}": ours(work, dtype, device, name) for name in backends}
+    if peer := sdpa(work, dtype, device):
+        for name, kernel in _SDPA_KERNELS.items():
+            entrants[name] = peer._replace(setting=functools.partial(sdpa_kernel, kernel))
+    if work.variant != "host" and (peer := flex(work, dtype, device)):
+        entrants["flex"] = peer
+    return entrants
+
+
+def _masking(work: Workload, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
     """In the terms of torch's SDPA."""
     if work.as_mask or work.window:
-        return {"attn_mask": _bias(work, dtype)}
+        return {"attn_mask": _bias(work, dtype, device)}
     return {"is_causal": work.causal}
 
 
@@ -76,7 +125,12 @@ def _visible(work: Workload, i: Tensor, j: Tensor) -> Tensor:
     return (j <= i) & (i - j < (work.window or work.length))
 
 
-def _bias(work: Workload, dtype: torch.dtype) -> Tensor:
-    j = torch.arange(work.length)
+def _bias(work: Workload, dtype: torch.dtype, device: torch.device) -> Tensor:
+    j = torch.arange(work.length, device=device)
     hidden = ~_visible(work, j[:, None], j)[None, None]
-    return torch.zeros(hidden.shape, dtype=dtype).masked_fill(hidden, torch.finfo(dtype).min)
+    return torch.zeros_like(hidden, dtype=dtype).masked_fill(hidden, torch.finfo(dtype).min)
+
+
+def _sinks(work: Workload, device: torch.device) -> Tensor | None:
+    """Large enough to show in the check of a result, even beside thousands of keys."""
+    return torch.linspace(4, 9, work.heads, device=device) if work.sinks else None

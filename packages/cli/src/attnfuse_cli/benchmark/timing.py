@@ -1,32 +1,60 @@
 """Time, memory and bandwidth."""
 
+import functools
 import itertools
 import time
+import timeit
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
+# Takes one turn with a warm call, and returns the seconds that a call takes.
+Clock = Callable[[Callable[[], object], torch.device], float]
+
+
+def latency(call: Callable[[], object], device: torch.device) -> float:
+    """The shortest wait for one call's result, in a quarter of a second of trying."""
+    turn_ends = time.perf_counter() + 0.25
+    best = _in_a_row(call, device, 1)
+    while time.perf_counter() < turn_ends:
+        best = min(best, _in_a_row(call, device, 1))
+    return best
+
+
+def device_time(call: Callable[[], object], device: torch.device) -> float:
+    """The mean of about 30 ms of calls in a row, so that launches overlap with work."""
+    _in_a_row(call, device, 2)  # Another contender has just had the caches and the allocator.
+    return _in_a_row(call, device, max(3, int(0.03 / _in_a_row(call, device, 1))))
+
+
+def host_time(call: Callable[[], object], device: torch.device) -> float:
+    """The mean time until a call returns. There are too few calls to fill the device's queue."""
+    return timeit.timeit(call, torch.get_device_module(device).synchronize, number=100) / 100
+
+
+def _in_a_row(call: Callable[[], object], device: torch.device, count: int) -> float:
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    start = time.perf_counter()
+    for _ in range(count):
+        call()
+    synchronize()
+    return (time.perf_counter() - start) / count
+
+
+def take_turns(turns: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    """The least that each function returns. They take turns, so that drift hits all alike."""
+    times = [{name: turn() for name, turn in turns.items()} for _ in range(rounds)]
+    return {name: min(each[name] for each in times) for name in turns}
+
 
 def best_times(
     calls: Mapping[str, Callable[[], object]], device: torch.device, rounds: int = 5
 ) -> dict[str, float]:
-    """Each warm call's shortest time in seconds. They take turns, so that drift hits all alike."""
-
-    def timed(call: Callable[[], object]) -> float:
-        start = time.perf_counter()
-        call()
-        torch.get_device_module(device).synchronize()
-        return time.perf_counter() - start
-
-    times: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(rounds):
-        for name, call in calls.items():
-            turn_ends = time.perf_counter() + 0.25
-            times[name].append(timed(call))
-            while time.perf_counter() < turn_ends:
-                times[name].append(timed(call))
-    return {name: min(each) for name, each in times.items()}
+    """Each warm call's shortest time in seconds."""
+    turns = {name: functools.partial(latency, call, device) for name, call in calls.items()}
+    return take_turns(turns, rounds)
 
 
 def peak_bytes(profile: torch.profiler.profile, device: torch.device) -> int:

@@ -1,8 +1,17 @@
-"""What `attnfuse bench` runs."""
+"""What a workload is, and those that `attnfuse bench` runs."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
+
+
+class Inputs(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    grad_out: Tensor | None  # in training
 
 
 @dataclass(frozen=True)
@@ -20,10 +29,17 @@ class Workload:
     window: int | None = None
     softcap: float | None = None
     sinks: bool = False
+    v_head_dim: int | None = None  # if not `head_dim`
+    variant: str = ""  # the heading that a report puts it under
+    checked_queries: int | None = None  # if the reference has no room for them all
 
     @property
     def q_len(self) -> int:
         return self.queries or self.length
+
+    @property
+    def v_dim(self) -> int:
+        return self.v_head_dim or self.head_dim
 
     @property
     def flop(self) -> float:
@@ -31,10 +47,25 @@ class Workload:
         scores = self.q_len * self.length / (2 if self.causal else 1)
         if self.window is not None:
             scores -= max(self.length - self.window, 0) ** 2 / 2
-        return 4 * self.batch * self.heads * scores * self.head_dim * (3.5 if self.training else 1)
+        forward = 2 * self.batch * self.heads * scores * (self.head_dim + self.v_dim)
+        return forward * (3.5 if self.training else 1)
 
     def kv_bytes(self, dtype: torch.dtype) -> int:
-        return 2 * self.batch * self.kv_heads * self.length * self.head_dim * dtype.itemsize
+        rows = self.batch * self.kv_heads * self.length
+        return rows * (self.head_dim + self.v_dim) * dtype.itemsize
+
+    def inputs(self, dtype: torch.dtype, device: torch.device) -> Inputs:
+        """The same values every time."""
+        torch.manual_seed(0)
+        queries = self.batch, self.heads, self.q_len
+        keys = self.batch, self.kv_heads, self.length
+        q, k, v = (
+            torch.randn(shape, dtype=dtype, device=device, requires_grad=self.training)
+            for shape in [(*queries, self.head_dim), (*keys, self.head_dim), (*keys, self.v_dim)]
+        )
+        if not self.training:
+            return Inputs(q, k, v, None)
+        return Inputs(q, k, v, torch.randn(*queries, self.v_dim, dtype=dtype, device=device))
 
     def __str__(self) -> str:
         heads = str(self.heads) if self.heads == self.kv_heads else f"{self.heads}/{self.kv_heads}"
