@@ -13,7 +13,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,9 @@ from tools.gpu.bundle import ROOT
 from tools.gpu.discovery import gpu_test_files
 
 Row = dict[str, Any]
+
+# pytest's exit statuses for: all passed, some failed, and none was chosen.
+_PYTEST_RAN = (0, 1, 5)
 
 
 @dataclass(frozen=True)
@@ -84,28 +86,24 @@ def machine(run: Run) -> Row:
 
 
 def tests(run: Run, deadline: float) -> list[Row]:
-    """Deals the cases of each GPU test to `jobs` workers, and restarts one that faults."""
-    files = gpu_test_files(ROOT)
-
-    def work(shard: int) -> list[Row]:
-        log, waiting = run.scratch / f"tests{shard}.jsonl", None
-        while time.monotonic() < deadline:
-            arguments = (log, shard, run.jobs, run.filter, *files)
-            with run.child("tools.gpu.run_tests", *arguments) as process:
-                output = _finish(process, deadline)
-            rows = _rows(log).values()
-            before, waiting = waiting, sum(row["detail"] == "not started" for row in rows)
-            if not log.exists() and output is not None:
-                return [{"name": f"worker {shard}", "outcome": "failed", "detail": output[-2000:]}]
-            if waiting in (0, before):
-                break
-        if not log.exists():
-            return [{"name": f"worker {shard}", "outcome": "unfinished", "detail": "out of time"}]
-        return list(_rows(log).values())
-
-    with ThreadPoolExecutor(run.jobs) as pool:
-        rows = {row["name"]: row for rows in pool.map(work, range(run.jobs)) for row in rows}
-    return [rows[name] for name in sorted(rows)]
+    """Runs the cases of each GPU test on `jobs` of pytest-xdist's workers."""
+    log = run.scratch / "tests.jsonl"
+    flags = [
+        *("-q", "--tb=short", "--continue-on-collection-errors"),
+        *("-p", "tools.gpu.pytest_plugin", f"--case-log={log}", f"--case-regex={run.filter}"),
+        f"--numprocesses={run.jobs}",
+        "--maxschedchunk=1",  # Cases that are dealt to a worker which hangs never start.
+        f"--max-worker-restart={sys.maxsize}",
+    ]
+    with run.child("pytest", *flags, *gpu_test_files(ROOT)) as process:
+        output = _finish(process, deadline)
+    rows = [row for _, row in sorted(_rows(log).items())]
+    if output is None:
+        return rows or [{"name": "pytest", "outcome": "unfinished", "detail": "out of time"}]
+    if process.returncode not in _PYTEST_RAN:
+        detail = output[-2000:].strip() or "see stderr.log"
+        rows.append({"name": "pytest", "outcome": "failed", "detail": detail})
+    return rows
 
 
 def benchmarks(run: Run, deadline: float) -> list[Row]:

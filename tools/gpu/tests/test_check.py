@@ -3,6 +3,8 @@ import subprocess
 import sys
 import time
 
+import pytest
+
 from tools.gpu import steps
 from tools.gpu.report import markdown
 
@@ -14,6 +16,20 @@ def test_wrong(): assert 1 == 2
 def test_skipped(): pytest.skip("a reason")
 def test_crash(): os.abort()
 def test_hang(): time.sleep(600)
+"""
+
+# More faults than the four for each worker after which xdist gives up by default.
+LOSING_THE_CONTEXT = """
+import sys, types, pytest
+faults = []
+def synchronize():
+    if faults: raise RuntimeError("an illegal memory access")
+cuda = types.SimpleNamespace(is_initialized=lambda: True, synchronize=synchronize)
+sys.modules["torch"] = types.SimpleNamespace(cuda=cuda)
+@pytest.mark.parametrize("n", range(6))
+def test_fine(n): synchronize()
+@pytest.mark.parametrize("n", range(5))
+def test_fault(n): faults.append(n)
 """
 
 
@@ -33,17 +49,18 @@ def test_a_rehearsal(tmp_path):
     assert f"| {row['name']} |" in table
 
 
-def run_faulty(tmp_path, monkeypatch, pattern, seconds):
+def run_faulty(tmp_path, monkeypatch, pattern, seconds, source=FAULTY, jobs=1):
     (tmp_path / "tests").mkdir()
-    (tmp_path / "tests/test_faulty_gpu.py").write_text(FAULTY)
+    (tmp_path / "tests/test_faulty_gpu.py").write_text(source)
     monkeypatch.setattr(steps, "ROOT", tmp_path)
-    run = steps.Run(tmp_path, tmp_path, pattern, jobs=1, rehearse=True)
+    run = steps.Run(tmp_path, tmp_path, pattern, jobs, rehearse=True)
     rows = steps.tests(run, time.monotonic() + seconds)
     return rows, {row["name"].partition("::test_")[2]: row["outcome"] for row in rows}
 
 
-def test_a_crash_hides_no_other_case(tmp_path, monkeypatch):
-    rows, outcomes = run_faulty(tmp_path, monkeypatch, "fine|wrong|skipped|crash", 600)
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_a_crash_hides_no_other_case(tmp_path, monkeypatch, jobs):
+    rows, outcomes = run_faulty(tmp_path, monkeypatch, "fine|wrong|skipped|crash", 600, jobs=jobs)
     faults = {"wrong": "failed", "skipped": "skipped", "crash": "unfinished"}
     assert outcomes == {f"fine[{n}]": "passed" for n in range(6)} | faults
     machine = {"device": "CPU", "torch": "", "cudnn": "", "copy_bytes_per_second": 1}
@@ -55,3 +72,41 @@ def test_a_crash_hides_no_other_case(tmp_path, monkeypatch):
 def test_the_deadline_ends_a_hang(tmp_path, monkeypatch):
     _, outcomes = run_faulty(tmp_path, monkeypatch, "hang", 5)
     assert list(outcomes.values()) == ["unfinished"]
+
+
+def test_a_lost_context_fails_its_own_case_alone(tmp_path, monkeypatch):
+    rows, outcomes = run_faulty(tmp_path, monkeypatch, "", 600, LOSING_THE_CONTEXT)
+    faults = {f"fault[{n}]": "failed" for n in range(5)}
+    assert outcomes == {f"fine[{n}]": "passed" for n in range(6)} | faults
+    assert all("illegal memory" in row["detail"] for row in rows if row["outcome"] == "failed")
+
+
+def test_a_run_that_is_killed_keeps_what_it_knew(tmp_path, monkeypatch):
+    """The third case to start kills the whole run, as the deadline would."""
+    source = """
+import os, pathlib, signal, time, pytest
+started = []
+@pytest.mark.parametrize("n", range(5))
+def test_it(n):
+    started.append(n)
+    while len(started) == 3:
+        if pathlib.Path("tests.jsonl").read_text().count("crashed") == 3:
+            os.killpg(0, signal.SIGKILL)
+        time.sleep(0.05)
+"""
+    rows, _ = run_faulty(tmp_path, monkeypatch, "", 600, source)
+    cases = sorted((row["outcome"], row["detail"]) for row in rows if row["name"] != "pytest")
+    assert cases == [
+        *[("passed", "")] * 2,
+        ("unfinished", "it crashed or ran out of time"),
+        *[("unfinished", "not started")] * 2,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [("import no_such_module", "tests/test_faulty_gpu.py"), ("import os; os.abort()", "pytest")],
+)
+def test_a_file_that_cannot_be_collected_fails(tmp_path, monkeypatch, source, name):
+    rows, _ = run_faulty(tmp_path, monkeypatch, "", 600, source)
+    assert [(row["name"], row["outcome"]) for row in rows] == [(name, "failed")]
