@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import attnfuse
-from attnfuse_cudnn import _native, call, form, plans
+from attnfuse_cudnn import _native, form, graph_call, plans
 from attnfuse_ops import selection
 from tests.conformance.cudnn_model import ModelPlan, modelled_gpu
 
@@ -77,7 +77,7 @@ def test_fused_qkv_is_read_in_place(layout):
 
 def test_a_plain_call_launches_only_cudnn():
     qkv = [x.requires_grad_() for x in noise(3, 1, 2, 128, 16)]
-    with modelled_gpu(), mock.patch.object(call, "Sequences", side_effect=AssertionError):
+    with modelled_gpu(), mock.patch.object(graph_call, "Sequences", side_effect=AssertionError):
         attend(*qkv, causal=True).sum().backward()
 
 

@@ -13,8 +13,8 @@ from attnfuse_cudnn.form import recipe_for
 HAS_EXTENSION = importlib.util.find_spec("attnfuse_cudnn._native") is not None
 if HAS_EXTENSION:
     from attnfuse_cudnn import plans
-    from attnfuse_cudnn.call import Call
     from attnfuse_cudnn.fp8 import Fp8Call
+    from attnfuse_cudnn.graph_call import GraphCall
 
 
 def refusals(problem: Problem) -> list[str]:
@@ -37,7 +37,7 @@ def kernel_name(problem: Problem) -> str:
 
 def forward(problem: Problem, tensors: Tensors) -> Outputs:
     with torch.cuda.device(tensors.q.get_device()):
-        return Call(problem, tensors).forward()
+        return GraphCall(problem, tensors).forward()
 
 
 def forward_fp8(problem: Problem, tensors: Tensors, descale: Tensor) -> Outputs:
@@ -50,4 +50,4 @@ def backward(
 ) -> Gradients:
     assert grad_lse is None, "gradients through lse are refused"
     with torch.cuda.device(tensors.q.get_device()):
-        return Call(problem, tensors).backward(outputs, grad_out)
+        return GraphCall(problem, tensors).backward(outputs, grad_out)

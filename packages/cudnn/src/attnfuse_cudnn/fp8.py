@@ -5,15 +5,15 @@ from torch import Tensor
 
 from attnfuse_core import Outputs, Problem, Tensors, empty_outputs
 from attnfuse_core.fp8 import FP8, stand_ins
-from attnfuse_cudnn.call import Call
 from attnfuse_cudnn.graph import FP8_SCALARS, raw_out_dtype
+from attnfuse_cudnn.graph_call import GraphCall
 
 # Probabilities are rounded to E4M3 for their product with v. This lifts 1 to near the top of its
 # range, 448, so that small ones survive.
 _PROBABILITY_SCALE = 256.0
 
 
-class Fp8Call(Call):
+class Fp8Call(GraphCall):
     def __init__(self, problem: Problem, tensors: Tensors, descale: Tensor) -> None:
         super().__init__(problem, tensors)
         self.descale = descale

@@ -16,7 +16,7 @@ from attnfuse_distributed import all_gather, ring
 from attnfuse_distributed.blocks import Block
 from attnfuse_distributed.group import Group
 from attnfuse_distributed.heads import Named, in_passes
-from attnfuse_distributed.partial import Backward, Call, Forward
+from attnfuse_distributed.partial import Backward, BlockCall, Forward
 from attnfuse_distributed.stand_ins import unsharded
 from attnfuse_ops.autograd import refuse_second_derivative
 from attnfuse_ops.checked import describe
@@ -70,7 +70,7 @@ def _run(
     if whole.backend is not None or whole.backward is not None:
         # Ranks have different blocks. Each checks them all, so that none is left waiting.
         for block in _kinds_of_block(whole, size, strategy, order):
-            Call.of(whole, stand_ins, block).backend()
+            BlockCall.of(whole, stand_ins, block).backend()
     run = functools.partial(work, _STRATEGIES[strategy], Group(group, rank, size), order)
     return in_passes(run, whole, named)
 

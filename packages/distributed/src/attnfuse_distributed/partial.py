@@ -25,7 +25,7 @@ from attnfuse_ops.selection import select
 _COARSE_LSE = 32
 
 
-class Call(NamedTuple):
+class BlockCall(NamedTuple):
     """One block, as the ops take it."""
 
     tensors: Tensors
@@ -37,7 +37,7 @@ class Call(NamedTuple):
     row_penalties: Tensor | float = 0.0
 
     @classmethod
-    def of(cls, whole: Problem, tensors: Tensors, block: Block, number: int = 0) -> "Call":
+    def of(cls, whole: Problem, tensors: Tensors, block: Block, number: int = 0) -> "BlockCall":
         """`tensors` has this rank's queries, and the keys that it holds just now."""
         q = _tokens(tensors.q, block.rows, whole)
         k, v = (_tokens(x, block.keys, whole) for x in (tensors.k, tensors.v))
@@ -94,10 +94,10 @@ class Forward:
     def add(self, blocks: Iterable[Block], k: Tensor, v: Tensor) -> None:
         for block in blocks:
             self.count += 1
-            call = Call.of(self.whole, self.tensors._replace(k=k, v=v), block, self.count)
+            call = BlockCall.of(self.whole, self.tensors._replace(k=k, v=v), block, self.count)
             self._merge(block.rows, call)
 
-    def _merge(self, rows: slice, call: Call) -> None:
+    def _merge(self, rows: slice, call: BlockCall) -> None:
         new = call.forward()
         new.lse.sub_(call.row_penalties)
         out, lse = _tokens(self.out, rows, self.whole), self.lse[..., rows]
@@ -139,7 +139,7 @@ class Backward:
         sums = [self.zeros_like(k), self.zeros_like(v)]
         for block in blocks:
             self.count += 1
-            call = Call.of(self.whole, self.tensors._replace(k=k, v=v), block, self.count)
+            call = BlockCall.of(self.whole, self.tensors._replace(k=k, v=v), block, self.count)
             self._add(block, call, *sums)
         return sums
 
@@ -147,7 +147,7 @@ class Backward:
         sums, inputs = self.sums | {"k": grad_k, "v": grad_v}, self.tensors.differentiable()
         return {name: sums[name].to(inputs[name].dtype) for name in self.whole.gradients}
 
-    def _add(self, block: Block, call: Call, grad_k: Tensor, grad_v: Tensor) -> None:
+    def _add(self, block: Block, call: BlockCall, grad_k: Tensor, grad_v: Tensor) -> None:
         grad_out, grad_lse, out, lse = self._rows(block.rows)
         backend = call.backend()
         if not (partial := _takes_whole_rows(backend, call, lse)):
@@ -195,7 +195,7 @@ def _asks_for_lse(whole: Problem) -> bool:
     return repeatable or whole.device.type not in ("cpu", "cuda")  # There, torch's kernel has none.
 
 
-def _takes_whole_rows(backend: str, call: Call, lse: Tensor) -> bool:
+def _takes_whole_rows(backend: str, call: BlockCall, lse: Tensor) -> bool:
     """Whether backward can be given the lse and out of whole rows beside only some of their keys.
 
     Some backends normalise again over the keys that they see, for accuracy.

@@ -15,7 +15,7 @@ import torch
 from torch.fx import Node
 from torch.utils._sympy.functions import FloorDiv
 
-from attnfuse_inductor.calls import Call, Size, is_tensor, same, same_numel, shape_of, value_of
+from attnfuse_inductor.calls import Size, TorchCall, is_tensor, same, same_numel, shape_of, value_of
 from attnfuse_inductor.sites import Refusal
 
 
@@ -90,7 +90,7 @@ def broadcast(node: Node, axes: Axes) -> Operand:
     return Operand(node, [[] if same(n, 1) else x for n, x in zip(shape, trailing, strict=True)])
 
 
-def is_view(call: Call) -> bool:
+def is_view(call: TorchCall) -> bool:
     """Whether the call only rearranges its input's elements, or casts them."""
     if not is_tensor(call.node) or not is_tensor(call.input):
         return False
@@ -107,21 +107,21 @@ def is_view(call: Call) -> bool:
     return call.name in kinds or _permutation(call) is not None
 
 
-def after_view(call: Call, axes: Axes) -> Axes:
+def after_view(call: TorchCall, axes: Axes) -> Axes:
     """The axes of a view, from those of its input."""
     if order := _permutation(call):
         return [axes[source] for source in order]
     return axes if call.name in ("cast", "clone") else regroup(axes, shape_of(call.node))
 
 
-def before_view(call: Call, axes: Axes) -> Axes:
+def before_view(call: TorchCall, axes: Axes) -> Axes:
     """The axes of a view's input, from its own."""
     if order := _permutation(call):
         return [axes[order.index(source)] for source in range(len(order))]
     return axes if call.name in ("cast", "clone") else regroup(axes, shape_of(call.input))
 
 
-def is_repeat(call: Call) -> bool:
+def is_repeat(call: TorchCall) -> bool:
     """Whether the call only lays copies of each element side by side."""
     if not is_tensor(call.node) or not is_tensor(call.input) or is_view(call):
         return False
@@ -131,7 +131,7 @@ def is_repeat(call: Call) -> bool:
     return call.name in ("expand", "repeat") and all(same(a, 1) or same(a, b) for a, b in sizes)
 
 
-def before_repeat(call: Call, axes: Axes) -> Axes:
+def before_repeat(call: TorchCall, axes: Axes) -> Axes:
     """The axes of a repeat's input. The atoms that count the copies are gone."""
     if call.name != "repeat_interleave":
         return broadcast(call.input, axes).axes
@@ -148,7 +148,7 @@ def slowest_part(axis: Axis, size: Size) -> Axis:
     return regroup([axis], [size])[0]
 
 
-def _permutation(call: Call) -> list[int] | None:
+def _permutation(call: TorchCall) -> list[int] | None:
     """For each axis of the result, the input's axis that it was."""
     rank = len(shape_of(call.node))
     order = list(range(rank))

@@ -15,7 +15,7 @@ from torch.fx import Node
 
 from attnfuse_inductor import axes as ax
 from attnfuse_inductor.axes import Axes, Axis, Operand
-from attnfuse_inductor.calls import Call, is_tensor, shape_of, value_of
+from attnfuse_inductor.calls import TorchCall, is_tensor, shape_of, value_of
 from attnfuse_inductor.effects import Effects
 from attnfuse_inductor.sites import Refusal
 
@@ -102,7 +102,7 @@ class _Evaluator:
 
     def evaluate(self, node: Node, axes: Axes) -> Ramp | Band:
         self.budget -= 1
-        call, dtype = Call.of(node), value_of(node).dtype
+        call, dtype = TorchCall.of(node), value_of(node).dtype
         if self.budget < 0 or "out" in node.kwargs:
             raise _Unknown
         if call.name in _UNIFORM:
@@ -134,7 +134,7 @@ class _Evaluator:
             lambda *xs: _run(call, dict(zip(tensors, xs, strict=True))), [*values.values()]
         )
 
-    def _input(self, call: Call, axes: Axes) -> Ramp | Band:
+    def _input(self, call: TorchCall, axes: Axes) -> Ramp | Band:
         return self._read(call.input, axes, call.node)
 
     def _read(self, node: Node, axes: Axes, user: Node) -> Ramp | Band:
@@ -149,14 +149,14 @@ class _Evaluator:
                 return direction
         raise _Unknown
 
-    def _arange(self, call: Call, axis: Axis) -> Ramp:
+    def _arange(self, call: TorchCall, axis: Axis) -> Ramp:
         has_start = len(call.node.args) > 1 or (call.node.args and "end" in call.node.kwargs)
         start = call.arg(0) if has_start else call.node.kwargs.get("start", 0)
         if call.arg(2, "step", default=1) != 1:
             raise _Unknown
         return self._cast(Ramp(*self._direction(axis), _integer(start)), value_of(call.node).dtype)
 
-    def _triangle(self, call: Call, axes: Axes) -> Band:
+    def _triangle(self, call: TorchCall, axes: Axes) -> Band:
         (row_i, row_j), (column_i, column_j) = map(self._direction, axes[-2:])
         diagonal = _integer(call.arg(1, "diagonal", default=0))
         past_diagonal = Ramp(column_i - row_i, column_j - row_j, -diagonal)
@@ -170,7 +170,7 @@ class _Evaluator:
             raise _Unknown
         return value
 
-    def _arithmetic(self, call: Call, values: dict[Node, Ramp | Band]) -> Ramp | Band:
+    def _arithmetic(self, call: TorchCall, values: dict[Node, Ramp | Band]) -> Ramp | Band:
         def ramp(arg: Any) -> Ramp:
             value = values[arg] if is_tensor(arg) else Ramp(0, 0, _integer(arg))
             if isinstance(value, Ramp):
@@ -219,7 +219,7 @@ def _compare(name: str, ramp: Ramp, bound: sympy.Expr) -> Band:
     return Band(low, high, _flag(name in ("lt", "le")), _flag(name in ("gt", "ge")))
 
 
-def _run(call: Call, tensors: dict[Node, Tensor]) -> Tensor:
+def _run(call: TorchCall, tensors: dict[Node, Tensor]) -> Tensor:
     """Runs the node on single numbers, so that torch itself says what it means."""
 
     def concrete(node: Node) -> Any:

@@ -48,7 +48,7 @@ _AUGMENTED = {
 
 
 @dataclass(frozen=True)
-class Call:
+class TorchCall:
     """A node that calls torch. `name` is canonical, and empty for anything that is not torch's."""
 
     node: Node
@@ -57,7 +57,7 @@ class Call:
     in_place: bool
 
     @classmethod
-    def of(cls, node: Node) -> "Call":
+    def of(cls, node: Node) -> "TorchCall":
         raw = _raw_name(node)
         spelling = raw.strip("_") if raw.startswith("__") else raw.removesuffix("_")
         operator = raw.startswith("__") or raw in ("and_", "or_", "not_", "is_")

@@ -8,7 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
 
 from attnfuse_inductor.builder import Builder, all_or_nothing
-from attnfuse_inductor.calls import Call, is_plain_tensor, is_tensor, value_of
+from attnfuse_inductor.calls import TorchCall, is_plain_tensor, is_tensor, value_of
 from attnfuse_inductor.modes import Mode
 from attnfuse_inductor.sites import Refusal
 
@@ -17,12 +17,12 @@ _IN_CPP = ("_native_multi_head_attention", "_transformer_encoder_layer_fwd")
 
 
 def is_composite(node: Node) -> bool:
-    return Call.of(node).name in (_IN_PYTHON, *_IN_CPP)
+    return TorchCall.of(node).name in (_IN_PYTHON, *_IN_CPP)
 
 
 def inline_composites(modes: dict[Node, Mode]) -> None:
     """Replaces each that can be traced by its steps, and records their modes."""
-    for node in [node for node in modes if Call.of(node).name == _IN_PYTHON]:
+    for node in [node for node in modes if TorchCall.of(node).name == _IN_PYTHON]:
         is_plain = all(map(is_plain_tensor, filter(is_tensor, node.all_input_nodes)))
         if not is_plain or any(user.target is not operator.getitem for user in node.users):
             continue
@@ -45,7 +45,7 @@ def _write_steps(build: Builder) -> Any:
     node, sources = build.anchor, build.anchor.all_input_nodes
 
     def call(*values: Any) -> Any:
-        return Call.of(node).run(dict(zip(sources, values, strict=True)).__getitem__)
+        return TorchCall.of(node).run(dict(zip(sources, values, strict=True)).__getitem__)
 
     with build.tracing():
         steps = make_fx(call, pre_dispatch=True)(*map(value_of, sources)).graph

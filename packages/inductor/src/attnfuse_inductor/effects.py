@@ -12,7 +12,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Graph, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from attnfuse_inductor.calls import Call, is_plain_tensor, is_tensor, value_of
+from attnfuse_inductor.calls import TorchCall, is_plain_tensor, is_tensor, value_of
 from attnfuse_inductor.modes import Mode
 
 # These change a traced value's own shape, so what the graph says of earlier nodes is then wrong.
@@ -34,7 +34,7 @@ class Effects:
         self._writes: dict[Hashable, list[Node]] = defaultdict(list)
         self._reshaped: set[Hashable] = set()
         for node in nodes:
-            call = Call.of(node)
+            call = TorchCall.of(node)
             for written in _written_by(call):
                 self._writes[self._memory(written)].append(node)
                 if call.in_place and call.spelling in _RESHAPES_IN_PLACE:
@@ -66,7 +66,7 @@ class Effects:
         spelled = [(node.target, node.args, node.kwargs) for node in (first, second)]
         tensors = [first, second, *first.all_input_nodes]
         return (
-            Call.of(first).name in ("not", "eq", "ne", "lt", "le", "gt", "ge")
+            TorchCall.of(first).name in ("not", "eq", "ne", "lt", "le", "gt", "ge")
             and spelled[0] == spelled[1]
             and not any(self.written(tensor, start, until) for tensor in tensors)
         )
@@ -78,7 +78,7 @@ class Effects:
 
 def is_pure(node: Node) -> bool:
     """Whether the node can go once nothing uses its value."""
-    call = Call.of(node)
+    call = TorchCall.of(node)
     if call.name == "_assert_tensor_metadata":  # Export's note to itself about a cast's input.
         return True
     return bool(call.name) and value_of(node) is not None and not _written_by(call)
@@ -89,7 +89,7 @@ def follow_in_place_results(graph: Graph) -> None:
     seen: set[Node] = set()
     for node in graph.nodes:
         seen.add(node)
-        call = Call.of(node)
+        call = TorchCall.of(node)
         if call.in_place and is_tensor(node) and is_tensor(call.input):
             for user in [user for user in call.input.users if user not in seen]:
                 if user.op != "output":  # An exported program knows its outputs by name.
@@ -100,7 +100,7 @@ def storage_of(node: Node) -> Hashable:
     return StorageWeakRef(value_of(node).untyped_storage()) if is_plain_tensor(node) else None
 
 
-def _written_by(call: Call) -> list[Node]:
+def _written_by(call: TorchCall) -> list[Node]:
     node, target = call.node, call.node.target
     tensors = [x for x in node.all_input_nodes if is_tensor(x)]
     if node.op == "output" or not tensors:

@@ -9,7 +9,7 @@ from torch.fx import Graph, GraphModule, Node
 from attnfuse_inductor import axes as ax
 from attnfuse_inductor.attention import Attention
 from attnfuse_inductor.builder import Builder, all_or_nothing
-from attnfuse_inductor.calls import FLOATS, Call, is_plain_tensor, is_tensor, same, value_of
+from attnfuse_inductor.calls import FLOATS, TorchCall, is_plain_tensor, is_tensor, same, value_of
 from attnfuse_inductor.composites import inline_composites, is_composite
 from attnfuse_inductor.effects import Effects, follow_in_place_results, is_pure, storage_of
 from attnfuse_inductor.emit import emit
@@ -30,7 +30,7 @@ def rewrite(root: GraphModule) -> Report:
 
 
 def _may_be_site(node: Node) -> bool:
-    if Call.of(node).name == "softmax" and value_of(node) is None:
+    if TorchCall.of(node).name == "softmax" and value_of(node) is None:
         raise ValueError("graph_module has no traced shapes: take it from Dynamo or torch.export")
     return is_sdpa(node) or is_composite(node) or Softmax.at(node) is not None
 
@@ -76,7 +76,7 @@ class _Rewrite:
         for route in routes:
             try:
                 if is_composite(node):
-                    raise Refusal(f"it is inside torch's {Call.of(node).name}")
+                    raise Refusal(f"it is inside torch's {TorchCall.of(node).name}")
                 self._check_calls([node] if softmax is None else [*route[0], *route[1]])
                 if softmax is None:
                     site = match_sdpa(node, self.effects)
@@ -127,7 +127,7 @@ class _Rewrite:
         """Follows the result to its first copy, so the op can write that layout at once."""
         (node, axes), views, effects = site.result, [], self.effects
         while len(readers := self._readers(node)) == 1:
-            call = Call.of(readers[0])
+            call = TorchCall.of(readers[0])
             if call.input is not node or not ax.is_view(call) or call.name == "cast":
                 return
             if effects.mode[call.node] != effects.mode[node] or effects.reshaped(call.node):

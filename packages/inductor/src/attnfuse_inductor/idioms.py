@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from attnfuse_inductor.calls import Call, is_tensor, same, shape_of
+from attnfuse_inductor.calls import TorchCall, is_tensor, same, shape_of
 
 _AROUND_MAXIMUM = {"max", "amax", "values", "getitem", "detach", "reshape", "cast", "clone"}
 
@@ -13,7 +13,7 @@ _AROUND_MAXIMUM = {"max", "amax", "values", "getitem", "detach", "reshape", "cas
 def maximum_behind(arg: Any, scores: Node) -> list[Node]:
     """The nodes from the scores' own maximum down to `arg`, if that is what `arg` is."""
     nodes = []
-    while isinstance(arg, Node) and (call := Call.of(arg)).name in _AROUND_MAXIMUM:
+    while isinstance(arg, Node) and (call := TorchCall.of(arg)).name in _AROUND_MAXIMUM:
         nodes.append(arg)
         if call.name in ("max", "amax"):
             return nodes[::-1] if call.input is scores and not is_tensor(call.other) else []
@@ -25,12 +25,12 @@ def maximum_behind(arg: Any, scores: Node) -> list[Node]:
 
 def hidden_row_test(condition: Node, logits: Node, dim: int, probabilities: Node) -> list[Node]:
     """The nodes of a condition that holds just where a row is hidden whole, if it is one."""
-    call = Call.of(condition)
+    call = TorchCall.of(condition)
     if call.name == "isnan":
         return [condition] if call.input is probabilities else []
     steps = [call]
     while steps[-1].name in ("not", "any", "all") and is_tensor(steps[-1].input):
-        steps.append(Call.of(steps[-1].input))
+        steps.append(TorchCall.of(steps[-1].input))
     *logic, test = steps
     is_hidden = test.name == "isneginf" or (test.name == "eq" and test.other == -math.inf)
     names = [step.name for step in logic]
@@ -41,7 +41,7 @@ def hidden_row_test(condition: Node, logits: Node, dim: int, probabilities: Node
     return [step.node for step in reversed(steps)] if over_keys else []
 
 
-def drops_column(call: Call, dim: int, index: int) -> bool:
+def drops_column(call: TorchCall, dim: int, index: int) -> bool:
     """Whether a slice takes everything but the first (index 0) or last (-1) column of an axis."""
     before, after = shape_of(call.input), shape_of(call.node)
     before[dim] -= 1

@@ -11,7 +11,7 @@ from attnfuse_inductor import axes as ax
 from attnfuse_inductor.attention import ABSORBING, Attention, Bias, Factor, Fill, Floor, Term
 from attnfuse_inductor.axes import Axis, Operand
 from attnfuse_inductor.bands import constant_of
-from attnfuse_inductor.calls import FLOATS, Call, is_tensor, same, shape_of, static, value_of
+from attnfuse_inductor.calls import FLOATS, TorchCall, is_tensor, same, shape_of, static, value_of
 from attnfuse_inductor.effects import Effects
 from attnfuse_inductor.idioms import drops_column, hidden_row_test, maximum_behind
 from attnfuse_inductor.operands import Operands
@@ -52,14 +52,14 @@ class _Chain:
         self.result_scale = 1.0
         self.result_factors: list[Factor] = []
 
-        call = Call.of(product.node)
+        call = TorchCall.of(product.node)
         if call.name == "baddbmm":
             self._multiply_by(product.node.kwargs.get("alpha", 1), call, divides=False)
             if beta := self._number(product.node.kwargs.get("beta", 1), call):
                 self._add_bias(call.input, call, beta)
 
     def advance(self, node: Node, steps: Mapping[str, Callable[..., None]]) -> None:
-        call, value = Call.of(node), value_of(node)
+        call, value = TorchCall.of(node), value_of(node)
         is_view = ax.is_view(call) and call.input is self.node
         if not is_view and call.name not in steps:
             what = "scores" if steps is _SCORE_STEPS else "probabilities"
@@ -88,7 +88,7 @@ class _Chain:
         self.node = node
         self.nodes.append(node)
 
-    def _beside(self, call: Call, second_only: bool = False) -> Any:
+    def _beside(self, call: TorchCall, second_only: bool = False) -> Any:
         """The other argument of a binary call."""
         if call.input is self.node:
             return call.other
@@ -96,33 +96,33 @@ class _Chain:
             raise Refusal(f"the scores are on the right of {call.spelling}")
         return call.input
 
-    def _operand(self, arg: Node, call: Call) -> Operand:
+    def _operand(self, arg: Node, call: TorchCall) -> Operand:
         if not is_tensor(arg):
             return Operand(arg, [])
         return self.operands.read(ax.broadcast(arg, self.axes), call.node)
 
-    def _constant(self, arg: Any, call: Call) -> float | None:
+    def _constant(self, arg: Any, call: TorchCall) -> float | None:
         return constant_of(arg, self.operands.effects, call.node)
 
-    def _number(self, arg: Any, call: Call) -> float:
+    def _number(self, arg: Any, call: TorchCall) -> float:
         """An argument that has to be known now. A symbolic one gets a guard."""
         number = self._constant(arg, call) if is_tensor(arg) else static(arg)
         if number is None:
             raise Refusal(f"{call.spelling} takes a value that is only known at run time")
         return float(number)
 
-    def _scaling(self, call: Call) -> tuple[Any, bool]:
+    def _scaling(self, call: TorchCall) -> tuple[Any, bool]:
         """The multiplier or divisor of a `mul`, `div` or `neg`, and whether it divides."""
         if call.node.kwargs.get("rounding_mode"):
             raise Refusal("a division rounds the scores")
         divides = call.name == "div"
         return -1 if call.name == "neg" else self._beside(call, second_only=divides), divides
 
-    def _scale(self, call: Call) -> None:
+    def _scale(self, call: TorchCall) -> None:
         arg, divides = self._scaling(call)
         self._multiply_by(arg, call, divides)
 
-    def _multiply_by(self, arg: Any, call: Call, divides: bool) -> None:
+    def _multiply_by(self, arg: Any, call: TorchCall, divides: bool) -> None:
         biases = [term for term in self.terms if isinstance(term, Bias)]
         # A number takes a guard instead, which leaves the biases as they are.
         can_wait = not self.terms or (is_tensor(arg) and len(biases) == len(self.terms))
@@ -143,14 +143,14 @@ class _Chain:
         else:
             self.outer *= number
 
-    def _tanh(self, call: Call) -> None:
+    def _tanh(self, call: TorchCall) -> None:
         if self.terms or self.shifts:
             raise Refusal("the cap comes after a mask or bias, which is not what softcap means")
         if self.outer is not None:
             raise Refusal("the scores are capped twice")
         self.outer = 1.0
 
-    def _add(self, call: Call) -> None:
+    def _add(self, call: TorchCall) -> None:
         alpha = self._number(call.arg(2, "alpha", default=1), call)
         other = self._beside(call, second_only=call.name == "sub" or alpha != 1)
         if call.name == "sub" and (reduction := maximum_behind(other, self.node)):
@@ -166,10 +166,10 @@ class _Chain:
         elif self._number(other, call) != 0:
             raise Refusal("a number is added to the scores")
 
-    def _add_bias(self, node: Node, call: Call, weight: float) -> None:
+    def _add_bias(self, node: Node, call: TorchCall, weight: float) -> None:
         self.terms += self.operands.read_bias(ax.broadcast(node, self.axes), call.node, weight)
 
-    def _selection(self, call: Call) -> tuple[Node, bool, Any]:
+    def _selection(self, call: TorchCall) -> tuple[Node, bool, Any]:
         """A `where` or `masked_fill` as `where(condition == keep, the chain's value, value)`."""
         if call.name == "masked_fill":
             if call.input is not self.node:
@@ -181,7 +181,7 @@ class _Chain:
         keep = if_true is self.node
         return condition, keep, call.arg(2, "other") if keep else if_true
 
-    def _fill(self, call: Call) -> None:
+    def _fill(self, call: TorchCall) -> None:
         condition, keep, value = self._selection(call)
         is_data = is_tensor(value) and self._constant(value, call) is None
         filler = self._operand(value, call) if is_data else self._number(value, call)
@@ -193,7 +193,7 @@ class _Chain:
             raise Refusal("a finite fill comes after the maximum is subtracted")
         self.terms.append(Fill(self._operand(condition, call), keep, filler))
 
-    def _clamp(self, call: Call) -> None:
+    def _clamp(self, call: TorchCall) -> None:
         low, high = {
             "clamp": (call.arg(1, "min"), call.arg(2, "max")),
             "clamp_min": (call.arg(1, "min"), None),
@@ -207,7 +207,7 @@ class _Chain:
                 raise Refusal(f"the scores are clamped to at least {floor:g}")
             self.terms += [Floor(floor)] if self.terms and floor > -math.inf else []
 
-    def _append_sinks(self, call: Call) -> None:
+    def _append_sinks(self, call: TorchCall) -> None:
         parts, dim = list(call.arg(0, "tensors")), call.arg(1, "dim", "axis", default=0)
         if self.sinks or self.shifts or len(parts) != 2 or not isinstance(dim, int):
             raise Refusal("the scores are concatenated with more than one sink")
@@ -230,14 +230,14 @@ class _Chain:
         self.node = softmax.nodes[-1]
         self.nodes += softmax.nodes
 
-    def _slice(self, call: Call) -> None:
+    def _slice(self, call: TorchCall) -> None:
         if not is_tensor(call.input) and call.arg(1) == 0:  # out of native_dropout's pair
             return
         if self.sink_column is None or not drops_column(call, *self.sink_column):
             raise Refusal("only part of the probabilities is used")
         self.sink_column = None
 
-    def _dropout(self, call: Call) -> None:
+    def _dropout(self, call: TorchCall) -> None:
         if static(call.arg(2, "training", "train", default=True)) is False:
             return
         p = self._number(call.arg(1, "p", default=0.5), call)
@@ -245,20 +245,20 @@ class _Chain:
             raise Refusal("dropout is applied twice, or drops everything")
         self.dropout = self.dropout or p
 
-    def _weigh(self, call: Call) -> None:
+    def _weigh(self, call: TorchCall) -> None:
         arg, divides = self._scaling(call)
         if (number := self._constant(arg, call)) is None:
             self.result_factors.append(Factor(self._operand(arg, call), divides))
         else:
             self.result_scale *= _multiplier(number, divides)
 
-    def _nan_to_num(self, call: Call) -> None:
+    def _nan_to_num(self, call: TorchCall) -> None:
         """The op gives zeros where the softmax of a hidden row gives NaN."""
         if call.arg(1, "nan") not in (None, 0):
             raise Refusal("NaN probabilities are replaced by something other than 0")
         self._refuse_after_division()
 
-    def _zero(self, call: Call) -> None:
+    def _zero(self, call: TorchCall) -> None:
         """Zeroing whole rows, or keys that are hidden already, is the same as hiding them."""
         condition, keep, value = self._selection(call)
         if self._constant(value, call) != 0:
@@ -294,7 +294,7 @@ class _Chain:
     def finish(self, second: Product) -> Attention:
         if self.sink_column:
             raise Refusal("the sinks' column is multiplied with v")
-        if Call.of(second.node).name == "baddbmm" or second.operands.count(self.node) != 1:
+        if TorchCall.of(second.node).name == "baddbmm" or second.operands.count(self.node) != 1:
             raise Refusal("the second product is more than probabilities times v")
         operands, result = second.bind(Operand(self.node, self.axes))
         v = operands[1 - second.operands.index(self.node)]

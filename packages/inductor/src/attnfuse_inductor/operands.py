@@ -7,7 +7,7 @@ from torch.fx import Node
 from attnfuse_inductor import axes as ax
 from attnfuse_inductor.attention import Bias
 from attnfuse_inductor.axes import Operand
-from attnfuse_inductor.calls import Call, is_tensor, same_numel, value_of
+from attnfuse_inductor.calls import TorchCall, is_tensor, same_numel, value_of
 from attnfuse_inductor.effects import Effects
 from attnfuse_inductor.sites import Refusal
 
@@ -30,10 +30,10 @@ class Operands:
             raise Refusal(
                 f"{operand.node.name} is changed in place while the attention is under way"
             )
-        steps, call = [], Call.of(operand.node)
+        steps, call = [], TorchCall.of(operand.node)
         while self._can_skip(call) and (_is_exact(call) or (scales and _scale(call) is not None)):
             steps.append(call)
-            call = Call.of(call.input)
+            call = TorchCall.of(call.input)
         while steps and ax.is_view(steps[-1]):  # Nothing is gained by going behind these.
             steps.pop()
 
@@ -53,10 +53,10 @@ class Operands:
     def read_bias(self, operand: Operand, reader: Node, weight: float) -> list[Bias]:
         """A sum that broadcasting makes larger than its parts is taken as those parts."""
         operand = self.read(operand, reader)
-        call, axes = Call.of(operand.node), operand.axes
+        call, axes = TorchCall.of(operand.node), operand.axes
         with contextlib.suppress(Refusal):
             while self._can_skip(call) and _is_exact(call) and ax.is_view(call):
-                call, axes = Call.of(call.input), ax.before_view(call, axes)
+                call, axes = TorchCall.of(call.input), ax.before_view(call, axes)
         parts = [call.input, call.other]
         if (
             call.name == "add"
@@ -69,7 +69,7 @@ class Operands:
             return [bias for x in operands for bias in self.read_bias(x, call.node, weight)]
         return [Bias(operand, weight)]
 
-    def _can_skip(self, call: Call, source: Node | None = None) -> bool:
+    def _can_skip(self, call: TorchCall, source: Node | None = None) -> bool:
         source = source or call.input
         effects = self.effects
         return (
@@ -82,13 +82,13 @@ class Operands:
         )
 
 
-def _is_exact(call: Call) -> bool:
+def _is_exact(call: TorchCall) -> bool:
     """Whether the call moves or repeats elements without changing any."""
     keeps_dtype = value_of(call.node).dtype == value_of(call.input).dtype
     return keeps_dtype and (ax.is_view(call) or ax.is_repeat(call))
 
 
-def _scale(call: Call) -> float | None:
+def _scale(call: TorchCall) -> float | None:
     """The literal that the call multiplies a floating-point input by."""
     if call.name not in ("mul", "div") or call.node.kwargs or len(call.node.args) != 2:
         return None

@@ -7,14 +7,14 @@ from typing import Any
 from torch.fx import Node
 
 from attnfuse_inductor.axes import Axis, Operand, broadcast, expression, new_axis
-from attnfuse_inductor.calls import Call, is_tensor, shape_of
+from attnfuse_inductor.calls import TorchCall, is_tensor, shape_of
 from attnfuse_inductor.sites import Refusal
 
 Labels = Sequence[Hashable]
 
 
 def is_product(node: Node) -> bool:
-    call = Call.of(node)
+    call = TorchCall.of(node)
     return call.name in ("matmul", "baddbmm", "einsum") and len(_operands(call)) == 2
 
 
@@ -27,7 +27,7 @@ class Product:
 
     @classmethod
     def of(cls, node: Node) -> "Product":
-        call = Call.of(node)
+        call = TorchCall.of(node)
         operands = _operands(call)
         ranks = [len(shape_of(x)) for x in operands]
         equation = call.arg(0, "equation") if call.name == "einsum" else "...ij,...jk->...ik"
@@ -70,7 +70,7 @@ class Product:
         return own[-1] if own else None
 
 
-def _operands(call: Call) -> list[Node]:
+def _operands(call: TorchCall) -> list[Node]:
     if call.name == "einsum":
         rest: Any = call.node.args[1:]
         found = rest[0] if rest and isinstance(rest[0], Sequence) else rest

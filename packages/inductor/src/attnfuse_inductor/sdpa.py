@@ -8,14 +8,14 @@ from torch.fx import Node
 from attnfuse_inductor import axes as ax
 from attnfuse_inductor.attention import Attention, Bias, Factor, Fill, Term
 from attnfuse_inductor.axes import Operand
-from attnfuse_inductor.calls import Call, is_tensor, same, shape_of, static, value_of
+from attnfuse_inductor.calls import TorchCall, is_tensor, same, shape_of, static, value_of
 from attnfuse_inductor.effects import Effects
 from attnfuse_inductor.operands import Operands
 from attnfuse_inductor.sites import Refusal
 
 
 def is_sdpa(node: Node) -> bool:
-    return Call.of(node).name == "scaled_dot_product_attention" and is_tensor(node)
+    return TorchCall.of(node).name == "scaled_dot_product_attention" and is_tensor(node)
 
 
 def _has_own_kernels(device: torch.device) -> bool:
@@ -26,7 +26,7 @@ def _has_own_kernels(device: torch.device) -> bool:
 
 
 def match_sdpa(node: Node, effects: Effects) -> Attention:
-    call, operands, dtype = Call.of(node), Operands(effects, node), value_of(node).dtype
+    call, operands, dtype = TorchCall.of(node), Operands(effects, node), value_of(node).dtype
     device = value_of(node).device
     if not _has_own_kernels(device):
         raise Refusal(f"attnfuse has no kernel for {device} that could be faster than torch's")

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from attnfuse_inductor.calls import Call, example, is_tensor, shape_of, value_of
+from attnfuse_inductor.calls import TorchCall, example, is_tensor, shape_of, value_of
 from attnfuse_inductor.products import is_product
 
 _LONGEST_PATH = 24
@@ -38,14 +38,14 @@ class Softmax:
     @classmethod
     def at(cls, node: Node) -> "Softmax | None":
         """The softmax that ends at the node: a call of one, or `e / e.sum(dim, keepdim=True)`."""
-        call = Call.of(node)
+        call = TorchCall.of(node)
         if call.name == "softmax" and is_tensor(node):
             implicit = 0 if len(shape_of(node)) in (0, 1, 3) else 1
             dim = call.arg(1, "dim", "axis")
             return cls(call.input, implicit if dim is None else dim, (node,))
         if call.name != "div" or not is_tensor(call.input) or not is_tensor(call.other):
             return None
-        exp, total = Call.of(call.input), Call.of(call.other)
+        exp, total = TorchCall.of(call.input), TorchCall.of(call.other)
         if (exp.name, total.name, total.input) != ("exp", "sum", exp.node):
             return None
         if total.arg(2, "keepdim", "keepdims") is not True or node.kwargs.get("rounding_mode"):
@@ -65,7 +65,7 @@ class Softmax:
 
 def reads_only_metadata(user: Node, node: Node) -> bool:
     """Whether the user would give the same result for any tensor of the node's shape and dtype."""
-    call = Call.of(user)
+    call = TorchCall.of(user)
     if call.input is not node:
         return call.spelling in _READS_SHAPE_OF_SECOND
     like = call.name.endswith("_like") or (
@@ -97,7 +97,7 @@ def _consumers(node: Node) -> Iterable[Node]:
 
 
 def _carries_scores(source: Node, user: Node) -> bool:
-    name = Call.of(user).name
+    name = TorchCall.of(user).name
     if name in _BARRIERS or reads_only_metadata(user, source):
         return False
     sizes = [example(value_of(x).numel()) for x in (source, user) if is_tensor(x)]

@@ -10,8 +10,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from attnfuse_core import Problem, Tensors, as_bhsd, kv_layout
 from attnfuse_triton.kernels.blocks import part_widths
 from attnfuse_triton.kernels.records import (
-    Call,
     Dropout,
+    KernelInputs,
     Pages,
     Scoring,
     Side,
@@ -41,7 +41,7 @@ def variant_of(problem: Problem) -> Variant:
     )
 
 
-def call_of(problem: Problem, tensors: Tensors) -> Call:
+def kernel_inputs(problem: Problem, tensors: Tensors) -> KernelInputs:
     q, k, mask = tensors.q, tensors.k, tensors.mask
     pages, kv_len = None, problem.kv_len
     if (table := tensors.page_table) is not None:
@@ -54,7 +54,7 @@ def call_of(problem: Problem, tensors: Tensors) -> Call:
     if problem.dropout:
         dropout = Dropout(tensors.seed, int(problem.dropout * 2**32), 1 / (1 - problem.dropout))
     kv_axes = kv_layout(tensors, problem.layout)
-    return Call(
+    return KernelInputs(
         q=tokens(q, problem.layout),
         k=tokens(k, kv_axes),
         v=tokens(tensors.v, kv_axes),

@@ -19,7 +19,7 @@ _too_large: set[Hashable] = set()
 class Launch(NamedTuple):
     kernel: Any
     grid: tuple[int, ...]
-    arguments: tuple[Any, ...]  # the first is a `Call`
+    arguments: tuple[Any, ...]  # the first is a `KernelInputs`
     warps: int
     stages: int
 

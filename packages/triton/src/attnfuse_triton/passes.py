@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attnfuse_core import Gradients, Outputs, Problem, ScoreTerm, Tensors, empty_outputs
-from attnfuse_triton.arguments import call_of, descriptor, tokens, variant_of
+from attnfuse_triton.arguments import descriptor, kernel_inputs, tokens, variant_of
 from attnfuse_triton.kernels.backward import grad_keys, grad_queries
 from attnfuse_triton.kernels.forward import attend, merge_splits
 from attnfuse_triton.kernels.records import Partials, Statistics, sealed
@@ -29,7 +29,7 @@ def forward(problem: Problem, tensors: Tensors, run: Runner) -> Outputs:
     if _has_padding(problem.has_q_lens, problem):
         out.zero_()
         lse.fill_(-torch.inf)
-    call, variant = call_of(problem, tensors), variant_of(problem)
+    call, variant = kernel_inputs(problem, tensors), variant_of(problem)
     pack = max(problem.group, 1) if is_decode(problem) else 1
     packs = problem.batch * problem.q_heads // pack
     partials = None
@@ -71,7 +71,7 @@ def backward(
 class _Backward:
     def __init__(self, problem: Problem, tensors: Tensors, grad_out: Tensor, run: Runner) -> None:
         self.problem, self.tensors, self.grad_out, self.run = problem, tensors, grad_out, run
-        self.call, self.variant = call_of(problem, tensors), variant_of(problem)
+        self.call, self.variant = kernel_inputs(problem, tensors), variant_of(problem)
 
     def gradients(self, outputs: Outputs, grad_lse: Tensor | None) -> Gradients:
         wanted = self.problem.gradients

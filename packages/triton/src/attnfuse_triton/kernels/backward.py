@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from attnfuse_triton.kernels import blocks, dropout, ranges, scores, softmax
-from attnfuse_triton.kernels.records import Call, Statistics, Tokens
+from attnfuse_triton.kernels.records import KernelInputs, Statistics, Tokens
 from attnfuse_triton.kernels.scores import Cells
 from attnfuse_triton.kernels.sequences import (
     Sequence,
@@ -31,7 +31,7 @@ class Rows(NamedTuple):
 
 @triton.jit
 def load_rows(
-    call: Call,
+    call: KernelInputs,
     statistics: Statistics,
     sequence: Sequence,
     head: tl.tensor,
@@ -52,7 +52,7 @@ def load_rows(
 
 @triton.jit
 def rebuild(
-    call: Call,
+    call: KernelInputs,
     cells: Cells,
     rows: Rows,
     capped: tl.tensor,
@@ -66,7 +66,7 @@ def rebuild(
 
 @triton.jit
 def through_softmax(
-    call: Call, rows: Rows, p: tl.tensor, grad_weights: tl.tensor, kept: tl.tensor
+    call: KernelInputs, rows: Rows, p: tl.tensor, grad_weights: tl.tensor, kept: tl.tensor
 ) -> tl.tensor:
     """The gradient of a tile's logits, from that of its weights after dropout."""
     if call.dropout is not None:
@@ -76,7 +76,7 @@ def through_softmax(
 
 @triton.jit
 def grad_queries(
-    call: Call,
+    call: KernelInputs,
     grad_out: Tokens,
     statistics: Statistics,
     grad_q: Tokens,
@@ -122,7 +122,7 @@ def grad_queries(
 
 @triton.jit
 def grad_keys(
-    call: Call,
+    call: KernelInputs,
     grad_out: Tokens,
     statistics: Statistics,
     grad_k: Tokens,

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from attnfuse_triton.kernels.arithmetic import dot, narrow
-from attnfuse_triton.kernels.records import Call, Side, Tokens, unsealed
+from attnfuse_triton.kernels.records import KernelInputs, Side, Tokens, unsealed
 from attnfuse_triton.kernels.sequences import Sequence, Span, clamp
 
 
@@ -136,7 +136,7 @@ def load_tile(
 
 @triton.jit
 def load_keys(
-    call: Call,
+    call: KernelInputs,
     k_descriptor: tl.tensor,
     v_descriptor: tl.tensor,
     sequence: Sequence,

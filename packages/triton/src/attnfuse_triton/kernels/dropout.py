@@ -3,13 +3,13 @@
 import triton
 import triton.language as tl
 
-from attnfuse_triton.kernels.records import Call
+from attnfuse_triton.kernels.records import KernelInputs
 from attnfuse_triton.kernels.sequences import Sequence
 
 
 @triton.jit
 def kept(
-    call: Call,
+    call: KernelInputs,
     sequence: Sequence,
     head: tl.tensor,
     i: tl.tensor,

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from attnfuse_triton.kernels import blocks, dropout, ranges, scores, softmax
 from attnfuse_triton.kernels.arithmetic import INFINITY, exp, narrow
-from attnfuse_triton.kernels.records import Call, Partials, Tokens, unsealed
+from attnfuse_triton.kernels.records import KernelInputs, Partials, Tokens, unsealed
 from attnfuse_triton.kernels.scores import Cells
 from attnfuse_triton.kernels.sequences import (
     find_sequence,
@@ -18,7 +18,7 @@ from attnfuse_triton.kernels.softmax import Softmax
 
 @triton.jit
 def attend(
-    call: Call,
+    call: KernelInputs,
     out: Tokens,
     lse: tl.tensor,
     partials: Partials,
@@ -88,7 +88,7 @@ def attend(
 
 @triton.jit
 def merge_splits(
-    call: Call,
+    call: KernelInputs,
     out: Tokens,
     lse: tl.tensor,
     partials: Partials,

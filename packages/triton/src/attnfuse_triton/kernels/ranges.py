@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from attnfuse_triton.kernels.records import Call
+from attnfuse_triton.kernels.records import KernelInputs
 from attnfuse_triton.kernels.sequences import Sequence, clamp
 
 
@@ -52,7 +52,7 @@ def _within(walk: Walk, begin: tl.tensor, end: tl.tensor) -> Walk:
 
 @triton.jit
 def keys_seen_by(
-    call: Call, sequence: Sequence, first: tl.tensor, last: tl.tensor, TILE: tl.constexpr
+    call: KernelInputs, sequence: Sequence, first: tl.tensor, last: tl.tensor, TILE: tl.constexpr
 ) -> Walk:
     """The tiles of keys that queries `first` to `last` see."""
     last = tl.minimum(last, sequence.queries.length - 1) + sequence.diagonal
@@ -62,7 +62,7 @@ def keys_seen_by(
 
 @triton.jit
 def queries_that_see(
-    call: Call, sequence: Sequence, first: tl.tensor, last: tl.tensor, TILE: tl.constexpr
+    call: KernelInputs, sequence: Sequence, first: tl.tensor, last: tl.tensor, TILE: tl.constexpr
 ) -> Walk:
     """The tiles of queries that see keys `first` to `last`."""
     last = tl.minimum(last, sequence.keys.length - 1) - sequence.diagonal
@@ -79,7 +79,7 @@ def _reaches(
 
 
 @triton.jit
-def visible(call: Call, sequence: Sequence, i: tl.tensor, j: tl.tensor) -> tl.tensor:
+def visible(call: KernelInputs, sequence: Sequence, i: tl.tensor, j: tl.tensor) -> tl.tensor:
     """The mask of an edge. Its rows are the owned side, whose padding the program must discard."""
     if i.shape[1] == 1:
         mask = _reaches(i + sequence.diagonal, j, call.left, call.right, sequence.keys.length)

@@ -26,7 +26,7 @@ def unsealed(count: tl.tensor) -> tl.tensor:
 
 
 class Variant(NamedTuple):
-    """The compile-time constants that the types of a `Call` do not already give."""
+    """The compile-time constants that the types of a `KernelInputs` do not already give."""
 
     head_dim: int
     v_head_dim: int
@@ -91,7 +91,7 @@ class Dropout(NamedTuple):
     gain: float
 
 
-class Call(NamedTuple):
+class KernelInputs(NamedTuple):
     """The inputs of every kernel, forward and backward."""
 
     q: Tokens

@@ -8,7 +8,7 @@ import triton.language as tl
 from attnfuse_triton.kernels import ranges
 from attnfuse_triton.kernels.arithmetic import INFINITY, tanh
 from attnfuse_triton.kernels.blocks import stride
-from attnfuse_triton.kernels.records import Call, Term
+from attnfuse_triton.kernels.records import KernelInputs, Term
 from attnfuse_triton.kernels.sequences import Sequence
 
 
@@ -54,7 +54,7 @@ def alibi_weight(cells: Cells) -> tl.tensor:
 
 
 @triton.jit
-def capped(call: Call, products: tl.tensor) -> tl.tensor:
+def capped(call: KernelInputs, products: tl.tensor) -> tl.tensor:
     """Scores, but for a factor of `Scoring.gain`."""
     if call.scoring.cap_gain is not None:
         products = tanh(products * call.scoring.cap_gain, call.q.data.dtype.element_ty)
@@ -62,14 +62,18 @@ def capped(call: Call, products: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def reset(call: Call, cells: Cells, x: tl.tensor) -> tl.tensor:
+def reset(call: KernelInputs, cells: Cells, x: tl.tensor) -> tl.tensor:
     """Zeros scores, or their gradients, where a mask that resets is False."""
     return tl.where(_per_cell(call.mask, cells) != 0, x, 0.0)
 
 
 @triton.jit
 def grad_products(
-    call: Call, cells: Cells, scores: tl.tensor, grad_logits: tl.tensor, VARIANT: tl.constexpr
+    call: KernelInputs,
+    cells: Cells,
+    scores: tl.tensor,
+    grad_logits: tl.tensor,
+    VARIANT: tl.constexpr,
 ) -> tl.tensor:
     """The gradient of q·k, but for a factor of `Scoring.scale`. `scores` come from `capped`."""
     if VARIANT.reset_after is not None:
@@ -81,7 +85,7 @@ def grad_products(
 
 @triton.jit
 def logits(
-    call: Call, cells: Cells, scores: tl.tensor, EDGE: tl.constexpr, VARIANT: tl.constexpr
+    call: KernelInputs, cells: Cells, scores: tl.tensor, EDGE: tl.constexpr, VARIANT: tl.constexpr
 ) -> tl.tensor:
     """What the softmax sees of `capped` scores: -inf where a key is hidden."""
     if not VARIANT.folded:

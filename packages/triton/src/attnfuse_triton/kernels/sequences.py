@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from attnfuse_triton.kernels.records import Call, Side, unsealed
+from attnfuse_triton.kernels.records import KernelInputs, Side, unsealed
 
 
 class Span(NamedTuple):
@@ -44,7 +44,7 @@ def _span(side: Side, index: tl.tensor) -> Span:
 
 
 @triton.jit
-def find_sequence(call: Call, index: tl.tensor, VARIANT: tl.constexpr) -> Sequence:
+def find_sequence(call: KernelInputs, index: tl.tensor, VARIANT: tl.constexpr) -> Sequence:
     queries = _span(call.queries, index)
     keys = _span(call.keys, index)
     diagonal = 0 if VARIANT.top_left else keys.length - queries.length
@@ -52,7 +52,7 @@ def find_sequence(call: Call, index: tl.tensor, VARIANT: tl.constexpr) -> Sequen
 
 
 @triton.jit
-def query_index(call: Call, sequence: Sequence, head: tl.tensor, i: tl.tensor) -> tl.tensor:
+def query_index(call: KernelInputs, sequence: Sequence, head: tl.tensor, i: tl.tensor) -> tl.tensor:
     """Where query i is in `lse`, and in whatever is shaped like it."""
     row = sequence.queries.batch.to(tl.int64) * call.heads + head
     return row * unsealed(call.queries.tokens) + sequence.queries.start + i

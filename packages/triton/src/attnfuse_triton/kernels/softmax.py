@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from attnfuse_triton.kernels.arithmetic import INFINITY, LOG2_E, exp
-from attnfuse_triton.kernels.records import Call
+from attnfuse_triton.kernels.records import KernelInputs
 from attnfuse_triton.kernels.scores import per_head
 from attnfuse_triton.kernels.sequences import Sequence
 
@@ -34,7 +34,9 @@ def start(ROWS: tl.constexpr) -> Softmax:
 
 
 @triton.jit
-def absorb(call: Call, state: Softmax, logits: tl.tensor, VARIANT: tl.constexpr) -> tl.tuple:
+def absorb(
+    call: KernelInputs, state: Softmax, logits: tl.tensor, VARIANT: tl.constexpr
+) -> tl.tuple:
     """The next state, exp(logits - its peak), and the decay of sums over earlier keys."""
     highest = tl.max(logits, 1)
     if VARIANT.folded:
@@ -47,7 +49,7 @@ def absorb(call: Call, state: Softmax, logits: tl.tensor, VARIANT: tl.constexpr)
 
 
 @triton.jit
-def finish(call: Call, sequence: Sequence, head: tl.tensor, state: Softmax) -> tl.tuple:
+def finish(call: KernelInputs, sequence: Sequence, head: tl.tensor, state: Softmax) -> tl.tuple:
     """What turns a sum of weighted values into the output, and `lse`."""
     peak, total = state
     factor = 1.0
@@ -70,7 +72,11 @@ def as_shift(logit: tl.tensor, VARIANT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def probabilities(
-    call: Call, logits: tl.tensor, shift: tl.tensor, correction: tl.tensor, VARIANT: tl.constexpr
+    call: KernelInputs,
+    logits: tl.tensor,
+    shift: tl.tensor,
+    correction: tl.tensor,
+    VARIANT: tl.constexpr,
 ) -> tl.tensor:
     """exp(logits - shift) / 2**correction. Folded, that is one FMA and one exp2."""
     if VARIANT.folded:

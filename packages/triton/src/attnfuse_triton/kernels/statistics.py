@@ -5,7 +5,7 @@ import triton.language as tl
 
 from attnfuse_triton.kernels import blocks, ranges, scores, softmax
 from attnfuse_triton.kernels.arithmetic import INFINITY, LOG2_E, exp
-from attnfuse_triton.kernels.records import Call, Statistics, Tokens
+from attnfuse_triton.kernels.records import KernelInputs, Statistics, Tokens
 from attnfuse_triton.kernels.scores import Cells
 from attnfuse_triton.kernels.sequences import (
     Sequence,
@@ -21,7 +21,7 @@ _COARSE_LSE = tl.constexpr(32.0)
 
 @triton.jit
 def prepare(
-    call: Call,
+    call: KernelInputs,
     grad_out: Tokens,
     statistics: Statistics,
     out: Tokens,
@@ -70,7 +70,7 @@ def prepare(
 
 @triton.jit
 def _recount(
-    call: Call,
+    call: KernelInputs,
     sequence: Sequence,
     head: tl.tensor,
     first_row: tl.tensor,

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from attnfuse_triton.kernels import backward, blocks, dropout, ranges, scores
 from attnfuse_triton.kernels.arithmetic import narrow
-from attnfuse_triton.kernels.records import Call, Statistics, Tokens, unsealed
+from attnfuse_triton.kernels.records import KernelInputs, Statistics, Tokens, unsealed
 from attnfuse_triton.kernels.scores import Cells
 from attnfuse_triton.kernels.sequences import find_sequence
 
@@ -27,7 +27,7 @@ def _unravel(flat: tl.tensor, extents: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def grad_term(
-    call: Call,
+    call: KernelInputs,
     grad_out: Tokens,
     statistics: Statistics,
     shares: tl.tensor,

@@ -14,7 +14,7 @@ from attnfuse_cudnn.sequences import Sequences, current_stream
 _ALIGNMENT = 16  # bytes
 
 
-class Call:
+class GraphCall:
     """The commonest calls, with no padding and no idle row, launch nothing but cuDNN's kernels."""
 
     def __init__(self, problem: Problem, tensors: Tensors) -> None:
