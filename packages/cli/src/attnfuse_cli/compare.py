@@ -18,6 +18,7 @@ import attnfuse_inductor
 from attnfuse_cli.benchmark.timing import best_times, peak_bytes
 from attnfuse_cli.common import DTYPES, CommandError, positive, progress
 from attnfuse_cli.models import find_device, load_model
+from attnfuse_cli.torch_private import fused_sdpa_kernels
 from attnfuse_inductor import backend
 from attnfuse_ops import kernels_in_profile
 
@@ -116,9 +117,7 @@ def _profile(
         call()
     kernels = kernels_in_profile(profile)
     if not kernels:
-        names = (event.name for event in profile.events())
-        fused = (x for x in names if x.startswith("aten::_scaled_dot_product") and "math" not in x)
-        kernels = Counter(("torch", x.removeprefix("aten::_scaled_dot_product_")) for x in fused)
+        kernels = Counter(("torch", name) for name in fused_sdpa_kernels(profile))
     described = [{"backend": backend, "kernel": kernel} for backend, kernel in kernels]
     return Run(name, seconds, kernels.total(), difference, peak_bytes(profile, device), described)
 

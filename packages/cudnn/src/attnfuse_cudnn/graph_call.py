@@ -9,7 +9,8 @@ from attnfuse_core import Gradients, Outputs, Problem, Tensors, empty_outputs
 from attnfuse_cudnn import plans
 from attnfuse_cudnn.form import bucket, recipe_for
 from attnfuse_cudnn.graph import Variant, has_packed_stats, shift_shape, split_offsets_name
-from attnfuse_cudnn.sequences import Sequences, current_stream
+from attnfuse_cudnn.sequences import Sequences
+from attnfuse_cudnn.torch_private import current_stream
 
 _ALIGNMENT = 16  # bytes
 

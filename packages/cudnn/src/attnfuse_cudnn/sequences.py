@@ -6,15 +6,12 @@ from torch import Tensor
 from attnfuse_core import Outputs, Problem, Tensors, as_bhsd
 from attnfuse_core.fp8 import FP8
 from attnfuse_cudnn import _native
+from attnfuse_cudnn.torch_private import current_stream
 
 # The values of `DType` and `Storage` in sequences.h.
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int32: 3, torch.int64: 4}
 _STORAGE = {"thd": 1, "paged": 2}
 _UNBOUNDED = 2**40
-
-
-def current_stream(x: Tensor) -> int:
-    return torch._C._cuda_getCurrentRawStream(x.get_device()) if x.is_cuda else 0
 
 
 def view(x: Tensor | None, layout: str = "bhsd") -> _native.View:

@@ -1,19 +1,11 @@
-"""A group of ranks, and torch's functional collectives on it.
-
-These are the collectives' own ops. Their public wrappers wait at once under tracing and otherwise
-return a tensor subclass, while here it matters when the wait comes.
-"""
+"""A group of ranks, and torch's functional collectives on it."""
 
 from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
-if dist.is_available():
-    import torch.distributed._functional_collectives  # (registers their fakes and derivatives)
-
-_collectives = torch.ops._c10d_functional
+from attnfuse_distributed.torch_private import collectives
 
 
 class Group(NamedTuple):
@@ -45,21 +37,21 @@ class Group(NamedTuple):
         """Sends x to the rank `hops` further on, and receives from the one as far back."""
         sent, received = [0] * self.size, [0] * self.size
         sent[(self.rank + hops) % self.size] = received[(self.rank - hops) % self.size] = len(x)
-        return _collectives.all_to_all_single(x.contiguous(), received, sent, self.name)
+        return collectives.all_to_all_single(x.contiguous(), received, sent, self.name)
 
     def all_to_all(self, parts: Tensor) -> Tensor:
         """Sends `parts[r]` to rank r. The result holds a part from each rank."""
         each = [1] * self.size
-        return _collectives.all_to_all_single(parts.contiguous(), each, each, self.name)
+        return collectives.all_to_all_single(parts.contiguous(), each, each, self.name)
 
     def all_gather(self, x: Tensor) -> Tensor:
         """Every rank's x, stacked."""
-        return _collectives.all_gather_into_tensor(x[None].contiguous(), self.size, self.name)
+        return collectives.all_gather_into_tensor(x[None].contiguous(), self.size, self.name)
 
     def reduce_scatter(self, parts: Tensor) -> Tensor:
         """The sum of every rank's `parts[rank]`, with a first dimension of 1."""
-        return _collectives.reduce_scatter_tensor(parts.contiguous(), "sum", self.size, self.name)
+        return collectives.reduce_scatter_tensor(parts.contiguous(), "sum", self.size, self.name)
 
 
 def wait(x: Tensor) -> Tensor:
-    return _collectives.wait_tensor(x)
+    return collectives.wait_tensor(x)

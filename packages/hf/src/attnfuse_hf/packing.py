@@ -2,7 +2,8 @@
 
 import torch
 from torch import Tensor
-from torch._library.fake_impl import allocate_size
+
+from attnfuse_hf.torch_private import new_dynamic_size
 
 
 @torch.library.custom_op(
@@ -20,6 +21,4 @@ def sequence_offsets(ids: Tensor) -> Tensor:
 
 @sequence_offsets.register_fake
 def _(ids: Tensor) -> Tensor:
-    # Without fullgraph=True, the public `new_dynamic_size` breaks the graph.
-    count = allocate_size(torch.library.get_ctx()._shape_env, min_val=2)
-    return ids.new_empty(count, dtype=torch.int32)
+    return ids.new_empty(new_dynamic_size(at_least=2), dtype=torch.int32)

@@ -13,10 +13,10 @@ from typing import NamedTuple
 import sympy
 import torch
 from torch.fx import Node
-from torch.utils._sympy.functions import FloorDiv
 
 from attnfuse_inductor.calls import Size, TorchCall, is_tensor, same, same_numel, shape_of, value_of
 from attnfuse_inductor.sites import Refusal
+from attnfuse_inductor.torch_private import FloorDiv
 
 
 @dataclass(eq=False)

@@ -8,17 +8,15 @@ from typing import Any
 
 import sympy
 import torch
-from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Node
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_leaves
-from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
 
 from attnfuse_inductor import axes as ax
 from attnfuse_inductor.attention import Factor
 from attnfuse_inductor.axes import Axes, Operand
 from attnfuse_inductor.calls import FLOATS, is_tensor, shape_of, value_of
 from attnfuse_inductor.sites import Refusal
+from attnfuse_inductor.torch_private import SIZE_FUNCTIONS, enable_python_dispatcher, to_copy
 
 aten = torch.ops.aten
 
@@ -27,11 +25,7 @@ _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
     sympy.Add: operator.add,
     sympy.Mul: operator.mul,
     sympy.Pow: operator.pow,
-    FloorDiv: operator.floordiv,
-    Mod: operator.mod,
-    PythonMod: operator.mod,
-    Max: torch.sym_max,
-    Min: torch.sym_min,
+    **SIZE_FUNCTIONS,
 }
 
 
@@ -73,7 +67,8 @@ class Builder:
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
-        mode = tree_leaves(value_of(self.anchor))[0].fake_mode
+        value = value_of(self.anchor)
+        mode = (value[0] if isinstance(value, tuple | list) else value).fake_mode
         quiet = mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext()
         with mode, quiet, enable_python_dispatcher(), torch.no_grad():
             yield
@@ -106,9 +101,9 @@ class Builder:
     def cast(self, node: Node, dtype: torch.dtype) -> Node:
         device = value_of(self.anchor).device  # A scalar tensor may be on the CPU.
         if value_of(node).device != device:
-            return self.call(aten._to_copy.default, node, dtype=dtype, device=device)
+            return self.call(to_copy, node, dtype=dtype, device=device)
         if value_of(node).dtype != dtype:
-            return self.call(aten._to_copy.default, node, dtype=dtype)
+            return self.call(to_copy, node, dtype=dtype)
         return node
 
     def floating(self, node: Node, dtype: torch.dtype = torch.float32) -> Node:

@@ -6,19 +6,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload, OpOverloadPacket
-from torch._subclasses import FakeTensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
+
+from attnfuse_inductor import torch_private
+from attnfuse_inductor.torch_private import FakeTensor, OpOverload, OpOverloadPacket
 
 Size = int | torch.SymInt
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 _MODULES = {
     *("builtins", "math", "operator", "_operator"),
-    *("torch", "torch._C", "torch._C._linalg", "torch._C._nn", "torch._C._special"),
-    *("torch._tensor", "torch.functional", "torch.nn.functional"),
+    *("torch", "torch.functional", "torch.nn.functional", *torch_private.MODULES),
 }
 _SPELLINGS = {
     "add": "iadd radd",
@@ -29,18 +29,19 @@ _SPELLINGS = {
     "or": "ior logical_or bitwise_or",
     "not": "invert logical_not bitwise_not",
     "matmul": "bmm mm linalg_matmul",
-    "softmax": "_softmax _safe_softmax special_softmax",
+    "softmax": "special_softmax",
     "clamp": "clip",
     "cat": "concat concatenate",
-    "cast": "to _to_copy type type_as float double half bfloat16 bool int long",
+    "cast": "to type type_as float double half bfloat16 bool int long",
     "clone": "contiguous alias",
-    "reshape": "view _unsafe_view view_as reshape_as flatten unflatten squeeze unsqueeze",
+    "reshape": "view view_as reshape_as flatten unflatten squeeze unsqueeze",
     "expand": "expand_as broadcast_to",
     "transpose": "swapaxes swapdims",
     "movedim": "moveaxis",
     "slice": "narrow",
 }
 _CANONICAL = {word: name for name, words in _SPELLINGS.items() for word in words.split()}
+_CANONICAL |= torch_private.SPELLINGS
 _AUGMENTED = {
     *("iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "imatmul"),
     *("iand", "ior", "ixor", "ilshift", "irshift"),
@@ -96,7 +97,7 @@ def _raw_name(node: Node) -> str:
     if isinstance(target, OpOverload):
         target = target.overloadpacket
     if isinstance(target, OpOverloadPacket):
-        return target.__name__ if target._qualified_op_name.startswith("aten::") else ""
+        return target.__name__ if torch_private.is_aten(target) else ""
     owner = getattr(target, "__objclass__", target)
     return getattr(target, "__name__", "") if getattr(owner, "__module__", "") in _MODULES else ""
 

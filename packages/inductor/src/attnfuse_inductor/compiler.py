@@ -36,12 +36,15 @@ def backend(
     The pass runs before autograd, so the op brings its own backward; and before Inductor looks in
     its caches, so they are keyed on the fused graph.
     """
+    from attnfuse_inductor.torch_private import inductor
+
     fuse_attention(graph_module)
-    return torch._TorchCompileInductorWrapper(mode, options, None)(graph_module, example_inputs)
+    return inductor(mode, options)(graph_module, example_inputs)
 
 
 def report(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """What `backend="attnfuse"` would fuse. It calls the model once, and generates no code."""
+    from attnfuse_inductor.torch_private import forget_compiled
 
     def call() -> Any:
         return model(*args, **kwargs)
@@ -50,11 +53,11 @@ def report(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     token = _sites_run.set(sites)
     try:
         # Past this limit Dynamo runs a frame untraced, and its sites would go unreported.
-        with torch._dynamo.config.patch(recompile_limit=256):
+        with torch.compiler.config.patch(recompile_limit=256):
             torch.compile(call, backend=_recording_backend, dynamic=False)()
     finally:
         _sites_run.reset(token)
-        torch._dynamo.eval_frame.remove_from_cache(call)
+        forget_compiled(call)
     return Report(tuple(sites))
 
 

@@ -11,13 +11,13 @@ from attnfuse_inductor.builder import Builder, all_or_nothing
 from attnfuse_inductor.calls import TorchCall, is_plain_tensor, is_tensor, value_of
 from attnfuse_inductor.modes import Mode
 from attnfuse_inductor.sites import Refusal
+from attnfuse_inductor.torch_private import ATTENTION_IN_CPP
 
 _IN_PYTHON = "multi_head_attention_forward"
-_IN_CPP = ("_native_multi_head_attention", "_transformer_encoder_layer_fwd")
 
 
 def is_composite(node: Node) -> bool:
-    return TorchCall.of(node).name in (_IN_PYTHON, *_IN_CPP)
+    return TorchCall.of(node).name in (_IN_PYTHON, *ATTENTION_IN_CPP)
 
 
 def inline_composites(modes: dict[Node, Mode]) -> None:

@@ -8,12 +8,17 @@ import inspect
 from collections import defaultdict
 from collections.abc import Hashable
 
-from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Graph, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from attnfuse_inductor.calls import TorchCall, is_plain_tensor, is_tensor, value_of
 from attnfuse_inductor.modes import Mode
+from attnfuse_inductor.torch_private import (
+    ASSERT_METADATA,
+    OpOverload,
+    OpOverloadPacket,
+    is_mutable,
+)
 
 # These change a traced value's own shape, so what the graph says of earlier nodes is then wrong.
 _RESHAPES_IN_PLACE = {"t", "transpose", "swapaxes", "swapdims", "squeeze", "unsqueeze"}
@@ -79,7 +84,7 @@ class Effects:
 def is_pure(node: Node) -> bool:
     """Whether the node can go once nothing uses its value."""
     call = TorchCall.of(node)
-    if call.name == "_assert_tensor_metadata":  # Export's note to itself about a cast's input.
+    if call.name == ASSERT_METADATA:  # It only checks the input of a cast, so it can go with that.
         return True
     return bool(call.name) and value_of(node) is not None and not _written_by(call)
 
@@ -108,9 +113,9 @@ def _written_by(call: TorchCall) -> list[Node]:
     if call.in_place or call.name == "setitem":
         return [call.input] if is_tensor(call.input) else tensors
     if isinstance(target, OpOverload):
-        writes = target._schema.is_mutable
+        writes = is_mutable(target)
     elif isinstance(target, OpOverloadPacket):
-        writes = any(getattr(target, name)._schema.is_mutable for name in target.overloads())
+        writes = any(is_mutable(getattr(target, name)) for name in target.overloads())
         writes = writes and not call.name
     elif call.name and inspect.isfunction(target):
         given = dict(zip(inspect.signature(target).parameters, node.args, strict=False))

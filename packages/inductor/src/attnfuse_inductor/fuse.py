@@ -18,6 +18,7 @@ from attnfuse_inductor.modes import Mode, graphs_with_modes
 from attnfuse_inductor.sdpa import is_sdpa, match_sdpa
 from attnfuse_inductor.search import Softmax, reads_only_metadata
 from attnfuse_inductor.sites import Refusal, Report, Site, source_of
+from attnfuse_inductor.torch_private import is_erased
 
 
 def rewrite(root: GraphModule) -> Report:
@@ -174,7 +175,7 @@ def _erase(node: Node) -> None:
     """Erases the node, its dead users, and whatever was computed for them alone."""
     while node.users:
         _erase(next(iter(node.users)))
-    if node._erased:
+    if is_erased(node):
         return
     sources = node.all_input_nodes
     node.graph.erase_node(node)

@@ -6,8 +6,13 @@ from typing import NamedTuple
 import torch
 from torch.fx import GraphModule, Node
 
-_TRANSFORM_STARTS = ("_increment_nesting", "_enter_dual_level")
-_CONTEXT_ENDS = ("_decrement_nesting", "_exit_dual_level", "_exit_autocast", "_exit_inference_mode")
+from attnfuse_inductor import torch_private
+
+_CONTEXT_ENDS = (
+    *torch_private.EXIT_TRANSFORM,
+    torch_private.EXIT_AUTOCAST,
+    torch_private.EXIT_INFERENCE_MODE,
+)
 
 
 class Mode(NamedTuple):
@@ -24,7 +29,7 @@ def graphs_with_modes(root: GraphModule) -> Iterator[tuple[GraphModule, dict[Nod
     """Each graph, with the mode of each node. Checkpointed regions and branches are submodules."""
     devices = frozenset(filter(torch.is_autocast_enabled, ("cpu", "cuda")))
     outside = Mode(torch.is_grad_enabled(), devices)
-    inherited: dict[object, Mode] = {}
+    inherited: dict[GraphModule, Mode] = {}
     for module in root.modules():
         if not isinstance(module, GraphModule):
             continue
@@ -34,7 +39,8 @@ def graphs_with_modes(root: GraphModule) -> Iterator[tuple[GraphModule, dict[Nod
                 mode = modes[caller]
                 if _name(caller) == "wrap_with_autocast":  # Export's form of the context.
                     mode = mode.with_autocast(caller.args[0], caller.args[2])
-                inherited[module._modules.get(attribute.target)] = mode
+                if isinstance(body := getattr(module, attribute.target, None), GraphModule):
+                    inherited[body] = mode
         yield module, modes
 
 
@@ -42,17 +48,17 @@ def _replay(module: GraphModule, start: Mode) -> dict[Node, Mode]:
     modes, stack = {}, [start]
     for node in module.graph.nodes:
         name, mode = _name(node), stack[-1]
-        if name == "_set_grad_enabled":
+        if name == torch_private.SET_GRAD_ENABLED:
             stack[-1] = mode._replace(grad=bool(node.args[0]))
-        elif name == "_enter_inference_mode":
+        elif name == torch_private.ENTER_INFERENCE_MODE:
             stack.append(mode._replace(grad=not node.args[0]))
-        elif name == "_enter_autocast":
+        elif name == torch_private.ENTER_AUTOCAST:
             stack.append(mode.with_autocast(node.args[0], all(node.args[2:3])))
-        elif name.endswith(_TRANSFORM_STARTS):
+        elif name.endswith(torch_private.ENTER_TRANSFORM):
             stack.append(mode._replace(transformed=True))
         elif name.endswith(_CONTEXT_ENDS) and len(stack) > 1:
             stack.pop()
-            if name != "_exit_inference_mode":  # Only that one restores the grad mode.
+            if name != torch_private.EXIT_INFERENCE_MODE:  # Only that one restores the grad mode.
                 stack[-1] = stack[-1]._replace(grad=mode.grad)
         modes[node] = stack[-1]
     return modes

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._library.effects import EffectType
 
 from attnfuse_core import UnsupportedError
 from attnfuse_ops import attention, call_forward, draw_seed
 from attnfuse_ops.arguments import pack
+from attnfuse_te.torch_private import ORDERED_EFFECT
 
 # An op can't take a Python object, so it takes a place in this list.
 _GETTERS: list[Callable[[], Any]] = []
@@ -46,7 +46,7 @@ def _(tracker: int, device: torch.device) -> Tensor:
 
 
 # Each call moves the tracker on, so no compiler may merge, reorder or repeat any.
-_tracked_seed.register_effect(EffectType.ORDERED)
+_tracked_seed.register_effect(ORDERED_EFFECT)
 
 
 def seeded_attention(

@@ -15,6 +15,7 @@ from attnfuse_ops.cache import KVCache
 from attnfuse_ops.cache.store import pages_for
 from attnfuse_te.inputs import FORMATS, Features, batch_and_length, home_device, one_of, positive
 from attnfuse_te.padding import Padding, real_tokens
+from attnfuse_te.torch_private import mark_static_address
 
 
 class InferenceParams:
@@ -153,7 +154,7 @@ class InferenceParams:
     def _state(self, extra: int = 0) -> Tensor:
         with torch.inference_mode(False):  # Or it could be changed in that mode alone.
             state = torch.zeros(self.max_batch_size + extra, dtype=torch.int32, device=self.device)
-        torch._dynamo.mark_static_address(state, guard=False)
+        mark_static_address(state)
         return state
 
     def _check_step(self, added: list[int], after: list[int]) -> None:

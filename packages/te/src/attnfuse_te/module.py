@@ -18,17 +18,21 @@ from attnfuse_te.inference import InferenceParams
 from attnfuse_te.inputs import FORMATS, Features, one_of, positive
 from attnfuse_te.padding import Offsets, Padding
 from attnfuse_te.parallel import Context
+from attnfuse_te.torch_private import ModuleWithIgnoredState
 
 _SOFTMAX_TYPES = ("vanilla", "off-by-one", "learnable")
 
 
-class DotProductAttention(torch.nn.Module):
+class DotProductAttention(ModuleWithIgnoredState):
     """TransformerEngine's module of this name, on any device, and whole under `torch.compile`.
 
     It has TE's arguments, order, defaults and conventions: True hides, plain "causal" puts the
     diagonal top left, -1 is an unbounded window, and the output merges the heads. An argument that
     it can't honour raises an error that names it. docs/migrating.md lists those, and what differs.
     """
+
+    # TE's checkpoints hold its FP8 scaling history under these keys.
+    _ignored_state = ("_extra_state", "fused_attention._extra_state")
 
     softmax_offset: torch.nn.Parameter | None
 
@@ -264,12 +268,6 @@ class DotProductAttention(torch.nn.Module):
         names = ("num_gqa_groups", "qkv_format", "attn_mask_type", "window_size", "softmax_type")
         rest = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
         return f"{self.num_attention_heads}, {dims}, {rest}"
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        # TE saves its FP8 scaling history there. This dictionary is torch's copy of the caller's.
-        for key in ("_extra_state", "fused_attention._extra_state"):
-            state_dict.pop(prefix + key, None)
-        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _check_heads(self, q: Tensor, k: Tensor, v: Tensor, layout: str) -> None:
         qk_dim, v_dim = self.hidden_size_per_attention_head_k, self.hidden_size_per_attention_head_v

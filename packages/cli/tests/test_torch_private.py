@@ -1,0 +1,13 @@
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from attnfuse_cli.torch_private import fused_sdpa_kernels
+
+
+def test_a_profile_names_each_fused_call_and_no_other():
+    x = torch.ones(1, 1, 4, 8)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        for kernel in (SDPBackend.FLASH_ATTENTION, SDPBackend.MATH, SDPBackend.FLASH_ATTENTION):
+            with sdpa_kernel(kernel):
+                torch.nn.functional.scaled_dot_product_attention(x, x, x)
+    assert list(fused_sdpa_kernels(profile)) == ["flash_attention_for_cpu"] * 2
