@@ -83,5 +83,5 @@ class Log:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         # xdist reports a dead worker in none of a case's phases. The case then stays as it was.
         if report.when == "call" or (report.when in ("setup", "teardown") and not report.passed):
-            reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else None
-            self.write(report.nodeid, report.outcome, reason or report.longreprtext[-2000:])
+            why = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longrepr
+            self.write(report.nodeid, report.outcome, str(why or "")[-2000:])
