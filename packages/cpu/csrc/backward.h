@@ -1,5 +1,15 @@
-// The backward pass, in one sweep. A task owns some queries and their gradient. For each block of
-// keys it recomputes the probabilities, and adds its part of that block's gradients in its turn.
+// The backward pass, in one sweep. A task owns some tiles of queries, and their gradient. For each
+// block of keys it recomputes the probabilities p from forward's `lse`, and then
+//
+//   grad_p     = grad_out . v
+//   grad_logit = p * (grad_p - delta), where delta = (the sum over keys of p * grad_p) - grad_lse
+//   grad_q += grad_logit * k,  grad_k += grad_logit * q,  grad_v += p * grad_out
+//
+// Several tasks add to the gradient of one key, so they take turns at it (turns.h).
+//
+// The sum in delta equals out . grad_out, which needs no keys. But `lse` and `out` were rounded.
+// Where that would show, a tile "recounts": it redoes the softmax and that sum from its keys. It
+// can't if `gradients.partial` is set, since the call then holds only some of each query's keys.
 #pragma once
 
 #include "dropout.h"
@@ -14,10 +24,11 @@ namespace attnfuse {
 namespace {
 
 constexpr int64_t kMaxBackwardQueries = 256;
-// Past this, `lse` has too few bits after the point to normalise by. Beside finfo.min it has none.
+// The larger `lse` is, the more its rounding changes exp(logit - lse), so past this a tile
+// recounts. At worst, under a bias of finfo.min, lse = peak + log(total) rounds to the peak alone.
 constexpr float kMaxTrustedLse = 64;
-// Among a KV head's few queries, rounding does not average out. So they trust no `lse`, and sum
-// their dot products in short runs.
+// A key's gradient is a sum over the queries of its KV head. With this few of them, their rounding
+// errors do not average out. So they always recount, and sum their dot products in shorter runs.
 constexpr int64_t kFewQueries = 16, kShortRunLength = 8;
 
 struct BackwardJob {
@@ -29,7 +40,8 @@ struct BackwardJob {
         few(!gradients.partial && call.max_q_len * call.q_heads <= kFewQueries * call.kv_heads),
         run_length(few ? kShortRunLength : kMaxRunLength),
         trains_bias(any_bias_gradient()),
-        // Only the tasks of one KV head share keys, but any two may share a broadcast bias.
+        // A task waits for the previous one of its KV head, which adds to the same keys. But any
+        // two tasks may add to one broadcast bias, so with a bias's gradient all form one chain.
         turns(work.tasks(), trains_bias ? 1 : work.heads) {}
 
   bool any_bias_gradient() const {
@@ -100,16 +112,16 @@ class BackwardTask {
 
  private:
   struct TileState {
-    // At first these two come from forward's `lse` and `out`, with the rounding of those.
+    // These two start from forward's `lse` and `out`. A recount replaces them.
     OnlineSoftmax softmax;
-    Strip delta;  // Raising one logit takes weight from the whole row; this is what that costs.
-    // What replaces them when they are counted again from the keys.
+    Strip delta;  // as at the top of this file
+    // A recount in progress: its softmax, and its sum of exp(logit - peak) * grad_p.
     OnlineSoftmax recounted;
     Strip weighted_grad_p;
 
     Strip grad_lse, grad_alibi;
-    bool coarse;     // whether `lse` has too few bits to be trusted
-    int64_t blocks;  // how many the tile works on
+    bool coarse;     // whether it must recount before it differentiates
+    int64_t blocks;  // how many blocks of keys the tile works on
     KeyRange keys;   // of the current block; empty if the tile skips it
   };
 
@@ -132,8 +144,9 @@ class BackwardTask {
     grad_v_.read_rows(t, tile, gradients.out, q_start_);
     __builtin_memset(grad_q(t), 0, grad_q_strips_ * sizeof(Strip));
 
-    // Summed as `grad_p_` is, so that the two cancel exactly where one key has all the weight.
     TileState& state = states_[t] = {};
+    // If one key has all the weight, `out` is its value and grad_p - delta must be exactly 0. So
+    // this dot product is summed in the same order as those of `grad_p_`.
     multiply_lanes<Format>(out_, grad_out, call_.v_head_dim, state.delta);
     if (gradients.lse.data) tile.read_each(gradients.lse, state.grad_lse, q_start_);
     tile.read_each(call_.lse, state.softmax.peak, q_start_);
@@ -148,7 +161,8 @@ class BackwardTask {
     state.recounted.start(tile, call_.sinks);
   }
 
-  // Also counts each tile's blocks.
+  // An extra pass over the keys, for the tiles that must recount. It also sets every tile's
+  // `blocks`.
   void recount_coarse_tiles() {
     for_each_block([&](KeyRange block) {
       select_keys(block);
@@ -167,6 +181,7 @@ class BackwardTask {
     }
   }
 
+  // Adds the block that `compute_block` has just computed to the tile's recount.
   void recount_block(int64_t t) {
     TileState& state = states_[t];
     const int64_t count = state.keys.size();
@@ -221,10 +236,11 @@ class BackwardTask {
     return {call_, job_.survey, tiles_[t], states_[t].keys, data, staging_};
   }
 
+  // Whether `slope_` and `kept_` would be all ones, and so are not computed.
   bool plain() const { return call_.softcap == 0 && call_.reset_after < 0 && call_.dropout == 0; }
 
-  // Each tile asks for its share of the next keys and values, and of the rows that this block adds
-  // to.
+  // Queues prefetches of the next block's keys and values, and of this block's rows of their
+  // gradients. Each tile takes an equal part, to spread them over the block's work.
   void ask_for_next_block(int64_t t, KeyRange block) {
     const int64_t each = ceil_div(kBlockKeys, share_.tiles), first = block.begin + t * each;
     const KeyRange now = block & KeyRange{first, first + each};
@@ -251,7 +267,8 @@ class BackwardTask {
                           grad_out_ + t * out_strips_, 1, grad_p_, ahead_);
   }
 
-  // Adds to the tile's own gradients, and leaves its weights for those of the keys and values.
+  // Adds the block's part to the tile's gradients of q and of the ALiBi slopes. What `grad_k_` and
+  // `grad_v_` need is left in their `weights`, for `sum_over_queries`.
   void differentiate(int64_t t, KeyRange block) {
     const KeyRange keys = states_[t].keys;
     const int64_t first = keys.begin - block.begin, count = keys.size();
@@ -260,8 +277,8 @@ class BackwardTask {
     if (count == 0) return;
 
     compute_block(t, block);
-    // Queries with few keys have the largest weights, and so the most to gain from a recount. With
-    // all their keys at hand, it costs no product.
+    // If this is the tile's only block, a recount needs no extra pass. It also helps most here:
+    // with few keys the probabilities are large, and so is the effect of an error in them.
     if (states_[t].blocks == 1 && !states_[t].coarse && !job_.gradients.partial) {
       recount_block(t);
       adopt_recount(t);
@@ -335,7 +352,8 @@ class BackwardTask {
     }
   }
 
-  // At the edge of a band, each part of the block is summed only over the tiles that see it.
+  // Computes the block's gradients of k and v. Near a causal or window edge, many tiles see only
+  // some of the block, so each quarter of it is summed over just the tiles that see that quarter.
   void sum_over_queries(KeyRange block) {
     constexpr int64_t kPartKeys = kBlockKeys / 4;
     const auto tiles_seeing = [&](KeyRange keys) {
@@ -391,10 +409,12 @@ class BackwardTask {
   TileState* const states_;
   Strip *const q_, *const grad_q_, *const grad_out_;  // [tile][dim]
   Strip* const out_;                                  // [dim]
-  // [key][dim]. k is summed over its dims and over its keys, which a format may pack differently.
+  // [key][dim]. Scores sum k over its dims, and grad_q sums it over its keys. A format that packs
+  // pairs needs a copy for each: `k_` and `k_across_`. In float32 they are the same memory.
   float *const k_, *const k_across_, *const v_;
   Strip *const scores_, *const grad_p_, *const slope_, *const kept_;  // [key]
-  Strip* const grad_logits_;  // [tile][key], or one tile's if no bias waits for them
+  // [tile][key] if a bias has a gradient, which must wait for the task's turn. Otherwise [key].
+  Strip* const grad_logits_;
   float* const staging_;
   KeyGradient<Format> grad_k_, grad_v_;
   Prefetcher ahead_;

@@ -13,8 +13,8 @@
 namespace attnfuse {
 namespace {
 
-// Enough queries to make the copy of a block cheap. They may outgrow L2, as they are read in order,
-// but Intel's L3 is too slow to feed sixteen lanes.
+// A task copies each block of keys once, so more queries to a task make that cheaper. They need not
+// fit in L2, as they are read in order, except with sixteen lanes: Intel's L3 can't keep up there.
 constexpr int64_t kMaxForwardQueries = kLanes == 16 ? 512 : 1024;
 // Fewer keys than this are not worth a task and a merge.
 constexpr int64_t kMinSplitKeys = 4 * kBlockKeys;
@@ -72,7 +72,7 @@ class ForwardTask {
       softmax_[t].start(tiles_[t], split == 0 ? call_.sinks : View{});
     }
 
-    // Faint keys go last: by then it is known whether any query needs them.
+    // Faint keys (survey.h) go last: by then it is known whether any query needs them.
     const KeyRange keys = part_of(share.keys, split);
     if (attend(share, keys, Visibility::kVisible)) attend(share, keys, Visibility::kFaint);
 

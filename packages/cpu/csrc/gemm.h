@@ -65,8 +65,9 @@ ATTNFUSE_INLINE void multiply_tile(const Scalars& a, const Strip* b, int64_t fir
     column += a.depth_stride, ++b;
   };
   const Strip* const end = b + words;
-  // A core that is shared with another thread runs short of issue slots before multipliers. A wide
-  // step is long enough as it is, and unrolled, GCC would move its sums between registers.
+  // Unrolling saves the loop's own instructions, which matters when two threads share a core. A
+  // wider tile is not unrolled: its step is long already, and GCC would add moves between
+  // registers.
   if constexpr (kTileVectors == 2) {
     for (const Strip* last = end - (words & 3); b != last;) step(), step(), step(), step();
   }

@@ -219,8 +219,9 @@ class RowProducts {
   template <class Type, int kQueries>
   __attribute__((noinline)) void weigh(KeyRange slots, int first) const {
     constexpr int kWidth = kQueries == kGroup ? kTileVectors : 4;
-    // A longer run reloads the sums less often. Several streams bear it only where arithmetic sets
-    // the pace: for a whole group on 16-bit values.
+    // Rows to add between a load and a store of the sums. More rows save those, but with several
+    // streams that pays only where arithmetic, not memory, is the limit: for a whole group of
+    // queries on 16-bit values.
     constexpr int kRun = kRowStreams == 1 || (kQueries == kGroup && kSize<Type> == 2) ? 8 : 4;
     const int64_t pitch = out_pitch_, width = width_;
     float* const out = block_out_ + first * pitch;

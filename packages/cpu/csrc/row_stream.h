@@ -12,7 +12,8 @@ namespace {
 constexpr int kRowStreams = kLanes == 16 ? 1 : kStreams;
 constexpr int64_t kAheadBytes = kRowStreams == 1 ? 8192 : 512;  // in each stream
 
-// The order that a block's keys are read in: its streams take turns. Spare slots round it up.
+// The order in which a block's keys are read. The block is cut into `kRowStreams` equal parts, and
+// successive "slots" take a key from each part in turn. Spare slots pad it to a multiple of kStep.
 struct SlotOrder {
   static constexpr int kStep = 16;
   static_assert(kBlockKeys % kStep == 0 && kStep % kLanes == 0 && kStep % kRowStreams == 0);

@@ -1,7 +1,8 @@
 // A first look at the biases and the mask, to learn which blocks need no work.
 //
 // transformers passes causality as a tensor: zeros, which need not be added, and finfo.min, which
-// need not be computed. Each term is summed up in cells of a few queries by one block of keys.
+// need not be computed. So each term (a bias, or the mask) is summarised in cells, each of which
+// covers a few queries and one block of keys.
 #pragma once
 
 #include "memory.h"
@@ -10,8 +11,9 @@
 namespace attnfuse {
 namespace {
 
-// A logit with such a bias has exactly no weight beside one above the second number. It is still a
-// number: a query that sees nothing else averages over such keys.
+// A key is "faint" if its bias is about kFaint or lower, as finfo.min is. Its weight is exactly 0
+// once the query has met a logit above kOutweighsFaint, so it can then be skipped. But unlike -inf
+// it does not hide the key: a query that sees nothing else averages over its faint keys.
 constexpr float kFaint = -1e30f, kOutweighsFaint = -1e20f;
 
 // Ordered so that a range of keys is as visible as its most visible cell.

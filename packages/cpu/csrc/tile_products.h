@@ -103,7 +103,8 @@ class TileProducts {
   }
 
   void multiply_values(int64_t t, KeyRange keys, const Strip& decay, Prefetcher& ahead) {
-    if (call_.dropout > 0) pack_strips<Format>(scores_, keys.size());  // It needed them unpacked.
+    // For dropout's sake, `absorb` left them unpacked.
+    if (call_.dropout > 0) pack_strips<Format>(scores_, keys.size());
     const auto add = t == half_tile_ ? add_weighted_rows<Format, kHalf> : add_weighted_rows<Format>;
     add(v_ + (keys.begin - first_key_) / Format::kDepth * v_pitch_, v_pitch_, keys.size(),
         call_.v_head_dim, scores_, decay, sums(t), ahead);

@@ -40,9 +40,9 @@ struct Work {
   }
 
   int64_t tasks() const { return heads * tasks_per_head; }
-  // Tasks that run together share their keys in cache.
+  // Two ways to number the tasks. In this one, those that run together share their keys in cache.
   Place head_by_head(int64_t task) const { return {task / tasks_per_head, task % tasks_per_head}; }
-  // Tasks that run together have different keys, if there are enough heads.
+  // In this one they have different keys, if there are enough heads.
   Place rank_by_rank(int64_t task) const { return {task % heads, task / heads}; }
 
   Share assign(Place place, QueryTile* tiles) const {

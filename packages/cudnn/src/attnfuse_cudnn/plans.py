@@ -44,7 +44,8 @@ def find(form: Form, variant: Variant) -> Plan | str:
         return summary(str(rejection))
 
 
-# Never emptied, since backward must hear what forward heard. An entry costs a plan's build.
+# Never emptied: backward finds forward's backend by asking again, and must get the same answer.
+# It grows slowly, since each entry takes the building of a plan.
 _verdicts: dict[Form, list[str]] = {}
 
 

@@ -42,7 +42,8 @@ class Sequences:
             0 if x is None else x.data_ptr() for x in self._arrays
         )
         pages = 0 if tensors.page_table is None else tensors.page_table.shape[1]
-        kv_len = problem.kv_len if len(tensors.k) else 0  # Or a bad page would have no stand-in.
+        # Kernels clamp page numbers into the pool, so they must read nothing from an empty one.
+        kv_len = problem.kv_len if len(tensors.k) else 0
 
         def extent(x: Tensor, longest: int) -> tuple[int, int, int]:
             """cuDNN's workspace has no room for more tokens than full sequences would hold."""

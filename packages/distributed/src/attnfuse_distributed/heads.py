@@ -50,7 +50,8 @@ def _of_heads(name: str, x: Any, heads: range, whole: Problem) -> Any:
     """The part of x that belongs to these KV heads."""
     if x is None:
         return None
-    if name == "seed":  # Above the bits that number blocks, and below the rank's.
+    if name == "seed":
+        # Each pass must drop differently. Blocks vary the seed's bits from 0 up, and ranks from 32.
         return x ^ (heads.start << 16)
     each = 1 if name in ("k", "v") else whole.group
     return x.narrow(_head_dim(name, whole), heads.start * each, len(heads) * each)

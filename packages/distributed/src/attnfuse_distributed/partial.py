@@ -21,7 +21,7 @@ from attnfuse_ops.checked import describe
 from attnfuse_ops.library import attention_forward, backward_problem
 from attnfuse_ops.selection import select
 
-# Past this, lse has too few bits after the point for float32 gradients.
+# The rounding of a larger lse would show in float32 gradients.
 _COARSE_LSE = 32
 
 
@@ -30,8 +30,9 @@ class BlockCall(NamedTuple):
 
     tensors: Tensors
     settings: dict[str, Any]
-    # Off the diagonal, ALiBi's distance is a key's from the block's nearest corner, which goes in
-    # as a bias, plus a row's, which only lowers lse. Neither is negative, so nothing cancels.
+    # A kernel can't apply ALiBi to a block that the diagonal misses. There each distance is a sum:
+    # from the key to the block's edge nearest the diagonal, and from that edge to the row. The
+    # first part goes in as a bias. The second is the same for a whole row, so it only lowers lse.
     key_distances: Tensor | None = None
     row_distances: Tensor | None = None
     row_penalties: Tensor | float = 0.0
@@ -187,7 +188,10 @@ class Backward:
 
 
 def _asks_for_lse(whole: Problem) -> bool:
-    """Training yields lse anyway, and to ask would rule out kernels that lack its gradient."""
+    """Whether blocks set `return_lse`. Merging always needs their lse.
+
+    But a training call returns it anyway, and to ask would rule out kernels that lack its gradient.
+    """
     if whole.return_lse or not whole.training:
         return True
     # Checkpointing repeats a call with gradients, and needs the same backend's dropout mask.
@@ -200,7 +204,7 @@ def _takes_whole_rows(backend: str, call: BlockCall, lse: Tensor) -> bool:
 
     Some backends normalise again over the keys that they see, for accuracy.
     """
-    # The terms of a slope's gradient nearly cancel, so it needs those bits.
+    # The terms of a slope's gradient nearly cancel, so it needs that accuracy.
     if call.tensors.biases or "alibi" in call.settings["gradients"]:
         return False
     if backend in ("cudnn", "sdpa") or call.settings["backward"] == "flash":

@@ -43,8 +43,8 @@ def attention_forward(
 ) -> tuple[Tensor, None]:
     """Takes [B, H, S, D] and gives [B, S, H, D].
 
-    As in eager attention, a mask has the last word on what is visible. `is_causal` and
-    `sliding_window` speak only where there is none.
+    As in eager attention, a mask alone decides what is visible. `is_causal` and `sliding_window`
+    are used only if there is no mask.
     """
     for name, reason in _REFUSED.items():
         if rest.get(name) is not None and rest[name] is not False:
@@ -120,12 +120,15 @@ def _longest(stated: int | Tensor | None, rows: Tensor) -> int:
 
 
 def _same_sequence(offsets: Tensor, batch: int, length: int) -> Tensor:
-    """[B, 1, S, S]. A position bias is that large already, and is indexed by row, not sequence."""
+    """A [B, 1, S, S] mask that keeps packed sequences apart, for use beside a position bias.
+
+    The bias is indexed by position in the row, so the rows can't be cut into their sequences.
+    """
     tokens = torch.arange(batch * length, device=offsets.device)
     ids = torch.searchsorted(offsets, tokens, right=True).view(batch, 1, length, 1)
     return ids == ids.mT
 
 
 def _beside(q: Tensor, x: Tensor | None) -> Tensor | None:
-    """A model may be spread over several devices."""
+    """x on q's device: a model may be spread over several."""
     return None if x is None else x.to(q.device)

@@ -59,7 +59,9 @@ def emit(site: Attention, build: Builder, effects: Effects) -> tuple[Node, tuple
     )
     settings = {n: x for n, x in options._asdict().items() if x != Options._field_defaults[n]}
     inputs = (*(build.cast(x, site.dtype) for x in (q, k, v)), masks.biases)
-    if value_of(site.anchor).requires_grad:  # Backward will read what eager code never kept.
+    # The op saves its inputs for backward, where the old code may have saved only their products.
+    # So one that is written to later needs a copy.
+    if value_of(site.anchor).requires_grad:
         arguments: Any = inputs, tensors
         inputs, tensors = torch.fx.map_arg(
             arguments, lambda x: _kept(build, x, effects.written(x, site.anchor))

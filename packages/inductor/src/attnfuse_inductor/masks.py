@@ -55,7 +55,7 @@ def find_window(site: Attention, scores: Axes, effects: Effects) -> Window:
     bands = []
     for term in site.terms:
         operand = None if isinstance(term, Floor) else term[0]
-        # What the op would read is still what was traced; a proof needs it to be what was built.
+        # A band is proved from the nodes that built the mask, so none holds after a write to it.
         fresh = operand and not effects.written(operand.node, operand.node, site.anchor)
         bands.append(band_of(operand, queries, keys, effects) if operand and fresh else None)
 

@@ -44,7 +44,8 @@ class _Chain:
         self.factors: list[Factor] = []
         self.terms: list[Term] = []
         self.shifts: list[Operand] = []
-        self.shift_cancels_terms = False  # It brings a row of finfo.min back to 0.
+        # Whether the maximum was subtracted after a bias or mask. That makes a row of finfo.min 0.
+        self.shift_cancels_terms = False
         self.sinks: Operand | None = None
         self.sink_column: tuple[int, int] | None = None  # its axis, and its index there: 0 or -1
         self.keys: Axis = []
@@ -124,7 +125,8 @@ class _Chain:
 
     def _multiply_by(self, arg: Any, call: TorchCall, divides: bool) -> None:
         biases = [term for term in self.terms if isinstance(term, Bias)]
-        # A number takes a guard instead, which leaves the biases as they are.
+        # A multiplier that is unknown now can wait for run time, but must then multiply each bias
+        # too. So after a bias only a tensor waits, and a symbolic number is fixed by a guard.
         can_wait = not self.terms or (is_tensor(arg) and len(biases) == len(self.terms))
         can_wait = can_wait and not self.shift_cancels_terms
         if self._constant(arg, call) is None and self.outer is None and can_wait:

@@ -19,7 +19,10 @@ def is_sdpa(node: Node) -> bool:
 
 
 def _has_own_kernels(device: torch.device) -> bool:
-    """Elsewhere the op would only call torch's, with dropout that no CUDA graph can capture."""
+    """Whether attnfuse has kernels for the device, which makes SDPA worth replacing.
+
+    Elsewhere the op would only call torch's, and its dropout could not be captured in a CUDA graph.
+    """
     if device.type != "cuda" or torch.version.hip:
         return device.type == "cpu"
     return not torch.cuda.is_available() or torch.cuda.get_device_capability(device) >= (8, 0)

@@ -83,7 +83,8 @@ class InferenceParams:
             self.total_num_pages = positive("total_num_pages", total_num_pages)
 
         self.cache: dict[int, KVCache] = {}
-        # In the order of the batch. Its unused rows name the free slots, and add nothing to them.
+        # For each row of the batch: its slot in the caches, and how many tokens it adds. Rows that
+        # hold no sequence get the free slots, and add none.
         self._slots, self._new_lens = self._state(), self._state()
         self.pre_step_seqlens = self._state()
         self.cu_seqlens_q, self.cu_seqlens_kv = self._state(extra=1), self._state(extra=1)
@@ -152,7 +153,7 @@ class InferenceParams:
         return f"InferenceParams({', '.join(f'{name}={getattr(self, name)}' for name in names)})"
 
     def _state(self, extra: int = 0) -> Tensor:
-        with torch.inference_mode(False):  # Or it could be changed in that mode alone.
+        with torch.inference_mode(False):  # An inference tensor is read-only outside that mode.
             state = torch.zeros(self.max_batch_size + extra, dtype=torch.int32, device=self.device)
         mark_static_address(state)
         return state
@@ -204,7 +205,10 @@ class InferenceParams:
         return Padding(layout, step | {"q_lens": lens, "kv_lens": lens}, order, order)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, **features: Any) -> Any:
-        """Starts from the lengths of `pre_step`. That frees slots, and makes a pass repeatable."""
+        """Attends, after rewinding the layer's cache to the lengths that `pre_step` recorded.
+
+        That empties the slots of finished sequences, and lets the same step run twice.
+        """
         lengths = features["cache"].lengths
         rule = "each layer must run after each pre_step, but this one's cache is behind"
         require(lengths >= self._starts, rule, lengths)

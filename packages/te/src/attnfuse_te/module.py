@@ -194,7 +194,7 @@ class DotProductAttention(ModuleWithIgnoredState):
             who = "inference_params" if cached else "qkv_format 'thd'"
             raise ValueError(f"{who} needs a padding attn_mask_type, got {mask_type!r}")
         if layout == "thd" or not ("padding" in mask_type or mask_type == "arbitrary"):
-            attention_mask = None  # Callers of TE pass one whatever the type.
+            attention_mask = None  # TE ignores it here, so callers often pass one anyway.
         context = Context.of(self.cp_group, self.cp_comm_type)
         if context.size > 1:
             context.refuse(
@@ -245,12 +245,14 @@ class DotProductAttention(ModuleWithIgnoredState):
             pads = Padding(layout, pads.lengths)
         elif context.size > 1:
             attend = context.attend
-        elif "dropout" in features:  # Outside any checkpoint, which can't rewind a tracker.
+        elif "dropout" in features:
+            # Drawn before the checkpoint below, whose second run would get another from a tracker.
             features["seed"] = self._own_seed(q.device)
         elif switches.wants_flash_backward(q, k, v, features | pads.lengths):
             features["backward"] = "flash"
 
-        # A cache has no gradients. Only a caller who may be counting on them is told so.
+        # A cached call has no backward, and raises if its inputs want gradients. That error is
+        # right in training mode. In eval mode we turn gradients off instead.
         trains = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
         with torch.no_grad() if cached and not (trains and self.training) else nullcontext():
             if switches.is_debugging() and context.size == 1:
@@ -296,7 +298,7 @@ class DotProductAttention(ModuleWithIgnoredState):
         return terms
 
     def _own_seed(self, device: torch.device) -> Tensor | None:
-        """None if `attention`'s own will do."""
+        """A dropout seed that differs between ranks, or None if `attention` can draw its own."""
         if self._tracker is not None:
             return self._tracker.draw(device)
         if self.tp_group is not None and self.tp_size > 1:

@@ -62,14 +62,14 @@ class Context(NamedTuple):
         return math.prod([group.size() for group in self.groups])
 
     def check_ranks(self, cp_global_ranks: Any) -> None:
-        """Collectives go by the groups, so the list must say nothing else."""
+        """Only the groups are used, so `cp_global_ranks` must agree with them."""
         for group in () if cp_global_ranks is None else self.groups:
             ranks, stated = dist.get_process_group_ranks(group), list(cp_global_ranks)
             if len(stated) != self.size or [rank for rank in stated if rank in ranks] != ranks:
                 raise ValueError(f"cp_global_ranks must list cp_group's {ranks}, got {stated}")
 
     def refuse(self, mask_type: str, **others: Any) -> None:
-        """Names TE's arguments where the strategies would name ours. `others` must all be None."""
+        """Refuses early, so that errors name TE's arguments. `others` must all be None."""
         if refused := [name for name, x in others.items() if x is not None]:
             raise UnsupportedError(f"cp_group can't be used with {', '.join(refused)}")
         if "padding" in mask_type and self.comm_type != "a2a":
@@ -82,11 +82,15 @@ class Context(NamedTuple):
         if self.comm_type != _NESTED:
             how: Features = {"strategy": _STRATEGIES[self.comm_type], "order": "zigzag"}
             return context_parallel_attention(q, k, v, group=self.groups[0], **how, **features)
-        # The chunks of one all-to-all group join into the two that its place in the ring holds.
+        # After the all-to-all, a rank holds its whole group's tokens. They form the two zigzag
+        # chunks that the ring between the groups expects of it.
         return self._trade(Context("p2p", self.groups[1:]).attend, "zigzag", q, k, v, features)
 
     def attend_packed(self, pads: Padding, q: Tensor, k: Tensor, v: Tensor, **features: Any) -> Any:
-        """`pads` sorts the tokens of all ranks. An lse stays sorted: only its peak counts."""
+        """Attends to packed sequences. `pads` sorts the tokens of all ranks, padding last.
+
+        A call for `lse` comes from `max_logit`, which needs no order, so it is not sorted back.
+        """
 
         def attend(q: Tensor, k: Tensor, v: Tensor, **call: Any) -> Any:
             q, k, v, call = pads.sort(q, k, v, call)

@@ -26,8 +26,9 @@ _DESCRIPTOR_ALIGNMENT = 16
 
 
 def variant_of(problem: Problem) -> Variant:
-    # A gain can wait for the exponent only if it keeps the order of logits, and nothing is added to
-    # them. It also costs the last bits of large logits, which float32 would miss.
+    # Folding multiplies by the scale (or the cap) inside the softmax's exponent, where that is
+    # free. The factor must be positive, so that the largest score stays so, and nothing may be
+    # added to the scores. It also loses the last bits of large logits, which shows in float32.
     keeps_order = problem.softcap is not None or problem.scale >= torch.finfo(torch.float32).tiny
     has_addends = bool(problem.biases) or problem.has_alibi
     return Variant(
@@ -46,7 +47,8 @@ def kernel_inputs(problem: Problem, tensors: Tensors) -> KernelInputs:
     pages, kv_len = None, problem.kv_len
     if (table := tensors.page_table) is not None:
         pages = Pages(table.contiguous(), sealed(table.shape[1]), sealed(len(k)))
-        kv_len = kv_len if len(k) else 0  # There is no page to clamp a bad number to.
+        # Kernels clamp page numbers into the pool, so they must read nothing from an empty one.
+        kv_len = kv_len if len(k) else 0
     scoring = Scoring(problem.scale, problem.scale, None)
     if problem.softcap is not None:
         scoring = Scoring(problem.scale, problem.softcap, problem.scale / problem.softcap)

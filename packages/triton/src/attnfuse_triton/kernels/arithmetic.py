@@ -23,8 +23,8 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _dot16(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     if INTERPRETED:
-        # It would multiply the raw bits of bfloat16. And unlike a tensor core, its float32 sums
-        # depend on where in the tile they are.
+        # The interpreter would multiply the raw bits of bfloat16. And unlike a tensor core's, its
+        # float32 sums round differently in different places of a tile.
         a, b = a.to(tl.float32).to(tl.float64), b.to(tl.float32).to(tl.float64)
         total = (total + tl.dot(a, b, out_dtype=tl.float64)).to(tl.float32)
     else:

@@ -39,7 +39,7 @@ def load_rows(
     KEY_AXIS: tl.constexpr,
     EDGE: tl.constexpr,
 ) -> Rows:
-    if EDGE:  # Cheaper than a mask, and any number will do for padding.
+    if EDGE:  # Padding reads the last real query's, which is cheaper than a masked load.
         i = tl.minimum(i, sequence.queries.length - 1)
     origin = query_index(call, sequence, head, 0)
     shift = tl.expand_dims(tl.load(statistics.shift + origin + i), KEY_AXIS)

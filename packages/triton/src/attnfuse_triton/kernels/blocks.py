@@ -18,7 +18,7 @@ def part_widths(dim: int, bits: int) -> list[int]:
     width = 1 << (max(dim, 16) - 1).bit_length()
     if width >= 64 and dim <= width // 2 + width // 4:
         width //= 2
-    if bits == 32:  # Its products hold three copies of both operands, which spill unless narrow.
+    if bits == 32:  # `dot` splits float32 operands in three, so wide ones would spill registers.
         width = min(width, max(width // 4, 32))
     whole = max(dim - 1, 0) // width
     return [width] * whole + [1 << (max(dim - whole * width, 16) - 1).bit_length()]

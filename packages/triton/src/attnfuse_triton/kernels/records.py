@@ -127,4 +127,4 @@ class Statistics(NamedTuple):
 
     shift: tl.tensor  # see `softmax.probabilities`
     correction: tl.tensor | None  # likewise
-    delta: tl.tensor  # what raising one logit costs the rest of its row
+    delta: tl.tensor  # out · grad_out - grad_lse, as in grad_logit = p * (grad_p - delta)

@@ -42,7 +42,8 @@ def _per_cell(term: Term, cells: Cells) -> tl.tensor:
         inside &= cells.i < cells.sequence.queries.length
     if term.has_keys:
         pointers += cells.j.to(tl.int64) * term.step
-        # The real length would do too, but only this bound is known to fall between vectors.
+        # The sequence's length would do too. But Triton knows when the row's length is a multiple
+        # of 16 bytes, and can then vectorise the load.
         inside &= cells.j < stride(term.data, term.row_bytes).to(tl.int32)
     return tl.load(pointers, inside, 0.0)
 
