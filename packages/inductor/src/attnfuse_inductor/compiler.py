@@ -53,7 +53,7 @@ def report(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     token = _sites_run.set(sites)
     try:
         # Past this limit Dynamo runs a frame untraced, and its sites would go unreported.
-        with torch.compiler.config.patch(recompile_limit=256):
+        with torch.compiler.config.patch(recompile_limit=256):  # type: ignore[attr-defined]
             torch.compile(call, backend=_recording_backend, dynamic=False)()
     finally:
         _sites_run.reset(token)
