@@ -22,23 +22,24 @@ from attnfuse_ops import route, running
 from attnfuse_ops.plans import prepare
 from attnfuse_ops.selection import Choice
 
-# Past this, lse has too few bits after the point for float32 gradients.
+# The rounding of a larger lse would show in float32 gradients.
 _COARSE_LSE = 32
 
 
-class Call(NamedTuple):
+class BlockCall(NamedTuple):
     """One block, as the ops take it."""
 
     tensors: Tensors
     options: Options
-    # Off the diagonal, ALiBi's distance is a key's from the block's nearest corner, which goes in
-    # as a bias, plus a row's, which only lowers lse. Neither is negative, so nothing cancels.
+    # A kernel can't apply ALiBi to a block that the diagonal misses. There each distance is a sum:
+    # from the key to the block's edge nearest the diagonal, and from that edge to the row. The
+    # first part goes in as a bias. The second is the same for a whole row, so it only lowers lse.
     key_distances: Tensor | None = None
     row_distances: Tensor | None = None
     row_penalties: Tensor | float = 0.0
 
     @classmethod
-    def of(cls, whole: Problem, tensors: Tensors, block: Block, number: int = 0) -> "Call":
+    def of(cls, whole: Problem, tensors: Tensors, block: Block, number: int = 0) -> "BlockCall":
         """`tensors` has this rank's queries, and the keys that it holds just now."""
         q = _tokens(tensors.q, block.rows, whole)
         k, v = (_tokens(x, block.keys, whole) for x in (tensors.k, tensors.v))
@@ -94,10 +95,10 @@ class Forward:
     def add(self, blocks: Iterable[Block], k: Tensor, v: Tensor) -> None:
         for block in blocks:
             self.count += 1
-            call = Call.of(self.whole, self.tensors._replace(k=k, v=v), block, self.count)
+            call = BlockCall.of(self.whole, self.tensors._replace(k=k, v=v), block, self.count)
             self._merge(block.rows, call)
 
-    def _merge(self, rows: slice, call: Call) -> None:
+    def _merge(self, rows: slice, call: BlockCall) -> None:
         new = call.forward()
         new.lse.sub_(call.row_penalties)
         out, lse = _tokens(self.out, rows, self.whole), self.lse[..., rows]
@@ -139,7 +140,7 @@ class Backward:
         sums = [self.zeros_like(k), self.zeros_like(v)]
         for block in blocks:
             self.count += 1
-            call = Call.of(self.whole, self.tensors._replace(k=k, v=v), block, self.count)
+            call = BlockCall.of(self.whole, self.tensors._replace(k=k, v=v), block, self.count)
             self._add(block, call, *sums)
         return sums
 
@@ -147,7 +148,7 @@ class Backward:
         sums, inputs = self.sums | {"k": grad_k, "v": grad_v}, self.tensors.differentiable()
         return {name: sums[name].to(inputs[name].dtype) for name in self.whole.gradients}
 
-    def _add(self, block: Block, call: Call, grad_k: Tensor, grad_v: Tensor) -> None:
+    def _add(self, block: Block, call: BlockCall, grad_k: Tensor, grad_v: Tensor) -> None:
         grad_out, grad_lse, out, lse = self._rows(block.rows)
         choice = call.choice()
         if not (partial := _takes_whole_rows(choice, call, lse)):
@@ -188,7 +189,10 @@ class Backward:
 
 
 def _asks_for_lse(whole: Problem) -> bool:
-    """Training yields lse anyway, and to ask would rule out kernels that lack its gradient."""
+    """Whether blocks set `return_lse`. Merging always needs their lse.
+
+    But a training call returns it anyway, and to ask would rule out kernels that lack its gradient.
+    """
     if whole.return_lse or not whole.training:
         return True
     # Checkpointing repeats a call with gradients, and needs the same backend's dropout mask.
@@ -196,12 +200,12 @@ def _asks_for_lse(whole: Problem) -> bool:
     return repeatable or whole.device.type not in ("cpu", "cuda")  # There, torch's kernel has none.
 
 
-def _takes_whole_rows(choice: Choice, call: Call, lse: Tensor) -> bool:
+def _takes_whole_rows(choice: Choice, call: BlockCall, lse: Tensor) -> bool:
     """Whether backward can be given the lse and out of whole rows beside only some of their keys.
 
     Some backends normalise again over the keys that they see, for accuracy.
     """
-    # The terms of a slope's gradient nearly cancel, so it needs those bits.
+    # The terms of a slope's gradient nearly cancel, so it needs that accuracy.
     if call.tensors.biases or "alibi" in call.options.gradients:
         return False
     if Trait.TRUSTS_LSE in choice.backend.traits:

@@ -8,12 +8,17 @@ import inspect
 from collections import defaultdict
 from collections.abc import Hashable
 
-from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Graph, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from attnfuse_inductor.calls import Call, is_plain_tensor, is_tensor, value_of
+from attnfuse_inductor.calls import TorchCall, is_plain_tensor, is_tensor, value_of
 from attnfuse_inductor.modes import Mode
+from attnfuse_inductor.torch_private import (
+    ASSERT_METADATA,
+    OpOverload,
+    OpOverloadPacket,
+    is_mutable,
+)
 
 # These change a traced value's own shape, so what the graph says of earlier nodes is then wrong.
 _RESHAPES_IN_PLACE = {"t", "transpose", "swapaxes", "swapdims", "squeeze", "unsqueeze"}
@@ -34,7 +39,7 @@ class Effects:
         self._writes: dict[Hashable, list[Node]] = defaultdict(list)
         self._reshaped: set[Hashable] = set()
         for node in nodes:
-            call = Call.of(node)
+            call = TorchCall.of(node)
             for written in _written_by(call):
                 self._writes[self._memory(written)].append(node)
                 if call.in_place and call.spelling in _RESHAPES_IN_PLACE:
@@ -66,7 +71,7 @@ class Effects:
         spelled = [(node.target, node.args, node.kwargs) for node in (first, second)]
         tensors = [first, second, *first.all_input_nodes]
         return (
-            Call.of(first).name in ("not", "eq", "ne", "lt", "le", "gt", "ge")
+            TorchCall.of(first).name in ("not", "eq", "ne", "lt", "le", "gt", "ge")
             and spelled[0] == spelled[1]
             and not any(self.written(tensor, start, until) for tensor in tensors)
         )
@@ -78,8 +83,8 @@ class Effects:
 
 def is_pure(node: Node) -> bool:
     """Whether the node can go once nothing uses its value."""
-    call = Call.of(node)
-    if call.name == "_assert_tensor_metadata":  # Export's note to itself about a cast's input.
+    call = TorchCall.of(node)
+    if call.name == ASSERT_METADATA:  # It only checks the input of a cast, so it can go with that.
         return True
     return bool(call.name) and value_of(node) is not None and not _written_by(call)
 
@@ -89,7 +94,7 @@ def follow_in_place_results(graph: Graph) -> None:
     seen: set[Node] = set()
     for node in graph.nodes:
         seen.add(node)
-        call = Call.of(node)
+        call = TorchCall.of(node)
         if call.in_place and is_tensor(node) and is_tensor(call.input):
             for user in [user for user in call.input.users if user not in seen]:
                 if user.op != "output":  # An exported program knows its outputs by name.
@@ -100,7 +105,7 @@ def storage_of(node: Node) -> Hashable:
     return StorageWeakRef(value_of(node).untyped_storage()) if is_plain_tensor(node) else None
 
 
-def _written_by(call: Call) -> list[Node]:
+def _written_by(call: TorchCall) -> list[Node]:
     node, target = call.node, call.node.target
     tensors = [x for x in node.all_input_nodes if is_tensor(x)]
     if node.op == "output" or not tensors:
@@ -108,9 +113,9 @@ def _written_by(call: Call) -> list[Node]:
     if call.in_place or call.name == "setitem":
         return [call.input] if is_tensor(call.input) else tensors
     if isinstance(target, OpOverload):
-        writes = target._schema.is_mutable
+        writes = is_mutable(target)
     elif isinstance(target, OpOverloadPacket):
-        writes = any(getattr(target, name)._schema.is_mutable for name in target.overloads())
+        writes = any(is_mutable(getattr(target, name)) for name in target.overloads())
         writes = writes and not call.name
     elif call.name and inspect.isfunction(target):
         given = dict(zip(inspect.signature(target).parameters, node.args, strict=False))

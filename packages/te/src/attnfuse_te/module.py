@@ -18,17 +18,21 @@ from attnfuse_te.inference import InferenceParams
 from attnfuse_te.inputs import FORMATS, Features, one_of, positive
 from attnfuse_te.padding import Offsets, Padding
 from attnfuse_te.parallel import Context
+from attnfuse_te.torch_private import ModuleWithIgnoredState
 
 _SOFTMAX_TYPES = ("vanilla", "off-by-one", "learnable")
 
 
-class DotProductAttention(torch.nn.Module):
+class DotProductAttention(ModuleWithIgnoredState):
     """TransformerEngine's module of this name, on any device, and whole under `torch.compile`.
 
     It has TE's arguments, order, defaults and conventions: True hides, plain "causal" puts the
     diagonal top left, -1 is an unbounded window, and the output merges the heads. An argument that
     it can't honour raises an error that names it. docs/migrating.md lists those, and what differs.
     """
+
+    # TE's checkpoints hold its FP8 scaling history under these keys.
+    _ignored_state = ("_extra_state", "fused_attention._extra_state")
 
     softmax_offset: torch.nn.Parameter | None
 
@@ -190,7 +194,7 @@ class DotProductAttention(torch.nn.Module):
             who = "inference_params" if cached else "qkv_format 'thd'"
             raise ValueError(f"{who} needs a padding attn_mask_type, got {mask_type!r}")
         if layout == "thd" or not ("padding" in mask_type or mask_type == "arbitrary"):
-            attention_mask = None  # Callers of TE pass one whatever the type.
+            attention_mask = None  # TE ignores it here, so callers often pass one anyway.
         context = Context.of(self.cp_group, self.cp_comm_type)
         if context.size > 1:
             context.refuse(
@@ -241,12 +245,14 @@ class DotProductAttention(torch.nn.Module):
             pads = Padding(layout, pads.lengths)
         elif context.size > 1:
             attend = context.attend
-        elif "dropout" in features:  # Outside any checkpoint, which can't rewind a tracker.
+        elif "dropout" in features:
+            # Drawn before the checkpoint below, whose second run would get another from a tracker.
             features["seed"] = self._own_seed(q.device)
         elif switches.wants_flash_backward(q, k, v, features | pads.lengths):
             features["backward"] = "flash"
 
-        # A cache has no gradients. Only a caller who may be counting on them is told so.
+        # A cached call has no backward, and raises if its inputs want gradients. That error is
+        # right in training mode. In eval mode we turn gradients off instead.
         trains = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
         with torch.no_grad() if cached and not (trains and self.training) else nullcontext():
             if switches.is_debugging() and context.size == 1:
@@ -264,12 +270,6 @@ class DotProductAttention(torch.nn.Module):
         names = ("num_gqa_groups", "qkv_format", "attn_mask_type", "window_size", "softmax_type")
         rest = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
         return f"{self.num_attention_heads}, {dims}, {rest}"
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        # TE saves its FP8 scaling history there. This dictionary is torch's copy of the caller's.
-        for key in ("_extra_state", "fused_attention._extra_state"):
-            state_dict.pop(prefix + key, None)
-        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _check_heads(self, q: Tensor, k: Tensor, v: Tensor, layout: str) -> None:
         qk_dim, v_dim = self.hidden_size_per_attention_head_k, self.hidden_size_per_attention_head_v
@@ -298,7 +298,7 @@ class DotProductAttention(torch.nn.Module):
         return terms
 
     def _own_seed(self, device: torch.device) -> Tensor | None:
-        """None if `attention`'s own will do."""
+        """A dropout seed that differs between ranks, or None if `attention` can draw its own."""
         if self._tracker is not None:
             return self._tracker.draw(device)
         if self.tp_group is not None and self.tp_size > 1:

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from attnfuse_triton.kernels.arithmetic import dot, narrow
-from attnfuse_triton.kernels.records import Call, Side, Tokens, unsealed
+from attnfuse_triton.kernels.records import KernelInputs, Side, Tokens, unsealed
 from attnfuse_triton.kernels.sequences import Sequence, Span, clamp
 
 
@@ -18,7 +18,7 @@ def part_widths(dim: int, bits: int) -> list[int]:
     width = 1 << (max(dim, 16) - 1).bit_length()
     if width >= 64 and dim <= width // 2 + width // 4:
         width //= 2
-    if bits == 32:  # Its products hold three copies of both operands, which spill unless narrow.
+    if bits == 32:  # `dot` splits float32 operands in three, so wide ones would spill registers.
         width = min(width, max(width // 4, 32))
     whole = max(dim - 1, 0) // width
     return [width] * whole + [1 << (max(dim - whole * width, 16) - 1).bit_length()]
@@ -136,7 +136,7 @@ def load_tile(
 
 @triton.jit
 def load_keys(
-    call: Call,
+    call: KernelInputs,
     k_descriptor: tl.tensor,
     v_descriptor: tl.tensor,
     sequence: Sequence,
