@@ -18,7 +18,11 @@ from tests.install.wheels import WHEELS, distribution, files
 each_package = pytest.mark.parametrize("package", WHEELS)
 
 # The variables that list the licences of what is compiled into each extension.
-NOTICES = {"cpu": ["PYBIND11_NOTICES"], "ops": ["PYBIND11_NOTICES"], "cudnn": ["PYBIND11_NOTICES", "CUDA_NOTICES"]}
+NOTICES = {
+    "cpu": ["PYBIND11_NOTICES"],
+    "ops": ["PYBIND11_NOTICES"],
+    "cudnn": ["PYBIND11_NOTICES", "CUDA_NOTICES"],
+}
 
 # From PEP 599's list of what every manylinux system has.
 SYSTEM_LIBRARIES = {"libc", "libdl", "libgcc_s", "libm", "libpthread", "librt", "libstdc++"}

@@ -105,8 +105,8 @@ struct TorchAbi {
   // These two joined the stable ABI in torch 2.14. The releases before it will never change, so
   // there it is safe to use the private functions with which Inductor's C++ does the same.
   Status (*const from_python_)(void*, Handle*) = Symbol(*this, "torch_tensor_from_pyobject", false);
-  Status (*const to_python_)(Handle, void*, PyObject**) =
-      Symbol(*this, "torch_tensor_to_pyobject", false);
+  Status (*const to_python_)(Handle, void*, PyObject**) = Symbol(*this, "torch_tensor_to_pyobject",
+                                                                 false);
   py::object before_2_14(const char* name) const {
     return from_python_ ? py::object() : torch_.attr("_C").attr("_aoti").attr(name);
   }

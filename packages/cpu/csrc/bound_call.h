@@ -13,8 +13,8 @@
 #include "torch_abi.h"
 
 // An attribute, by a name that is made only once: a call looks up about thirty.
-#define ATTNFUSE_ATTR(owner, name)                                        \
-  py::object((owner).attr([] {                                            \
+#define ATTNFUSE_ATTR(owner, name)                                         \
+  py::object((owner).attr([] {                                             \
     static const pybind11::handle key = PyUnicode_InternFromString(#name); \
     return key;                                                            \
   }()))

@@ -22,13 +22,16 @@ class Output {
 
   const TorchTensor& tensor() const { return tensor_; }
   void fill_with_zeros() { std::fill_n(tensor_.data(), elements_ * tensor_.element_size(), 0); }
-  void fill(float value) { std::fill_n(reinterpret_cast<float*>(tensor_.data()), elements_, value); }
+  void fill(float value) {
+    std::fill_n(reinterpret_cast<float*>(tensor_.data()), elements_, value);
+  }
 
  private:
   static std::array<int64_t, 4> contiguous(std::span<const int64_t> sizes) {
     std::array<int64_t, 4> strides;
     uint64_t step = 1;  // If this wraps around, torch refuses the sizes.
-    for (size_t n = sizes.size(); n-- > 0; step *= std::max<int64_t>(sizes[n], 1)) strides[n] = step;
+    for (size_t n = sizes.size(); n-- > 0; step *= std::max<int64_t>(sizes[n], 1))
+      strides[n] = step;
     return strides;
   }
 

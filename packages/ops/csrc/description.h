@@ -66,7 +66,8 @@ struct Description {
 
   // Types are exact, or True would pass for 1, and 1 for 1.0.
   bool read_option(PyObject* x) {
-    static PyTypeObject* const dtype_type = Py_TYPE(py::module_::import("torch").attr("int8").ptr());
+    static PyTypeObject* const dtype_type =
+        Py_TYPE(py::module_::import("torch").attr("int8").ptr());
     if (x == Py_None) return note('n');
     if (PyBool_Check(x)) return note(x == Py_True ? 'y' : 'x');
     if (PyFloat_CheckExact(x)) return note('f', PyFloat_AS_DOUBLE(x));

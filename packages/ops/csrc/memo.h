@@ -43,7 +43,8 @@ class Memo {
             py::function guards) {
     Description call;
     if (!describe(call, tensors, options, results)) return;
-    const auto entry = std::make_shared<Entry>(guards().cast<std::vector<Guard>>(), call.sizes, plan);
+    const auto entry =
+        std::make_shared<Entry>(guards().cast<std::vector<Guard>>(), call.sizes, plan);
     if (!entry->admits(call)) throw std::logic_error("a call must meet its own guards");
     if (count_ == kCapacity) clear();
     auto& entries = entries_[call.kind];

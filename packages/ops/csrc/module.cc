@@ -28,16 +28,16 @@ bool is_plain(py::handle x) {
   const TorchTensor tensor(x);
   if (!is_on_ours(tensor) || !tensor.is_strided()) return false;
   if (x.attr(names.is_nested).ptr() != Py_False || !tensor.holds_its_elements()) return false;
-  const auto negated = py::reinterpret_steal<py::object>(
-      PyObject_CallMethodNoArgs(x.ptr(), names.is_neg.ptr()));
+  const auto negated =
+      py::reinterpret_steal<py::object>(PyObject_CallMethodNoArgs(x.ptr(), names.is_neg.ptr()));
   if (!negated) throw py::error_already_set();
   return negated.ptr() == Py_False;
 }
 
 bool wants_gradients(py::tuple tensors) {
   return TorchAbi::get().grad_mode() && !all_leaves(tensors, [](py::handle x) {
-    return !is_tensor(x) || x.attr(Names::get().requires_grad).ptr() != Py_True;
-  });
+           return !is_tensor(x) || x.attr(Names::get().requires_grad).ptr() != Py_True;
+         });
 }
 
 bool lacks_memory(py::handle x) {

@@ -113,7 +113,7 @@ def _times(result: Result) -> Table:
     names = result["geometric_mean"]
     table = Table("shape", *names, title="{suite}, {dtype}: a warm call".format(**result), box=None)
     for row in result["rows"]:
-        table.add_row(row["shape"], *(f"{row['seconds'][name] * 1e6:.0f} µs" for name in names))
+        table.add_row(row["shape"], *(f"{row['seconds'][name] * 1e6:.1f} µs" for name in names))
     return table
 
 

@@ -8,11 +8,13 @@ import torch
 from attnfuse_core import Feature, Problem, Support, Trait
 from attnfuse_cudnn.form import band
 
+# cuDNN takes any width in forward, but its documentation stops here.
+_MAX_HEAD_DIM = 256
+
 SUPPORT = Support(
     device_types=("cuda",),
     dtypes=(torch.float16, torch.bfloat16),
-    # cuDNN takes any width in forward, but its documentation stops here.
-    max_head_dim=256,
+    max_head_dim=_MAX_HEAD_DIM,
     traits={Trait.VENDOR_KERNELS, Trait.UNORDERED_SUMS, Trait.TRUSTS_LSE},
     features={
         Feature.GROUPED_HEADS,
@@ -301,7 +303,7 @@ def _refusals(problem: Problem) -> list[str]:
         return ["needs an NVIDIA GPU, and a torch that was built with cuDNN"]
     if problem.gpu.arch // 10 not in EVERY:
         return [f"runs on sm8x, sm90, sm10x and sm12x, not on sm{problem.gpu.arch}"]
-    if _widest(problem) <= SUPPORT.max_head_dim:
+    if _widest(problem) <= _MAX_HEAD_DIM:
         reasons += _head_dim_refusals(problem, problem.gpu.arch, problem.gpu.cudnn)
     return reasons + [rule.reason for rule in broken_rules(problem)]
 

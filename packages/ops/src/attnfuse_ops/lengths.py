@@ -30,9 +30,10 @@ def decide_with_reach(decide: Callable[[Problem], T], problem: Problem) -> tuple
     """`decide(problem)`. It runs on watched lengths, and again on real ones if it needs more."""
     q, kv = _Length(problem.q_len), _Length(problem.kv_len)
 
-    def watched(term: ScoreTerm) -> Any:
+    def watched(term: ScoreTerm) -> ScoreTerm:
         *outer, rows, columns = term.shape
-        return ScoreTerm((*outer, 1 if rows == 1 else q, 1 if columns == 1 else kv), term.dtype)
+        shape: Any = (*outer, 1 if rows == 1 else q, 1 if columns == 1 else kv)
+        return ScoreTerm(shape, term.dtype)
 
     changes: dict[str, Any] = {"q_len": q, "kv_len": kv, "biases": (*map(watched, problem.biases),)}
     changes["mask"] = problem.mask and watched(problem.mask)

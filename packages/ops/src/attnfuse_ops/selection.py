@@ -84,7 +84,7 @@ def _first_willing(
     problem: Problem, candidates: dict[str, Candidate]
 ) -> tuple[str, Candidate, Refusals]:
     check_backend_name(forced := problem.backend)
-    refused = {}
+    refused: Refusals = {}
     for name in _in_order(problem, candidates):
         if not (reasons := candidates[name].refusals(problem)):
             return name, candidates[name], refused

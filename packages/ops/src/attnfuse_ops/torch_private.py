@@ -28,7 +28,7 @@ is_profiling = torch.autograd._profiler_enabled
 below_autograd = torch._C._AutoDispatchBelowAutograd
 # torch.func runs an Autograd kernel once for each of its levels, as it does torch's own. A public
 # `autograd.Function` would try to handle every level each time.
-SingleLevelFunction = _SingleLevelFunction
+SingleLevelFunction: Any = _SingleLevelFunction
 allow_single_level_functions = enable_single_level_autograd_function
 # Keeps Dynamo out of a function. Unlike the public one, this does not import it.
 not_traced = torch._disable_dynamo

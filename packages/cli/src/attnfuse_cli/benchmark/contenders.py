@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.util
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
+import attnfuse_ops
 from attnfuse_cli.benchmark.workloads import Workload
 from attnfuse_ops import attention, installed_backends
 
@@ -26,8 +28,11 @@ _SDPA_KERNELS = {
 }
 
 
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
 class Contender(NamedTuple):
-    attend: Callable[[Tensor, Tensor, Tensor], Tensor]
+    attend: Attend
     is_ours: bool = False
     omits_sinks: bool = False
     # The context that it runs in. Entering that is no part of its time.
@@ -41,14 +46,21 @@ def ours(work: Workload, dtype: torch.dtype, device: torch.device, backend: str)
     else:
         options["causal"] = work.causal
         options["window"] = None if work.window is None else (work.window - 1, None)
+    options = {name: x for name, x in options.items() if x is not None and x is not False}
     return Contender(functools.partial(attention, **options, backend=backend), is_ours=True)
 
 
 def sdpa(work: Workload, dtype: torch.dtype, device: torch.device) -> Contender | None:
     if work.softcap or work.sinks:
         return None
-    masking = _masking(work, dtype, device)
-    return Contender(functools.partial(scaled_dot_product_attention, enable_gqa=True, **masking))
+    return Contender(
+        functools.partial(scaled_dot_product_attention, **_sdpa_options(work, dtype, device))
+    )
+
+
+def drop_in(work: Workload, dtype: torch.dtype, device: torch.device) -> Contender:
+    attend = attnfuse_ops.scaled_dot_product_attention
+    return Contender(functools.partial(attend, **_sdpa_options(work, dtype, device)), is_ours=True)
 
 
 def zentorch(work: Workload, dtype: torch.dtype, device: torch.device) -> Contender | None:
@@ -91,15 +103,26 @@ def cpu_kernel_and_peers(
 ) -> dict[str, Contender]:
     """Flex is slow to compile, so it enters only where SDPA has no fused kernel."""
     device = torch.device("cpu")
-    entrants = {"attnfuse": ours(work, dtype, device, "cpu")}
+    is_drop_in = work.way == "drop-in"
+    entrants = {
+        "attnfuse": drop_in(work, dtype, device) if is_drop_in else ours(work, dtype, device, "cpu")
+    }
+    if work.softcap or work.way == "compiled":
+        torch.compiler.reset()  # Every workload is another shape, and would be a recompile.
     for name in peers:
-        if name == "flex":
-            if not work.softcap:
-                continue
-            torch.compiler.reset()  # Every workload is another shape, and would be a recompile.
-        if peer := PEERS[name](work, dtype, device):
+        if (name != "flex" or work.softcap) and (peer := PEERS[name](work, dtype, device)):
             entrants[name] = peer
-    return entrants
+    return {name: x._replace(attend=_called(x.attend, work, dtype)) for name, x in entrants.items()}
+
+
+def _called(attend: Attend, work: Workload, dtype: torch.dtype) -> Attend:
+    """Does to any contender what `Workload.way` says."""
+    if work.way == "compiled":
+        return torch.compile(lambda q, k, v: attend(q, k, v), fullgraph=True)
+    if work.way == "new lengths":  # attnfuse keeps the plan of the last length alone.
+        longer = replace(work, length=work.length + 1).inputs(dtype, torch.device("cpu"))[:3]
+        return lambda q, k, v: (attend(*longer), attend(q, k, v))[1]
+    return attend
 
 
 def every_kernel(work: Workload, dtype: torch.dtype, device: torch.device) -> dict[str, Contender]:
@@ -112,6 +135,12 @@ def every_kernel(work: Workload, dtype: torch.dtype, device: torch.device) -> di
     if work.variant != "host" and (peer := flex(work, dtype, device)):
         entrants["flex"] = peer
     return entrants
+
+
+def _sdpa_options(work: Workload, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+    """Only those in use, since parsing one is a good part of a tiny call's time."""
+    options = _masking(work, dtype, device) | {"enable_gqa": work.heads != work.kv_heads}
+    return {name: x for name, x in options.items() if x is not False}
 
 
 def _masking(work: Workload, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:

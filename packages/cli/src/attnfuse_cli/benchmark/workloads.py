@@ -30,6 +30,8 @@ class Workload:
     softcap: float | None = None
     sinks: bool = False
     v_head_dim: int | None = None  # if not `head_dim`
+    # How it is called: "drop-in", "compiled", or "new lengths", where no call has the last one's.
+    way: str = ""
     variant: str = ""  # the heading that a report puts it under
     checked_queries: int | None = None  # if the reference has no room for them all
 
@@ -76,6 +78,8 @@ class Workload:
             f"window {self.window}": self.window,
             "softcap": self.softcap,
             "sinks": self.sinks,
+            self.way: self.way,
+            "with backward": self.training,
         }
         used = [name for name, is_used in extras.items() if is_used]
         return " ".join([f"{self.batch}x{heads}x{length}x{self.head_dim}", *used])
@@ -91,6 +95,7 @@ _PREFILL = [
     Workload(1, 4, 1, 3001, 192, causal=True),
     Workload(1, 4, 4, 1024, 256),
 ]
+_TINY = Workload(1, 4, 4, 8, 32)
 _GEMMA_LIKE = Workload(1, 8, 4, 2048, 128, causal=True, window=512, softcap=30.0, sinks=True)
 
 SUITES = {
@@ -115,5 +120,11 @@ SUITES = {
         *(Workload(1, 8, 8, n, 64, causal=True, window=512) for n in (2048, 4096, 8192)),
     ],
     # Nearly all of their time is the host's.
-    "tiny": [Workload(1, 4, 4, 8, 64, causal=True), Workload(1, 9, 3, 32, 64, queries=1)],
+    "tiny": [
+        *(replace(_TINY, way=way) for way in ("", "drop-in", "compiled", "new lengths")),
+        replace(_TINY, training=True),
+        replace(_TINY, training=True, way="compiled"),
+        Workload(1, 4, 4, 8, 64, causal=True),
+        Workload(1, 9, 3, 32, 64, queries=1),
+    ],
 }
