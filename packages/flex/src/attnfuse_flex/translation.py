@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
 from attnfuse_core import Outputs, Problem, ScoreMod, Tensors, as_bhsd, from_bhsd
-from attnfuse_flex.torch_private import recompile_limit
 from attnfuse_reference.sequences import Sequences
 
 # Each function, and each mix of arguments, is a graph of its own.
@@ -27,7 +26,7 @@ def forward(problem: Problem, tensors: Tensors, score_mod: ScoreMod) -> Outputs:
     if torch.compiler.is_compiling():
         out, lse = _flex(*call)
     else:
-        with recompile_limit(_MAX_GRAPHS):
+        with torch.compiler.config.patch(recompile_limit=_MAX_GRAPHS):  # type: ignore[attr-defined]
             out, lse = _compiled(problem.device.type)(*call)
 
     if lse is None:
