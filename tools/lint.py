@@ -11,8 +11,7 @@ BUILDIFIER_VERSION = "8.5.1"  # The other linters are pinned in third_party/pyth
 CPP = ["*.cc", "*.cu", "*.cuh", "*.h"]
 STARLARK = ["*.bazel", "*.bzl", "*BUILD", "WORKSPACE"]
 PYTHON = ["*.py", "*.pyi"]
-# A package's setup.py is a link to a file of tools/.
-TYPED = [*PYTHON, ":!tests/*", ":!*/tests/*", ":!packages/*/setup.py"]
+TYPED = [*PYTHON, ":!tests/*", ":!*/tests/*"]
 
 Command = list[str | Path]
 
@@ -23,7 +22,8 @@ def output_of(*command: str) -> str:
 
 def files(patterns: list[str]) -> list[str]:
     listed = output_of("git", "ls-files", "--cached", "--others", "--exclude-standard", *patterns)
-    return [name for name in listed.splitlines() if os.path.exists(name)]
+    # A formatter would put a copy in a link's place. What links lead to is listed anyway.
+    return [name for name in listed.splitlines() if os.path.exists(name) and not os.path.islink(name)]
 
 
 def ruff(fix: bool) -> list[Command]:

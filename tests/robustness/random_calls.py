@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from attnfuse_core import from_bhsd
 from tests.conformance.check import DIFFERENTIABLE
 from tests.conformance.table import Row, arguments
 
@@ -59,6 +60,12 @@ def draw_case(seed):
     rooms = [[n] * batch for n in lengths]
     if layout == "thd":
         rooms = [rng.sample([n, *(up_to(n) for _ in range(batch - 1))], batch) for n in lengths]
+        if rng.random() < 0.4:  # One long sequence among many short ones.
+            batch += 6
+            rooms = [
+                rng.sample([n, *(up_to(min(n, 4)) for _ in range(batch - 1))], batch)
+                for n in lengths
+            ]
         fields["rooms"] = tuple(map(tuple, rooms))
     page_size = sometimes(0.12, 1, 5, 16, 64) if batch and lengths[1] else None
     for name, room in zip(("q_lens", "kv_lens"), rooms, strict=True):
@@ -107,8 +114,17 @@ def draw_arguments(case, seed):
     return {name: _restrided(x, rng) if torch.is_tensor(x) else x for name, x in call.items()}
 
 
+def with_nan_in_hidden_keys(call):
+    """The same call, with NaN in each key and value that the mask hides from its whole sequence."""
+    if "mask" not in call or call["layout"] == "thd" or call.keys() & {"page_table", "reset_after"}:
+        return call
+    mask = call["mask"][(None,) * (4 - call["mask"].dim())]
+    seen = from_bhsd(mask.any(dim=(1, 2))[:, None, :, None], call["layout"])
+    return call | {name: call[name].where(seen, torch.nan) for name in "kv"}
+
+
 def _restrided(x, rng):
-    """x in storage that ends at its last element, with junk in any gaps. A float may broadcast."""
+    """x in storage that ends at its last element, with junk in any gaps. It may be expanded."""
     if x.dtype == torch.int32 and rng.random() < 0.5:
         x = x.long()
     if rng.random() < 0.5 or not x.numel():
@@ -124,6 +140,7 @@ def _restrided(x, rng):
     span = start + 1 + sum((n - 1) * stride for n, stride in zip(x.shape, strides, strict=True))
     junk = torch.nan if x.is_floating_point() else -1
     x = x.new_full((span,), junk).as_strided(x.shape, strides, start).copy_(x)
-    if x.is_floating_point() and rng.random() < 0.2 and not x.isnan().any():
+    may_broadcast = x.dtype == torch.bool or (x.is_floating_point() and not x.isnan().any())
+    if may_broadcast and x.dim() and rng.random() < 0.2:
         x = x.narrow(rng.choice(order[:-1] or order), 0, 1).expand(x.shape)
     return x

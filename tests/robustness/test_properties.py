@@ -14,7 +14,12 @@ import torch
 import attnfuse
 import attnfuse_cpu
 from tests.conformance.check import DIFFERENTIABLE, attention, run
-from tests.robustness.random_calls import draw_arguments, draw_case, on_threads
+from tests.robustness.random_calls import (
+    draw_arguments,
+    draw_case,
+    on_threads,
+    with_nan_in_hidden_keys,
+)
 
 FIRST = int(os.environ.get("ATTNFUSE_FIRST_CASE", 0))
 SEEDS = range(FIRST, FIRST + int(os.environ.get("ATTNFUSE_CASES", 1000)))
@@ -36,6 +41,8 @@ def errors(seed):
 
     exact = {name: x.double() if name in DIFFERENTIABLE else x for name, x in call.items()}
     expected, actual = results("reference", exact, 1), {"cpu": results("cpu", call, case.threads)}
+    if (spoilt := with_nan_in_hidden_keys(call)) is not call:
+        actual["cpu, NaN in hidden keys"] = results("cpu", spoilt, case.threads)
     with contextlib.suppress(attnfuse.UnsupportedError):
         actual["sdpa"] = results("sdpa", call, 1)
 

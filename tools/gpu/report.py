@@ -58,7 +58,7 @@ def _speeds(title: str, rows: Sequence[Row], show: Callable[[Row, float], str]) 
 
 
 def _against_sdpa(seconds: dict[str, float]) -> str:
-    """Our backends come in order of preference, so the first is the one that users get."""
+    """The first of our backends is the one that users get."""
     ours = [time for name, time in seconds.items() if name.startswith("attnfuse")]
     sdpa = [time for name, time in seconds.items() if name.startswith("sdpa")]
     return f"{min(sdpa) / ours[0]:.2f}x" if ours and sdpa else ""

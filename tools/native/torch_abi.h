@@ -136,7 +136,11 @@ class TorchTensor {
   int32_t device_type() const { return read(abi().device_type); }
   int32_t device_index() const { return read(abi().device_index); }
   int64_t element_size() const { return abi().element_size(dtype()); }
-  bool is_strided() const { return read(abi().layout) == abi().strided; }
+  // False for a sparse tensor, and for a nested one, which has a strided layout but no sizes.
+  bool is_dense() const {
+    int64_t* sizes;
+    return read(abi().layout) == abi().strided && abi().sizes(handle_, &sizes) == 0;
+  }
   char* data() const { return static_cast<char*>(const_cast<void*>(read(abi().data))); }
 
   // Whether there is memory behind each element. FSDP frees a storage and keeps its sizes, and

@@ -1,11 +1,13 @@
 import json
+import re
+from dataclasses import replace
 
 import pytest
 import torch
 import transformers
 
 from attnfuse_cli import main
-from attnfuse_cli.benchmark import contenders, workloads
+from attnfuse_cli.benchmark import contenders, growth, workloads
 from attnfuse_cli.benchmark.workloads import Workload
 from attnfuse_cpu import current_instruction_set
 
@@ -72,3 +74,20 @@ def test_bench_does_not_time_a_wrong_result(small_suite, monkeypatch, capsys):
     monkeypatch.setitem(contenders.PEERS, "sdpa", lambda *_: zeros)
     assert main(small_suite) == 1
     assert "sdpa is off by" in capsys.readouterr().err
+
+
+def test_bench_times_a_models_memory_order_against_each_peer(monkeypatch, capsys):
+    small = [replace(work, batch=1, heads=2, kv_heads=2) for work in workloads.SUITES["everyday"]]
+    monkeypatch.setitem(workloads.SUITES, "everyday", [small[0], small[-1]])
+    assert small[0].inputs(torch.float32, torch.device("cpu")).k.transpose(1, 2).is_contiguous()
+    assert main(["bench", "--suite", "everyday", "--dtype", "float32", "--peers", "sdpa"]) == 0
+    assert re.search(r"MiniLM 1x2x14x32 +[\d.]+ µs +[\d.]+x", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("feature", growth.FEATURES)
+def test_memory_grows_no_faster_than_the_size(feature):
+    make, axes = growth.FEATURES[feature]
+    usual = growth.Size(batch=1, heads=2, tokens=200, dim=8)
+    for axis in axes:
+        larger = replace(usual, **{axis: 10 * getattr(usual, axis)})
+        assert growth.peak(make(larger)) <= 10.5 * growth.peak(make(usual)), axis

@@ -29,6 +29,7 @@ constexpr int64_t kUnbounded = int64_t{1} << 40;
 
 struct Call {
   int64_t batch, q_heads, kv_heads, max_q_len, max_kv_len, head_dim, v_head_dim;
+  int64_t group;  // the query heads of each KV head
   const Sequence* sequences;
   int64_t longest_kv;  // In a cache, this may be far below `max_kv_len`.
 
@@ -50,13 +51,15 @@ struct Call {
   int64_t page_size;
 };
 
-// What backward reads and writes besides the `Call`. All but `out` and `q` are float32, and those
-// that several queries add to start as zeros.
+// What backward reads and writes besides the `Call`.
 struct Gradients {
-  View out, lse;       // incoming
-  View q, k, v;        // like their inputs
-  View alibi, sinks;   // [batch, head, position]: each query's share
-  const View* biases;  // like `Call::biases`; no data where none is wanted
+  View out, lse;  // incoming
+  View q, k, v;   // Like their inputs. The kernel writes each row that belongs to a sequence.
+  // Float32 room for tasks to add up k's and v's in. It may be those themselves.
+  View k_sum, v_sum;
+  // The rest are float32, start as zeros, and have no data unless they are wanted.
+  View alibi, sinks;   // like `lse`: each query's share
+  const View* biases;  // like `Call::biases`, or like `lse` for one that is the same for all keys
   bool partial;  // whether `lse` and `out` cover other keys too, so that these can't recount them
 };
 
@@ -79,5 +82,9 @@ struct Build {
   // Keeps every thread's multiply-add units full for a while; returns the FLOP done.
   double (*saturate)(DType dtype, int64_t steps, const Pool& pool);
 };
+
+// TUNING
+extern int64_t tunables[16];
+inline int64_t tune(int n, int64_t value) { return tunables[n] ? tunables[n] : value; }
 
 }  // namespace attnfuse

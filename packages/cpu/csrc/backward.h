@@ -13,6 +13,7 @@
 #pragma once
 
 #include "dropout.h"
+#include "faint.h"
 #include "key_gradients.h"
 #include "online_softmax.h"
 #include "scores.h"
@@ -37,12 +38,11 @@ struct BackwardJob {
         gradients(gradients),
         survey(call, pool),
         work(call, pool, kMaxBackwardQueries),
-        few(!gradients.partial && call.max_q_len * call.q_heads <= kFewQueries * call.kv_heads),
+        few(!gradients.partial && call.max_q_len * call.group <= kFewQueries),
         run_length(few ? kShortRunLength : kMaxRunLength),
         trains_bias(any_bias_gradient()),
-        // A task waits for the previous one of its KV head, which adds to the same keys. But any
-        // two tasks may add to one broadcast bias, so with a bias's gradient all form one chain.
-        turns(work.tasks(), trains_bias ? 1 : work.heads) {}
+        takes_turns(trains_bias || work.has_shared_keys),
+        turns(takes_turns ? work.tasks() : 0) {}
 
   bool any_bias_gradient() const {
     for (int n = 0; n < call.bias_count; ++n) {
@@ -57,7 +57,7 @@ struct BackwardJob {
   const Work work;
   const bool few;
   const int64_t run_length;
-  const bool trains_bias;
+  const bool trains_bias, takes_turns;
   const Turns turns;
 };
 
@@ -69,7 +69,7 @@ class BackwardTask {
         call_(job.call),
         capacity_(job.work.tiles_per_task),
         q_strips_(round_up(words_of<Format>(call_.head_dim), kLanes)),
-        grad_q_strips_(round_up(call_.head_dim, kLanes)),
+        grad_q_pitch_(round_up(call_.head_dim, kLanes)),
         out_strips_(round_up(words_of<Format>(call_.v_head_dim), kLanes)),
         k_pitch_(padded_pitch(words_of<Format>(call_.head_dim))),
         across_pitch_(padded_pitch(call_.head_dim)),
@@ -77,13 +77,11 @@ class BackwardTask {
         tiles_(arena.take<QueryTile>(capacity_)),
         states_(arena.take<TileState>(capacity_)),
         q_(arena.take<Strip>(capacity_ * q_strips_)),
-        grad_q_(arena.take<Strip>(capacity_ * grad_q_strips_)),
+        grad_q_(arena.take<float>(capacity_ * kTileWidth * grad_q_pitch_)),
         grad_out_(arena.take<Strip>(capacity_ * out_strips_)),
         out_(arena.take<Strip>(out_strips_)),
         k_(arena.take<float>(kBlockKeys * k_pitch_)),
-        k_across_(Format::kDepth > 1
-                      ? arena.take<float>(words_of<Format>(kBlockKeys) * across_pitch_)
-                      : k_),
+        k_across_(arena.take<float>(words_of<Format>(kBlockKeys) * across_pitch_)),
         v_(arena.take<float>(kBlockKeys * v_pitch_)),
         scores_(arena.take<Strip>(kBlockKeys)),
         grad_p_(arena.take<Strip>(kBlockKeys)),
@@ -91,26 +89,66 @@ class BackwardTask {
         kept_(arena.take<Strip>(kBlockKeys)),
         grad_logits_(arena.take<Strip>((job.trains_bias ? capacity_ : 1) * kBlockKeys)),
         staging_(arena.take<float>(staging_size(call_, kBlockKeys))),
+        faint_(call_, job.survey, tiles_, staging_),
         grad_k_(call_.head_dim, capacity_, arena),
         grad_v_(call_.v_head_dim, capacity_, arena) {}
 
   void run(int64_t task) {
-    share_ = job_.work.assign(job_.work.rank_by_rank(task), tiles_);
+    const Work::Place place = job_.work.rank_by_rank(task);
+    share_ = job_.work.assign(place, tiles_);
+    faint_.start(share_);
     q_start_ = call_.sequences[share_.batch].q_start;
     for (int64_t t = 0; t < share_.tiles; ++t) start(t);
-    recount_coarse_tiles();
+    count_blocks();
+    find_deltas();
+
+    // A task waits for the previous one of its KV head, which adds to the same keys. But any two
+    // tasks may add to one broadcast bias, so with a bias's gradient all form one chain.
+    const int64_t predecessor = job_.trains_bias ? task - 1 : place.rank ? task - place.stride : -1;
+    const auto in_turn = [&](int64_t end, auto add) {
+      job_.takes_turns ? job_.turns.take(task, predecessor, end, add) : add();
+    };
+    // A task that has its keys to itself writes their gradients once, with no sums to go through.
+    const bool is_alone = place.ranks == 1;
+    const int64_t length = call_.sequences[share_.batch].kv_len;
+    const Gradients& gradients = job_.gradients;
+    if (!is_alone && place.rank == 0) clear_keys(gradients.k_sum, gradients.v_sum, {0, length});
+
+    int64_t written = 0;
     for_each_block([&](KeyRange block) {
       if (!select_keys(block)) return;
       load_block(block);
       for (int64_t t = 0; t < share_.tiles; ++t) differentiate(t, block);
       sum_over_queries(block);
-      job_.turns.take(task, block.end, [&] { add_shared_gradients(block); });
+      if (is_alone) {
+        clear_keys(gradients.k, gradients.v, {written, block.begin});
+        grad_k_.write_to(rows_of(gradients.k), block, call_.scale);
+        grad_v_.write_to(rows_of(gradients.v), block, 1);
+        written = block.end;
+      }
+      in_turn(block.end, [&] {
+        if (!is_alone) {
+          grad_k_.add_to(rows_of(gradients.k_sum), block, call_.scale);
+          grad_v_.add_to(rows_of(gradients.v_sum), block, 1);
+        }
+        if (job_.trains_bias) add_bias_gradients();
+      });
     });
     for (int64_t t = 0; t < share_.tiles; ++t) finish(t);
-    job_.turns.finish(task);
+    in_turn(kUnbounded, [] {});
+
+    if (is_alone) {
+      clear_keys(gradients.k, gradients.v, {written, length});
+    } else if (place.rank == place.ranks - 1 && gradients.k.dtype != DType::kFloat32) {
+      grad_k_.round(rows_of(gradients.k_sum), rows_of(gradients.k), length);
+      grad_v_.round(rows_of(gradients.v_sum), rows_of(gradients.v), length);
+    }
   }
 
  private:
+  // Where a tile's softmax and delta come from. The last two are recounts.
+  enum Source { kForward, kExtraPass, kOnlyBlock };
+
   struct TileState {
     // These two start from forward's `lse` and `out`. A recount replaces them.
     OnlineSoftmax softmax;
@@ -120,7 +158,7 @@ class BackwardTask {
     Strip weighted_grad_p;
 
     Strip grad_lse, grad_alibi;
-    bool coarse;     // whether it must recount before it differentiates
+    Source source;
     int64_t blocks;  // how many blocks of keys the tile works on
     KeyRange keys;   // of the current block; empty if the tile skips it
   };
@@ -136,40 +174,52 @@ class BackwardTask {
   void start(int64_t t) {
     const QueryTile& tile = tiles_[t];
     const Gradients& gradients = job_.gradients;
-    Strip* grad_out = grad_out_ + t * out_strips_;
     read_tile<Format>(tile, call_.q, q_start_, call_.head_dim, staging_, q_ + t * q_strips_);
-    read_tile<Format>(tile, gradients.out, q_start_, call_.v_head_dim, staging_, grad_out);
-    read_tile<Format>(tile, call_.out, q_start_, call_.v_head_dim, staging_, out_);
+    read_tile<Format>(tile, gradients.out, q_start_, call_.v_head_dim, staging_, grad_out(t));
     grad_k_.read_rows(t, tile, call_.q, q_start_);
     grad_v_.read_rows(t, tile, gradients.out, q_start_);
-    __builtin_memset(grad_q(t), 0, grad_q_strips_ * sizeof(Strip));
+    grad_q(t).clear(tile.count);
 
-    TileState& state = states_[t] = {};
-    // If one key has all the weight, `out` is its value and grad_p - delta must be exactly 0. So
-    // this dot product is summed in the same order as those of `grad_p_`.
-    multiply_lanes<Format>(out_, grad_out, call_.v_head_dim, state.delta);
+    TileState& state = states_[t];
     if (gradients.lse.data) tile.read_each(gradients.lse, state.grad_lse, q_start_);
     tile.read_each(call_.lse, state.softmax.peak, q_start_);
     Ints coarse = {};
-    for (int v = 0; v < kTileVectors; ++v) {
+    for (int v = 0; v < tile.vectors; ++v) {
       state.softmax.total[v] = splat(1);
+      if (!gradients.lse.data) state.grad_lse[v] = Floats{};
       state.grad_lse[v] = state.softmax.peak[v] == -kInfinity ? 0 : state.grad_lse[v];
-      state.delta[v] -= state.grad_lse[v];
+      state.delta[v] = state.weighted_grad_p[v] = state.grad_alibi[v] = Floats{};
       coarse |= abs(state.softmax.shift(v)) > kMaxTrustedLse;
     }
-    state.coarse = job_.few || (!gradients.partial && any(coarse));
+    state.source = job_.few || (!gradients.partial && any(coarse)) ? kExtraPass : kForward;
+    state.blocks = 0;
     state.recounted.start(tile, call_.sinks);
   }
 
-  // An extra pass over the keys, for the tiles that must recount. It also sets every tile's
-  // `blocks`.
-  void recount_coarse_tiles() {
+  void count_blocks() {
+    for_each_block([&](KeyRange block) {
+      select_keys(block);
+      for (int64_t t = 0; t < share_.tiles; ++t) states_[t].blocks += !states_[t].keys.empty();
+    });
+    // With one block, a recount needs no extra pass. It also helps most there: with few keys the
+    // probabilities are large, and so is the effect of an error in them.
+    for (int64_t t = 0; t < share_.tiles; ++t) {
+      if (states_[t].blocks == 1 && !job_.gradients.partial) states_[t].source = kOnlyBlock;
+    }
+  }
+
+  void find_deltas() {
+    bool needs_pass = false;
+    for (int64_t t = 0; t < share_.tiles; ++t) {
+      if (states_[t].source == kForward) take_delta_from_forward(t);
+      needs_pass |= states_[t].source == kExtraPass;
+    }
+    if (!needs_pass) return;
     for_each_block([&](KeyRange block) {
       select_keys(block);
       bool loaded = false;
       for (int64_t t = 0; t < share_.tiles; ++t) {
-        states_[t].blocks += !states_[t].keys.empty();
-        if (states_[t].keys.empty() || !states_[t].coarse) continue;
+        if (states_[t].keys.empty() || states_[t].source != kExtraPass) continue;
         if (!loaded) load_block(block);
         loaded = true;
         compute_block(t, block);
@@ -177,22 +227,36 @@ class BackwardTask {
       }
     });
     for (int64_t t = 0; t < share_.tiles; ++t) {
-      if (states_[t].coarse) adopt_recount(t);
+      if (states_[t].source == kExtraPass) adopt_recount(t);
     }
   }
 
-  // Adds the block that `compute_block` has just computed to the tile's recount.
+  // If one key has all the weight, `out` is its value and grad_p - delta must be exactly 0. So this
+  // dot product is summed in the same order as those of `grad_p_`.
+  void take_delta_from_forward(int64_t t) {
+    const QueryTile& tile = tiles_[t];
+    TileState& state = states_[t];
+    read_tile<Format>(tile, call_.out, q_start_, call_.v_head_dim, staging_, out_);
+    multiply_lanes<Format>(out_, grad_out(t), call_.v_head_dim, tile.vectors, state.delta);
+    for (int v = 0; v < tile.vectors; ++v) state.delta[v] -= state.grad_lse[v];
+  }
+
+  // Adds the block that `compute_block` has just computed to the tile's recount. That turns
+  // `scores_` into exp(logit - peak).
   void recount_block(int64_t t) {
     TileState& state = states_[t];
     const int64_t count = state.keys.size();
-    Strip *weights = grad_logits(t), decay;
-    __builtin_memcpy(weights, scores_, count * sizeof(Strip));
-    state.recounted.absorb(weights, count, decay);
-    for (int v = 0; v < kTileVectors; ++v) {
+    Strip decay;
+    state.recounted.absorb(scores_, count, tiles_[t].vectors, decay);
+    for (int v = 0; v < tiles_[t].vectors; ++v) {
       Floats sums[4] = {};
-      for (int64_t key = 0; key < count; ++key) {
-        const Floats grad_p = plain() ? grad_p_[key][v] : grad_p_[key][v] * kept_[key][v];
-        sums[key % 4] = fma(weights[key][v], grad_p, sums[key % 4]);
+      const auto add = [&, is_plain = plain()](int64_t key, Floats& sum) {
+        sum = fma(scores_[key][v], is_plain ? grad_p_[key][v] : grad_p_[key][v] * kept_[key][v], sum);
+      };
+      for (int64_t key = 0; key < count; key += 4) {
+        ATTNFUSE_UNROLL for (int n = 0; n < 4; ++n) {
+          if (key + n < count) add(key + n, sums[n]);
+        }
       }
       const Floats sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
       state.weighted_grad_p[v] = fma(state.weighted_grad_p[v], decay[v], sum);
@@ -202,7 +266,7 @@ class BackwardTask {
   void adopt_recount(int64_t t) {
     TileState& state = states_[t];
     state.softmax = state.recounted;
-    for (int v = 0; v < kTileVectors; ++v) {
+    for (int v = 0; v < tiles_[t].vectors; ++v) {
       state.delta[v] =
           state.weighted_grad_p[v] * state.softmax.inverse_total(v) - state.grad_lse[v];
     }
@@ -216,7 +280,7 @@ class BackwardTask {
       const Visibility visibility = job_.survey.visibility(tiles_[t], seen);
       const bool needed =
           visibility == Visibility::kVisible ||
-          (visibility == Visibility::kFaint && states_[t].softmax.needs_faint_keys(tiles_[t]));
+          (visibility == Visibility::kFaint && faint_.are_needed(t, seen, block, states_[t].softmax));
       states_[t].keys = needed ? seen : KeyRange{block.begin, block.begin};
       found |= needed;
     }
@@ -226,8 +290,19 @@ class BackwardTask {
   void load_block(KeyRange block) {
     const HeadRows keys = rows_of(call_.k), values = rows_of(call_.v);
     keys.read<Format>(block, call_.head_dim, k_, k_pitch_);
-    if (k_across_ != k_) keys.read_across<Format>(block, call_.head_dim, k_across_, across_pitch_);
     values.read<Format>(block, call_.v_head_dim, v_, v_pitch_);
+
+    // A hidden key has a weight of 0, which would not keep a NaN in it out of grad_q.
+    const bool is_spoilt = may_hide(call_) && has_non_finite<Format>(k_, block.size(), k_pitch_, call_.head_dim);
+    k_for_grad_q_ = Format::kDepth > 1 || is_spoilt ? k_across_ : k_;
+    if (k_for_grad_q_ == k_) return;
+    keys.read_across<Format>(block, call_.head_dim, k_across_, across_pitch_);
+    if (is_spoilt) zero_non_finite<Format>(k_across_, block.size(), across_pitch_, call_.head_dim);
+  }
+
+  void clear_keys(const View& k, const View& v, KeyRange keys) const {
+    grad_k_.clear(rows_of(k), keys);
+    grad_v_.clear(rows_of(v), keys);
   }
 
   HeadRows rows_of(const View& view) const { return {call_, view, share_.batch, share_.kv_head}; }
@@ -245,8 +320,10 @@ class BackwardTask {
     const int64_t each = ceil_div(kBlockKeys, share_.tiles), first = block.begin + t * each;
     const KeyRange now = block & KeyRange{first, first + each};
     const KeyRange next = share_.keys & KeyRange{first + kBlockKeys, first + kBlockKeys + each};
-    rows_of(job_.gradients.k).ask_for(now, call_.head_dim, ahead_);
-    rows_of(job_.gradients.v).ask_for(now, call_.v_head_dim, ahead_);
+    if (job_.work.has_shared_keys) {
+      rows_of(job_.gradients.k_sum).ask_for(now, call_.head_dim, ahead_);
+      rows_of(job_.gradients.v_sum).ask_for(now, call_.v_head_dim, ahead_);
+    }
     rows_of(call_.k).ask_for(next, call_.head_dim, ahead_);
     rows_of(call_.v).ask_for(next, call_.v_head_dim, ahead_);
   }
@@ -258,13 +335,18 @@ class BackwardTask {
     ahead_.clear();
     scores.ask_for_terms(ahead_);
     ask_for_next_block(t, block);
-    dot_with_tile<Format>(k_ + first * k_pitch_, k_pitch_, count, call_.head_dim, job_.run_length,
-                          q_ + t * q_strips_, call_.scale, scores_, ahead_);
-    apply_softcap(call_.softcap, scores_, count);
+    const int vectors = tiles_[t].vectors;
+    dot_with_tile<Format>(Rows{k_, k_pitch_}.from(first), count, call_.head_dim, job_.run_length,
+                          q_ + t * q_strips_, vectors, call_.scale, scores_, ahead_);
+    apply_softcap(call_.softcap, scores_, count, vectors);
     if (!plain()) prepare_factors(t);
+    dot_with_tile<Format>(Rows{v_, v_pitch_}.from(first), count, call_.v_head_dim, job_.run_length,
+                          grad_out(t), vectors, 1, grad_p_, ahead_);
+    if (!scores.is_biased_or_hidden()) return;
     scores.add_biases_and_hide();
-    dot_with_tile<Format>(v_ + first * v_pitch_, v_pitch_, count, call_.v_head_dim, job_.run_length,
-                          grad_out_ + t * out_strips_, 1, grad_p_, ahead_);
+    // What a hidden key and its value have led to may be NaN.
+    scores.zero_where_hidden(grad_p_);
+    if (!plain()) scores.zero_where_hidden(slope_);
   }
 
   // Adds the block's part to the tile's gradients of q and of the ALiBi slopes. What `grad_k_` and
@@ -277,24 +359,20 @@ class BackwardTask {
     if (count == 0) return;
 
     compute_block(t, block);
-    // If this is the tile's only block, a recount needs no extra pass. It also helps most here:
-    // with few keys the probabilities are large, and so is the effect of an error in them.
-    if (states_[t].blocks == 1 && !states_[t].coarse && !job_.gradients.partial) {
+    if (states_[t].source == kOnlyBlock) {
       recount_block(t);
       adopt_recount(t);
-    }
-    if (plain()) {
-      through_softmax<true>(t, first);
+      plain() ? through_softmax<true, true>(t, first) : through_softmax<false, true>(t, first);
     } else {
-      through_softmax<false>(t, first);
+      plain() ? through_softmax<true, false>(t, first) : through_softmax<false, false>(t, first);
     }
     if (job_.gradients.alibi.data) add_alibi_gradient(t);
 
     Strip undecayed;
     fill(undecayed, 1);
-    pack_strips<Format>(grad_p_, count);
-    add_weighted_rows<Format>(k_across_ + first / Format::kDepth * across_pitch_, across_pitch_,
-                              count, call_.head_dim, grad_p_, undecayed, grad_q(t), ahead_);
+    pack_strips<Format>(grad_p_, count, tiles_[t].vectors);
+    add_weighted_rows<Format>(Rows{k_for_grad_q_, across_pitch_}.from(first / Format::kDepth), count,
+                              call_.head_dim, grad_p_, tiles_[t].count, undecayed, grad_q(t), ahead_);
   }
 
   // `slope_` is the derivative of each logit by its scaled product, and `kept_` dropout's factor.
@@ -303,7 +381,7 @@ class BackwardTask {
     const float inverse_cap = call_.softcap == 0 ? 0 : 1 / call_.softcap;
     const Floats boost = splat(1 / (1 - call_.dropout));
     for (int64_t key = 0; key < keys.size(); ++key) {
-      ATTNFUSE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+      for (int v = 0; v < tiles_[t].vectors; ++v) {
         const Floats tanh = scores_[key][v] * inverse_cap;
         slope_[key][v] = 1 - tanh * tanh;
         kept_[key][v] = boost;
@@ -313,28 +391,30 @@ class BackwardTask {
     if (call_.dropout > 0) drop(call_, tiles_[t], keys, kept_);
   }
 
-  Strip* grad_q(int64_t t) const { return grad_q_ + t * grad_q_strips_; }
+  Sums grad_q(int64_t t) const { return {grad_q_ + t * kTileWidth * grad_q_pitch_, grad_q_pitch_}; }
+  Strip* grad_out(int64_t t) const { return grad_out_ + t * out_strips_; }
   Strip* grad_logits(int64_t t) const {
     return grad_logits_ + (job_.trains_bias ? t : 0) * kBlockKeys;
   }
 
   // Turns `grad_p_` into the gradient of the scaled products.
-  template <bool kPlain>
+  template <bool kPlain, bool kIsExponentiated>
   void through_softmax(int64_t t, int64_t first) {
     const TileState& state = states_[t];
     const auto k_weights = grad_k_.weights(t), v_weights = grad_v_.weights(t);
     const Strip *const logits = scores_, *const kept = kept_, *const slope = slope_;
     Strip *const grad = grad_p_, *const grad_logit = grad_logits(t);
     const int64_t count = state.keys.size();
-    for (int v = 0; v < kTileVectors; ++v) {
+    const bool keeps_grad_logits = job_.trains_bias || job_.gradients.alibi.data;
+    for (int v = 0; v < tiles_[t].vectors; ++v) {
       const Floats shift = state.softmax.shift(v), inverse = state.softmax.inverse_total(v);
       const Floats delta = state.delta[v];
       _Pragma("GCC unroll 2") for (int64_t key = 0; key < count; ++key) {
-        Floats weight[] = {logits[key][v] - shift};
-        Format::exponentiate(weight);
+        Floats weight[] = {kIsExponentiated ? logits[key][v] : logits[key][v] - shift};
+        if (!kIsExponentiated) Format::exponentiate(weight);
         const Floats p = weight[0] * inverse;
         Floats x = p * ((kPlain ? grad[key][v] : grad[key][v] * kept[key][v]) - delta);
-        grad_logit[key][v] = x;
+        if (keeps_grad_logits) grad_logit[key][v] = x;
         if (!kPlain) x *= slope[key][v];
         grad[key][v] = x;
         k_weights.set(first + key, v, x);
@@ -346,7 +426,7 @@ class BackwardTask {
   void add_alibi_gradient(int64_t t) {
     TileState& state = states_[t];
     for (int64_t n = 0; n < state.keys.size(); ++n) {
-      for (int v = 0; v < kTileVectors; ++v) {
+      for (int v = 0; v < tiles_[t].vectors; ++v) {
         state.grad_alibi[v] -= grad_logits(t)[n][v] * tiles_[t].distance(v, state.keys.begin + n);
       }
     }
@@ -366,19 +446,19 @@ class BackwardTask {
     for (int64_t key = block.begin; key < block.end; key += kPartKeys) {
       const KeyRange part = block & KeyRange{key, key + kPartKeys}, tiles = tiles_seeing(part);
       const KeyRange within = {part.begin - block.begin, part.end - block.begin};
-      grad_k_.sum(within, tiles.begin, tiles.end);
-      grad_v_.sum(within, tiles.begin, tiles.end);
+      const int64_t queries = tiles.empty() ? 0 : (tiles.size() - 1) * kTileWidth + tiles_[tiles.end - 1].count;
+      grad_k_.sum(within, tiles.begin, queries);
+      grad_v_.sum(within, tiles.begin, queries);
     }
   }
 
-  void add_shared_gradients(KeyRange block) {
-    grad_k_.add_to(rows_of(job_.gradients.k), block, call_.scale);
-    grad_v_.add_to(rows_of(job_.gradients.v), block, 1);
-    for (int64_t t = 0; t < share_.tiles && job_.trains_bias; ++t) {
+  void add_bias_gradients() {
+    for (int64_t t = 0; t < share_.tiles; ++t) {
       const KeyRange keys = states_[t].keys;
       for (int n = call_.bias_count - 1; n >= 0 && !keys.empty(); --n) {
         if (const View& bias = job_.gradients.biases[n]; bias.data) {
-          tiles_[t].add_transposed(grad_logits(t), keys.begin, keys.size(), staging_, bias);
+          const int64_t start = bias.strides[3] ? 0 : q_start_;
+          tiles_[t].add_transposed(grad_logits(t), keys.begin, keys.size(), staging_, bias, start);
         }
         if (n == call_.reset_after) block_of(t, grad_logits(t)).reset();
       }
@@ -389,44 +469,50 @@ class BackwardTask {
     const QueryTile& tile = tiles_[t];
     const TileState& state = states_[t];
     const Gradients& gradients = job_.gradients;
-    tile.write_transposed(grad_q(t), call_.scale, call_.head_dim, staging_, gradients.q, q_start_);
-    if (gradients.alibi.data) tile.write_each(state.grad_alibi, gradients.alibi, 0);
+    for (int lane = 0; lane < tile.count; ++lane) {
+      write_row(gradients.q, grad_q(t)[lane], call_.scale, call_.head_dim, tile.row(gradients.q, lane, q_start_));
+    }
+    if (gradients.alibi.data) tile.write_each(state.grad_alibi, gradients.alibi, q_start_);
     if (!gradients.sinks.data) return;
     Strip sinks;
     tile.read_each(call_.sinks, sinks);
-    for (int v = 0; v < kTileVectors; ++v) {
+    for (int v = 0; v < tile.vectors; ++v) {
       const Floats weight = exp_nonpositive(sinks[v] - state.softmax.shift(v));
       sinks[v] = -weight * state.softmax.inverse_total(v) * state.delta[v];
     }
-    tile.write_each(sinks, gradients.sinks, 0);
+    tile.write_each(sinks, gradients.sinks, q_start_);
   }
 
   const BackwardJob& job_;
   const Call& call_;
-  const int64_t capacity_, q_strips_, grad_q_strips_, out_strips_, k_pitch_, across_pitch_,
+  const int64_t capacity_, q_strips_, grad_q_pitch_, out_strips_, k_pitch_, across_pitch_,
       v_pitch_;
   QueryTile* const tiles_;
   TileState* const states_;
-  Strip *const q_, *const grad_q_, *const grad_out_;  // [tile][dim]
-  Strip* const out_;                                  // [dim]
+  Strip* const q_;  // [tile][dim]
+  float* const grad_q_;  // [query][dim]
+  Strip* const grad_out_;  // [tile][dim]
+  Strip* const out_;  // [dim]
   // [key][dim]. Scores sum k over its dims, and grad_q sums it over its keys. A format that packs
-  // pairs needs a copy for each: `k_` and `k_across_`. In float32 they are the same memory.
+  // pairs needs a copy for each: `k_` and `k_across_`. So does a block with a key that is not finite.
   float *const k_, *const k_across_, *const v_;
   Strip *const scores_, *const grad_p_, *const slope_, *const kept_;  // [key]
   // [tile][key] if a bias has a gradient, which must wait for the task's turn. Otherwise [key].
   Strip* const grad_logits_;
   float* const staging_;
+  FaintKeys faint_;
   KeyGradient<Format> grad_k_, grad_v_;
   Prefetcher ahead_;
   Share share_ = {};
   int64_t q_start_ = 0;
+  const float* k_for_grad_q_ = nullptr;  // `k_` or `k_across_`
 };
 
 template <class Format>
 void backward(const Call& call, const Gradients& gradients, const Pool& pool) {
   if (Work::is_empty(call)) return;
   const BackwardJob job(call, gradients, pool);
-  run_tasks<BackwardTask<Format>, &BackwardTask<Format>::run>(pool, job.work.tasks(), job);
+  run_tasks<BackwardTask<Format>, &BackwardTask<Format>::run>(pool, job.work.tasks(), job, !job.takes_turns);
 }
 
 }  // namespace

@@ -12,12 +12,12 @@
 #include "abi.h"
 #include "torch_abi.h"
 
-// An attribute, by a name that is made only once: a call looks up about thirty.
-#define ATTNFUSE_ATTR(owner, name)                                         \
-  py::object((owner).attr([] {                                             \
-    static const pybind11::handle key = PyUnicode_InternFromString(#name); \
-    return key;                                                            \
-  }()))
+// A field of a named tuple, whose position is looked up only once: a call reads about forty.
+#define ATTNFUSE_FIELD(record, name)                                                  \
+  [](pybind11::handle tuple) -> pybind11::handle {                                    \
+    static const auto position = tuple.attr("_fields").attr("index")(#name).cast<size_t>(); \
+    return PyTuple_GET_ITEM(tuple.ptr(), position);                                   \
+  }(record)
 
 namespace attnfuse {
 
@@ -58,54 +58,59 @@ inline View to_view(py::handle tensor, std::string_view axes) {
 // A `Call` but for its outputs, and what it points to.
 struct BoundCall {
   BoundCall(py::handle problem, py::handle tensors)
-      : layout(ATTNFUSE_ATTR(problem, layout).cast<std::string_view>()) {
+      : layout(ATTNFUSE_FIELD(problem, layout).cast<std::string_view>()) {
     const auto size = [](py::handle value) { return value.cast<int64_t>(); };
     const auto size_or = [](py::handle value, int64_t none) {
       return value.is_none() ? none : value.cast<int64_t>();
     };
     std::ranges::replace(layout, 't', 's');
-    const int64_t page_size = size_or(ATTNFUSE_ATTR(problem, page_size), 0);
+    const int64_t page_size = size_or(ATTNFUSE_FIELD(problem, page_size), 0);
     const std::string_view kv_layout = page_size ? std::string_view("bhsd") : layout;
-    for (py::handle bias : ATTNFUSE_ATTR(tensors, biases)) biases.push_back(to_view(bias, "bhsd"));
-    const py::object softcap = ATTNFUSE_ATTR(problem, softcap);
-    const View seed = to_view(ATTNFUSE_ATTR(tensors, seed), "");
+    for (py::handle bias : ATTNFUSE_FIELD(tensors, biases)) biases.push_back(to_view(bias, "bhsd"));
+    const py::handle softcap = ATTNFUSE_FIELD(problem, softcap);
+    const View seed = to_view(ATTNFUSE_FIELD(tensors, seed), "");
 
     call = {
-        .batch = size(ATTNFUSE_ATTR(problem, batch)),
-        .q_heads = size(ATTNFUSE_ATTR(problem, q_heads)),
-        .kv_heads = size(ATTNFUSE_ATTR(problem, kv_heads)),
-        .max_q_len = size(ATTNFUSE_ATTR(problem, q_len)),
-        .max_kv_len = size(ATTNFUSE_ATTR(problem, kv_len)),
-        .head_dim = size(ATTNFUSE_ATTR(problem, head_dim)),
-        .v_head_dim = size(ATTNFUSE_ATTR(problem, v_head_dim)),
-        .scale = ATTNFUSE_ATTR(problem, scale).cast<float>(),
+        .batch = size(ATTNFUSE_FIELD(problem, batch)),
+        .q_heads = size(ATTNFUSE_FIELD(problem, q_heads)),
+        .kv_heads = size(ATTNFUSE_FIELD(problem, kv_heads)),
+        .max_q_len = size(ATTNFUSE_FIELD(problem, q_len)),
+        .max_kv_len = size(ATTNFUSE_FIELD(problem, kv_len)),
+        .head_dim = size(ATTNFUSE_FIELD(problem, head_dim)),
+        .v_head_dim = size(ATTNFUSE_FIELD(problem, v_head_dim)),
+        .scale = ATTNFUSE_FIELD(problem, scale).cast<float>(),
         .softcap = softcap.is_none() ? 0 : softcap.cast<float>(),
-        .left = size_or(ATTNFUSE_ATTR(problem, left), kUnbounded),
-        .right = size_or(ATTNFUSE_ATTR(problem, right), kUnbounded),
-        .bottom_right = ATTNFUSE_ATTR(problem, align).cast<std::string_view>() == "bottom_right",
-        .dropout = ATTNFUSE_ATTR(problem, dropout).cast<double>(),
+        .left = size_or(ATTNFUSE_FIELD(problem, left), kUnbounded),
+        .right = size_or(ATTNFUSE_FIELD(problem, right), kUnbounded),
+        .bottom_right = ATTNFUSE_FIELD(problem, align).cast<std::string_view>() == "bottom_right",
+        .dropout = ATTNFUSE_FIELD(problem, dropout).cast<double>(),
         .seed = static_cast<uint64_t>(seed.data ? integer_at(seed, 0) : 0),
-        .q = to_view(ATTNFUSE_ATTR(tensors, q), layout),
-        .k = to_view(ATTNFUSE_ATTR(tensors, k), kv_layout),
-        .v = to_view(ATTNFUSE_ATTR(tensors, v), kv_layout),
-        .alibi = to_view(ATTNFUSE_ATTR(tensors, alibi), "bh"),
-        .sinks = to_view(ATTNFUSE_ATTR(tensors, sinks), "h"),
-        .mask = to_view(ATTNFUSE_ATTR(tensors, mask), "bhsd"),
+        .q = to_view(ATTNFUSE_FIELD(tensors, q), layout),
+        .k = to_view(ATTNFUSE_FIELD(tensors, k), kv_layout),
+        .v = to_view(ATTNFUSE_FIELD(tensors, v), kv_layout),
+        .alibi = to_view(ATTNFUSE_FIELD(tensors, alibi), "bh"),
+        .sinks = to_view(ATTNFUSE_FIELD(tensors, sinks), "h"),
+        .mask = to_view(ATTNFUSE_FIELD(tensors, mask), "bhsd"),
         .biases = biases.data(),
         .bias_count = static_cast<int>(biases.size()),
-        .reset_after = static_cast<int>(size_or(ATTNFUSE_ATTR(problem, reset_after), -1)),
-        .page_table = to_view(ATTNFUSE_ATTR(tensors, page_table), "bs"),
+        .reset_after = static_cast<int>(size_or(ATTNFUSE_FIELD(problem, reset_after), -1)),
+        .page_table = to_view(ATTNFUSE_FIELD(tensors, page_table), "bs"),
         .page_size = page_size,
     };
+    call.group = call.kv_heads ? call.q_heads / call.kv_heads : 1;
     if (!call.q_heads || !call.max_q_len) call.batch = 0;  // An empty call may have any batch.
     read_sequences(tensors);
   }
   BoundCall(const BoundCall&) = delete;
 
+  std::string_view lse_axes() const { return layout.size() == 4 ? "bhs" : "hs"; }
+
   std::string layout;
   std::vector<View> biases;
   std::vector<Sequence> sequences;
   Call call;
+  // Whether there may be rows that belong to no sequence, which the kernel does not write.
+  bool pads_queries, pads_keys;
 
  private:
   static int64_t integer_at(const View& view, int64_t index) {
@@ -123,10 +128,12 @@ struct BoundCall {
   }
 
   void read_sequences(py::handle tensors) {
-    const View q_lens = to_view(ATTNFUSE_ATTR(tensors, q_lens), "b");
-    const View kv_lens = to_view(ATTNFUSE_ATTR(tensors, kv_lens), "b");
-    const View q_offsets = to_view(ATTNFUSE_ATTR(tensors, cu_seqlens_q), "b");
-    const View kv_offsets = to_view(ATTNFUSE_ATTR(tensors, cu_seqlens_kv), "b");
+    const View q_lens = to_view(ATTNFUSE_FIELD(tensors, q_lens), "b");
+    const View kv_lens = to_view(ATTNFUSE_FIELD(tensors, kv_lens), "b");
+    const View q_offsets = to_view(ATTNFUSE_FIELD(tensors, cu_seqlens_q), "b");
+    const View kv_offsets = to_view(ATTNFUSE_FIELD(tensors, cu_seqlens_kv), "b");
+    pads_queries = q_lens.data || q_offsets.data;
+    pads_keys = kv_lens.data || kv_offsets.data || !call.batch;
     sequences.resize(call.batch);
     for (int64_t b = 0; b < call.batch; ++b) {
       const auto [q_start, q_len] = extent(b, call.max_q_len, q_lens, q_offsets);

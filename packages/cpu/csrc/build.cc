@@ -3,8 +3,6 @@
 #include "backward.h"
 #include "ceiling.h"
 #include "forward.h"
-#include "row_products.h"
-#include "tile_products.h"
 
 #define ATTNFUSE_QUOTE(name) #name
 #define ATTNFUSE_NAME_OF(name) ATTNFUSE_QUOTE(name)
@@ -30,9 +28,8 @@ using FormatForBFloat16 = Float32Format;
 #endif
 
 void forward_any(const Call& call, const Pool& pool) {
-  if (RowProducts::suits(call)) return forward<RowProducts>(call, pool);
-  if (call.q.dtype == DType::kBFloat16) return forward<TileProducts<FormatForBFloat16>>(call, pool);
-  forward<TileProducts<Float32Format>>(call, pool);
+  if (call.q.dtype == DType::kBFloat16) return forward<FormatForBFloat16>(call, pool);
+  forward<Float32Format>(call, pool);
 }
 
 void backward_any(const Call& call, const Gradients& gradients, const Pool& pool) {

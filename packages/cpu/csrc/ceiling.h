@@ -9,7 +9,7 @@ namespace {
 
 template <class Format>
 double saturate(int64_t steps, const Pool& pool) {
-  constexpr int kChains = kTileRows * kTileVectors;
+  constexpr int kChains = tile_rows(kTileVectors) * kTileVectors;
   const Pool::Task task = [](const void* job, int64_t, char* scratch) {
     const int64_t count = *static_cast<const int64_t*>(job);
     // Opaque starting values, so that the compiler can neither merge the chains nor fold them.

@@ -37,7 +37,7 @@ ATTNFUSE_INLINE void philox(Words (&counter)[4], uint64_t seed) {
 inline void drop(const Call& call, const QueryTile& tile, KeyRange keys, Strip* block) {
   const uint32_t threshold = call.dropout * 0x1p32;
   for (int64_t n = 0; n < keys.size(); n += kKeysPerDraw) {
-    ATTNFUSE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+    for (int v = 0; v < tile.vectors; ++v) {
       Words words[4] = {Words{} + uint32_t((keys.begin + n) / kKeysPerDraw),
                         (Words)tile.position[v], (Words)tile.head[v],
                         Words{} + uint32_t(tile.batch)};

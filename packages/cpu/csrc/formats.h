@@ -15,6 +15,7 @@ namespace {
 
 struct Float32Format {
   static constexpr int kDepth = 1;
+  static constexpr DType kStored = DType::kFloat32;
 
   static ATTNFUSE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return fma(a, b, c); }
   template <int kCount>
@@ -39,6 +40,7 @@ struct Float32Format {
 // Only for bfloat16 tensors, whose bits it keeps.
 struct BFloat16Format {
   static constexpr int kDepth = 2;
+  static constexpr DType kStored = DType::kBFloat16;
 
   static ATTNFUSE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
     return dot_bfloat16_pairs(a, b, c);
@@ -70,6 +72,10 @@ struct BFloat16Format {
     for (; high && stride == 2 && n + kLanes <= count; n += kLanes) {
       store(to + n, widen(load<Halves>(low + 2 * n)) | widen(load<Halves>(high + 2 * n)) << 16);
     }
+    if (n < count) store(to + (count - 1) / kLanes * kLanes, Words{});
+    for (; !high && stride == 2 && n + kLanes <= count; n += kLanes) {
+      store(to + n, widen(load<Halves>(low + 2 * n)));
+    }
     for (; n < count; ++n) {
       const uint32_t upper = high ? load<uint16_t>(high + n * stride) : 0;
       store(to + n, load<uint16_t>(low + n * stride) | upper << 16);
@@ -90,6 +96,44 @@ struct BFloat16Format {
 template <class Format>
 constexpr int64_t words_of(int64_t steps) {
   return ceil_div(steps, Format::kDepth);
+}
+
+// All ones in each element of these words that is infinite or NaN.
+template <class Format>
+ATTNFUSE_INLINE Words non_finite(Words x) {
+  const Words upper = (Words)((x & 0x7f800000) == 0x7f800000);
+  if (Format::kDepth == 1) return upper;
+  return (upper & 0xffff0000) | ((Words)((x & 0x7f80) == 0x7f80) & 0xffff);
+}
+
+// For rows that `Format::read` has copied.
+template <class Format>
+bool has_non_finite(const float* rows, int64_t count, int64_t pitch, int64_t dims) {
+  Words found = {};
+  for (const float* row = rows; row < rows + count * pitch; row += pitch) {
+    for (int64_t n = 0; n < words_of<Format>(dims); n += kLanes) {
+      found |= non_finite<Format>(load<Words>(row + n));
+    }
+  }
+  return any(found != 0);
+}
+
+// For rows that `Format::read_across` has copied.
+template <class Format>
+void zero_non_finite(float* rows, int64_t count, int64_t pitch, int64_t dims) {
+  for (float* row = rows; row < rows + words_of<Format>(count) * pitch; row += pitch) {
+    for (int64_t n = 0; n < dims; n += kLanes) {
+      const Words x = load<Words>(row + n);
+      store(row + n, x & ~non_finite<Format>(x));
+    }
+  }
+}
+
+// Whether `Format::read` would only copy the view's rows, in whole multiples of `words`.
+template <class Format>
+bool lies_as_read(const View& view, int64_t count, int words) {
+  return view.dtype == Format::kStored && view.strides[3] * Format::kDepth == sizeof(float) &&
+         count % (words * Format::kDepth) == 0;
 }
 
 }  // namespace

@@ -3,11 +3,14 @@
 #pragma once
 
 #include "dropout.h"
+#include "faint.h"
 #include "memory.h"
 #include "online_softmax.h"
 #include "query_tile.h"
+#include "row_products.h"
 #include "scores.h"
 #include "survey.h"
+#include "tile_products.h"
 #include "work.h"
 
 namespace attnfuse {
@@ -21,35 +24,53 @@ constexpr int64_t kMinSplitKeys = 4 * kBlockKeys;
 
 // When there are too few tiles to occupy the threads, each tile's keys are split among tasks too.
 struct ForwardJob {
-  ForwardJob(const Call& call, const Pool& pool)
+  ForwardJob(const Call& call, const Pool& pool, bool silences_hidden_values)
       : call(call),
+        silences_hidden_values(silences_hidden_values),
         survey(call, pool),
         work(call, pool, kMaxForwardQueries),
         splits(work.tiles_per_task > 1 ? 1
                                        : min(Work::cuts(work.tasks(), 1, pool),
                                              max<int64_t>(call.longest_kv / kMinSplitKeys, 1))),
-        strips(round_up(call.v_head_dim, kLanes)),
+        pitch(round_up(call.v_head_dim, kLanes)),
+        partial_queries(min<int64_t>(call.max_q_len * call.group, kTileWidth)),
         partial_softmax(splits > 1 ? work.tasks() * splits : 0),
-        partial_sums(splits > 1 ? work.tasks() * splits * strips : 0) {}
+        partial_sums(splits > 1 ? work.tasks() * splits * partial_queries * pitch + 1 : 0) {}
+
+  Sums sums_of_split(int64_t index) const {
+    return {&partial_sums[index * partial_queries * pitch], pitch};
+  }
 
   const Call& call;
+  const bool silences_hidden_values;
   const Survey survey;
   const Work work;
-  const int64_t splits, strips;
+  const int64_t splits, pitch, partial_queries;
   const Shared<OnlineSoftmax> partial_softmax;  // [task][split]
-  const Shared<Strip> partial_sums;             // [task][split][dim]
+  const Shared<float> partial_sums;             // [task][split][query][dim]
+  mutable bool wrote_nan = false;
 };
 
-inline void write_outputs(const Call& call, const QueryTile& tile, const OnlineSoftmax& softmax,
-                          Strip* sums, float* staging) {
+inline void write_outputs(const ForwardJob& job, const QueryTile& tile, const OnlineSoftmax& softmax,
+                          Sums sums) {
+  const Call& call = job.call;
   const int64_t start = call.sequences[tile.batch].q_start;
-  const float boost = 1 / (1 - call.dropout);
-  for (int v = 0; v < kTileVectors; ++v) {
-    const Floats inverse = softmax.inverse_total(v);
-    for (int64_t dim = 0; dim < call.v_head_dim; ++dim) sums[dim][v] *= inverse;
+  Strip factors;
+  for (int v = 0; v < tile.vectors; ++v) {
+    factors[v] = softmax.inverse_total(v) * float(1 / (1 - call.dropout));
   }
-  tile.write_transposed(sums, boost, call.v_head_dim, staging, call.out, start);
+  for (int lane = 0; lane < tile.count; ++lane) {
+    const float factor = floats(&factors)[lane];
+    write_row(call.out, sums[lane], factor, call.v_head_dim, tile.row(call.out, lane, start));
+  }
   softmax.write_lse(tile, call.lse, start);
+
+  // A value that is not finite spoils every query of its tile, so one of them shows it.
+  Ints is_nan = {};
+  for (int64_t dim = 0; dim < call.v_head_dim; dim += kLanes) {
+    is_nan |= load<Floats>(sums[0] + dim) * 0 != 0;
+  }
+  if (any(is_nan)) __atomic_store_n(&job.wrote_nan, true, __ATOMIC_RELAXED);
 }
 
 template <class Products>
@@ -61,12 +82,14 @@ class ForwardTask {
         products_(call_, job.work.tiles_per_task, arena),
         tiles_(arena.take<QueryTile>(job.work.tiles_per_task)),
         softmax_(arena.take<OnlineSoftmax>(job.work.tiles_per_task)),
-        staging_(arena.take<float>(staging_size(call_, Products::kKeys))) {}
+        staging_(arena.take<float>(staging_size(call_, Products::kKeys))),
+        faint_(call_, job.survey, tiles_, staging_) {}
 
   void run(int64_t index) {
     const int64_t split = index % job_.splits;
     const Share share = job_.work.assign(job_.work.head_by_head(index / job_.splits), tiles_);
     if (share.tiles == 0) return;
+    faint_.start(share);
     for (int64_t t = 0; t < share.tiles; ++t) {
       products_.start(t, tiles_[t], staging_);
       softmax_[t].start(tiles_[t], split == 0 ? call_.sinks : View{});
@@ -78,12 +101,12 @@ class ForwardTask {
 
     if (job_.splits > 1) {
       job_.partial_softmax[index] = softmax_[0];
-      const size_t bytes = job_.strips * sizeof(Strip);
-      if (bytes) __builtin_memcpy(job_.partial_sums[index * job_.strips], products_.sums(0), bytes);
+      const size_t bytes = tiles_[0].count * job_.pitch * sizeof(float);
+      __builtin_memcpy(job_.sums_of_split(index).data, products_.sums(0).data, bytes);
       return;
     }
     for (int64_t t = 0; t < share.tiles; ++t) {
-      write_outputs(call_, tiles_[t], softmax_[t], products_.sums(t), staging_);
+      write_outputs(job_, tiles_[t], softmax_[t], products_.sums(t));
     }
   }
 
@@ -92,21 +115,24 @@ class ForwardTask {
     if (job_.work.assign(job_.work.head_by_head(task), tiles_).tiles == 0) return;
     const int64_t first = task * job_.splits;
     OnlineSoftmax& softmax = job_.partial_softmax[first];
-    Strip* sums = job_.strips ? &job_.partial_sums[first * job_.strips] : nullptr;
+    const Sums sums = job_.sums_of_split(first);
     for (int64_t split = 1; split < job_.splits; ++split) {
       Strip decay, weight;
       softmax.merge(job_.partial_softmax[first + split], decay, weight);
-      for (int64_t dim = 0; dim < job_.strips; ++dim) {
-        for (int v = 0; v < kTileVectors; ++v) {
-          sums[dim][v] = sums[dim][v] * decay[v] + sums[split * job_.strips + dim][v] * weight[v];
+      const Sums more = job_.sums_of_split(first + split);
+      for (int lane = 0; lane < tiles_[0].count; ++lane) {
+        for (int64_t dim = 0; dim < job_.pitch; dim += kLanes) {
+          store(sums[lane] + dim, load<Floats>(sums[lane] + dim) * floats(&decay)[lane] +
+                                      load<Floats>(more[lane] + dim) * floats(&weight)[lane]);
         }
       }
     }
-    write_outputs(call_, tiles_[0], softmax, sums, staging_);
+    write_outputs(job_, tiles_[0], softmax, sums);
   }
 
  private:
   KeyRange part_of(KeyRange keys, int64_t split) const {
+    if (job_.splits == 1) return keys;
     const int64_t first = keys.begin / kBlockKeys, blocks = ceil_div(keys.end, kBlockKeys) - first;
     const auto boundary = [&](int64_t n) {
       return (first + blocks * n / job_.splits) * kBlockKeys;
@@ -139,7 +165,7 @@ class ForwardTask {
         const Visibility visibility = job_.survey.visibility(tiles_[t], seen);
         found_faint |= visibility == Visibility::kFaint;
         if (visibility != wanted) continue;
-        if (wanted == Visibility::kFaint && !softmax_[t].needs_faint_keys(tiles_[t])) continue;
+        if (wanted == Visibility::kFaint && !faint_.are_needed(t, seen, block, softmax_[t])) continue;
         if (!loaded) products_.load_block(share.batch, share.kv_head, block, next);
         loaded = true;
         attend_to_block(t, seen);
@@ -153,12 +179,15 @@ class ForwardTask {
     const ScoreBlock scores = {call_, job_.survey, tiles_[t], keys, products_.strips(), staging_};
     ahead_.clear();
     scores.ask_for_terms(ahead_);
-    products_.multiply_keys(t, keys, ahead_);
+    products_.multiply_keys(t, tiles_[t], keys, ahead_);
     if (scores.is_biased_or_hidden()) products_.as_strips([&] { scores.add_biases_and_hide(); });
+    if constexpr (requires { products_.silence_hidden_values(tiles_[t], keys); }) {
+      if (job_.silences_hidden_values) products_.silence_hidden_values(tiles_[t], keys);
+    }
     Strip decay;
-    products_.absorb(softmax_[t], keys, decay);
+    products_.absorb(softmax_[t], tiles_[t], keys, decay);
     if (call_.dropout > 0) products_.as_strips([&] { drop(call_, tiles_[t], keys, scores.data); });
-    products_.multiply_values(t, keys, decay, ahead_);
+    products_.multiply_values(t, tiles_[t], keys, decay, ahead_);
   }
 
   const ForwardJob& job_;
@@ -167,16 +196,28 @@ class ForwardTask {
   QueryTile* const tiles_;
   OnlineSoftmax* const softmax_;
   float* const staging_;
+  FaintKeys faint_;
   Prefetcher ahead_;
 };
 
+// Returns whether some output may be NaN.
 template <class Products>
-void forward(const Call& call, const Pool& pool) {
+bool forward_pass(const Call& call, const Pool& pool, bool silences_hidden_values) {
   using Task = ForwardTask<Products>;
-  if (Work::is_empty(call)) return;
-  const ForwardJob job(call, pool);
+  const ForwardJob job(call, pool, silences_hidden_values);
   run_tasks<Task, &Task::run>(pool, job.work.tasks() * job.splits, job);
   if (job.splits > 1) run_tasks<Task, &Task::merge>(pool, job.work.tasks(), job);
+  return job.wrote_nan;
+}
+
+template <class Format>
+void forward(const Call& call, const Pool& pool) {
+  if (Work::is_empty(call)) return;
+  const bool wrote_nan = RowProducts::suits(call) ? forward_pass<RowProducts>(call, pool, false)
+                                                  : forward_pass<TileProducts<Format>>(call, pool, false);
+  // A hidden key has a weight of 0, which does not silence a NaN in its value. That is rare, so it
+  // is looked for only once the harm has shown.
+  if (wrote_nan && may_hide(call)) forward_pass<TileProducts<Format>>(call, pool, true);
 }
 
 }  // namespace

@@ -8,16 +8,24 @@
 namespace attnfuse {
 namespace {
 
-// 6 x 2 sums fill sixteen registers, with their operands. AVX-512 and NEON have thirty-two.
-constexpr int kTileRows = 6;
+// A register tile's sums and operands must fit in sixteen registers, or in the thirty-two that
+// AVX-512 and NEON have.
 #if ATTNFUSE_LANES == 16 || defined(ATTNFUSE_NEON)
 constexpr int kTileVectors = 4;
 #else
 constexpr int kTileVectors = 2;
 #endif
 constexpr int kTileWidth = kTileVectors * kLanes;
-// The vectors of a product whose last queries or dims fill at most half a tile.
-constexpr int kHalf = kTileVectors / 2;
+constexpr int tile_rows(int vectors) { return vectors == kTileVectors ? 6 : 8; }
+
+// Calls `run<kVectors>()` with kVectors = `vectors`, so that a narrow tile does no idle work.
+template <int kVectors = kTileVectors>
+ATTNFUSE_INLINE void with_vectors(int64_t vectors, auto run) {
+  if constexpr (kVectors > 1) {
+    if (vectors < kVectors) return with_vectors<kVectors - 1>(vectors, run);
+  }
+  run.template operator()<kVectors>();
+}
 
 // A longer dot product is summed in several runs, which keeps it accurate and its operand in L1.
 constexpr int64_t kMaxRunLength = 128;
@@ -33,11 +41,11 @@ ATTNFUSE_INLINE void fill(Strip& strip, float value) {
 
 // Packs strips for a sum over them, in place. A missing last strip counts as zeros.
 template <class Format>
-void pack_strips(Strip* strips, int64_t count) {
+void pack_strips(Strip* strips, int64_t count, int vectors) {
   if constexpr (Format::kDepth == 2) {
     if (count % 2) fill(strips[count], 0);
     for (int64_t n = 0; n < count; n += 2) {
-      ATTNFUSE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+      for (int v = 0; v < vectors; ++v) {
         strips[n / 2][v] = Format::pack({strips[n][v], strips[n + 1][v]});
       }
     }
@@ -50,28 +58,43 @@ struct Scalars {
   int64_t row_stride, depth_stride;
 };
 
+// Rows of words, `pitch` apart. As a right operand there is a row for each step of the sum.
+struct Rows {
+  const float* data;
+  int64_t pitch;
+
+  Rows from(int64_t row, int64_t column = 0) const { return {data + row * pitch + column, pitch}; }
+};
+
+ATTNFUSE_INLINE Rows rows_of_strips(const Strip* strips) {
+  return {reinterpret_cast<const float*>(strips), kTileWidth};
+}
+
 template <class Format, int kRows, int kVectors, class Finish>
-ATTNFUSE_INLINE void multiply_tile(const Scalars& a, const Strip* b, int64_t first_row,
-                                   int64_t words, const Finish& finish) {
+ATTNFUSE_INLINE void multiply_tile(const Scalars& a, Rows b, int64_t first_row, int64_t words,
+                                   const Finish& finish) {
   Floats sums[kRows][kVectors] = {};
   const float* column = a.data + first_row * a.row_stride;
   const auto step = [&]() __attribute__((always_inline)) {
+    Floats across[kVectors];
+    ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) {
+      across[v] = in_register(load<Floats>(b.data + v * kLanes));
+    }
     ATTNFUSE_UNROLL for (int r = 0; r < kRows; ++r) {
-      const Floats scalar = splat(column[r * a.row_stride]);
+      const Floats scalar = splat(load<float>(column + r * a.row_stride));
       ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) {
-        sums[r][v] = Format::multiply_add(scalar, (*b)[v], sums[r][v]);
+        sums[r][v] = Format::multiply_add(scalar, across[v], sums[r][v]);
       }
     }
-    column += a.depth_stride, ++b;
+    column += a.depth_stride, b.data += b.pitch;
   };
-  const Strip* const end = b + words;
   // Unrolling saves the loop's own instructions, which matters when two threads share a core. A
   // wider tile is not unrolled: its step is long already, and GCC would add moves between
   // registers.
   if constexpr (kTileVectors == 2) {
-    for (const Strip* last = end - (words & 3); b != last;) step(), step(), step(), step();
+    for (; words >= 4; words -= 4) step(), step(), step(), step();
   }
-  _Pragma("GCC unroll 1") while (b != end) step();
+  _Pragma("GCC unroll 1") for (; words; --words) step();
   ATTNFUSE_UNROLL for (int r = 0; r < kRows; ++r) {
     ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) finish(first_row + r, v, sums[r][v]);
   }
@@ -79,8 +102,8 @@ ATTNFUSE_INLINE void multiply_tile(const Scalars& a, const Strip* b, int64_t fir
 
 // sums = the dot product of a and b in each lane, added up in the same order as by `dot_with_tile`.
 template <class Format>
-void multiply_lanes(const Strip* a, const Strip* b, int64_t depth, Strip& sums) {
-  for (int v = 0; v < kTileVectors; ++v) {
+void multiply_lanes(const Strip* a, const Strip* b, int64_t depth, int vectors, Strip& sums) {
+  for (int v = 0; v < vectors; ++v) {
     sums[v] = Floats{};
     for (int64_t first = 0; first < depth; first += kMaxRunLength) {
       const int64_t end = words_of<Format>(min(depth, first + kMaxRunLength));
@@ -95,18 +118,30 @@ void multiply_lanes(const Strip* a, const Strip* b, int64_t depth, Strip& sums) 
 
 // Computes a[rows, depth] * b[depth, kVectors * kLanes], and hands each vector of the result to
 // `finish(row, vector, sum)` straight from its register.
-template <class Format, int kVectors = kTileVectors, class Finish>
-ATTNFUSE_INLINE void multiply(Scalars a, const Strip* b, int64_t rows, int64_t depth,
-                              Prefetcher* ahead, Finish finish) {
+template <class Format, int kVectors, class Finish>
+ATTNFUSE_INLINE void multiply(Scalars a, Rows b, int64_t rows, int64_t depth, Prefetcher* ahead,
+                              Finish finish) {
+  constexpr int kRows = tile_rows(kVectors);
   const int64_t words = words_of<Format>(depth);
   int64_t row = 0;
   // Fewer than four rows can't hide the multiply-add's latency, so 8 rows go as 4 + 4, not 6 + 2.
-  for (; rows - row >= kTileRows && rows - row != 8; row += kTileRows) {
+  for (; rows - row >= kRows && (kRows == 8 || rows - row != 8); row += kRows) {
     if (ahead) ahead->step();
-    multiply_tile<Format, kTileRows, kVectors>(a, b, row, words, finish);
+    multiply_tile<Format, kRows, kVectors>(a, b, row, words, finish);
   }
   for (; rows - row >= 4; row += 4) multiply_tile<Format, 4, kVectors>(a, b, row, words, finish);
-  for (; row < rows; ++row) multiply_tile<Format, 1, kVectors>(a, b, row, words, finish);
+  for (; rows - row >= 2; row += 2) multiply_tile<Format, 2, kVectors>(a, b, row, words, finish);
+  if (row < rows) multiply_tile<Format, 1, kVectors>(a, b, row, words, finish);
+}
+
+// Cuts a head dim into runs of a tile's width at most, as evenly as it goes, and calls
+// `run<kVectors>(first dim)` for each.
+ATTNFUSE_INLINE void for_each_chunk(int64_t dims, auto run) {
+  for (int64_t first = 0, left = ceil_div(dims, kLanes); left > 0;) {
+    const int64_t vectors = left == kTileVectors + 1 ? ceil_div(left, 2) : min<int64_t>(left, kTileVectors);
+    with_vectors(vectors, [&]<int kVectors>() { run.template operator()<kVectors>(first); });
+    first += vectors * kLanes, left -= vectors;
+  }
 }
 
 }  // namespace

@@ -11,33 +11,26 @@ namespace {
 
 // gradient[key][dim] = the sum over queries of weights[key][query] * rows[query][dim].
 // For v, the weights are probabilities and the rows are the output's gradient; for k, they are the
-// scores' gradient and q. Here head dims lie in the lanes, a tile's width at a time.
+// scores' gradient and q. Head dims lie in the lanes.
 template <class Format>
 class KeyGradient {
  public:
   KeyGradient(int64_t dims, int64_t tiles, Arena& arena)
       : dims_(dims),
-        chunks_(ceil_div(dims, kTileWidth)),
-        queries_(tiles * kTileWidth),
-        weight_pitch_(padded_pitch(queries_ / Format::kDepth)),
-        pitch_(padded_pitch(chunks_ * kTileWidth)),
-        rows_(arena.take<Strip>(chunks_ * queries_)),
+        weight_pitch_(padded_pitch(tiles * kWordsPerTile)),
+        pitch_(padded_pitch(dims)),
+        rows_(arena.take<float>(tiles * kWordsPerTile * pitch_)),
         weights_(arena.take<float>(kBlockKeys * weight_pitch_)),
         gradient_(arena.take<float>(kBlockKeys * pitch_)) {}
 
-  // Lanes that repeat the last query get zeros, so that it counts once.
   void read_rows(int64_t t, const QueryTile& tile, const View& view, int64_t start) {
-    for (int lane = 0; lane < kTileWidth; lane += Format::kDepth) {
+    float* to = rows_ + t * kWordsPerTile * pitch_;
+    for (int lane = 0; lane < tile.count; lane += Format::kDepth, to += pitch_) {
       const char* rows[Format::kDepth] = {};
       for (int n = 0; n < Format::kDepth && lane + n < tile.count; ++n) {
         rows[n] = tile.row(view, lane + n, start);
       }
-      __builtin_memset(gradient_, 0, chunks_ * sizeof(Strip));
-      if (rows[0]) Format::read_across(view, rows, dims_, gradient_);
-      for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
-        __builtin_memcpy(rows_[chunk * queries_ + (t * kTileWidth + lane) / Format::kDepth],
-                         gradient_ + chunk * kTileWidth, sizeof(Strip));
-      }
+      Format::read_across(view, rows, dims_, to);
     }
   }
 
@@ -61,15 +54,17 @@ class KeyGradient {
   };
   Weights weights(int64_t t) const { return {weights_ + t * kWordsPerTile, weight_pitch_}; }
 
-  // Sums over the tiles from `first` to before `end`, for some keys of the block.
-  void sum(KeyRange keys, int64_t first, int64_t end) {
-    for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
-      if (dims_ - chunk * kTileWidth <= kTileWidth / 2) {
-        sum_chunk<kHalf>(chunk, keys, first, end);
-      } else {
-        sum_chunk<kTileVectors>(chunk, keys, first, end);
-      }
-    }
+  // For some keys of the block, sums over `queries` from the start of the `first` tile.
+  void sum(KeyRange keys, int64_t first, int64_t queries) {
+    const Scalars by_key = {weights(first).data + keys.begin * weight_pitch_, weight_pitch_, 1};
+    const Rows rows = {rows_ + first * kWordsPerTile * pitch_, pitch_};
+    float* const to = gradient_ + keys.begin * pitch_;
+    for_each_chunk(dims_, [=]<int kVectors>(int64_t dim) __attribute__((noinline)) {
+      multiply<Format, kVectors>(by_key, rows.from(0, dim), keys.size(), queries, nullptr,
+                                 [=](int64_t key, int v, Floats sum) {
+                                   store(to + key * rows.pitch + dim + v * kLanes, sum);
+                                 });
+    });
   }
 
   void add_to(const HeadRows& head, KeyRange block, float factor) const {
@@ -78,23 +73,31 @@ class KeyGradient {
     });
   }
 
+  void write_to(const HeadRows& head, KeyRange block, float factor) const {
+    head.for_each(block, [&, view = head.view](int64_t n, char* row) {
+      write_row(view, gradient_ + n * pitch_, factor, dims_, row);
+    });
+  }
+
+  void clear(const HeadRows& head, KeyRange keys) const {
+    const size_t bytes = dims_ * (head.view.dtype == DType::kFloat32 ? 4 : 2);
+    if (bytes) head.for_each(keys, [=](int64_t, char* row) { __builtin_memset(row, 0, bytes); });
+  }
+
+  // Rounds a head's float32 sums to the gradient's own dtype.
+  void round(const HeadRows& sums, const HeadRows& head, int64_t length) {
+    for (KeyRange block = KeyRange{0, length}.block_at(0); !block.empty();
+         block = KeyRange{block.end, length}.block_at(block.end)) {
+      sums.read(block, dims_, gradient_, pitch_);
+      write_to(head, block, 1);
+    }
+  }
+
  private:
   static constexpr int64_t kWordsPerTile = kTileWidth / Format::kDepth;
 
-  template <int kVectors>
-  __attribute__((noinline)) void sum_chunk(int64_t chunk, KeyRange keys, int64_t first,
-                                           int64_t end) {
-    float* to = gradient_ + keys.begin * pitch_ + chunk * kTileWidth;
-    multiply<Format, kVectors>({weights(first).data + keys.begin * weight_pitch_, weight_pitch_, 1},
-                               rows_ + chunk * queries_ + first * kWordsPerTile, keys.size(),
-                               (end - first) * kTileWidth, nullptr,
-                               [to, pitch = pitch_](int64_t key, int v, Floats sum) {
-                                 store(to + key * pitch + v * kLanes, sum);
-                               });
-  }
-
-  const int64_t dims_, chunks_, queries_, weight_pitch_, pitch_;
-  Strip* const rows_;      // [chunk of dims][query]
+  const int64_t dims_, weight_pitch_, pitch_;
+  float* const rows_;      // [query][dim]
   float* const weights_;   // [key][query]
   float* const gradient_;  // [key][dim]
 };

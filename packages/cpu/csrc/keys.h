@@ -3,6 +3,7 @@
 
 #include "abi.h"
 #include "formats.h"
+#include "gemm.h"
 #include "prefetch.h"
 
 namespace attnfuse {
@@ -53,6 +54,16 @@ struct HeadRows {
 
   void ask_for(KeyRange keys, int64_t dims, Prefetcher& ahead) const {
     for_each(keys, [&](int64_t, const char* row) { ahead.add(view, row, dims); });
+  }
+
+  // The range where it lies, if `read` would only copy it, in whole multiples of `words`.
+  template <class Format>
+  Rows in_place(KeyRange keys, int64_t dims, int words) const {
+    if (call.page_table.data || !lies_as_read<Format>(view, dims, words) || view.strides[2] % 4) {
+      return {};
+    }
+    const char* first = address(view, batch, kv_head, call.sequences[batch].kv_start + keys.begin);
+    return {reinterpret_cast<const float*>(first), view.strides[2] / 4};
   }
 
   // Copies the range, for a sum over its dims.

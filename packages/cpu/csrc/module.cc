@@ -2,8 +2,10 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <cmath>
 #include <cstdlib>
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -15,6 +17,8 @@
 namespace attnfuse {
 
 extern const Build ATTNFUSE_BUILDS;  // A comma-separated list, best first.
+
+int64_t tunables[16];  // TUNING
 
 namespace {
 
@@ -52,38 +56,69 @@ const Build& current_build() {
                             .format(py::tuple(names), requested));
 }
 
-py::tuple forward(py::handle problem, py::handle tensors, bool has_padding_rows) {
+py::tuple forward(py::tuple problem, py::tuple tensors) {
   const Build& build = current_build();
   BoundCall bound(problem, tensors);
-  const TorchTensor q(ATTNFUSE_ATTR(tensors, q));
-  py::tuple outputs = bind_new_outputs(bound, q, has_padding_rows);
-  py::gil_scoped_release released;
-  build.forward(bound.call, TorchPool().sized_for(bound.call));
-  return outputs;
+  Call& call = bound.call;
+  Shape shape = Shape::of(ATTNFUSE_FIELD(tensors, q), bound.layout);
+  shape['d'] = call.v_head_dim;
+  const Output out(shape, call.q.dtype, ATTNFUSE_FIELD(problem, out_order));
+  const Output lse(shape.reordered(bound.lse_axes()), DType::kFloat32);
+  call.out = out.view, call.lse = lse.view;
+  {
+    py::gil_scoped_release released;
+    if (bound.pads_queries) out.fill_with_zeros(), lse.fill(-INFINITY);
+    build.forward(call, TorchPool().sized_for(call, 1));
+  }
+  return py::make_tuple(out.to_python(), lse.to_python());
 }
 
-// `gradients` is keyed like `Tensors.differentiable`, and holds the incoming "out" and "lse" too.
-void backward(py::handle problem, py::handle tensors, py::handle out, py::handle lse,
-              py::dict gradients) {
+// Returns the gradients of q, k and v. `sums` has those of the other inputs that are wanted, as the
+// kernel's `Gradients` describes them, under the names of `Tensors.differentiable`.
+py::tuple backward(py::tuple problem, py::tuple tensors, py::handle out, py::handle lse,
+                   py::handle grad_out, py::handle grad_lse, py::dict sums) {
   const Build& build = current_build();
   BoundCall bound(problem, tensors);
-  bound.call.out = to_view(out, bound.layout);
-  bound.call.lse = to_view(lse, "bhs");
-  const auto view = [&](const std::string& name, std::string_view axes) {
-    PyObject* const tensor = PyDict_GetItemString(gradients.ptr(), name.c_str());
+  Call& call = bound.call;
+  const std::string& axes = bound.layout;
+  call.out = to_view(out, axes), call.lse = to_view(lse, "bhs");
+
+  const py::handle order = ATTNFUSE_FIELD(problem, gradient_order);
+  const Shape k_shape = Shape::of(ATTNFUSE_FIELD(tensors, k), axes);
+  const Shape v_shape = Shape::of(ATTNFUSE_FIELD(tensors, v), axes);
+  const Output q(Shape::of(ATTNFUSE_FIELD(tensors, q), axes), call.q.dtype, order);
+  const Output k(k_shape, call.q.dtype, order), v(v_shape, call.q.dtype, order);
+  std::optional<Output> k_sum, v_sum;
+  if (call.q.dtype != DType::kFloat32) {
+    k_sum.emplace(k_shape, DType::kFloat32), v_sum.emplace(v_shape, DType::kFloat32);
+  }
+
+  const auto sum = [&](const std::string& name, std::string_view axes) {
+    PyObject* const tensor = PyDict_GetItemString(sums.ptr(), name.c_str());
     return tensor ? to_view(tensor, axes) : View{};
   };
   std::vector<View> biases;
-  for (int n = 0; n < bound.call.bias_count; ++n) {
-    biases.push_back(view("bias" + std::to_string(n), "bhsd"));
+  for (int n = 0; n < call.bias_count; ++n) biases.push_back(sum("bias" + std::to_string(n), "bhsd"));
+  const Gradients gradients = {
+      .out = to_view(grad_out, axes),
+      .lse = to_view(grad_lse, "bhs"),
+      .q = q.view,
+      .k = k.view,
+      .v = v.view,
+      .k_sum = k_sum ? k_sum->view : k.view,
+      .v_sum = v_sum ? v_sum->view : v.view,
+      .alibi = sum("alibi", "bhs"),
+      .sinks = sum("sinks", "bhs"),
+      .biases = biases.data(),
+      .partial = ATTNFUSE_FIELD(problem, partial).cast<bool>(),
+  };
+  {
+    py::gil_scoped_release released;
+    if (bound.pads_queries) q.fill_with_zeros();
+    if (bound.pads_keys) k.fill_with_zeros(), v.fill_with_zeros();
+    build.backward(call, gradients, TorchPool().sized_for(call, 3));
   }
-  const std::string& axes = bound.layout;
-  const Gradients views = {
-      view("out", axes),    view("lse", "bhs"), view("q", axes),
-      view("k", axes),      view("v", axes),    view("alibi", "bhs"),
-      view("sinks", "bhs"), biases.data(),      ATTNFUSE_ATTR(problem, partial).cast<bool>()};
-  py::gil_scoped_release released;
-  build.backward(bound.call, views, TorchPool().sized_for(bound.call));
+  return py::make_tuple(q.to_python(), k.to_python(), v.to_python());
 }
 
 }  // namespace
@@ -106,6 +141,7 @@ PYBIND11_MODULE(_native, module) {
   module.attr("BUILDS") = std::vector<Build>{ATTNFUSE_BUILDS};
 
   module.def("current_build", &current_build);
+  module.def("tune", [](int n, int64_t value) { tunables[n] = value; });  // TUNING
   module.def("forward", &forward);
   module.def("backward", &backward);
 }

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "query_tile.h"
-#include "survey.h"
 #include "vector_math.h"
 
 namespace attnfuse {
@@ -17,36 +16,40 @@ struct OnlineSoftmax {
   // A sink is a logit that was seen before any key.
   void start(const QueryTile& tile, const View& sinks) {
     fill(peak, -kInfinity);
-    if (sinks.data) tile.read_each(sinks, peak);
-    for (int v = 0; v < kTileVectors; ++v) total[v] = exp_nonpositive(peak[v] - shift(v));
+    fill(total, 0);
+    if (!sinks.data) return;
+    tile.read_each(sinks, peak);
+    for (int v = 0; v < tile.vectors; ++v) total[v] = exp_nonpositive(peak[v] - shift(v));
   }
 
   // Turns logits into exp(logit - peak), packed as by `pack_strips`. Sums over earlier blocks must
   // be multiplied by `decay`.
   template <class Format = Float32Format>
-  void absorb(Strip* block, int64_t keys, Strip& decay) {
-    Strip highest, sum;
+  void absorb(Strip* block, int64_t keys, int vectors, Strip& decay) {
     if (keys % 2) fill(block[keys], -kInfinity);
-    find_highest(block, keys, highest);
-    for (int v = 0; v < kTileVectors; ++v) highest[v] = max(highest[v], peak[v]);
-    exponentiate<Format>(block, keys, highest, sum);
-    advance(highest, sum, decay);
+    with_vectors(vectors, [&]<int kVectors>() __attribute__((noinline)) {
+      Strip highest, sum;
+      find_highest<kVectors>(block, keys, highest);
+      ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) highest[v] = max(highest[v], peak[v]);
+      exponentiate<Format, kVectors>(block, keys, highest, sum);
+      advance<kVectors>(highest, sum, decay);
+    });
   }
 
   // The same for a few queries, whose logits share the lanes: lane n is of query n % `width`.
   void absorb_dense(Strip* block, int64_t strips, int width, Strip& decay) {
     Strip highest, sum;
     if (strips % 2) fill(block[strips], -kInfinity);
-    find_highest(block, strips, highest);
+    find_highest<kTileVectors>(block, strips, highest);
     float *const tops = floats(&highest), *const sums = floats(&sum);
     for (int n = kTileWidth - 1; n >= width; --n) tops[n - width] = max(tops[n], tops[n - width]);
     highest[0] = max(highest[0], peak[0]);
     for (int n = width; n < kTileWidth; ++n) tops[n] = tops[n - width];
-    exponentiate<Float32Format>(block, strips, highest, sum);
+    exponentiate<Float32Format, kTileVectors>(block, strips, highest, sum);
     for (int half = kTileWidth / 2; half >= width; half /= 2) {
       for (int n = 0; n < half; ++n) sums[n] += sums[n + half];
     }
-    advance(highest, sum, decay);
+    advance<1>(highest, sum, decay);
   }
 
   // Takes in a softmax over other keys. Sums over its keys must be multiplied by `weight`.
@@ -64,51 +67,50 @@ struct OnlineSoftmax {
   Floats shift(int v) const { return finite_or_zero(peak[v]); }
   Floats inverse_total(int v) const { return total[v] == 0 ? 0 : 1 / total[v]; }
 
-  // Whether some query has met no logit yet that outweighs a faint one.
-  bool needs_faint_keys(const QueryTile& tile) const {
-    for (int lane = 0; lane < tile.count; ++lane) {
-      if (peak[lane / kLanes][lane % kLanes] < kOutweighsFaint) return true;
+  // Whether every query has met a logit above the threshold. If that is NaN, none has.
+  bool is_above(float threshold, const QueryTile& tile) const {
+    Ints falls_short = {};
+    for (int v = 0; v < tile.vectors; ++v) {
+      falls_short |= ~(peak[v] > threshold) & (lane_numbers() + v * kLanes < tile.count);
     }
-    return false;
+    return !any(falls_short);
   }
 
   void write_lse(const QueryTile& tile, const View& view, int64_t start) const {
     Strip lse;
-    for (int lane = 0; lane < tile.count; ++lane) {
-      const int v = lane / kLanes, n = lane % kLanes;
-      lse[v][n] = peak[v][n] + __builtin_log(total[v][n]);
-    }
+    for (int v = 0; v < tile.vectors; ++v) lse[v] = plus_log(peak[v], total[v]);
     tile.write_each(lse, view, start);
   }
 
  private:
   // These two take strips in pairs, to have enough independent work.
+  template <int kVectors>
   static ATTNFUSE_INLINE void find_highest(const Strip* block, int64_t strips, Strip& highest) {
     fill(highest, -kInfinity);
     _Pragma("GCC unroll 2") for (int64_t n = 0; n < strips; n += 2) {
-      ATTNFUSE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+      ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) {
         highest[v] = max(max(block[n][v], block[n + 1][v]), highest[v]);
       }
     }
   }
 
-  template <class Format>
+  template <class Format, int kVectors>
   static ATTNFUSE_INLINE void exponentiate(Strip* block, int64_t strips, const Strip& highest,
                                            Strip& sum) {
     Strip base;
-    ATTNFUSE_UNROLL for (int v = 0; v < kTileVectors; ++v) base[v] = finite_or_zero(highest[v]);
+    ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) base[v] = finite_or_zero(highest[v]);
     fill(sum, 0);
     for (int64_t first = 0; first < strips; first += kBlockKeys) {  // A longer sum would lose bits.
       Strip part = {};
       for (int64_t n = first; n < min(first + kBlockKeys, strips); n += 2) {
-        Floats weights[2 * kTileVectors];
-        ATTNFUSE_UNROLL for (int each = 0; each < 2 * kTileVectors; ++each) {
-          const int v = each % kTileVectors;
-          weights[each] = block[n + each / kTileVectors][v] - base[v];
+        Floats weights[2 * kVectors];
+        ATTNFUSE_UNROLL for (int each = 0; each < 2 * kVectors; ++each) {
+          const int v = each % kVectors;
+          weights[each] = block[n + each / kVectors][v] - base[v];
         }
         Format::exponentiate(weights);
-        ATTNFUSE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-          const Floats even = weights[v], odd = weights[kTileVectors + v];
+        ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) {
+          const Floats even = weights[v], odd = weights[kVectors + v];
           part[v] += even + odd;
           if constexpr (Format::kDepth == 2) {
             block[n >> 1][v] = Format::pack({even, odd});
@@ -117,12 +119,13 @@ struct OnlineSoftmax {
           }
         }
       }
-      ATTNFUSE_UNROLL for (int v = 0; v < kTileVectors; ++v) sum[v] += part[v];
+      ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) sum[v] += part[v];
     }
   }
 
+  template <int kVectors>
   ATTNFUSE_INLINE void advance(const Strip& highest, const Strip& sum, Strip& decay) {
-    ATTNFUSE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+    ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) {
       decay[v] = exp_nonpositive(peak[v] - finite_or_zero(highest[v]));
       total[v] = fma(total[v], decay[v], sum[v]);
       peak[v] = highest[v];

@@ -1,73 +1,83 @@
-// Forward's two new tensors.
+// The new tensors that a call returns.
 #pragma once
 
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <cmath>
-#include <cstring>
+#include <array>
+#include <span>
+#include <string_view>
 
 #include "bound_call.h"
 
 namespace attnfuse {
 
-// A new, contiguous tensor.
+// Up to four sizes, each named by a letter of "bhsd".
+struct Shape {
+  std::string_view axes;
+  std::array<int64_t, 4> sizes;
+
+  static Shape of(py::handle tensor, std::string_view axes) {
+    Shape shape = {axes, {}};
+    std::ranges::copy(TorchTensor(tensor).sizes().first(axes.size()), shape.sizes.begin());
+    return shape;
+  }
+
+  int64_t& operator[](char axis) { return sizes[axes.find(axis)]; }
+
+  Shape reordered(std::string_view other_axes) {
+    Shape shape = {other_axes, {}};
+    for (char axis : other_axes) shape[axis] = (*this)[axis];
+    return shape;
+  }
+
+  // Those of a dense tensor whose axes lie in memory in this order, slowest first.
+  std::array<int64_t, 4> strides(std::string_view order) const {
+    std::array<int64_t, 4> strides;
+    uint64_t step = 1;  // If this wraps around, torch refuses the sizes.
+    for (auto axis = order.rbegin(); axis != order.rend(); ++axis) {
+      const size_t n = axes.find(*axis);
+      strides[n] = step;
+      step *= std::max<int64_t>(sizes[n], 1);
+    }
+    return strides;
+  }
+};
+
+// A new, dense tensor. `order` is a memory order from the `Problem`, or None for a contiguous one.
 class Output {
  public:
-  Output(std::span<const int64_t> sizes, DType dtype)
-      : tensor_(sizes, contiguous(sizes).data(), code_of(dtype)), elements_(1) {
-    for (int64_t size : sizes) elements_ *= size;
+  Output(const Shape& shape, DType dtype, py::handle order = Py_None)
+      : tensor_({shape.sizes.data(), shape.axes.size()},
+                shape.strides(order.is_none() ? shape.axes : order.cast<std::string_view>()).data(),
+                code_of(dtype)),
+        view(to_view(tensor_, shape.axes)) {
+    for (int64_t size : tensor_.sizes()) bytes_ *= size;
     prefer_huge_pages();
   }
 
-  const TorchTensor& tensor() const { return tensor_; }
-  void fill_with_zeros() { std::fill_n(tensor_.data(), elements_ * tensor_.element_size(), 0); }
-  void fill(float value) {
-    std::fill_n(reinterpret_cast<float*>(tensor_.data()), elements_, value);
+  py::object to_python() const { return tensor_.to_python(); }
+  void fill_with_zeros() const { std::fill_n(view.data, bytes_, 0); }
+  void fill(float value) const {
+    std::fill_n(reinterpret_cast<float*>(view.data), bytes_ / sizeof(float), value);
   }
 
  private:
-  static std::array<int64_t, 4> contiguous(std::span<const int64_t> sizes) {
-    std::array<int64_t, 4> strides;
-    uint64_t step = 1;  // If this wraps around, torch refuses the sizes.
-    for (size_t n = sizes.size(); n-- > 0; step *= std::max<int64_t>(sizes[n], 1))
-      strides[n] = step;
-    return strides;
-  }
-
   // Faulting a large tensor in by small pages costs a short call several percent.
   void prefer_huge_pages() const {
 #if defined(MADV_HUGEPAGE)
     constexpr uintptr_t kHugePage = 2 << 20;
-    const auto begin = reinterpret_cast<uintptr_t>(tensor_.data());
-    const uintptr_t first = (begin + kHugePage - 1) & -kHugePage;
-    const uintptr_t end = (begin + elements_ * tensor_.element_size()) & -kHugePage;
+    const auto begin = reinterpret_cast<uintptr_t>(view.data);
+    const uintptr_t first = (begin + kHugePage - 1) & -kHugePage, end = (begin + bytes_) & -kHugePage;
     if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
 #endif
   }
 
   const TorchTensor tensor_;
-  int64_t elements_;
+  int64_t bytes_ = tensor_.element_size();
+
+ public:
+  const View view;
 };
-
-// Allocates `out` and `lse`, and points the call at them.
-inline py::tuple bind_new_outputs(BoundCall& bound, const TorchTensor& q, bool has_padding_rows) {
-  const std::string& layout = bound.layout;
-  std::array<int64_t, 4> out_sizes, lse_sizes;
-  std::ranges::copy(q.sizes().first(layout.size()), out_sizes.begin());
-  out_sizes[layout.size() - 1] = bound.call.v_head_dim;
-  const std::string_view lse_axes = std::string_view("bhs").substr(4 - layout.size());
-  for (size_t n = 0; n < lse_axes.size(); ++n) lse_sizes[n] = out_sizes[layout.find(lse_axes[n])];
-
-  Output out({out_sizes.data(), layout.size()}, bound.call.q.dtype);
-  Output lse({lse_sizes.data(), lse_axes.size()}, DType::kFloat32);
-  if (has_padding_rows) {  // The kernel writes only real rows.
-    out.fill_with_zeros();
-    lse.fill(-INFINITY);
-  }
-  bound.call.out = to_view(out.tensor(), layout);
-  bound.call.lse = to_view(lse.tensor(), lse_axes);
-  return py::make_tuple(out.tensor().to_python(), lse.tensor().to_python());
-}
 
 }  // namespace attnfuse

@@ -10,6 +10,7 @@
 #include "query_tile.h"
 #include "row_stream.h"
 #include "scores.h"
+#include "tile_products.h"
 
 namespace attnfuse {
 namespace {
@@ -19,7 +20,7 @@ class RowProducts {
   static constexpr int64_t kKeys = RowStream::kMaxKeys;  // at a time
 
   static bool suits(const Call& call) {
-    return call.max_q_len * call.q_heads <= kLanes * call.kv_heads;
+    return call.max_q_len * call.group <= min<int64_t>(kLanes, tune(2, 8));
   }
 
   RowProducts(const Call& call, int64_t /*tiles*/, Arena& arena)
@@ -29,7 +30,6 @@ class RowProducts {
         q_(arena.take<float>(kLanes * q_pitch_)),
         out_(arena.take<float>(kLanes * out_pitch_)),
         block_out_(arena.take<float>(kLanes * out_pitch_)),
-        transposed_(arena.take<Strip>(out_pitch_)),
         dense_(arena.take<Strip>(kKeys / kTileVectors + 1)),
         strips_(arena.take<Strip>(kKeys)),
         k_(call, call.k, call.head_dim, arena),
@@ -57,12 +57,12 @@ class RowProducts {
   }
 
   // With one tile to a task, the keys are always the whole block.
-  void multiply_keys(int64_t, KeyRange, Prefetcher&) {
+  void multiply_keys(int64_t, const QueryTile&, KeyRange, Prefetcher&) {
     for (KeyRange slots = first_slots(); !slots.empty(); slots = slots_after(slots)) {
       for_each_group(
           k_, [&]<class Type, int kQueries>(int first) { dot<Type, kQueries>(slots, first); });
     }
-    apply_softcap(call_.softcap, dense_, dense_strips());
+    apply_softcap(call_.softcap, dense_, dense_strips(), kTileVectors);
   }
 
   // Whole vectors are moved, so each write to `dense_` spills into slots that are written later.
@@ -77,7 +77,7 @@ class RowProducts {
   }
   Strip* strips() const { return strips_; }
 
-  void absorb(OnlineSoftmax& softmax, KeyRange, Strip& decay) {
+  void absorb(OnlineSoftmax& softmax, const QueryTile&, KeyRange, Strip& decay) {
     const auto hide = [&](int64_t slot) {
       for (int n = 0; n < width_; ++n) scores_at(slot)[n] = -kInfinity;
     };
@@ -86,7 +86,7 @@ class RowProducts {
     softmax.absorb_dense(dense_, dense_strips(), width_, decay);
   }
 
-  void multiply_values(int64_t, KeyRange, const Strip& decay, Prefetcher&) {
+  void multiply_values(int64_t, const QueryTile&, KeyRange, const Strip& decay, Prefetcher&) {
     for (KeyRange slots = first_slots(); !slots.empty(); slots = slots_after(slots)) {
       __builtin_memset(block_out_, 0, round_up(queries_, kGroup) * out_pitch_ * sizeof(float));
       for_each_group(
@@ -100,20 +100,10 @@ class RowProducts {
     }
   }
 
-  // [dim], not yet normalised. Only once a task.
-  Strip* sums(int64_t) {
+  // Not yet normalised. Only once a task.
+  Sums sums(int64_t) {
     if (v_.dtype() == DType::kBFloat16) reorder<Interleaved>(out_, queries_ * out_pitch_);
-    for (int64_t dim = 0; dim < out_pitch_; dim += kLanes) {
-      Floats square[kLanes] = {};
-      for (int n = 0; n < queries_; ++n) square[n] = load<Floats>(out_ + n * out_pitch_ + dim);
-      transpose(square);
-      ATTNFUSE_UNROLL for (int n = 0; n < kLanes; ++n) {
-        ATTNFUSE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-          transposed_[dim + n][v] = v == 0 ? square[n] : Floats{};
-        }
-      }
-    }
-    return transposed_;
+    return {out_, out_pitch_};
   }
 
  private:
@@ -262,7 +252,6 @@ class RowProducts {
   const Call& call_;
   const int64_t q_pitch_, out_pitch_;
   float *const q_, *const out_, *const block_out_;  // [query][dim]
-  Strip* const transposed_;
   Strip* const dense_;   // The scores as [slot][width], so that softmax fills its lanes.
   Strip* const strips_;  // [key]
   RowStream k_, v_;

@@ -35,7 +35,7 @@ struct Bool {
 };
 
 template <class Type>
-void read_as(const char* from, int64_t stride, int64_t count, float* to) {
+ATTNFUSE_INLINE void read_as(const char* from, int64_t stride, int64_t count, float* to) {
   using Stored = typename Type::Stored;
   constexpr int kSize = sizeof(Stored) / kLanes;
   int64_t n = 0;
@@ -44,6 +44,7 @@ void read_as(const char* from, int64_t stride, int64_t count, float* to) {
       store(to + n, Type::decode(load<Stored>(from + n * kSize)));
     }
   }
+  if (stride == kSize && n < count) return store(to + n, Type::decode(load_first<Stored>(from + n * kSize, (count - n) * kSize)));
   for (; n < count; n += kLanes) {
     char gathered[sizeof(Stored)] = {};
     for (int64_t lane = 0; lane < min<int64_t>(kLanes, count - n); ++lane) {
@@ -70,30 +71,23 @@ ATTNFUSE_INLINE void read_row(const View& view, const char* from, int64_t count,
   }
 }
 
-inline float read_one(const View& view, const char* from) {
-  float values[kLanes];
-  read_row(view, from, 1, values);
-  return values[0];
-}
-
 template <class Type>
-void write_as(const float* from, int64_t count, char* to) {
+ATTNFUSE_INLINE void write_as(const float* from, float factor, int64_t count, char* to) {
   constexpr int kSize = sizeof(typename Type::Stored) / kLanes;
   int64_t n = 0;
   for (; n + kLanes <= count; n += kLanes) {
-    store(to + n * kSize, Type::encode(load<Floats>(from + n)));
+    store(to + n * kSize, Type::encode(load<Floats>(from + n) * factor));
   }
   if (n < count) {
-    const auto last = Type::encode(load<Floats>(from + n));
-    __builtin_memcpy(to + n * kSize, &last, (count - n) * kSize);
+    store_first(to + n * kSize, Type::encode(load<Floats>(from + n) * factor), (count - n) * kSize);
   }
 }
 
-// Writes `count` adjacent elements of a floating-point view.
-ATTNFUSE_INLINE void write_row(const View& view, const float* from, int64_t count, char* to) {
-  if (view.dtype == DType::kBFloat16) return write_as<BFloat16>(from, count, to);
-  if (view.dtype == DType::kFloat16) return write_as<Float16>(from, count, to);
-  write_as<Float32>(from, count, to);
+// Writes `factor * from` to `count` adjacent elements of a floating-point view.
+ATTNFUSE_INLINE void write_row(const View& view, const float* from, float factor, int64_t count, char* to) {
+  if (view.dtype == DType::kBFloat16) return write_as<BFloat16>(from, factor, count, to);
+  if (view.dtype == DType::kFloat16) return write_as<Float16>(from, factor, count, to);
+  write_as<Float32>(from, factor, count, to);
 }
 
 // Adds `factor * from` to a row of a float32 view. If the row is a broadcast, it gets the sum.

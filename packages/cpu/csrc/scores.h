@@ -8,19 +8,26 @@
 namespace attnfuse {
 namespace {
 
-inline void apply_softcap(float limit, Strip* scores, int64_t strips) {
+inline void apply_softcap(float limit, Strip* scores, int64_t strips, int vectors) {
   if (limit == 0) return;
   const SoftCap cap(limit);
-  for (Strip* strip = scores; strip < scores + strips; ++strip) {
-    Ints far = {};
-    ATTNFUSE_UNROLL for (const Floats& score : *strip) far |= cap.is_far(score);
-    // Most scores lie well within their cap. Either branch gives those the same bits.
-    if (__builtin_expect(any(far), 0)) {
-      ATTNFUSE_UNROLL for (Floats& score : *strip) score = cap(score);
-    } else {
-      ATTNFUSE_UNROLL for (Floats& score : *strip) score = cap.near(score);
+  with_vectors(vectors, [&]<int kVectors>() {
+    for (Floats* strip = scores[0]; strip < scores[strips]; strip += kTileVectors) {
+      Ints far = {};
+      ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) far |= cap.is_far(strip[v]);
+      // Most scores lie well within their cap. Either branch gives those the same bits.
+      if (__builtin_expect(any(far), 0)) {
+        ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) strip[v] = cap(strip[v]);
+      } else {
+        ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) strip[v] = cap.near(strip[v]);
+      }
     }
-  }
+  });
+}
+
+// Whether a key within its sequence's length can be hidden from a query.
+inline bool may_hide(const Call& call) {
+  return call.mask.data || call.bias_count || min(call.left, call.right) < kUnbounded;
 }
 
 // The scores of one query tile against keys of one block. `data` has room for a whole block.
@@ -61,7 +68,9 @@ struct ScoreBlock {
     for (int n = 0; n < call.bias_count; ++n) {
       if (n == call.reset_after) reset();
       if (!survey.matters(n, tile, keys)) continue;
-      combine(call.biases[n], [](Floats score, Floats bias) { return score + bias; });
+      combine(call.biases[n], [](Floats score, Floats bias) {
+        return bias == -kInfinity ? bias : score + bias;  // It hides a key that is NaN too.
+      });
     }
     if (call.alibi.data) add_alibi();
     if (call.mask.data && call.reset_after < 0 && survey.matters(call.bias_count, tile, keys)) {
@@ -73,13 +82,23 @@ struct ScoreBlock {
     hide_outside_band({max(interior, tile.seen_by_all.end), keys.end});
   }
 
+  // Zeroes another block of strips wherever the logit is -inf.
+  void zero_where_hidden(Strip* other) const {
+    for (int v = 0; v < tile.vectors; ++v) {
+      for (int64_t n = 0; n < keys.size(); ++n) other[n][v] = data[n][v] == -kInfinity ? 0 : other[n][v];
+    }
+  }
+
  private:
+  // `change(v)` gives a function from (score, key) to the new score, for one vector of queries.
   template <class Change>
   ATTNFUSE_INLINE void update(KeyRange range, Change change) const {
-    Strip* scores = data + (range.begin - keys.begin);
-    for (int64_t key = range.begin; key < range.end; ++key, ++scores) {
-      ATTNFUSE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-        (*scores)[v] = change((*scores)[v], key, v);
+    if (range.empty()) return;
+    for (int v = 0; v < tile.vectors; ++v) {
+      const auto of_vector = change(v);
+      Strip* scores = data + (range.begin - keys.begin);
+      _Pragma("GCC unroll 2") for (int32_t key = range.begin; key < range.end; ++key, ++scores) {
+        (*scores)[v] = of_vector((*scores)[v], key);
       }
     }
   }
@@ -89,8 +108,10 @@ struct ScoreBlock {
   void combine(const View& term, Combine with) const {
     if (tile.shares_row(term)) {
       read_row(term, tile.row(term, 0, 0, keys.begin), keys.size(), staging);
-      update(keys, [with, row = staging, first = keys.begin](Floats score, int32_t key, int) {
-        return with(score, splat(row[key - first]));
+      update(keys, [&](int) {
+        return [with, row = staging, first = keys.begin](Floats score, int32_t key) {
+          return with(score, splat(row[key - first]));
+        };
       });
       return;
     }
@@ -103,14 +124,18 @@ struct ScoreBlock {
   void add_alibi() const {
     Strip slopes;
     tile.read_each(call.alibi, slopes);
-    update(keys, [&](Floats score, int32_t key, int v) {
-      return score - slopes[v] * tile.distance(v, key);
+    update(keys, [&](int v) {
+      return [&, v, slope = slopes[v]](Floats score, int32_t key) {
+        return score - slope * tile.distance(v, key);
+      };
     });
   }
 
   void hide_outside_band(KeyRange range) const {
-    update(range, [&](Floats score, int32_t key, int v) {
-      return (tile.begin[v] <= key) & (tile.end[v] > key) ? score : -kInfinity;
+    update(range, [&](int v) {
+      // Below `begin`, the difference wraps around.
+      const Words begin = (Words)tile.begin[v], count = (Words)max(tile.end[v] - tile.begin[v], Ints{});
+      return [=](Floats score, uint32_t key) { return key - begin < count ? score : -kInfinity; };
     });
   }
 };

@@ -65,9 +65,39 @@ ATTNFUSE_INLINE void store(void* to, T value) {
   __builtin_memcpy(to, &value, sizeof value);
 }
 
+// The same for only the first bytes of a vector. The rest load as zeros.
+template <class T>
+ATTNFUSE_INLINE T load_first(const void* from, int64_t bytes) {
+#if defined(__AVX512BW__)
+  const __m512i all = _mm512_maskz_loadu_epi8((uint64_t{1} << bytes) - 1, from);
+  return load<T>(&all);
+#else
+  T value = {};
+  __builtin_memcpy(&value, from, bytes);
+  return value;
+#endif
+}
+template <class T>
+ATTNFUSE_INLINE void store_first(void* to, T value, int64_t bytes) {
+#if defined(__AVX512BW__)
+  __m512i all = {};
+  store(&all, value);
+  _mm512_mask_storeu_epi8(to, (uint64_t{1} << bytes) - 1, all);
+#else
+  __builtin_memcpy(to, &value, bytes);
+#endif
+}
+
 // Subtracting zero keeps every value, -0 too, so this compiles to a bare broadcast.
 ATTNFUSE_INLINE Floats splat(float x) { return x - Floats{}; }
 ATTNFUSE_INLINE Floats abs(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
+
+// 0, 1, 2...
+ATTNFUSE_INLINE Ints lane_numbers() {
+  Ints numbers;
+  ATTNFUSE_UNROLL for (int n = 0; n < kLanes; ++n) numbers[n] = n;
+  return numbers;
+}
 
 // Stops GCC from loading a vector again for each instruction that uses it.
 ATTNFUSE_INLINE Floats in_register(Floats x) {
@@ -158,9 +188,13 @@ ATTNFUSE_INLINE Words widen(Bytes x) {
 ATTNFUSE_INLINE Floats from_bfloat16(Halves x) { return (Floats)(widen(x) << 16); }
 
 ATTNFUSE_INLINE Halves to_bfloat16(Floats x) {
+#if defined(__AVX512BF16__)
+  return (Halves)_mm512_cvtneps_pbh(x);
+#else
   const Words bits = (Words)x;
   const Words nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
   return __builtin_convertvector(x == x ? nearest_even : Words{} + 0x7fc0, Halves);
+#endif
 }
 
 constexpr uint32_t kFloat16Rebias = (127 - 15) << 23;

@@ -11,10 +11,10 @@
 namespace attnfuse {
 namespace {
 
-// A key is "faint" if its bias is about kFaint or lower, as finfo.min is. Its weight is exactly 0
-// once the query has met a logit above kOutweighsFaint, so it can then be skipped. But unlike -inf
-// it does not hide the key: a query that sees nothing else averages over its faint keys.
-constexpr float kFaint = -1e30f, kOutweighsFaint = -1e20f;
+// A key is "faint" if its bias is kFaint or lower, as the -1e4 or finfo.min of a mask is. It can be
+// skipped once the query has met a far higher logit (faint.h). But unlike -inf, such a bias does not
+// hide the key: a query that sees nothing else attends to its faint keys.
+constexpr float kFaint = -1000;
 
 // Ordered so that a range of keys is as visible as its most visible cell.
 enum class Visibility : uint8_t { kHidden, kFaint, kVisible };
@@ -26,7 +26,7 @@ class Survey {
         terms_(call.bias_count + (call.mask.data != nullptr)),
         blocks_(ceil_div(call.longest_kv, kBlockKeys)),
         grids_(terms_),
-        cells_(lay_out_grids() * blocks_) {
+        cells_(lay_out_grids()) {
     if (terms_ == 0 || blocks_ == 0) return;
     const Pool::Task task = [](const void* survey, int64_t row, char* scratch) {
       static_cast<const Survey*>(survey)->survey_row(row, reinterpret_cast<float*>(scratch));
@@ -53,34 +53,54 @@ class Survey {
     return least;
   }
 
+  // Of the biases' greatest values over some scores: the lowest, and their sum. A bias that is
+  // neither faint nor neutral there was not read whole, so it counts as infinite.
+  struct Ceilings {
+    float lowest = kInfinity, sum = 0;
+  };
+  Ceilings ceilings(const QueryTile& tile, KeyRange keys) const {
+    Ceilings all = {kInfinity, call_.reset_after < 0 ? 0 : kInfinity};
+    for (int n = max(call_.reset_after, 0); n < call_.bias_count; ++n) {
+      const Cell cell = summary(n, tile, keys);
+      const bool is_faint = cell.visibility <= Visibility::kFaint;
+      const float ceiling = is_faint ? cell.ceiling : cell.neutral ? 0 : kInfinity;
+      all = {min(all.lowest, ceiling), all.sum + ceiling};
+    }
+    return all;
+  }
+
  private:
   static constexpr int64_t kCellQueries = 16;
 
   struct Cell {
     Visibility visibility = Visibility::kHidden;
     bool neutral = true;
+    float ceiling = -kInfinity;  // the greatest value, if the cell is faint
 
     void include(Cell other) {
       visibility = max(visibility, other.visibility);
       neutral &= other.neutral;
+      ceiling = max(ceiling, other.ceiling);
     }
   };
 
   // A term's rows of cells. An axis that it broadcasts over has size 1.
   struct Grid {
-    int64_t begin, end, batch, heads, rows;
+    int64_t begin, end, batch, heads, rows, blocks, first_cell;
   };
 
+  // Returns how many cells there are.
   int64_t lay_out_grids() {
-    int64_t rows = 0;
+    int64_t rows = 0, cells = 0;
     for (int n = 0; n < terms_; ++n) {
       const int64_t* strides = term(n).strides;
       Grid& grid =
           grids_[n] = {rows, 0, strides[0] ? call_.batch : 1, strides[1] ? call_.q_heads : 1,
-                       strides[2] ? ceil_div(call_.max_q_len, kCellQueries) : 1};
+                       strides[2] ? ceil_div(call_.max_q_len, kCellQueries) : 1, strides[3] ? blocks_ : 1, cells};
       grid.end = rows += grid.batch * grid.heads * grid.rows;
+      cells += (grid.end - grid.begin) * grid.blocks;
     }
-    return rows;
+    return cells;
   }
 
   void survey_row(int64_t index, float* staging) const {
@@ -93,11 +113,11 @@ class Survey {
     const int64_t end = view.strides[2] ? min(first + kCellQueries, call_.max_q_len) : 1;
     const char* const rows = address(view, plane / grid.heads, plane % grid.heads);
     for (int64_t some = first; some < end; some += kStreams) {
-      for (int64_t block = 0; block < blocks_; ++block) {
-        Cell& cell = cells_[index * blocks_ + block];
+      for (int64_t block = 0; block < grid.blocks; ++block) {
+        Cell& cell = cells_[grid.first_cell + local * grid.blocks + block];
         // Nothing more can be learnt, so an ordinary bias is hardly read at all.
         if (cell.visibility == Visibility::kVisible && !cell.neutral) continue;
-        const KeyRange keys = KeyRange{0, call_.longest_kv}.block_at(block * kBlockKeys);
+        const KeyRange keys = KeyRange{0, view.strides[3] ? call_.longest_kv : 1}.block_at(block * kBlockKeys);
         int64_t count = 0;
         for (int64_t query = some; query < min(some + kStreams, end); ++query) {
           const char* row = rows + query * view.strides[2] + keys.begin * view.strides[3];
@@ -112,19 +132,24 @@ class Survey {
   static Cell classify(const float* values, int64_t count, bool is_mask) {
     const float neutral = is_mask, hidden = is_mask ? 0 : -kInfinity;
     Ints changes = {}, shows = {}, outweighs = {};
+    Floats greatest = splat(-kInfinity);
     for (int64_t n = 0; n < count; n += kLanes) {
       const Floats x = load<Floats>(values + n);
       changes |= x != neutral;
       shows |= x != hidden;
       outweighs |= ~(x <= kFaint);
+      greatest = max(greatest, x);
     }
-    const Visibility shown = any(outweighs) ? Visibility::kVisible : Visibility::kFaint;
-    return {any(shows) ? shown : Visibility::kHidden, !any(changes)};
+    if (!any(shows)) return {Visibility::kHidden, false};
+    if (any(outweighs)) return {Visibility::kVisible, !any(changes)};
+    Cell faint = {Visibility::kFaint, false};
+    for (int n = 0; n < kLanes; ++n) faint.ceiling = max(faint.ceiling, greatest[n]);
+    return faint;
   }
 
   Cell summary(int n, const QueryTile& tile, KeyRange keys) const {
     const Grid& grid = grids_[n];
-    const int64_t group = grid.heads > 1 ? call_.q_heads / call_.kv_heads : 1;
+    const int64_t group = grid.heads > 1 ? call_.group : 1;
     const int64_t first_head = grid.heads > 1 ? tile.head[0][0] / group * group : 0;
     const auto row_of = [&](int lane) {
       return min<int64_t>(QueryTile::at(tile.position, lane) / kCellQueries, grid.rows - 1);
@@ -132,10 +157,10 @@ class Survey {
     Cell all;
     for (int64_t head = first_head; head < first_head + group; ++head) {
       const int64_t plane = min(tile.batch, grid.batch - 1) * grid.heads + head;
-      for (int64_t row = row_of(0); row <= row_of(kTileWidth - 1); ++row) {
-        const Cell* cells = &cells_[(grid.begin + plane * grid.rows + row) * blocks_];
+      for (int64_t row = row_of(0); row <= row_of(tile.count - 1); ++row) {
+        const Cell* cells = &cells_[grid.first_cell + (plane * grid.rows + row) * grid.blocks];
         for (int64_t block = keys.begin / kBlockKeys; block * kBlockKeys < keys.end; ++block) {
-          all.include(cells[block]);
+          all.include(cells[min(block, grid.blocks - 1)]);
         }
       }
     }

@@ -7,21 +7,40 @@
 #include <new>
 #include <stdexcept>
 
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
+
 #include "abi.h"
 #include "torch_abi.h"
 
 namespace attnfuse {
 
+// While this lives, a result below the smallest normal float becomes 0. A peaked softmax is full of
+// them, and on x86 each one takes the time of a hundred others.
+class FlushToZero {
+#if defined(__x86_64__)
+ public:
+  FlushToZero() { _mm_setcsr(saved_ | _MM_FLUSH_ZERO_ON); }
+  ~FlushToZero() { _mm_setcsr(saved_); }
+
+ private:
+  const unsigned saved_ = _mm_getcsr();
+#endif
+};
+
 class TorchPool : public Pool {
  public:
   TorchPool() : Pool{torch_threads(), &TorchPool::run_tasks} {}
 
-  // Waking other threads takes longer than a tiny call does.
-  TorchPool sized_for(const Call& call) const {
-    constexpr double kMinSharedWork = 1 << 18;  // multiply-adds
-    const double scores = double(call.batch * call.q_heads) * call.max_q_len * call.longest_kv;
+  // Waking other threads takes longer than a tiny call does. `effort` is 1 for forward.
+  TorchPool sized_for(const Call& call, int effort) const {
+    const double kMinSharedWork = tune(4, 1 << 18);  // multiply-adds
+    // A few queries cost as much as a vector of them, and a few keys as much as a few more.
+    const double queries = std::max<int64_t>(call.max_q_len * call.group, 16);
+    const double scores = double(call.batch * call.kv_heads) * queries * (call.longest_kv + 8);
     TorchPool pool = *this;
-    if (scores * (call.head_dim + call.v_head_dim) < kMinSharedWork) pool.threads = 1;
+    if (effort * scores * (call.head_dim + call.v_head_dim) < kMinSharedWork) pool.threads = 1;
     return pool;
   }
 
@@ -45,6 +64,7 @@ class TorchPool : public Pool {
     Queue queue{tasks, bytes, task, job};
     const auto drain = [](int64_t, int64_t, void* context) {
       Queue& queue = *static_cast<Queue*>(context);
+      [[maybe_unused]] const FlushToZero flushing;
       char* scratch = thread_scratch(queue.scratch_bytes);
       for (int64_t index; (index = queue.next++) < queue.tasks;)
         queue.task(queue.job, index, scratch);

@@ -14,25 +14,19 @@ namespace {
 
 class Turns {
  public:
-  // The predecessor of task n is task `n - stride`.
-  Turns(int64_t tasks, int64_t stride) : stride_(stride), progress_(tasks) {}
+  explicit Turns(int64_t tasks) : progress_(tasks) {}
 
-  // Runs `add` when all earlier tasks of the chain have finished with the keys before `end`.
+  // Runs `add` when the task's predecessor, if it has one, is done with the keys before `end`.
   template <class Add>
-  void take(int64_t task, int64_t end, Add add) const {
-    while (task >= stride_ && __atomic_load_n(&progress_[task - stride_], __ATOMIC_ACQUIRE) < end) {
+  void take(int64_t task, int64_t predecessor, int64_t end, Add add) const {
+    while (predecessor >= 0 && __atomic_load_n(&progress_[predecessor], __ATOMIC_ACQUIRE) < end) {
       sched_yield();
     }
     add();
     __atomic_store_n(&progress_[task], end, __ATOMIC_RELEASE);
   }
 
-  void finish(int64_t task) const {
-    take(task, kUnbounded, [] {});
-  }
-
  private:
-  const int64_t stride_;
   const Shared<int64_t> progress_;
 };
 

@@ -47,6 +47,22 @@ ATTNFUSE_INLINE Floats exp_nonpositive(Floats x) {
   return one[0];
 }
 
+// addend + log(x), rounded only once. x is positive and normal, or else the addend is -inf.
+ATTNFUSE_INLINE Floats plus_log(Floats addend, Floats x) {
+  using Doubles = double __attribute__((vector_size(8 * kLanes)));
+  // x = 2^exponent * m, with m between sqrt(1/2) and sqrt(2).
+  const Ints exponent = ((Ints)x - 0x3f3504f3) >> 23;
+  const Floats m = (Floats)((Words)x - ((Words)exponent << 23));
+  // log(m) = 2 atanh(t), whose series converges fast for so small a t. NaN comes back in by x * 0.
+  const Floats t = (m - 1) / (m + 1), t2 = t * t;
+  const Floats tail = t2 * (2.f / 3 + t2 * (2.f / 5 + t2 * (2.f / 7 + t2 * (2.f / 9))));
+  const Floats log_m = fma(t, tail, t + t) + x * 0;
+  const Doubles sum = __builtin_convertvector(addend, Doubles) +
+                      (__builtin_convertvector(exponent, Doubles) * 0.6931471805599453 +
+                       __builtin_convertvector(log_m, Doubles));
+  return __builtin_convertvector(sum, Floats);
+}
+
 // x -> limit * tanh(x / limit).
 struct SoftCap {
   explicit SoftCap(float limit) : limit(limit), inverse(1 / limit) {}

@@ -7,17 +7,19 @@
 namespace attnfuse {
 namespace {
 
-// One task's part of the call. It has no tiles if its queries are all padding.
+// One task's part of the call. It has no tiles if its sequence has no queries.
 struct Share {
   int64_t batch, kv_head, tiles;
   KeyRange keys;
 };
 
-struct Work {
-  // The `rank`th task of a KV head. Late queries see the most keys when causal, and they go first,
-  // so that the last tasks to start are short.
+class Work {
+ public:
+  // The `rank`th of a KV head's `ranks` tasks. Late queries see the most keys when causal, and they
+  // go first, so that the last tasks to start are short.
   struct Place {
-    int64_t head, rank;
+    int64_t head, rank, ranks;
+    int64_t stride;  // from the number of this task to that of the head's next
   };
 
   static bool is_empty(const Call& call) { return !call.batch || !call.q_heads || !call.max_q_len; }
@@ -32,46 +34,109 @@ struct Work {
   }
 
   Work(const Call& call, const Pool& pool, int64_t max_queries)
-      : call(call), heads(call.batch * call.kv_heads) {
-    const int64_t tiles = ceil_div(call.max_q_len * (call.q_heads / call.kv_heads), kTileWidth);
-    const int64_t least = ceil_div(tiles, max<int64_t>(max_queries / kTileWidth, 1));
-    tiles_per_task = ceil_div(tiles, cuts(heads, least, pool));
-    tasks_per_head = ceil_div(tiles, tiles_per_task);
+      : tiles_per_task(choose_tiles_per_task(call, pool, max_queries)),
+        call_(call),
+        runs_(count_runs()) {
+    for (int64_t b = 0; b < call.batch; ++b) {
+      if (starts_run(b)) runs_[run_count_++] = {tasks_, b * call.kv_heads, 0, ranks_of(b)};
+      Run& run = runs_[run_count_ - 1];
+      run.heads += call.kv_heads;
+      tasks_ += call.kv_heads * run.ranks;
+      has_shared_keys |= run.ranks > 1;
+    }
   }
 
-  int64_t tasks() const { return heads * tasks_per_head; }
+  int64_t tasks() const { return tasks_; }
+
   // Two ways to number the tasks. In this one, those that run together share their keys in cache.
-  Place head_by_head(int64_t task) const { return {task / tasks_per_head, task % tasks_per_head}; }
+  Place head_by_head(int64_t task) const {
+    const Run& run = run_of(task);
+    const int64_t n = task - run.first_task;
+    return {run.first_head + n / run.ranks, n % run.ranks, run.ranks, 1};
+  }
   // In this one they have different keys, if there are enough heads.
-  Place rank_by_rank(int64_t task) const { return {task % heads, task / heads}; }
+  Place rank_by_rank(int64_t task) const {
+    const Run& run = run_of(task);
+    const int64_t n = task - run.first_task;
+    return {run.first_head + n % run.heads, n / run.heads, run.ranks, run.heads};
+  }
 
   Share assign(Place place, QueryTile* tiles) const {
-    const int64_t batch = place.head / call.kv_heads, kv_head = place.head % call.kv_heads;
-    const int64_t first = (tasks_per_head - 1 - place.rank) * tiles_per_task * kTileWidth;
-    const int64_t queries = call.sequences[batch].q_len * (call.q_heads / call.kv_heads) - first;
+    const int64_t batch = place.head / call_.kv_heads, kv_head = place.head % call_.kv_heads;
+    const int64_t first = (place.ranks - 1 - place.rank) * tiles_per_task * kTileWidth;
+    const int64_t queries = call_.sequences[batch].q_len * call_.group - first;
     if (queries <= 0) return {batch, kv_head, 0, {0, 0}};
     const int64_t count = min(tiles_per_task, ceil_div(queries, kTileWidth));
-    for (int64_t t = 0; t < count; ++t)
-      tiles[t].assign(call, batch, kv_head, first + t * kTileWidth);
+    for (int64_t t = 0; t < count; ++t) {
+      tiles[t].assign(call_, batch, kv_head, first + t * kTileWidth);
+    }
     const int64_t end = tiles[count - 1].seen_by_any.end;
     return {batch, kv_head, count, {tiles[0].keys_in({0, end}).begin, end}};
   }
 
-  const Call& call;
-  const int64_t heads;
-  int64_t tiles_per_task, tasks_per_head;
+  const int64_t tiles_per_task;
+  bool has_shared_keys = false;  // whether any KV head has several tasks
+
+ private:
+  // Adjacent sequences whose heads each have the same number of tasks. So a short sequence beside
+  // a long one gets no idle tasks.
+  struct Run {
+    int64_t first_task, first_head, heads, ranks;
+  };
+
+  static int64_t choose_tiles_per_task(const Call& call, const Pool& pool, int64_t max_queries) {
+    const int64_t tiles = ceil_div(call.max_q_len * call.group, kTileWidth);
+    const int64_t least = ceil_div(tiles, max<int64_t>(max_queries / kTileWidth, 1));
+    return ceil_div(tiles, cuts(call.batch * call.kv_heads, least, pool));
+  }
+
+  int64_t ranks_of(int64_t b) const {
+    const int64_t queries = call_.sequences[b].q_len * call_.group;
+    return max<int64_t>(ceil_div(queries, tiles_per_task * kTileWidth), 1);
+  }
+  bool starts_run(int64_t b) const {
+    if (b == 0) return true;
+    return call_.sequences[b].q_len != call_.sequences[b - 1].q_len && ranks_of(b) != ranks_of(b - 1);
+  }
+  int64_t count_runs() const {
+    int64_t count = 0;
+    for (int64_t b = 0; b < call_.batch; ++b) count += starts_run(b);
+    return count;
+  }
+
+  const Run& run_of(int64_t task) const {
+    int64_t low = 0;
+    for (int64_t high = run_count_; high - low > 1;) {
+      const int64_t middle = (low + high) / 2;
+      (runs_[middle].first_task <= task ? low : high) = middle;
+    }
+    return runs_[low];
+  }
+
+  const Call& call_;
+  const Shared<Run> runs_;
+  int64_t run_count_ = 0, tasks_ = 0;
 };
 
-// Calls `method(index)` on a new `Task(job, arena)` for each index, in the thread's own scratch.
+// Calls `method(index)` for each index, on a `Task(job, arena)` in the thread's own scratch. Tasks
+// that never wait for each other go to a thread several at a time, as they lie together in memory.
 template <class Task, auto kMethod, class Job>
-void run_tasks(const Pool& pool, int64_t tasks, const Job& job) {
+void run_tasks(const Pool& pool, int64_t tasks, const Job& job, bool are_independent = true) {
+  struct Batches {
+    const Job& job;
+    int64_t tasks, each;
+  };
+  const int64_t each = pool.threads == 1 ? tasks : are_independent ? tasks / (tune(3, 16) * pool.threads) : 1;
+  const Batches batches = {job, tasks, max<int64_t>(each, 1)};
   Arena counter(nullptr);
   Task(job, counter);
-  const Pool::Task task = [](const void* erased, int64_t index, char* scratch) {
+  const Pool::Task run = [](const void* erased, int64_t index, char* scratch) {
+    const auto& [job, tasks, each] = *static_cast<const Batches*>(erased);
     Arena arena(scratch);
-    (Task(*static_cast<const Job*>(erased), arena).*kMethod)(index);
+    Task task(job, arena);
+    for (int64_t n = index * each; n < min((index + 1) * each, tasks); ++n) (task.*kMethod)(n);
   };
-  pool.run(pool, tasks, counter.used(), task, &job);
+  pool.run(pool, ceil_div(tasks, batches.each), counter.used(), run, &batches);
 }
 
 }  // namespace

@@ -94,6 +94,43 @@ def test_hidden_blocks_are_never_read(fill, q_len):
             torch.testing.assert_close(actual[name], expected[name])
 
 
+@pytest.mark.parametrize("fill", [-1e4, -1e9, torch.finfo(torch.float16).min])
+@pytest.mark.parametrize("q_len", [1, 300])
+def test_the_values_under_a_models_mask_are_never_read(fill, q_len):
+    call = arguments(Row(batch=1, lengths=(q_len, 700)), torch.float32)
+    call["bias"] = torch.zeros(700).index_fill(0, torch.arange(500, 700), fill)
+    expected = results(call | {"bias": call["bias"].where(call["bias"] == 0, -torch.inf)})
+    call["v"][:, :, 576:] = torch.nan
+    torch.testing.assert_close(results(call), expected)
+
+
+@pytest.mark.parametrize("q_len", [1, 70])
+@pytest.mark.parametrize("lift", ["score", "bias", "slope", "sunken_peak"])
+def test_a_masked_key_that_could_still_win_is_not_skipped(lift, q_len):
+    q, k, v = torch.ones(1, 1, q_len, 16), torch.zeros(1, 1, 300, 16), torch.randn(1, 1, 300, 16)
+    masked = torch.arange(300) >= 96
+    call = {"q": q, "k": k, "v": v, "bias": -1e4 * masked, "align": "top_left"}
+    if lift == "score":
+        k[0, 0, 250] = 2500
+    elif lift == "bias":
+        call["late_bias"] = 1e4 * (torch.arange(300) == 250)
+    elif lift == "slope":
+        call["alibi"] = torch.tensor([-64.0])
+    else:
+        k[0, 0, :96] = -2500
+    actual, expected = (
+        run(functools.partial(attention, backend=name), call, ["v"], torch.float32)
+        for name in ("cpu", "reference")
+    )
+    assert expected["the gradient of v"][..., 96:, :].abs().max() > 1e-3
+    torch.testing.assert_close(actual, expected)
+
+
+def test_the_callers_floating_point_mode_is_left_alone():
+    attnfuse.attention(**arguments(Row(), torch.float32))
+    assert torch.tensor(1e-30) * 1e-10 > 0
+
+
 @pytest.mark.parametrize("size", [1, 10], ids=["small_logits", "large_logits"])
 def test_backward_takes_some_keys_against_the_lse_of_all(size):
     q, k, v, upstream = torch.randn(4, 1, 2, 80, 32, generator=torch.manual_seed(0))

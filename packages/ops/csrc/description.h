@@ -96,10 +96,8 @@ struct Description {
   }
 
   bool read_tensor(py::handle object) {
-    static const py::handle is_nested = PyUnicode_InternFromString("is_nested");
     const TorchTensor x(object);
-    if (!x.is_strided() || object.attr(is_nested).ptr() != Py_False) return false;
-    if (is_on_ours(x) && !x.holds_its_elements()) return false;
+    if (!x.is_dense() || (is_on_ours(x) && !x.holds_its_elements())) return false;
     const auto shape = x.sizes();
     sizes.insert(sizes.end(), shape.begin(), shape.end());
     return note('t', int8_t(x.dtype()), int8_t(x.device_type()), int16_t(x.device_index()),

@@ -15,7 +15,6 @@ struct Names {
   }
   const py::object parameter_type = py::module_::import("torch.nn").attr("Parameter");
   const py::handle is_neg = PyUnicode_InternFromString("is_neg");
-  const py::handle is_nested = PyUnicode_InternFromString("is_nested");
   const py::handle requires_grad = PyUnicode_InternFromString("requires_grad");
 };
 
@@ -26,8 +25,7 @@ bool is_plain(py::handle x) {
   const py::handle type = py::type::handle_of(x);
   if (!type.is(TorchAbi::get().tensor_type) && !type.is(names.parameter_type)) return false;
   const TorchTensor tensor(x);
-  if (!is_on_ours(tensor) || !tensor.is_strided()) return false;
-  if (x.attr(names.is_nested).ptr() != Py_False || !tensor.holds_its_elements()) return false;
+  if (!is_on_ours(tensor) || !tensor.is_dense() || !tensor.holds_its_elements()) return false;
   const auto negated =
       py::reinterpret_steal<py::object>(PyObject_CallMethodNoArgs(x.ptr(), names.is_neg.ptr()));
   if (!negated) throw py::error_already_set();

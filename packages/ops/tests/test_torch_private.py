@@ -100,7 +100,9 @@ def test_what_dynamo_is_told():
     assert torch._dynamo.utils.get_static_address_type(x) == "unguarded"
 
 
-def test_trees_and_schemas():
+def test_trees_buffers_and_schemas():
+    module = torch.nn.BatchNorm1d(2)
+    assert torch_private.buffers_of(module)["running_var"] is module.running_var
     assert torch_private.tree_leaves(torch_private.tree_map(abs, {"a": [-1, (-2,)]})) == [1, 2]
     assert torch_private.argument_names(attention_forward)[:4] == ["q", "k", "v", "biases"]
 

@@ -6,25 +6,23 @@ import json
 import statistics
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import rich
 import torch
-from rich.table import Table
 
+from attnfuse_cli.benchmark import growth, tables
 from attnfuse_cli.benchmark.contenders import PEERS, cpu_kernel_and_peers
 from attnfuse_cli.benchmark.measure import check
+from attnfuse_cli.benchmark.tables import Result
 from attnfuse_cli.benchmark.timing import read_bandwidth
 from attnfuse_cli.benchmark.workloads import SUITES, Workload
 from attnfuse_cli.common import DTYPES, CommandError, progress
 from attnfuse_cpu import current_instruction_set, measure_ceiling
 
-Result = dict[str, Any]
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--suite", nargs="+", choices=SUITES, default=[*SUITES], help="default: all")
+    add, suites = parser.add_argument, [*SUITES, "growth"]
+    add("--suite", nargs="+", choices=suites, default=suites, help="default: all")
     add("--dtype", nargs="+", choices=DTYPES, default=["float32", "bfloat16"])
     add("--peers", nargs="*", choices=PEERS, default=[*PEERS], help="default: all installed")
     add("--chart", type=Path, metavar="FILE", help="also draw a chart (needs matplotlib)")
@@ -38,15 +36,18 @@ def run(args: argparse.Namespace) -> None:
 
     results = []
     with progress() as bar:
-        total = len(args.dtype) * sum(len(SUITES[suite]) for suite in args.suite)
-        task = bar.add_task("", total=total)
+        steps = [
+            growth.count() if suite == "growth" else len(SUITES[suite]) for suite in args.suite
+        ]
+        task = bar.add_task("", total=len(args.dtype) * sum(steps))
         for suite in args.suite:
             for dtype in args.dtype:
                 bar.update(task, description=f"{suite}, {dtype}")
-                results.append(_run_suite(suite, dtype, args.peers, lambda: bar.advance(task)))
+                measure = _run_growth if suite == "growth" else _run_suite
+                results.append(measure(suite, dtype, args.peers, lambda: bar.advance(task)))
                 if not args.json:
                     bar.stop()
-                    rich.print((_times if suite == "tiny" else _table)(results[-1]), "")
+                    rich.print(tables.table_of(results[-1]), "")
                     bar.start()
 
     machine = {"instruction_set": current_instruction_set(), "threads": torch.get_num_threads()}
@@ -55,7 +56,7 @@ def run(args: argparse.Namespace) -> None:
     else:
         print("{instruction_set}, {threads} threads.".format(**machine), _LEGEND)
     if args.chart:
-        _draw(results, args.chart)
+        tables.draw(results, args.chart)
 
 
 _CHART_TYPES = (".png", ".svg", ".pdf")
@@ -65,23 +66,39 @@ _LEGEND = "Shapes are batch x heads x tokens x head dim."
 def _run_suite(
     suite: str, dtype_name: str, peers: list[str], advance: Callable[[], None]
 ) -> Result:
-    dtype, by_bandwidth = DTYPES[dtype_name], suite == "decode"
-    # The ceiling is measured all along: one taken at a bad moment would flatter every row.
-    ceiling, times = 0.0, {}
+    dtype = DTYPES[dtype_name]
+    # The limits are measured all along: one taken at a bad moment would flatter every row.
+    compute, bandwidth, times = 0.0, 0.0, {}
     for work in SUITES[suite]:
         times[work] = _measure(work, dtype, peers)
-        ceiling = max(ceiling, read_bandwidth() if by_bandwidth else measure_ceiling(dtype))
+        if suite != "decode":
+            compute = max(compute, measure_ceiling(dtype))
+        if suite in ("decode", "queries"):
+            bandwidth = max(bandwidth, read_bandwidth())
         advance()
     rows: list[Result] = []
     for work, seconds in times.items():
-        at_best = (work.kv_bytes(dtype) if by_bandwidth else work.flop) / ceiling
+        # The slower of multiplying and reading, of those that the suite counts.
+        at_best = max(
+            compute and work.flop / compute, bandwidth and work.kv_bytes(dtype) / bandwidth
+        )
         shares = {name: at_best / time for name, time in seconds.items()}
-        rows.append({"shape": str(work), "seconds": seconds, "share": shares})
+        about = {"shape": str(work), "model": work.variant, "training": work.training}
+        rows.append({**about, "seconds": seconds, "share": shares})
     everywhere = [name for name in shares if all(name in row["share"] for row in rows)]
     means = {x: statistics.geometric_mean(row["share"][x] for row in rows) for x in everywhere}
-    unit = "GB/s" if by_bandwidth else "GFLOP/s"
-    summary = {"ceiling": ceiling / 1e9, "unit": unit, "rows": rows, "geometric_mean": means}
-    return {"suite": suite, "dtype": dtype_name, **summary}
+    limits = {"ceiling": (compute or bandwidth) / 1e9, "unit": "GFLOP/s" if compute else "GB/s"}
+    if compute and bandwidth:
+        limits["bandwidth"] = bandwidth / 1e9
+    return {"suite": suite, "dtype": dtype_name, **limits, "rows": rows, "geometric_mean": means}
+
+
+def _run_growth(suite: str, dtype_name: str, _: list[str], advance: Callable[[], None]) -> Result:
+    rows = []
+    for row in growth.measure(DTYPES[dtype_name]):
+        rows.append(row._asdict())
+        advance()
+    return {"suite": suite, "dtype": dtype_name, "rows": rows, "geometric_mean": {}}
 
 
 def _measure(work: Workload, dtype: torch.dtype, peers: list[str]) -> dict[str, float]:
@@ -90,45 +107,3 @@ def _measure(work: Workload, dtype: torch.dtype, peers: list[str]) -> dict[str, 
     if reasons := [f"{name} {why}" for name, why in race.not_timed.items()]:
         raise CommandError(f"on {work} in {dtype}, {'; '.join(reasons)}")
     return race.seconds(inputs)
-
-
-def _table(result: Result) -> Table:
-    title = "{suite}, {dtype}: shares of a ceiling of {ceiling:.0f} {unit}".format(**result)
-    names = list({name: None for row in result["rows"] for name in row["share"]})
-    table = Table("shape", title=title, box=None)
-    for heading in ("time", *names):
-        table.add_column(heading, justify="right")
-
-    def percentages(shares: dict[str, float]) -> list[str]:
-        return [f"{shares[name]:.0%}" if name in shares else "" for name in names]
-
-    for row in result["rows"]:
-        time = f"{row['seconds']['attnfuse'] * 1e3:.1f} ms"
-        table.add_row(row["shape"], time, *percentages(row["share"]))
-    table.add_row("geometric mean", "", *percentages(result["geometric_mean"]), style="bold")
-    return table
-
-
-def _times(result: Result) -> Table:
-    names = result["geometric_mean"]
-    table = Table("shape", *names, title="{suite}, {dtype}: a warm call".format(**result), box=None)
-    for row in result["rows"]:
-        table.add_row(row["shape"], *(f"{row['seconds'][name] * 1e6:.1f} µs" for name in names))
-    return table
-
-
-def _draw(results: list[Result], path: Path) -> None:
-    from matplotlib.figure import Figure  # an optional dependency
-
-    figure = Figure(figsize=(9, 4), layout="constrained")
-    axes = figure.subplots()
-    names = list({name: None for result in results for name in result["geometric_mean"]})
-    width = 0.8 / len(names)
-    for index, name in enumerate(names):
-        shares = [100 * result["geometric_mean"].get(name, torch.nan) for result in results]
-        centres = [n - 0.4 + (index + 0.5) * width for n in range(len(results))]
-        axes.bar(centres, shares, width, label=name)
-    axes.set_xticks(range(len(results)), ["{suite}\n{dtype}".format(**x) for x in results])
-    axes.set_ylabel("% of the ceiling, geometric mean")
-    figure.legend(loc="outside upper center", ncols=len(names), frameon=False)
-    figure.savefig(path)

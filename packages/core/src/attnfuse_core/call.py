@@ -131,6 +131,10 @@ class Options(NamedTuple):
     # With `descale`, the output's dtype. By default bfloat16.
     out_dtype: Annotated[torch.dtype | None, OptionRow("ScalarType?")] = None
     score_mod: Annotated[ScoreMod | None, OptionRow(None)] = None
+    # How the output, and the gradients of q, k and v, lie in memory: the letters of the layout,
+    # slowest first. By default they are contiguous.
+    out_order: Annotated[str | None, OptionRow("str?")] = None
+    gradient_order: Annotated[str | None, OptionRow("str?")] = None
 
 
 class Outputs(NamedTuple):

@@ -42,3 +42,6 @@ class Trait(enum.Enum):
     UNORDERED_SUMS = "repeats its gradients on a GPU only in torch's deterministic mode"
     TRUSTS_LSE = "rebuilds weights in backward from lse, with no new sum over the keys"
     HEEDS_PARTIAL = "trusts lse if the problem is `partial`, at some cost in accuracy"
+    ANY_MEMORY_ORDER = (
+        "returns dense results in the problem's memory orders, which nobody need check"
+    )

@@ -25,6 +25,23 @@ def from_bhsd(x: Tensor, layout: str) -> Tensor:
     return x if layout == "bhsd" else x.permute(["bhsd".index(axis) for axis in layout])
 
 
+def in_memory_order(x: Tensor, order: str | None) -> Tensor:
+    """x, or a copy of it, that is dense in this order of its axes "bhsd". None is its own order."""
+    if order is None:
+        return x.contiguous()
+    as_stored = from_bhsd(x, order)
+    return x if as_stored.is_contiguous() else as_bhsd(as_stored.contiguous(), order)
+
+
+def empty_in_order(like: Tensor, order: str | None) -> Tensor:
+    """Uninitialised, and shaped like a result of `in_memory_order`."""
+    if order is None:
+        return like.new_empty(like.shape)
+    return torch.empty_permuted(
+        like.shape, ["bhsd".index(axis) for axis in order], dtype=like.dtype, device=like.device
+    )
+
+
 def bhsd_shape(x: Tensor, layout: str) -> tuple[int, int, int, int]:
     """The shape of `as_bhsd(x, layout)`, without the cost of making a view."""
     shape = x.shape

@@ -81,6 +81,9 @@ class Problem(NamedTuple):
     partial: bool = False
     score_mod: ScoreMod | None = None
     others: tuple[str, ...] = ()
+    # A backend may ignore these, at the price of a copy of its results.
+    out_order: str | None = None
+    gradient_order: str | None = None
 
     @classmethod
     def of(
@@ -133,6 +136,8 @@ class Problem(NamedTuple):
             backward=options.backward,
             fp8=tensors.descale is not None,
             score_mod=options.score_mod,
+            out_order=options.out_order,
+            gradient_order=options.gradient_order,
             others=tuple([name for name in _OTHERS if getattr(tensors, name) is not None]),
         )
 

@@ -8,9 +8,11 @@ from attnfuse_core.errors import UnsupportedError
 from attnfuse_core.fp8 import FP8
 from attnfuse_core.layout import LAYOUTS, bhsd_shape, kv_layout, lse_dtype, output_shapes
 from attnfuse_core.problem import paged_length
+from attnfuse_core.symbols import can_broadcast, certainly
 
 _AXIS_WORDS = {"b": "B", "h": "Hq", "q": "Sq", "k": "Skv", "o": "B + 1"}
 _BACKWARDS = (None, "flash")
+_ORDERS = ("bhsd", "bshd", "hbsd", "hsbd", "sbhd", "shbd")
 _ALIGNMENTS = ("bottom_right", "top_left")
 
 # Kernels hold positions, and sums of two of them, in 32 bits.
@@ -121,6 +123,13 @@ def _check_options(options: Options) -> None:
         raise ValueError(f"align must be one of {_ALIGNMENTS}, got {options.align!r}")
     if options.backward not in _BACKWARDS:
         raise ValueError(f"backward must be one of {_BACKWARDS}, got {options.backward!r}")
+    for name, order in (
+        ("out_order", options.out_order),
+        ("gradient_order", options.gradient_order),
+    ):
+        if order is not None and (options.layout != "bhsd" or order not in _ORDERS):
+            rule = f"{name} must be None or, in layout 'bhsd', one of {_ORDERS}"
+            raise ValueError(f"{rule}, got {order!r} in layout {options.layout!r}")
     if options.scale is not None and not abs(options.scale) <= _FLOAT32.max:
         raise ValueError(f"scale must be finite in float32, got {options.scale}")
     if options.softcap is not None and not _FLOAT32.tiny <= options.softcap <= _FLOAT32.max:
@@ -135,7 +144,7 @@ def _check_options(options: Options) -> None:
             f"got {type(options.score_mod).__name__}"
         )
     window = (options.window_left, options.window_right)
-    if any(bound is not None and bound < 0 for bound in window):
+    if any(bound is not None and certainly(bound < 0) for bound in window):
         raise ValueError(f"window bounds must be at least 0, or None for no bound, got {window}")
 
 
@@ -168,7 +177,7 @@ def _check_qkv(tensors: Tensors, layout: str) -> None:
                 f"got shape {tuple(tensor.shape)}"
             )
         # A symbolic size would gain a guard. It is checked when the call runs.
-        if any(isinstance(n, int) and n > MAX_LENGTH for n in tensor.shape):
+        if any(isinstance(n, int) and certainly(n > MAX_LENGTH) for n in tensor.shape):
             raise ValueError(
                 f"{name} may have {MAX_LENGTH} elements along an axis, "
                 f"got shape {tuple(tensor.shape)}"
@@ -183,11 +192,13 @@ def _check_qkv(tensors: Tensors, layout: str) -> None:
         ("v", "number of heads", "k", kv_heads, v_heads),
         ("v", "length", "k", kv_len, v_len),
     ):
-        if got != expected:
+        if certainly(got != expected):
             raise ValueError(
                 f"{name} must have {other}'s {what}, {expected}, got {got} (layout {layout!r})"
             )
-    if q_heads != kv_heads and (kv_heads == 0 or q_heads % kv_heads != 0):
+    if certainly(q_heads != kv_heads) and (
+        certainly(kv_heads == 0) or certainly(q_heads % kv_heads != 0)
+    ):
         raise ValueError(
             f"k's number of heads must divide q's, {q_heads}, got {kv_heads} (layout {layout!r})"
         )
@@ -198,7 +209,7 @@ def _check_packing(tensors: Tensors, options: Options) -> None:
         ("q", tensors.cu_seqlens_q, options.max_seqlen_q),
         ("kv", tensors.cu_seqlens_kv, options.max_seqlen_kv),
     ):
-        if longest is not None and longest < 0:
+        if longest is not None and certainly(longest < 0):
             raise ValueError(f"max_seqlen_{side} must be at least 0, got {longest}")
         if side == "kv" and tensors.page_table is not None:
             if offsets is not None:
@@ -209,7 +220,7 @@ def _check_packing(tensors: Tensors, options: Options) -> None:
                 raise ValueError(f"{name} needs layout 'thd', got layout {options.layout!r}")
         elif offsets is None:
             raise ValueError(f"layout 'thd' needs cu_seqlens_{side}, got None")
-        elif offsets.dim() != 1 or offsets.shape[0] == 0:
+        elif offsets.dim() != 1 or certainly(offsets.shape[0] == 0):
             got = tuple(offsets.shape)
             raise ValueError(f"cu_seqlens_{side} must have shape [B + 1], got {got}")
 
@@ -218,16 +229,16 @@ def _check_paging(tensors: Tensors, table: Tensor, batch: int, options: Options)
     """Returns Skv."""
     if tensors.kv_lens is None:
         raise ValueError("page_table needs kv_lens, got None")
-    if table.dim() != 2 or table.shape[0] != batch:
+    if table.dim() != 2 or certainly(table.shape[0] != batch):
         got = tuple(table.shape)
         raise ValueError(f"page_table must have shape [B, pages] with B = {batch}, got {got}")
     page_size = tensors.k.shape[2]
-    if page_size == 0:
+    if certainly(page_size == 0):
         raise ValueError(
             f"k's pages must hold a token at least, got shape {tuple(tensors.k.shape)}"
         )
     length, room = paged_length(table, page_size, options), table.shape[1] * page_size
-    if length > room:
+    if certainly(length > room):
         raise ValueError(f"max_seqlen_kv must fit page_table's {room} tokens, got {length}")
     return length
 
@@ -249,7 +260,10 @@ def _fits(x: Tensor, shape: tuple[int | None, ...], broadcasts: bool) -> bool:
     if x.dim() > len(shape) or (x.dim() < len(shape) and not broadcasts):
         return False
     pairs = zip(reversed(x.shape), reversed(shape), strict=False)
-    return all(full is None or (broadcasts and n == 1) or n == full for n, full in pairs)
+    known = [(n, full) for n, full in pairs if full is not None]
+    return all(
+        can_broadcast(n, full) if broadcasts else not certainly(n != full) for n, full in known
+    )
 
 
 def _in_words(axes: str) -> str:

@@ -12,14 +12,14 @@ class Build:
 BUILDS: list[Build]
 
 def current_build() -> Build: ...
-def forward(
-    problem: Problem, tensors: Tensors, has_padding_rows: bool, /
-) -> tuple[Tensor, Tensor]: ...
+def forward(problem: Problem, tensors: Tensors, /) -> tuple[Tensor, Tensor]: ...
 def backward(
     problem: Problem,
     tensors: Tensors,
     out: Tensor,
     lse: Tensor,
-    gradients: Mapping[str, Tensor | None],
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    sums: Mapping[str, Tensor],
     /,
-) -> None: ...
+) -> tuple[Tensor, Tensor, Tensor]: ...

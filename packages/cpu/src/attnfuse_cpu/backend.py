@@ -11,7 +11,7 @@ SUPPORT = Support(
     device_types=("cpu",),
     dtypes=(torch.float32, torch.bfloat16, torch.float16),
     max_head_dim=576,
-    traits={Trait.HEEDS_PARTIAL},
+    traits={Trait.HEEDS_PARTIAL, Trait.ANY_MEMORY_ORDER},
     features={
         Feature.GROUPED_HEADS,
         Feature.UNEQUAL_HEAD_DIMS,
@@ -46,43 +46,50 @@ def kernel_name(problem: Problem) -> str:
 
 
 def forward(problem: Problem, tensors: Tensors) -> Outputs:
-    return Outputs(*_native.forward(problem, _readable(tensors), _has_padding_rows(problem)))
+    return Outputs(*_native.forward(problem, _readable(tensors)))
 
 
 def backward(
     problem: Problem, tensors: Tensors, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None
 ) -> Gradients:
-    q, inputs = tensors.q, tensors.differentiable()
-    sums = {"q": q.new_zeros(q.shape) if _has_padding_rows(problem) else q.new_empty(q.shape)}
-    for name in {"k", "v", *problem.gradients} - {"q"}:
-        sums[name] = q.new_zeros(_shape_of_sum(problem, name, inputs[name]), dtype=torch.float32)
-
-    incoming = {"out": grad_out, "lse": grad_lse}
-    _native.backward(problem, _readable(tensors), *outputs, sums | incoming)
-
-    for name in sums.keys() & {"alibi", "sinks"}:
-        sums[name] = sums[name].sum(dim=-1)
-    return {name: _like(inputs[name], sums.pop(name)) for name in problem.gradients}
-
-
-def _like(x: Tensor, total: Tensor) -> Tensor:
-    """torch takes microseconds to find that it has nothing to sum or to cast."""
-    total = total if total.shape == x.shape else total.sum_to_size(x.shape)
-    return total if total.dtype == x.dtype else total.to(x.dtype)
+    names = [name for name in problem.gradients if name not in ("q", "k", "v")]
+    others = {name: tensors.differentiable()[name] for name in names}
+    sums = {name: _zeros_for(name, x, outputs.lse) for name, x in others.items()}
+    q, k, v = _native.backward(problem, _readable(tensors), *outputs, grad_out, grad_lse, sums)
+    gradients = {"q": q, "k": k, "v": v}
+    for name, x in others.items():
+        total = sums.pop(name)
+        if _is_summed_by_query(name, x):
+            axes = 2 if name in ("alibi", "sinks") else 0  # Those have none for queries or keys.
+            total = _by_sequence(total, tensors.cu_seqlens_q, (*x.shape, *[1] * axes))
+        gradients[name] = total.reshape(x.shape).to(x.dtype)
+    return gradients
 
 
-def _shape_of_sum(problem: Problem, name: str, x: Tensor) -> tuple[int, ...]:
+def _is_summed_by_query(name: str, x: Tensor) -> bool:
     """Tasks take turns at each block of keys, so they must not share a sum that spans all keys."""
-    per_query = (problem.batch, problem.q_heads, problem.q_len)
-    if name in ("alibi", "sinks"):
-        return per_query
-    spans_keys = name.startswith("bias") and x.shape[-1:] in ((), (1,))
-    return (*per_query, 1) if spans_keys else x.shape
+    return name in ("alibi", "sinks") or x.shape[-1:] in ((), (1,))
 
 
-def _has_padding_rows(problem: Problem) -> bool:
-    """The kernel writes only real rows."""
-    return problem.has_q_lens or problem.layout == "thd"
+def _zeros_for(name: str, x: Tensor, lse: Tensor) -> Tensor:
+    if not _is_summed_by_query(name, x):
+        return lse.new_zeros(x.shape)
+    return lse.new_zeros(lse.shape if name in ("alibi", "sinks") else (*lse.shape, 1))
+
+
+def _by_sequence(shares: Tensor, offsets: Tensor | None, shape: tuple[int, ...]) -> Tensor:
+    """Sums each query's share, laid out like lse, to a shape that broadcasts to [B, Hq, Sq, 1]."""
+    batch, heads, queries, _ = (1, 1, 1, 1, *shape)[-4:]
+    if offsets is None:
+        return shares.view(*shares.shape[:3], 1).sum_to_size(batch, heads, queries, 1)
+    tokens = torch.arange(int(offsets[-1]))
+    owners = torch.searchsorted(offsets.contiguous(), tokens, right=True) - 1
+    places = (owners if batch > 1 else 0 * owners) * queries
+    places += tokens - offsets[owners] if queries > 1 else 0
+    # In float64, as `index_add_` sums in one long chain.
+    shares = shares.flatten(1)[:, : len(tokens)].double().sum_to_size(heads, len(tokens))
+    total = shares.new_zeros(heads, batch * queries).index_add_(1, places, shares)
+    return total.view(heads, batch, queries).transpose(0, 1).contiguous()
 
 
 def _readable(tensors: Tensors) -> Tensors:

@@ -15,6 +15,7 @@ from attnfuse_ops.schemas import attention_forward
 from attnfuse_ops.selection import Explanation, explain_problem
 
 import_after("torch.distributed.tensor", "attnfuse_ops.dtensor")  # (registers sharding rules)
+import_after("torch.utils.flop_counter", "attnfuse_ops.flops")
 
 __all__ = [
     "Explanation",

@@ -11,6 +11,8 @@ from attnfuse_core import (
     Problem,
     Tensors,
     Trait,
+    as_bhsd,
+    from_bhsd,
     refusals_of,
 )
 from attnfuse_core.fp8 import widened
@@ -21,6 +23,7 @@ class Candidate:
 
     def __init__(self, backend: Backend) -> None:
         self.backend, self.traits = backend, backend.SUPPORT.traits
+        self.arranges_results = Trait.ANY_MEMORY_ORDER in self.traits
 
     def put(self, problem: Problem) -> Problem:
         """The problem as the backend gets it."""
@@ -64,12 +67,55 @@ class OnWiderCopies(Candidate):
         return super().forward(problem, widened(tensors, problem.dtype))
 
 
+class InTheResultsLayout(Candidate):
+    """Spares a copy of the results, on a backend that writes them contiguous in the call's layout.
+
+    The call is in layout "bhsd", and wants all its results in the memory order of another layout.
+    """
+
+    def put(self, problem: Problem) -> Problem:
+        return problem._replace(layout=str(problem.out_order), out_order=None, gradient_order=None)
+
+    def forward(self, problem: Problem, tensors: Tensors) -> Outputs:
+        layout = str(problem.out_order)
+        out, lse = super().forward(problem, _in_layout(tensors, layout))
+        return Outputs(as_bhsd(out, layout), lse)
+
+    def backward(
+        self,
+        problem: Problem,
+        tensors: Tensors,
+        outputs: Outputs,
+        grad_out: Tensor,
+        grad_lse: Tensor | None,
+    ) -> Gradients:
+        layout = str(problem.out_order)
+        outputs, grad_out = (
+            outputs._replace(out=from_bhsd(outputs.out, layout)),
+            from_bhsd(grad_out, layout),
+        )
+        found = self.backend.backward(
+            self.put(problem), _in_layout(tensors, layout), outputs, grad_out, grad_lse
+        )
+        return {
+            name: as_bhsd(x, layout) if name in ("q", "k", "v") else x for name, x in found.items()
+        }
+
+
+def _in_layout(tensors: Tensors, layout: str) -> Tensors:
+    q, k, v = [from_bhsd(x, layout) for x in tensors[:3]]
+    return (
+        tensors._replace(q=q) if tensors.page_table is not None else tensors._replace(q=q, k=k, v=v)
+    )
+
+
 class WithOtherBackward(Candidate):
     """One backend's forward and another's backward. Only `out` and `lse` pass between them."""
 
     def __init__(self, backend: Backend, second: Backend | None) -> None:
         super().__init__(backend)
         self.second: Any = second
+        self.arranges_results = False
         if second is not None and Trait.TRUSTS_LSE in second.SUPPORT.traits:
             self.traits = (*self.traits, Trait.TRUSTS_LSE)
 

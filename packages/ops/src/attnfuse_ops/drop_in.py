@@ -8,8 +8,12 @@ import torch
 from torch import Tensor
 
 from attnfuse_core import Options, Tensors, UnsupportedError
+from attnfuse_core.symbols import can_broadcast, certainly
 from attnfuse_ops.arguments import as_type, autocast, draw_seed
 from attnfuse_ops.route import attend
+
+# By whether heads lie inside tokens, and then by how many of the two the batch lies inside.
+_ORDERS = {False: ("bhsd", "hbsd", "hsbd"), True: ("bshd", "sbhd", "shbd")}
 
 
 def scaled_dot_product_attention(
@@ -73,7 +77,10 @@ def scaled_dot_product_attention(
             tensors = Tensors(q, k, v, [], mask=term)
         else:
             tensors = Tensors(q, k, v, [term])
-    options = Options("bhsd", scale, is_causal, None, None, align)
+    orders = _memory_orders(tensors, dropout_p) if outer is None else (None, None)
+    options = Options(
+        scale=scale, causal=is_causal, align=align, out_order=orders[0], gradient_order=orders[1]
+    )
     if 0 < dropout_p < 1:
         tensors = tensors._replace(seed=draw_seed(q.device))
         options = options._replace(dropout=dropout_p)
@@ -88,23 +95,44 @@ def _is_bhsd(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> bool:
     q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
     if not len(q_shape) == len(k_shape) == len(v_shape) == 4:
         return False
-    (batch, heads, _, head_dim), kv_heads = q_shape, k_shape[1]
+    (batch, heads, _, head_dim), (k_batch, kv_heads, kv_len, k_head_dim) = q_shape, k_shape
+    differ = (
+        (batch != k_batch) | (batch != v_shape[0]) | (kv_heads != v_shape[1])
+        | (kv_len != v_shape[2]) | (head_dim != k_head_dim)
+    )  # fmt: skip
     return (
-        batch == k_shape[0] == v_shape[0]
-        and kv_heads == v_shape[1]
+        not certainly(differ)
         and (heads == kv_heads or (enable_gqa and kv_heads != 0 and heads % kv_heads == 0))
-        and k_shape[2] == v_shape[2]
-        and head_dim == k_shape[3]
         and (dtype := q.dtype) == k.dtype == v.dtype
         and dtype.is_floating_point
         and ((q.is_cpu and k.is_cpu and v.is_cpu) or q.device == k.device == v.device)
     )
 
 
+def _memory_orders(tensors: Tensors, dropout: float) -> tuple[str | None, str | None]:
+    """Those in which torch returns the output and the gradients. Its callers `view` them."""
+    q, k, v = tensors[:3]
+    batch_step, head_step, token_step, dim_step = q.stride()
+    if dim_step != 1:
+        return None, None
+    if q.is_cpu:  # For these, torch falls back on plain matrix products.
+        term = tensors.biases[0] if tensors.biases else tensors.mask
+        is_odd = term is not None and (term.dim() not in (2, 4) or term.requires_grad)
+        if is_odd or dropout or v.shape[3] != q.shape[3] or k.stride(3) != 1 or v.stride(3) != 1:
+            return None, None
+    # The output is laid out like q. An axis that q is expanded along keeps its usual place.
+    orders = _ORDERS[certainly((head_step < token_step) & (head_step != 0))]
+    moves = batch_step != 0
+    order = orders[
+        certainly((batch_step < head_step) & moves) + certainly((batch_step < token_step) & moves)
+    ]
+    return order, "bshd" if q.is_cpu else order
+
+
 def _as_bhsd(q: Tensor, k: Tensor, v: Tensor, outer: tuple[int, ...]) -> tuple[Tensor, ...]:
     batch, heads = outer[:-1], outer[-1] if outer else 1
     q, k, v = (_as_4d(x, batch) for x in (q, k, v))
-    if k.shape[1] != v.shape[1]:
+    if certainly(k.shape[1] != v.shape[1]):
         k, v = _with_heads(k, heads), _with_heads(v, heads)
     return _with_heads(q, heads), k, v
 
@@ -117,7 +145,7 @@ def _check_qkv(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> None:
         rule, got = "be on the same device", f"{q.device}, {k.device} and {v.device}"
     elif min(q.dim(), k.dim(), v.dim()) < least:
         rule, got = f"be at least {least} dimensional", _shapes(q, k, v)
-    elif q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
+    elif certainly(q.shape[-1] != k.shape[-1]) or certainly(k.shape[-2] != v.shape[-2]):
         rule, got = "be [..., L, E], [..., S, E] and [..., S, Ev]", _shapes(q, k, v)
     else:
         return
@@ -167,24 +195,24 @@ def _score_term(mask: Any, q: Tensor, scores: tuple[int, ...]) -> Tensor:
     if mask.device != q.device:
         raise RuntimeError(f"attn_mask must be on query's device, {q.device}, got {mask.device}")
     sizes = zip(reversed(mask.shape), reversed(scores), strict=False)
-    if mask.dim() > len(scores) or any(n != 1 and n != full for n, full in sizes):
+    if mask.dim() > len(scores) or not all(can_broadcast(n, full) for n, full in sizes):
         raise RuntimeError(f"attn_mask must broadcast to {scores}, got {tuple(mask.shape)}")
     if len(scores) > 4 and mask.dim() > 3:
-        shared = all(n == 1 for n in mask.shape[:-3])
+        shared = all(certainly(n == 1) for n in mask.shape[:-3])
         mask = mask.flatten(0, -4) if shared else _as_4d(mask, scores[:-3])
     return mask
 
 
 def _as_4d(x: Tensor, batch: tuple[int, ...]) -> Tensor:
     """Broadcasts the axes before the last three to `batch`, and makes one axis of them."""
-    if len(batch) == 1 and x.dim() == 4 and x.shape[0] == batch[0]:
+    if len(batch) == 1 and x.dim() == 4 and certainly(x.shape[0] == batch[0]):
         return x
     inner = (1, *x.shape)[-3:]
     return x.expand(*batch, *inner).reshape(math.prod(batch), *inner)
 
 
 def _with_heads(x: Tensor, heads: int) -> Tensor:
-    if x.shape[1] == heads:
+    if certainly(x.shape[1] == heads):
         return x
     if x.shape[1] == 1:
         return x.expand(-1, heads, -1, -1)

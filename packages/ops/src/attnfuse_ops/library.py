@@ -10,7 +10,7 @@ from torch import Tensor
 
 from attnfuse_core import Options, Tensors, check_call, empty_outputs
 from attnfuse_core.call import RESULTS
-from attnfuse_core.layout import out_dtype
+from attnfuse_core.layout import empty_in_order, out_dtype
 from attnfuse_ops import running
 from attnfuse_ops.backends import check_backend_name
 from attnfuse_ops.schemas import LIBRARY, attention_backward, attention_forward
@@ -24,7 +24,7 @@ def forward_fake(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor]:
     check_call(tensors, options)
     check_backend_name(options.backend)
     out, lse = empty_outputs(tensors, options.layout, out_dtype(tensors, options))
-    return out, lse
+    return empty_in_order(out, options.out_order), lse
 
 
 def _forward_fake(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
@@ -40,7 +40,7 @@ def _backward_fake(*inputs: Any, **settings: Any) -> list[Tensor]:
     tensors, options = Tensors(*inputs[len(RESULTS) :]), Options(**settings)
     check_call(tensors, options)
     named, wanted = tensors.differentiable(), filter(None, options.gradients.split(","))
-    return [named[name].new_empty(named[name].shape) for name in wanted]
+    return [empty_in_order(named[name], running.order_of(name, options)) for name in wanted]
 
 
 def _fp8(descale: Tensor, dtype: torch.dtype, *inputs: Any, **settings: Any) -> Any:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from attnfuse_core import Options, Outputs, Problem, Tensors
+from attnfuse_core.layout import in_memory_order
 from attnfuse_ops.plans import Results, prepare
 from attnfuse_ops.selection import Choice
 from attnfuse_ops.torch_private import is_profiling
@@ -30,7 +31,9 @@ def forward_on(choice: Choice, problem: Problem, tensors: Tensors) -> tuple[Tens
             out, lse = choice.backend.forward(problem, tensors)
     else:
         out, lse = choice.backend.forward(problem, tensors)
-    return out.contiguous(), lse.contiguous()
+    if choice.backend.arranges_results:
+        return out, lse
+    return in_memory_order(out, problem.out_order), lse.contiguous()
 
 
 def backward_on(
@@ -43,7 +46,13 @@ def backward_on(
             gradients = choice.backend.backward(*arguments)
     else:
         gradients = choice.backend.backward(*arguments)
-    return [gradients[name].contiguous() for name in problem.gradients]
+    if choice.backend.arranges_results:
+        return [gradients[name] for name in problem.gradients]
+    return [in_memory_order(gradients[name], order_of(name, problem)) for name in problem.gradients]
+
+
+def order_of(gradient: str, call: Problem | Options) -> str | None:
+    return call.gradient_order if gradient in ("q", "k", "v") else None
 
 
 def kernels_in_profile(profile: torch.profiler.profile) -> Counter[tuple[str, str]]:

@@ -8,8 +8,8 @@ import warnings
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from attnfuse_core import FallbackWarning, Problem, Trait, UnsupportedError
-from attnfuse_ops.adapters import Candidate, OnWiderCopies, WithOtherBackward
+from attnfuse_core import Backend, FallbackWarning, Problem, Trait, UnsupportedError
+from attnfuse_ops.adapters import Candidate, InTheResultsLayout, OnWiderCopies, WithOtherBackward
 from attnfuse_ops.backends import check_backend_name, installed_backends
 from attnfuse_ops.torch_private import run_while_tracing
 
@@ -73,11 +73,20 @@ def announce(choice: Choice) -> None:
 def _candidates(problem: Problem) -> dict[str, Candidate]:
     backends = installed_backends()
     if problem.backward is None or not (problem.training or problem.score_mod is not None):
-        return {name: Candidate(backend) for name, backend in backends.items()}
+        return {name: _as_it_suits(problem, backend) for name, backend in backends.items()}
     second = None
     for backend in backends.values():
         second = getattr(backend, "BACKWARDS", {}).get(problem.backward, second)
     return {name: WithOtherBackward(backend, second) for name, backend in backends.items()}
+
+
+def _as_it_suits(problem: Problem, backend: Backend) -> Candidate:
+    is_layout = (
+        problem.out_order in ("bshd", "sbhd") and problem.gradient_order == problem.out_order
+    )
+    if is_layout and Trait.ANY_MEMORY_ORDER not in backend.SUPPORT.traits:
+        return InTheResultsLayout(backend)
+    return Candidate(backend)
 
 
 def _first_willing(

@@ -67,6 +67,11 @@ def mark_static_address(x: Tensor) -> None:
     torch._dynamo.mark_static_address(x, guard=False)
 
 
+def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
+    """Each of a module's attributes takes about a microsecond to look up."""
+    return module._buffers
+
+
 def argument_names(op: Any) -> list[str]:
     """An op's schema has no public name."""
     return [argument.name for argument in op._schema.arguments]

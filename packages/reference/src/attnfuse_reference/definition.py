@@ -38,6 +38,14 @@ class _Attention:
         if problem.right is not None:
             visible = visible & (self.distance <= problem.right)
 
+        for index, bias in enumerate(tensors.biases):
+            if index >= (problem.reset_after or 0):
+                visible = visible & (bias != -torch.inf)
+
+        # A key that no query sees may hold anything, and a weight of 0 would not silence a NaN.
+        is_seen = visible.any(dim=-2)[..., None]
+        self.k, self.v = self.k.where(is_seen, 0), self.v.where(is_seen, 0)
+
         # The cap comes before every mask: capping -inf would unhide a key.
         scores = problem.scale * (self.q @ self.k.mT)
         if problem.softcap is not None:

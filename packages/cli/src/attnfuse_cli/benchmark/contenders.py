@@ -14,8 +14,10 @@ from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, fle
 from torch.nn.functional import scaled_dot_product_attention
 
 import attnfuse_ops
+from attnfuse_cli.benchmark import runtimes
+from attnfuse_cli.benchmark.runtimes import Attend
 from attnfuse_cli.benchmark.workloads import Workload
-from attnfuse_ops import attention, installed_backends
+from attnfuse_ops import attention, explain, installed_backends
 
 # The backend that results are checked against. It is never timed: its scores would not fit.
 REFERENCE = "reference"
@@ -28,9 +30,6 @@ _SDPA_KERNELS = {
 }
 
 
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
-
-
 class Contender(NamedTuple):
     attend: Attend
     is_ours: bool = False
@@ -40,14 +39,18 @@ class Contender(NamedTuple):
 
 
 def ours(work: Workload, dtype: torch.dtype, device: torch.device, backend: str) -> Contender:
+    options = _our_options(work, dtype, device)
+    return Contender(functools.partial(attention, **options, backend=backend), is_ours=True)
+
+
+def _our_options(work: Workload, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
     options: dict[str, Any] = {"softcap": work.softcap, "sinks": _sinks(work, device)}
     if work.as_mask:
         options["bias"] = _bias(work, dtype, device)
     else:
         options["causal"] = work.causal
         options["window"] = None if work.window is None else (work.window - 1, None)
-    options = {name: x for name, x in options.items() if x is not None and x is not False}
-    return Contender(functools.partial(attention, **options, backend=backend), is_ours=True)
+    return {name: x for name, x in options.items() if x is not None and x is not False}
 
 
 def sdpa(work: Workload, dtype: torch.dtype, device: torch.device) -> Contender | None:
@@ -95,7 +98,20 @@ def flex(work: Workload, dtype: torch.dtype, device: torch.device) -> Contender 
     return Contender(torch.compile(attend, dynamic=False, fullgraph=True), omits_sinks=on_cpu)
 
 
-PEERS = {"sdpa": sdpa, "zentorch": zentorch, "flex": flex}
+def onnxruntime(work: Workload, dtype: torch.dtype, device: torch.device) -> Contender | None:
+    if not runtimes.can_run(work, dtype, "onnx", "onnxruntime"):
+        return None
+    return Contender(runtimes.onnx_runtime(work), setting=runtimes.with_idle_cores)
+
+
+def openvino(work: Workload, dtype: torch.dtype, device: torch.device) -> Contender | None:
+    if not runtimes.can_run(work, dtype, "openvino"):
+        return None
+    return Contender(runtimes.openvino(work), setting=runtimes.with_idle_cores)
+
+
+PEERS = {peer.__name__: peer for peer in (sdpa, zentorch, flex, onnxruntime, openvino)}
+_OUTSIDE_TORCH = ("onnxruntime", "openvino")  # They merge the heads themselves.
 
 
 def cpu_kernel_and_peers(
@@ -112,7 +128,10 @@ def cpu_kernel_and_peers(
     for name in peers:
         if (name != "flex" or work.softcap) and (peer := PEERS[name](work, dtype, device)):
             entrants[name] = peer
-    return {name: x._replace(attend=_called(x.attend, work, dtype)) for name, x in entrants.items()}
+    return {
+        name: x if name in _OUTSIDE_TORCH else x._replace(attend=_called(x.attend, work, dtype))
+        for name, x in entrants.items()
+    }
 
 
 def _called(attend: Attend, work: Workload, dtype: torch.dtype) -> Attend:
@@ -122,12 +141,17 @@ def _called(attend: Attend, work: Workload, dtype: torch.dtype) -> Attend:
     if work.way == "new lengths":  # attnfuse keeps the plan of the last length alone.
         longer = replace(work, length=work.length + 1).inputs(dtype, torch.device("cpu"))[:3]
         return lambda q, k, v: (attend(*longer), attend(q, k, v))[1]
+    if work.heads_inside:  # A copy, unless the output already lies so.
+        return lambda q, k, v: attend(q, k, v).transpose(1, 2).contiguous().transpose(1, 2)
     return attend
 
 
 def every_kernel(work: Workload, dtype: torch.dtype, device: torch.device) -> dict[str, Contender]:
-    """Each installed backend, each of SDPA's fused kernels, and Flex. Some of them will refuse."""
-    backends = [name for name in installed_backends() if name != REFERENCE]
+    """Our backends, the one that users get first, then SDPA's kernels and Flex. Some will refuse."""
+    chosen = explain(*work.inputs(dtype, device)[:3], **_our_options(work, dtype, device)).backend
+    backends = [
+        name for name in dict.fromkeys([chosen, *installed_backends()]) if name != REFERENCE
+    ]
     entrants = {f"attnfuse {name}": ours(work, dtype, device, name) for name in backends}
     if peer := sdpa(work, dtype, device):
         for name, kernel in _SDPA_KERNELS.items():
@@ -157,7 +181,8 @@ def _visible(work: Workload, i: Tensor, j: Tensor) -> Tensor:
 def _bias(work: Workload, dtype: torch.dtype, device: torch.device) -> Tensor:
     j = torch.arange(work.length, device=device)
     hidden = ~_visible(work, j[:, None], j)[None, None]
-    return torch.zeros_like(hidden, dtype=dtype).masked_fill(hidden, torch.finfo(dtype).min)
+    fill = max(work.mask_fill or -torch.inf, torch.finfo(dtype).min)
+    return torch.zeros_like(hidden, dtype=dtype).masked_fill(hidden, fill)
 
 
 def _sinks(work: Workload, device: torch.device) -> Tensor | None:

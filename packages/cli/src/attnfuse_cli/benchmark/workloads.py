@@ -22,7 +22,7 @@ class Workload:
     length: int
     head_dim: int
     causal: bool = False
-    queries: int | None = None  # if fewer than `length`
+    queries: int | None = None  # if not `length`
     training: bool = False
     # Causality arrives as an additive mask of finfo.min, as transformers passes it.
     as_mask: bool = False
@@ -32,6 +32,10 @@ class Workload:
     v_head_dim: int | None = None  # if not `head_dim`
     # How it is called: "drop-in", "compiled", or "new lengths", where no call has the last one's.
     way: str = ""
+    # Whether memory is [B, S, H, D], as in a model. The time then includes merging the heads again.
+    heads_inside: bool = False
+    gain: float = 1.0  # the scores' standard deviation
+    mask_fill: float | None = None  # with `as_mask`, if not finfo.min
     variant: str = ""  # the heading that a report puts it under
     checked_queries: int | None = None  # if the reference has no room for them all
 
@@ -59,15 +63,20 @@ class Workload:
     def inputs(self, dtype: torch.dtype, device: torch.device) -> Inputs:
         """The same values every time."""
         torch.manual_seed(0)
-        queries = self.batch, self.heads, self.q_len
-        keys = self.batch, self.kv_heads, self.length
-        q, k, v = (
-            torch.randn(shape, dtype=dtype, device=device, requires_grad=self.training)
-            for shape in [(*queries, self.head_dim), (*keys, self.head_dim), (*keys, self.v_dim)]
-        )
+
+        def noise(heads: int, tokens: int, dim: int) -> Tensor:
+            if self.heads_inside:
+                return torch.randn(
+                    self.batch, tokens, heads, dim, dtype=dtype, device=device
+                ).transpose(1, 2)
+            return torch.randn(self.batch, heads, tokens, dim, dtype=dtype, device=device)
+
+        q = noise(self.heads, self.q_len, self.head_dim).mul_(self.gain)
+        k, v = (noise(self.kv_heads, self.length, dim) for dim in (self.head_dim, self.v_dim))
         if not self.training:
             return Inputs(q, k, v, None)
-        return Inputs(q, k, v, torch.randn(*queries, self.v_dim, dtype=dtype, device=device))
+        q, k, v = (x.requires_grad_() for x in (q, k, v))
+        return Inputs(q, k, v, noise(self.heads, self.q_len, self.v_dim))
 
     def __str__(self) -> str:
         heads = str(self.heads) if self.heads == self.kv_heads else f"{self.heads}/{self.kv_heads}"
@@ -75,10 +84,13 @@ class Workload:
         extras = {
             "causal": self.causal and not self.as_mask and not self.window,
             "causal mask": self.as_mask,
+            f"of {self.mask_fill or 0:g}": self.mask_fill,
+            f"scores of {self.gain:g}": self.gain != 1,
+            "bshd": self.heads_inside and not self.variant,
             f"window {self.window}": self.window,
             "softcap": self.softcap,
             "sinks": self.sinks,
-            self.way: self.way,
+            self.way: self.way and not self.variant,
             "with backward": self.training,
         }
         used = [name for name, is_used in extras.items() if is_used]
@@ -95,6 +107,39 @@ _PREFILL = [
     Workload(1, 4, 1, 3001, 192, causal=True),
     Workload(1, 4, 4, 1024, 256),
 ]
+# From 1 to 64 queries a KV head, over 128 MiB of keys and values or more.
+_FEW_QUERIES = [
+    Workload(8, 12, 12, 6000, 64, queries=1),
+    Workload(8, 28, 4, 8192, 128, queries=1),
+    Workload(4, 32, 8, 8192, 128, queries=3),
+    Workload(4, 32, 8, 8192, 128, queries=5),
+    Workload(32, 32, 1, 8192, 128, queries=1),
+    Workload(4, 32, 8, 8192, 128, queries=16),
+    Workload(8, 16, 1, 8192, 576, queries=1, v_head_dim=512),
+]
+_EVERYDAY = [
+    replace(work, variant=model, heads_inside=True, way="drop-in")
+    for model, work in [
+        ("MiniLM", Workload(1, 12, 12, 14, 32)),
+        ("MiniLM", Workload(512, 12, 12, 8, 32)),
+        ("MiniLM", Workload(32, 12, 12, 40, 32)),
+        ("BERT", Workload(8, 12, 12, 24, 64)),
+        ("BERT", Workload(8, 12, 12, 128, 64)),
+        ("BERT-tiny", Workload(16, 8, 8, 64, 16)),
+        ("ViT-B", Workload(4, 12, 12, 197, 64)),
+        ("ViT-H", Workload(1, 16, 16, 257, 80)),
+        ("Swin", Workload(192, 3, 3, 49, 32)),
+        ("CLIP text", Workload(8, 8, 8, 77, 64, causal=True)),
+        ("CLIP image", Workload(8, 12, 12, 50, 64)),
+        ("Whisper", Workload(1, 6, 6, 1500, 64)),
+        ("Whisper", Workload(1, 6, 6, 1500, 64, queries=1)),
+        ("U-Net", Workload(2, 8, 8, 1024, 40)),
+        ("U-Net", Workload(2, 8, 8, 77, 40, queries=1024)),
+        ("SmolLM2", Workload(1, 9, 3, 200, 64, causal=True)),
+        ("SmolLM2", Workload(1, 9, 3, 500, 64, queries=1)),
+        ("GPT-2", Workload(1, 12, 12, 500, 64, queries=1)),
+    ]
+]
 _TINY = Workload(1, 4, 4, 8, 32)
 _GEMMA_LIKE = Workload(1, 8, 4, 2048, 128, causal=True, window=512, softcap=30.0, sinks=True)
 
@@ -108,6 +153,8 @@ SUITES = {
         Workload(32, 16, 8, 4096, 64, queries=1),
         Workload(16, 8, 4, 4099, 256, queries=1),
     ],
+    "queries": [replace(work, heads_inside=x) for work in _FEW_QUERIES for x in (False, True)],
+    "everyday": [*_EVERYDAY, *(replace(x, training=True) for x in _EVERYDAY if x.q_len > 1)],
     "variants": [
         _GEMMA_LIKE,
         replace(_GEMMA_LIKE, length=4096),
@@ -117,6 +164,11 @@ SUITES = {
     "masks": [
         Workload(1, 8, 8, 2048, 64, causal=True),
         Workload(1, 8, 8, 2048, 64, causal=True, as_mask=True),
+        *(
+            Workload(1, 8, 8, 2048, 64, causal=True, as_mask=True, mask_fill=x)
+            for x in (-1e4, -1e9)
+        ),
+        Workload(1, 8, 8, 2048, 64, causal=True, gain=30),  # Most weights are denormal or less.
         *(Workload(1, 8, 8, n, 64, causal=True, window=512) for n in (2048, 4096, 8192)),
     ],
     # Nearly all of their time is the host's.

@@ -1,7 +1,6 @@
 """`KVCache`: it owns the tensors, and does all to them but append."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from attnfuse_core.contents import require
 from attnfuse_core.validation import MAX_LENGTH
 from attnfuse_ops.cache import pages
 from attnfuse_ops.cache.store import Store, pages_for
-from attnfuse_ops.torch_private import mark_static_address
+from attnfuse_ops.torch_private import buffers_of, mark_static_address
 
 Integers = int | Sequence[int] | Tensor
 
@@ -143,7 +142,7 @@ class KVCache(torch.nn.Module):
         return f"{sizes}, {rest}{paging if self.page_size else ''}"
 
     def _store(self) -> Store:
-        held: Any = self._buffers  # A module's attributes are slow to look up.
+        held = buffers_of(self)
         return Store(held["keys"], held["values"], held["lengths"], held["table"], self.max_len)
 
     def _allocate(

@@ -1,0 +1,132 @@
+"""Each feature at its usual size and at ten times that along one axis, to find hidden squares."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from attnfuse_cli.benchmark.timing import best_times, peak_bytes
+from attnfuse_ops import KVCache, attention
+
+FACTOR = 10
+_CPU = torch.device("cpu")
+_WINDOW = {"causal": True, "window": (64, None)}
+
+Call = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Size:
+    batch: int = 4
+    heads: int = 4
+    tokens: int = 600
+    dim: int = 32
+    dtype: torch.dtype = torch.float32
+
+    def noise(self, *shape: int) -> torch.Tensor:
+        return torch.randn(shape, dtype=self.dtype, requires_grad=True)
+
+
+def _trained(qkv: list[torch.Tensor], **options: Any) -> Call:
+    leaves = [x for x in (*qkv, *options.values()) if getattr(x, "requires_grad", False)]
+
+    def call() -> object:
+        out = attention(*qkv, **options)
+        return torch.autograd.grad(out, leaves, out.detach())
+
+    return call
+
+
+def _windowed(options: Callable[[Size], dict[str, Any]], size: Size) -> Call:
+    """Under a window, the work grows only as fast as each axis does."""
+    qkv = [size.noise(size.batch, size.heads, size.tokens, size.dim) for _ in "qkv"]
+    return _trained(qkv, **_WINDOW, **options(size))
+
+
+def _packed(size: Size) -> Call:
+    """One long sequence among many short ones. Both grow with `tokens`."""
+    lengths = torch.tensor([0, size.tokens, *[4] * (size.tokens // 2)])
+    offsets = lengths.cumsum(0)
+    qkv = [size.noise(int(offsets[-1]), size.heads, size.dim) for _ in "qkv"]
+    terms = {"sinks": size.noise(size.heads), "alibi": size.noise(size.heads)}
+    return _trained(
+        qkv, layout="thd", cu_seqlens_q=offsets, cu_seqlens_kv=offsets, **terms, **_WINDOW
+    )
+
+
+def _cache_step(size: Size, sequences: int, **paging: int) -> Call:
+    """A step that takes new pages, with the cache put back after it."""
+    cache = KVCache(sequences, 64, size.heads, size.dim, dtype=size.dtype, **paging)
+    x = torch.randn(sequences, size.heads, 2, size.dim, dtype=size.dtype)
+    slots = torch.arange(sequences).flip(0)
+
+    def call() -> object:
+        cache.reset()
+        return attention(x, x, x, causal=True, cache=cache, slots=slots)
+
+    return call
+
+
+def _decode(size: Size) -> Call:
+    pages = size.tokens // 10
+    q = torch.randn(size.batch, size.heads, 1, size.dim, dtype=size.dtype)
+    pool = torch.randn(size.batch * pages, size.heads, 10, size.dim, dtype=size.dtype)
+    table = torch.randperm(size.batch * pages).view(size.batch, pages)
+    lengths = torch.full((size.batch,), size.tokens)
+    return functools.partial(attention, q, pool, pool, page_table=table, kv_lens=lengths)
+
+
+_TERMS: dict[str, Callable[[Size], dict[str, Any]]] = {
+    "window": lambda size: {},
+    "softcap, dropout": lambda size: {"softcap": 30.0, "dropout": 0.1},
+    "sinks, ALiBi": lambda size: {"sinks": size.noise(size.heads), "alibi": size.noise(size.heads)},
+    "lengths": lambda size: {"kv_lens": torch.full((size.batch,), size.tokens - 9)},
+    "mask of queries": lambda size: {"mask": torch.ones(size.tokens, 1, dtype=torch.bool)},
+    "mask of keys": lambda size: {"mask": torch.rand(size.batch, 1, 1, size.tokens) > 0.1},
+    "bias of queries": lambda size: {"bias": size.noise(size.heads, size.tokens, 1)},
+    "bias of keys": lambda size: {"bias": size.noise(size.heads, 1, size.tokens)},
+}
+_EVERY_AXIS = ("batch", "heads", "tokens", "dim")
+# Each feature's call, and the axes that it grows along.
+FEATURES: dict[str, tuple[Callable[[Size], Call], tuple[str, ...]]] = {
+    **{name: (functools.partial(_windowed, x), _EVERY_AXIS) for name, x in _TERMS.items()},
+    "packed, skewed": (_packed, _EVERY_AXIS[1:]),
+    "paged decode": (_decode, _EVERY_AXIS),
+    "cache step with slots": (lambda size: _cache_step(size, 250 * size.batch), ("batch",)),
+    # Here the tokens are the pool's, and the work stays the same.
+    "cache step, larger pool": (
+        lambda size: _cache_step(
+            replace(size, heads=1, dim=8), 16, page_size=4, num_pages=170 * size.tokens
+        ),
+        ("tokens",),
+    ),
+}
+
+
+class Growth(NamedTuple):
+    feature: str
+    axis: str
+    seconds: list[float]  # at the usual size, and at the larger one
+    peak_bytes: list[int]
+
+
+def measure(dtype: torch.dtype) -> Iterator[Growth]:
+    usual = Size(dtype=dtype)
+    for feature, (make, axes) in FEATURES.items():
+        for axis in axes:
+            larger = replace(usual, **{axis: FACTOR * getattr(usual, axis)})
+            calls = {"usual": make(usual), "larger": make(larger)}
+            peaks = [peak(call) for call in calls.values()]
+            yield Growth(feature, axis, [*best_times(calls, _CPU, rounds=1).values()], peaks)
+
+
+def count() -> int:
+    return sum(len(axes) for _, axes in FEATURES.values())
+
+
+def peak(call: Call) -> int:
+    with torch.profiler.profile(profile_memory=True) as profile:
+        call()
+    return peak_bytes(profile, _CPU)

@@ -1,0 +1,91 @@
+"""Shows the results of `attnfuse bench`."""
+
+import statistics
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.table import Table
+
+from attnfuse_cli.benchmark.growth import FACTOR
+
+Result = dict[str, Any]
+
+
+def table_of(result: Result) -> Table:
+    kinds = {"tiny": _speed_ups, "everyday": _speed_ups, "growth": _growth}
+    return kinds.get(result["suite"], _shares)(result)
+
+
+def _contenders(result: Result) -> list[str]:
+    return list({name: None for row in result["rows"] for name in row["share"]})
+
+
+def _shares(result: Result) -> Table:
+    title = "{suite}, {dtype}: shares of a ceiling of {ceiling:.0f} {unit}".format(**result)
+    if "bandwidth" in result:
+        title += " or {bandwidth:.0f} GB/s, whichever binds".format(**result)
+    names = _contenders(result)
+    table = Table("shape", title=title, box=None)
+    for heading in ("time", *names):
+        table.add_column(heading, justify="right")
+
+    def percentages(shares: dict[str, float]) -> list[str]:
+        return [f"{shares[name]:.0%}" if name in shares else "" for name in names]
+
+    for row in result["rows"]:
+        time = f"{row['seconds']['attnfuse'] * 1e3:.1f} ms"
+        table.add_row(row["shape"], time, *percentages(row["share"]))
+    table.add_row("geometric mean", "", *percentages(result["geometric_mean"]), style="bold")
+    return table
+
+
+def _speed_ups(result: Result) -> Table:
+    ours, *peers = _contenders(result)
+    title = "{suite}, {dtype}: a warm call, and how many times as long each peer takes"
+    table = Table("shape", title=title.format(**result), box=None)
+    for heading in (ours, *peers):
+        table.add_column(heading, justify="right")
+
+    def ratios(rows: list[Result]) -> list[str]:
+        times = [row["seconds"] for row in rows]
+        each = [[x[peer] / x[ours] for x in times if peer in x] for peer in peers]
+        return [f"{statistics.geometric_mean(some):.2f}x" if some else "" for some in each]
+
+    for row in result["rows"]:
+        shape = f"{row['model']} {row['shape']}".strip()
+        table.add_row(shape, f"{row['seconds'][ours] * 1e6:.1f} µs", *ratios([row]))
+    table.add_row("geometric mean", "", *ratios(result["rows"]), style="bold")
+    return table
+
+
+def _growth(result: Result) -> Table:
+    title = f"growth, {result['dtype']}: at the usual size, and the factor at {FACTOR} times that"
+    table = Table("feature", "along", title=title, box=None)
+    for heading in ("time", "", "memory", ""):
+        table.add_column(heading, justify="right")
+    for row in result["rows"]:
+        (time, longer), (size, larger) = row["seconds"], row["peak_bytes"]
+        times = f"{time * 1e3:.2f} ms", f"{longer / time:.1f}x"
+        table.add_row(
+            row["feature"], row["axis"], *times, f"{size / 1e6:.2f} MB", f"{larger / size:.1f}x"
+        )
+    return table
+
+
+def draw(results: list[Result], path: Path) -> None:
+    from matplotlib.figure import Figure  # an optional dependency
+
+    results = [result for result in results if result["geometric_mean"]]
+    figure = Figure(figsize=(9, 4), layout="constrained")
+    axes = figure.subplots()
+    names = list({name: None for result in results for name in result["geometric_mean"]})
+    width = 0.8 / max(len(names), 1)
+    for index, name in enumerate(names):
+        shares = [100 * result["geometric_mean"].get(name, torch.nan) for result in results]
+        centres = [n - 0.4 + (index + 0.5) * width for n in range(len(results))]
+        axes.bar(centres, shares, width, label=name)
+    axes.set_xticks(range(len(results)), ["{suite}\n{dtype}".format(**x) for x in results])
+    axes.set_ylabel("% of the ceiling, geometric mean")
+    figure.legend(loc="outside upper center", ncols=max(len(names), 1), frameon=False)
+    figure.savefig(path)
