@@ -39,10 +39,10 @@ class Environment:
         for path in _top_level(name):
             (self.site / path.name).unlink()
 
-    def install(self, *arguments):
+    def install(self, *arguments, **variables):
         """pip fails if a requirement is neither here already nor among the arguments."""
         pip = [sys.executable, "-m", "pip", "--isolated", "--python", self.bin / "python"]
-        settings = {"PIP_CONFIG_FILE": os.devnull, "ATTNFUSE_GPU": "0"}
+        settings = {"PIP_CONFIG_FILE": os.devnull, "ATTNFUSE_GPU": "0", **variables}
         run(*pip, "install", "--no-index", *arguments, cwd=self.prefix, **settings)
 
     def run(self, program, *arguments, **variables):

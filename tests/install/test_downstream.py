@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.install.environments import Environment, run
+from tests.install.reusing_compiler import compiler_for_tests
 from tests.install.wheels import outside_closure
 from tools.gpu.discovery import gpu_test_files
 
@@ -36,6 +37,7 @@ class Downstream:
         self.bazelrc.write_text(
             standins.replace("%workspace%", str(self.root))
             + "startup --max_idle_secs=300\n"
+            + "startup --host_jvm_args=-XX:TieredStopAtLevel=1\n"  # too short a life to optimise
             + "common --lockfile_mode=off --repository_disable_download\n"
             + "build --sandbox_add_mount_pair=/tmp\n"
         )
@@ -90,8 +92,9 @@ def test_a_kernel_says_that_it_needs_a_compiler(downstream, capfd):
     assert "compiler 'no-such-compiler' was not found" in capfd.readouterr().err
 
 
-def test_the_ops_run_on_the_cpu_kernel(downstream):
-    assert "agree with torch. Backends: sdpa, cpu\n" in downstream.run("ops_on_cpu")
+def test_the_ops_run_on_the_cpu_kernel(downstream, tmp_path):
+    printed = downstream.run("ops_on_cpu", CXX=compiler_for_tests(tmp_path))
+    assert "agree with torch. Backends: sdpa, cpu\n" in printed
     assert downstream.fetched() == FETCHED
 
 

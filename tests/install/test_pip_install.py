@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from tests.install.environments import Environment, run
+from tests.install.reusing_compiler import compiler_for_tests
 from tests.install.wheels import WHEELS, distribution, files, outside_closure
 
 SITES = 18  # t5-small has six layers each of encoder, decoder and cross attention.
@@ -30,9 +31,10 @@ def commit_sources(repository):
 def env(tmp_path_factory):
     env = Environment(tmp_path_factory.mktemp("venv"))
     env.link(outside_closure(["attnfuse", "pybind11", "setuptools"]))
+    compiler = compiler_for_tests(tmp_path_factory.mktemp("compiler"))
     with tempfile.TemporaryDirectory() as repository:
         commit_sources(Path(repository))
-        env.install("--no-build-isolation", f"git+file://{repository}")
+        env.install("--no-build-isolation", f"git+file://{repository}", CXX=compiler)
     return env
 
 

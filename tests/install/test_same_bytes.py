@@ -1,4 +1,7 @@
-"""A second build, which compiles everything again, gives the same wheels."""
+"""A second build gives the same wheels.
+
+It compiles one object of each extension again, or all of them under --config=exhaustive.
+"""
 
 from pathlib import Path
 

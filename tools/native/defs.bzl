@@ -64,10 +64,21 @@ def _compile(ctx, compiler, flags, mnemonic, tools = depset()):
     )
     return output
 
+# The output tree of a `second_build` that takes the first build's objects, but for a sample.
+SAMPLED_TREE = "sampled"
+
+_TREE = "//command_line_option:platform_suffix"
+
+def _reuse_impl(settings, attr):
+    return {_TREE: None if settings[_TREE] == SAMPLED_TREE and not attr.sampled else settings[_TREE]}
+
+_reuse = transition(implementation = _reuse_impl, inputs = [_TREE], outputs = [_TREE])
+
 _OBJECT_ATTRS = {
     "copts": attr.string_list(),
     "deps": _DEPS,
     "hdrs": attr.label_list(allow_files = True),
+    "sampled": attr.bool(doc = "Whether every `second_build` compiles it again."),
     "src": attr.label(mandatory = True, allow_single_file = [".cc", ".cu"]),
     # An input only so that a new compiler rebuilds everything.
     "_cxx_version": attr.label(default = "@host_tools//:cxx_version.txt", allow_single_file = True),
@@ -81,6 +92,7 @@ cxx_object = rule(
     implementation = _cxx_object_impl,
     doc = "One source file, compiled with its own flags.",
     attrs = _OBJECT_ATTRS,
+    cfg = _reuse,
 )
 
 def _cuda_toolchain_impl(ctx):
@@ -113,6 +125,7 @@ cuda_object = rule(
     implementation = _cuda_object_impl,
     doc = "One CUDA source file. Whatever links it also gets CUDA's static runtime.",
     attrs = _OBJECT_ATTRS,
+    cfg = _reuse,
     toolchains = [_CUDA],
 )
 
@@ -157,6 +170,7 @@ def native_extension(name, module, objects, deps = []):
             src = source,
             hdrs = native.glob(["csrc/**/*.h"]),
             copts = flags,
+            sampled = object_name == objects(MACHINE)[-1][0],
             deps = deps + [Label("//third_party/python:pybind11")],
         )
     native.filegroup(name = name + "_objects", srcs = targets, visibility = [Label("//tools/gpu:__pkg__")])

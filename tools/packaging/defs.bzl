@@ -2,6 +2,7 @@
 
 load("@host_tools//:defs.bzl", "PYTHON")
 load("@rules_python//python:py_library.bzl", "py_library")
+load("//tools/native:defs.bzl", "SAMPLED_TREE")
 
 def _setuptools_impl(ctx):
     output = ctx.actions.declare_directory(ctx.attr.out)
@@ -34,8 +35,8 @@ _setuptools = rule(
     },
 )
 
-def _elsewhere_impl(_settings, _attr):
-    return {"//command_line_option:platform_suffix": "second"}
+def _elsewhere_impl(_settings, attr):
+    return {"//command_line_option:platform_suffix": "second" if attr.every_object else SAMPLED_TREE}
 
 _elsewhere = transition(
     implementation = _elsewhere_impl,
@@ -52,8 +53,11 @@ def _second_build_impl(ctx):
 
 second_build = rule(
     implementation = _second_build_impl,
-    doc = "Builds wheels again from their sources, in another output tree that shares no action.",
-    attrs = {"src": attr.label(mandatory = True, cfg = _elsewhere)},
+    doc = "Builds wheels again from their sources, in another output tree.",
+    attrs = {
+        "every_object": attr.bool(doc = "Otherwise it compiles only each extension's last object."),
+        "src": attr.label(mandatory = True, cfg = _elsewhere),
+    },
 )
 
 def python_package(name, visibility, deps = [], extensions = []):
