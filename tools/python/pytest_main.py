@@ -1,11 +1,75 @@
-"""Runs pytest as a Bazel test: with its shards, its filter and its XML report."""
+"""Runs pytest as a Bazel test: with its shards, its filter, its XML report and sampled sweeps."""
 
+import gc
 import os
+import random
 import sys
 import zlib
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
+from typing import Any
 
 import pytest
+
+
+def _identity(value: object) -> Hashable:
+    try:
+        hash(value)
+    except TypeError:
+        return id(value)
+    return value
+
+
+def sample(
+    cases: dict[str, dict[str, Any]],
+    each: Sequence[str] | None = None,
+    at_least: int = 1,
+    always: Callable[..., bool] = lambda **parameters: False,
+) -> set[str]:
+    """Chooses among one function's cases. The other arguments are those of `pytest.mark.sweep`.
+
+    Args:
+        cases: Each case's parameters, by its name. The names seed the choice.
+        each: The parameters whose every value must be in the sample. By default, all of them.
+        at_least: The size to fill the sample up to.
+        always: Says from a case's parameters that it must be in the sample.
+    """
+    values = {
+        name: {(x, _identity(parameters[x])) for x in (parameters if each is None else each)}
+        for name, parameters in cases.items()
+    }
+    chosen = {name for name, parameters in cases.items() if always(**parameters)}
+    missing = set().union(*values.values()).difference(*(values[name] for name in chosen))
+    others = sorted(cases.keys() - chosen, key=lambda name: random.Random(name).random())
+    while others and (missing or len(chosen) < max(at_least, 1)):
+        best = max(others, key=lambda name: len(values[name] & missing))
+        others.remove(best)
+        chosen.add(best)
+        missing -= values[best]
+    return chosen
+
+
+class Sample:
+    """Deselects all but a sample of each function that is marked as a sweep."""
+
+    @pytest.hookimpl(tryfirst=True)  # Every shard must draw from the whole sweep.
+    def pytest_collection_modifyitems(
+        self, config: pytest.Config, items: list[pytest.Function]
+    ) -> None:
+        if config.option.keyword:  # Whoever names cases gets them all.
+            return
+        functions = defaultdict(list)
+        for item in items:
+            functions[item.parent, item.originalname].append(item)
+        left_out: set[pytest.Function] = set()
+        for cases in functions.values():
+            if mark := cases[0].get_closest_marker("sweep"):
+                parameters = {case.name: case.callspec.params for case in cases}
+                chosen = sample(parameters, *mark.args, **mark.kwargs)
+                left_out.update(case for case in cases if case.name not in chosen)
+        config.hook.pytest_deselected(items=[item for item in items if item in left_out])
+        items[:] = [item for item in items if item not in left_out]
 
 
 class Shard:
@@ -27,24 +91,41 @@ class Passes:
         self.count += report.when == "call" and report.passed
 
 
+class QuietCollector:
+    """Keeps the garbage collector from walking, time after time, all that torch has imported."""
+
+    def pytest_sessionstart(self) -> None:
+        gc.set_threshold(200_000)
+
+    def pytest_collection_finish(self) -> None:
+        gc.freeze()
+
+    def pytest_sessionfinish(self) -> None:
+        gc.freeze()
+
+
 def isolate(scratch: Path) -> None:
     """Gives the test one core, as Bazel assumes, and no graph that older code compiled."""
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(scratch / "inductor"))
     os.environ.setdefault("TRITON_CACHE_DIR", str(scratch / "triton"))
+    # With an empty cache, Inductor would compile a probe for each of the CPU's instruction sets.
+    os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
 
 def main() -> int | str:
     scratch = Path(os.environ["TEST_TMPDIR"])
     isolate(scratch)
 
+    passes = Passes()
+    plugins: list[object] = [passes, QuietCollector()]
     args = [f"--basetemp={scratch / 'pytest'}", f"--junitxml={os.environ['XML_OUTPUT_FILE']}"]
     if test_filter := os.environ.get("TESTBRIDGE_TEST_ONLY"):
         args += ["-k", test_filter]
+    if not os.environ.get("ATTNFUSE_EXHAUSTIVE"):
+        plugins.append(Sample())
 
-    passes = Passes()
-    plugins: list[object] = [passes]
     if shards := os.environ.get("TEST_TOTAL_SHARDS"):
         Path(os.environ["TEST_SHARD_STATUS_FILE"]).touch()
         plugins.append(Shard(int(os.environ["TEST_SHARD_INDEX"]), int(shards)))

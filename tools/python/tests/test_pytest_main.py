@@ -49,3 +49,54 @@ def test_shards_run_each_case_once(run, tmp_path):
 
 def test_bazels_filter_selects_cases(run):
     assert run(TWENTY_CASES, TESTBRIDGE_TEST_ONLY="17")[1] == ["test_case[17]"]
+
+
+SWEEP = """
+@pytest.mark.sweep({})
+@pytest.mark.parametrize("size", [[1], [2], [3]], ids="123")
+@pytest.mark.parametrize("letter", "abcde")
+def test_sweep(letter, size): pass
+
+@pytest.mark.parametrize("n", range(2))
+def test_plain(n): pass
+"""
+PLAIN = ["test_plain[0]", "test_plain[1]"]
+
+
+def swept(names):
+    """The letter and the size of each case of SWEEP."""
+    return [tuple(name[-4:-1].split("-")) for name in names if name not in PLAIN]
+
+
+def test_a_sample_holds_every_value_and_is_the_same_each_time(run):
+    process, names = run(SWEEP.format(""), PYTHONHASHSEED="1")
+    letters, sizes = zip(*swept(names), strict=True)
+    assert (sorted(letters), set(sizes), names[-2:]) == ([*"abcde"], {*"123"}, PLAIN)
+    assert "7 passed, 10 deselected" in process.stdout
+    assert run(SWEEP.format(""), PYTHONHASHSEED="2")[1] == names
+
+
+@pytest.mark.parametrize(
+    ("arguments", "count"),
+    [("each=['size']", 3), ("each=[]", 1), ("at_least=9", 9), ("at_least=99", 15)],
+)
+def test_the_size_of_a_sample(run, arguments, count):
+    assert len(swept(run(SWEEP.format(arguments))[1])) == count
+
+
+def test_a_case_can_be_kept_out_of_the_draw(run):
+    _, names = run(SWEEP.format("each=[], always=lambda letter, size: letter == 'c'"))
+    assert swept(names) == [("c", size) for size in "123"]
+
+
+@pytest.mark.parametrize(
+    "variable", [{"ATTNFUSE_EXHAUSTIVE": "1"}, {"TESTBRIDGE_TEST_ONLY": "sweep"}]
+)
+def test_an_exhaustive_or_filtered_run_is_not_sampled(run, variable):
+    assert len(swept(run(SWEEP.format(""), **variable)[1])) == 15
+
+
+def test_shards_share_one_sample(run, tmp_path):
+    sharded = {"TEST_TOTAL_SHARDS": "2", "TEST_SHARD_STATUS_FILE": str(tmp_path / "status")}
+    first, second = (run(SWEEP.format(""), TEST_SHARD_INDEX=i, **sharded)[1] for i in "01")
+    assert sorted(first + second) == sorted(run(SWEEP.format(""))[1])
