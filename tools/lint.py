@@ -23,7 +23,9 @@ def output_of(*command: str) -> str:
 def files(patterns: list[str]) -> list[str]:
     listed = output_of("git", "ls-files", "--cached", "--others", "--exclude-standard", *patterns)
     # A formatter would put a copy in a link's place. What links lead to is listed anyway.
-    return [name for name in listed.splitlines() if os.path.exists(name) and not os.path.islink(name)]
+    return [
+        name for name in listed.splitlines() if os.path.exists(name) and not os.path.islink(name)
+    ]
 
 
 def ruff(fix: bool) -> list[Command]:

@@ -93,12 +93,14 @@ class BackwardTask {
         grad_k_(call_.head_dim, capacity_, arena),
         grad_v_(call_.v_head_dim, capacity_, arena) {}
 
-  void run(int64_t task) {
+  void run(int64_t task, bool has_next) {
     const Work::Place place = job_.work.rank_by_rank(task);
     share_ = job_.work.assign(place, tiles_);
     faint_.start(share_);
+    is_alone_ = place.ranks == 1;
     q_start_ = call_.sequences[share_.batch].q_start;
     for (int64_t t = 0; t < share_.tiles; ++t) start(t);
+    if (share_.tiles) look_ahead(place, task, has_next);
     count_blocks();
     find_deltas();
 
@@ -108,11 +110,9 @@ class BackwardTask {
     const auto in_turn = [&](int64_t end, auto add) {
       job_.takes_turns ? job_.turns.take(task, predecessor, end, add) : add();
     };
-    // A task that has its keys to itself writes their gradients once, with no sums to go through.
-    const bool is_alone = place.ranks == 1;
     const int64_t length = call_.sequences[share_.batch].kv_len;
     const Gradients& gradients = job_.gradients;
-    if (!is_alone && place.rank == 0) clear_keys(gradients.k_sum, gradients.v_sum, {0, length});
+    if (!is_alone_ && place.rank == 0) clear_keys(gradients.k_sum, gradients.v_sum, {0, length});
 
     int64_t written = 0;
     for_each_block([&](KeyRange block) {
@@ -120,14 +120,14 @@ class BackwardTask {
       load_block(block);
       for (int64_t t = 0; t < share_.tiles; ++t) differentiate(t, block);
       sum_over_queries(block);
-      if (is_alone) {
+      if (is_alone_) {
         clear_keys(gradients.k, gradients.v, {written, block.begin});
         grad_k_.write_to(rows_of(gradients.k), block, call_.scale);
         grad_v_.write_to(rows_of(gradients.v), block, 1);
         written = block.end;
       }
       in_turn(block.end, [&] {
-        if (!is_alone) {
+        if (!is_alone_) {
           grad_k_.add_to(rows_of(gradients.k_sum), block, call_.scale);
           grad_v_.add_to(rows_of(gradients.v_sum), block, 1);
         }
@@ -137,7 +137,7 @@ class BackwardTask {
     for (int64_t t = 0; t < share_.tiles; ++t) finish(t);
     in_turn(kUnbounded, [] {});
 
-    if (is_alone) {
+    if (is_alone_) {
       clear_keys(gradients.k, gradients.v, {written, length});
     } else if (place.rank == place.ranks - 1 && gradients.k.dtype != DType::kFloat32) {
       grad_k_.round(rows_of(gradients.k_sum), rows_of(gradients.k), length);
@@ -196,6 +196,28 @@ class BackwardTask {
     state.recounted.start(tile, call_.sinks);
   }
 
+  void look_ahead(Work::Place place, int64_t task, bool has_next) {
+    const Gradients& gradients = job_.gradients;
+    Lookahead& later = ahead_.later;
+    later.clear();
+    if (tune(5, 0)) return;
+    const Outline own = job_.work.outline(place);
+    if (place.ranks == 1) {
+      own.ask_for_keys(gradients.k, call_.head_dim, later);
+      own.ask_for_keys(gradients.v, call_.v_head_dim, later);
+    }
+    own.ask_for_queries(gradients.q, call_.head_dim, later);
+    if (has_next) {
+      const Outline next = job_.work.outline(job_.work.rank_by_rank(task + 1));
+      next.ask_for_queries(call_.q, call_.head_dim, later);
+      next.ask_for_queries(gradients.out, call_.v_head_dim, later);
+      if (call_.longest_kv > kBlockKeys) next.ask_for_queries(call_.out, call_.v_head_dim, later);
+      next.ask_for_keys(call_.k, call_.head_dim, later);
+      next.ask_for_keys(call_.v, call_.v_head_dim, later);
+    }
+    later.spread_over(register_tiles(share_, tiles_[0], 2, 1) + 2 * (share_.keys.size() / 8));
+  }
+
   void count_blocks() {
     for_each_block([&](KeyRange block) {
       select_keys(block);
@@ -251,7 +273,8 @@ class BackwardTask {
     for (int v = 0; v < tiles_[t].vectors; ++v) {
       Floats sums[4] = {};
       const auto add = [&, is_plain = plain()](int64_t key, Floats& sum) {
-        sum = fma(scores_[key][v], is_plain ? grad_p_[key][v] : grad_p_[key][v] * kept_[key][v], sum);
+        sum =
+            fma(scores_[key][v], is_plain ? grad_p_[key][v] : grad_p_[key][v] * kept_[key][v], sum);
       };
       for (int64_t key = 0; key < count; key += 4) {
         ATTNFUSE_UNROLL for (int n = 0; n < 4; ++n) {
@@ -278,9 +301,9 @@ class BackwardTask {
     for (int64_t t = 0; t < share_.tiles; ++t) {
       const KeyRange seen = tiles_[t].keys_in(block);
       const Visibility visibility = job_.survey.visibility(tiles_[t], seen);
-      const bool needed =
-          visibility == Visibility::kVisible ||
-          (visibility == Visibility::kFaint && faint_.are_needed(t, seen, block, states_[t].softmax));
+      const bool needed = visibility == Visibility::kVisible ||
+                          (visibility == Visibility::kFaint &&
+                           faint_.are_needed(t, seen, block, states_[t].softmax));
       states_[t].keys = needed ? seen : KeyRange{block.begin, block.begin};
       found |= needed;
     }
@@ -293,7 +316,8 @@ class BackwardTask {
     values.read<Format>(block, call_.v_head_dim, v_, v_pitch_);
 
     // A hidden key has a weight of 0, which would not keep a NaN in it out of grad_q.
-    const bool is_spoilt = may_hide(call_) && has_non_finite<Format>(k_, block.size(), k_pitch_, call_.head_dim);
+    const bool is_spoilt =
+        may_hide(call_) && has_non_finite<Format>(k_, block.size(), k_pitch_, call_.head_dim);
     k_for_grad_q_ = Format::kDepth > 1 || is_spoilt ? k_across_ : k_;
     if (k_for_grad_q_ == k_) return;
     keys.read_across<Format>(block, call_.head_dim, k_across_, across_pitch_);
@@ -320,9 +344,10 @@ class BackwardTask {
     const int64_t each = ceil_div(kBlockKeys, share_.tiles), first = block.begin + t * each;
     const KeyRange now = block & KeyRange{first, first + each};
     const KeyRange next = share_.keys & KeyRange{first + kBlockKeys, first + kBlockKeys + each};
-    if (job_.work.has_shared_keys) {
-      rows_of(job_.gradients.k_sum).ask_for(now, call_.head_dim, ahead_);
-      rows_of(job_.gradients.v_sum).ask_for(now, call_.v_head_dim, ahead_);
+    const Gradients& gradients = job_.gradients;
+    if (!is_alone_ || block.begin >= kBlockKeys) {  // `look_ahead` has asked for the others.
+      rows_of(is_alone_ ? gradients.k : gradients.k_sum).ask_for(now, call_.head_dim, ahead_);
+      rows_of(is_alone_ ? gradients.v : gradients.v_sum).ask_for(now, call_.v_head_dim, ahead_);
     }
     rows_of(call_.k).ask_for(next, call_.head_dim, ahead_);
     rows_of(call_.v).ask_for(next, call_.v_head_dim, ahead_);
@@ -371,8 +396,9 @@ class BackwardTask {
     Strip undecayed;
     fill(undecayed, 1);
     pack_strips<Format>(grad_p_, count, tiles_[t].vectors);
-    add_weighted_rows<Format>(Rows{k_for_grad_q_, across_pitch_}.from(first / Format::kDepth), count,
-                              call_.head_dim, grad_p_, tiles_[t].count, undecayed, grad_q(t), ahead_);
+    add_weighted_rows<Format>(Rows{k_for_grad_q_, across_pitch_}.from(first / Format::kDepth),
+                              count, call_.head_dim, grad_p_, tiles_[t].count, undecayed, grad_q(t),
+                              ahead_);
   }
 
   // `slope_` is the derivative of each logit by its scaled product, and `kept_` dropout's factor.
@@ -446,9 +472,10 @@ class BackwardTask {
     for (int64_t key = block.begin; key < block.end; key += kPartKeys) {
       const KeyRange part = block & KeyRange{key, key + kPartKeys}, tiles = tiles_seeing(part);
       const KeyRange within = {part.begin - block.begin, part.end - block.begin};
-      const int64_t queries = tiles.empty() ? 0 : (tiles.size() - 1) * kTileWidth + tiles_[tiles.end - 1].count;
-      grad_k_.sum(within, tiles.begin, queries);
-      grad_v_.sum(within, tiles.begin, queries);
+      const int64_t queries =
+          tiles.empty() ? 0 : (tiles.size() - 1) * kTileWidth + tiles_[tiles.end - 1].count;
+      grad_k_.sum(within, tiles.begin, queries, ahead_);
+      grad_v_.sum(within, tiles.begin, queries, ahead_);
     }
   }
 
@@ -470,7 +497,8 @@ class BackwardTask {
     const TileState& state = states_[t];
     const Gradients& gradients = job_.gradients;
     for (int lane = 0; lane < tile.count; ++lane) {
-      write_row(gradients.q, grad_q(t)[lane], call_.scale, call_.head_dim, tile.row(gradients.q, lane, q_start_));
+      write_row(gradients.q, grad_q(t)[lane], call_.scale, call_.head_dim,
+                tile.row(gradients.q, lane, q_start_));
     }
     if (gradients.alibi.data) tile.write_each(state.grad_alibi, gradients.alibi, q_start_);
     if (!gradients.sinks.data) return;
@@ -485,16 +513,16 @@ class BackwardTask {
 
   const BackwardJob& job_;
   const Call& call_;
-  const int64_t capacity_, q_strips_, grad_q_pitch_, out_strips_, k_pitch_, across_pitch_,
-      v_pitch_;
+  const int64_t capacity_, q_strips_, grad_q_pitch_, out_strips_, k_pitch_, across_pitch_, v_pitch_;
   QueryTile* const tiles_;
   TileState* const states_;
-  Strip* const q_;  // [tile][dim]
-  float* const grad_q_;  // [query][dim]
+  Strip* const q_;         // [tile][dim]
+  float* const grad_q_;    // [query][dim]
   Strip* const grad_out_;  // [tile][dim]
-  Strip* const out_;  // [dim]
+  Strip* const out_;       // [dim]
   // [key][dim]. Scores sum k over its dims, and grad_q sums it over its keys. A format that packs
-  // pairs needs a copy for each: `k_` and `k_across_`. So does a block with a key that is not finite.
+  // pairs needs a copy for each: `k_` and `k_across_`. So does a block with a key that is not
+  // finite.
   float *const k_, *const k_across_, *const v_;
   Strip *const scores_, *const grad_p_, *const slope_, *const kept_;  // [key]
   // [tile][key] if a bias has a gradient, which must wait for the task's turn. Otherwise [key].
@@ -505,6 +533,8 @@ class BackwardTask {
   Prefetcher ahead_;
   Share share_ = {};
   int64_t q_start_ = 0;
+  // A task that has its keys to itself writes their gradients once, with no sums to go through.
+  bool is_alone_ = false;
   const float* k_for_grad_q_ = nullptr;  // `k_` or `k_across_`
 };
 
@@ -512,7 +542,10 @@ template <class Format>
 void backward(const Call& call, const Gradients& gradients, const Pool& pool) {
   if (Work::is_empty(call)) return;
   const BackwardJob job(call, gradients, pool);
-  run_tasks<BackwardTask<Format>, &BackwardTask<Format>::run>(pool, job.work.tasks(), job, !job.takes_turns);
+  // Tasks that take turns must start in order.
+  const int64_t tasks = job.work.tasks();
+  const int64_t each = job.takes_turns && pool.threads > 1 ? 1 : job.work.batch_size(tasks, pool);
+  run_tasks<BackwardTask<Format>, &BackwardTask<Format>::run>(pool, tasks, each, job);
 }
 
 }  // namespace

@@ -13,10 +13,10 @@
 #include "torch_abi.h"
 
 // A field of a named tuple, whose position is looked up only once: a call reads about forty.
-#define ATTNFUSE_FIELD(record, name)                                                  \
-  [](pybind11::handle tuple) -> pybind11::handle {                                    \
+#define ATTNFUSE_FIELD(record, name)                                                        \
+  [](pybind11::handle tuple) -> pybind11::handle {                                          \
     static const auto position = tuple.attr("_fields").attr("index")(#name).cast<size_t>(); \
-    return PyTuple_GET_ITEM(tuple.ptr(), position);                                   \
+    return PyTuple_GET_ITEM(tuple.ptr(), position);                                         \
   }(record)
 
 namespace attnfuse {

@@ -1,5 +1,5 @@
-// Decides whether a block of faint keys (survey.h) can be skipped: only if each of its weights would
-// be exactly 0.
+// Decides whether a block of faint keys (survey.h) can be skipped: only if each of its weights
+// would be exactly 0.
 #pragma once
 
 #include "keys.h"

@@ -51,8 +51,8 @@ struct ForwardJob {
   mutable bool wrote_nan = false;
 };
 
-inline void write_outputs(const ForwardJob& job, const QueryTile& tile, const OnlineSoftmax& softmax,
-                          Sums sums) {
+inline void write_outputs(const ForwardJob& job, const QueryTile& tile,
+                          const OnlineSoftmax& softmax, Sums sums) {
   const Call& call = job.call;
   const int64_t start = call.sequences[tile.batch].q_start;
   Strip factors;
@@ -85,11 +85,13 @@ class ForwardTask {
         staging_(arena.take<float>(staging_size(call_, Products::kKeys))),
         faint_(call_, job.survey, tiles_, staging_) {}
 
-  void run(int64_t index) {
+  void run(int64_t index, bool has_next) {
     const int64_t split = index % job_.splits;
-    const Share share = job_.work.assign(job_.work.head_by_head(index / job_.splits), tiles_);
+    const Work::Place place = job_.work.head_by_head(index / job_.splits);
+    const Share share = job_.work.assign(place, tiles_);
     if (share.tiles == 0) return;
     faint_.start(share);
+    if (Products::kKeys == kBlockKeys && job_.splits == 1) look_ahead(place, share, index, has_next);
     for (int64_t t = 0; t < share.tiles; ++t) {
       products_.start(t, tiles_[t], staging_);
       softmax_[t].start(tiles_[t], split == 0 ? call_.sinks : View{});
@@ -111,7 +113,7 @@ class ForwardTask {
   }
 
   // Joins the splits of one tile, in order, so that the result does not depend on timing.
-  void merge(int64_t task) {
+  void merge(int64_t task, bool) {
     if (job_.work.assign(job_.work.head_by_head(task), tiles_).tiles == 0) return;
     const int64_t first = task * job_.splits;
     OnlineSoftmax& softmax = job_.partial_softmax[first];
@@ -131,6 +133,20 @@ class ForwardTask {
   }
 
  private:
+  void look_ahead(Work::Place place, const Share& share, int64_t task, bool has_next) {
+    Lookahead& later = ahead_.later;
+    later.clear();
+    if (tune(5, 0)) return;
+    job_.work.outline(place).ask_for_queries(call_.out, call_.v_head_dim, later);
+    if (has_next) {
+      const Outline next = job_.work.outline(job_.work.head_by_head(task + 1));
+      next.ask_for_queries(call_.q, call_.head_dim, later);
+      next.ask_for_keys(call_.k, call_.head_dim, later);
+      next.ask_for_keys(call_.v, call_.v_head_dim, later);
+    }
+    later.spread_over(register_tiles(share, tiles_[0], 1, 1));
+  }
+
   KeyRange part_of(KeyRange keys, int64_t split) const {
     if (job_.splits == 1) return keys;
     const int64_t first = keys.begin / kBlockKeys, blocks = ceil_div(keys.end, kBlockKeys) - first;
@@ -165,7 +181,8 @@ class ForwardTask {
         const Visibility visibility = job_.survey.visibility(tiles_[t], seen);
         found_faint |= visibility == Visibility::kFaint;
         if (visibility != wanted) continue;
-        if (wanted == Visibility::kFaint && !faint_.are_needed(t, seen, block, softmax_[t])) continue;
+        if (wanted == Visibility::kFaint && !faint_.are_needed(t, seen, block, softmax_[t]))
+          continue;
         if (!loaded) products_.load_block(share.batch, share.kv_head, block, next);
         loaded = true;
         attend_to_block(t, seen);
@@ -205,16 +222,18 @@ template <class Products>
 bool forward_pass(const Call& call, const Pool& pool, bool silences_hidden_values) {
   using Task = ForwardTask<Products>;
   const ForwardJob job(call, pool, silences_hidden_values);
-  run_tasks<Task, &Task::run>(pool, job.work.tasks() * job.splits, job);
-  if (job.splits > 1) run_tasks<Task, &Task::merge>(pool, job.work.tasks(), job);
+  const int64_t tasks = job.work.tasks() * job.splits;
+  run_tasks<Task, &Task::run>(pool, tasks, job.work.batch_size(tasks, pool), job);
+  if (job.splits > 1) run_tasks<Task, &Task::merge>(pool, job.work.tasks(), 1, job);
   return job.wrote_nan;
 }
 
 template <class Format>
 void forward(const Call& call, const Pool& pool) {
   if (Work::is_empty(call)) return;
-  const bool wrote_nan = RowProducts::suits(call) ? forward_pass<RowProducts>(call, pool, false)
-                                                  : forward_pass<TileProducts<Format>>(call, pool, false);
+  const bool wrote_nan = RowProducts::suits(call)
+                             ? forward_pass<RowProducts>(call, pool, false)
+                             : forward_pass<TileProducts<Format>>(call, pool, false);
   // A hidden key has a weight of 0, which does not silence a NaN in its value. That is rare, so it
   // is looked for only once the harm has shown.
   if (wrote_nan && may_hide(call)) forward_pass<TileProducts<Format>>(call, pool, true);

@@ -119,14 +119,14 @@ void multiply_lanes(const Strip* a, const Strip* b, int64_t depth, int vectors, 
 // Computes a[rows, depth] * b[depth, kVectors * kLanes], and hands each vector of the result to
 // `finish(row, vector, sum)` straight from its register.
 template <class Format, int kVectors, class Finish>
-ATTNFUSE_INLINE void multiply(Scalars a, Rows b, int64_t rows, int64_t depth, Prefetcher* ahead,
+ATTNFUSE_INLINE void multiply(Scalars a, Rows b, int64_t rows, int64_t depth, Prefetcher& ahead,
                               Finish finish) {
   constexpr int kRows = tile_rows(kVectors);
   const int64_t words = words_of<Format>(depth);
   int64_t row = 0;
   // Fewer than four rows can't hide the multiply-add's latency, so 8 rows go as 4 + 4, not 6 + 2.
   for (; rows - row >= kRows && (kRows == 8 || rows - row != 8); row += kRows) {
-    if (ahead) ahead->step();
+    ahead.step();
     multiply_tile<Format, kRows, kVectors>(a, b, row, words, finish);
   }
   for (; rows - row >= 4; row += 4) multiply_tile<Format, 4, kVectors>(a, b, row, words, finish);
@@ -138,7 +138,8 @@ ATTNFUSE_INLINE void multiply(Scalars a, Rows b, int64_t rows, int64_t depth, Pr
 // `run<kVectors>(first dim)` for each.
 ATTNFUSE_INLINE void for_each_chunk(int64_t dims, auto run) {
   for (int64_t first = 0, left = ceil_div(dims, kLanes); left > 0;) {
-    const int64_t vectors = left == kTileVectors + 1 ? ceil_div(left, 2) : min<int64_t>(left, kTileVectors);
+    const int64_t vectors =
+        left == kTileVectors + 1 ? ceil_div(left, 2) : min<int64_t>(left, kTileVectors);
     with_vectors(vectors, [&]<int kVectors>() { run.template operator()<kVectors>(first); });
     first += vectors * kLanes, left -= vectors;
   }

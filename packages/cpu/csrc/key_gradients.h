@@ -55,12 +55,12 @@ class KeyGradient {
   Weights weights(int64_t t) const { return {weights_ + t * kWordsPerTile, weight_pitch_}; }
 
   // For some keys of the block, sums over `queries` from the start of the `first` tile.
-  void sum(KeyRange keys, int64_t first, int64_t queries) {
+  void sum(KeyRange keys, int64_t first, int64_t queries, Prefetcher& ahead) {
     const Scalars by_key = {weights(first).data + keys.begin * weight_pitch_, weight_pitch_, 1};
     const Rows rows = {rows_ + first * kWordsPerTile * pitch_, pitch_};
     float* const to = gradient_ + keys.begin * pitch_;
-    for_each_chunk(dims_, [=]<int kVectors>(int64_t dim) __attribute__((noinline)) {
-      multiply<Format, kVectors>(by_key, rows.from(0, dim), keys.size(), queries, nullptr,
+    for_each_chunk(dims_, [=, &ahead]<int kVectors>(int64_t dim) __attribute__((noinline)) {
+      multiply<Format, kVectors>(by_key, rows.from(0, dim), keys.size(), queries, ahead,
                                  [=](int64_t key, int v, Floats sum) {
                                    store(to + key * rows.pitch + dim + v * kLanes, sum);
                                  });

@@ -98,7 +98,8 @@ py::tuple backward(py::tuple problem, py::tuple tensors, py::handle out, py::han
     return tensor ? to_view(tensor, axes) : View{};
   };
   std::vector<View> biases;
-  for (int n = 0; n < call.bias_count; ++n) biases.push_back(sum("bias" + std::to_string(n), "bhsd"));
+  for (int n = 0; n < call.bias_count; ++n)
+    biases.push_back(sum("bias" + std::to_string(n), "bhsd"));
   const Gradients gradients = {
       .out = to_view(grad_out, axes),
       .lse = to_view(grad_lse, "bhs"),

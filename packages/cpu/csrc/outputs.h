@@ -68,7 +68,8 @@ class Output {
 #if defined(MADV_HUGEPAGE)
     constexpr uintptr_t kHugePage = 2 << 20;
     const auto begin = reinterpret_cast<uintptr_t>(view.data);
-    const uintptr_t first = (begin + kHugePage - 1) & -kHugePage, end = (begin + bytes_) & -kHugePage;
+    const uintptr_t first = (begin + kHugePage - 1) & -kHugePage,
+                    end = (begin + bytes_) & -kHugePage;
     if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
 #endif
   }

@@ -125,7 +125,8 @@ struct QueryTile {
 
   // The reverse: calls `use(lane, values)` for each real lane, with its `from[column]`.
   template <class Use>
-  ATTNFUSE_INLINE void for_each_row(const Strip* from, int64_t columns, float* staging, Use use) const {
+  ATTNFUSE_INLINE void for_each_row(const Strip* from, int64_t columns, float* staging,
+                                    Use use) const {
     const int64_t pitch = round_up(columns, kLanes);
     for (int v = 0; v * kLanes < count; ++v) {
       for (int64_t column = 0; column < columns; column += kLanes) {

@@ -20,7 +20,7 @@ class RowProducts {
   static constexpr int64_t kKeys = RowStream::kMaxKeys;  // at a time
 
   static bool suits(const Call& call) {
-    return call.max_q_len * call.group <= min<int64_t>(kLanes, tune(2, 8));
+    return call.max_q_len * call.group <= min<int64_t>(kLanes, tune(2, 4));
   }
 
   RowProducts(const Call& call, int64_t /*tiles*/, Arena& arena)

@@ -44,7 +44,8 @@ ATTNFUSE_INLINE void read_as(const char* from, int64_t stride, int64_t count, fl
       store(to + n, Type::decode(load<Stored>(from + n * kSize)));
     }
   }
-  if (stride == kSize && n < count) return store(to + n, Type::decode(load_first<Stored>(from + n * kSize, (count - n) * kSize)));
+  if (stride == kSize && n < count)
+    return store(to + n, Type::decode(load_first<Stored>(from + n * kSize, (count - n) * kSize)));
   for (; n < count; n += kLanes) {
     char gathered[sizeof(Stored)] = {};
     for (int64_t lane = 0; lane < min<int64_t>(kLanes, count - n); ++lane) {
@@ -84,7 +85,8 @@ ATTNFUSE_INLINE void write_as(const float* from, float factor, int64_t count, ch
 }
 
 // Writes `factor * from` to `count` adjacent elements of a floating-point view.
-ATTNFUSE_INLINE void write_row(const View& view, const float* from, float factor, int64_t count, char* to) {
+ATTNFUSE_INLINE void write_row(const View& view, const float* from, float factor, int64_t count,
+                               char* to) {
   if (view.dtype == DType::kBFloat16) return write_as<BFloat16>(from, factor, count, to);
   if (view.dtype == DType::kFloat16) return write_as<Float16>(from, factor, count, to);
   write_as<Float32>(from, factor, count, to);

@@ -85,7 +85,8 @@ struct ScoreBlock {
   // Zeroes another block of strips wherever the logit is -inf.
   void zero_where_hidden(Strip* other) const {
     for (int v = 0; v < tile.vectors; ++v) {
-      for (int64_t n = 0; n < keys.size(); ++n) other[n][v] = data[n][v] == -kInfinity ? 0 : other[n][v];
+      for (int64_t n = 0; n < keys.size(); ++n)
+        other[n][v] = data[n][v] == -kInfinity ? 0 : other[n][v];
     }
   }
 
@@ -134,7 +135,8 @@ struct ScoreBlock {
   void hide_outside_band(KeyRange range) const {
     update(range, [&](int v) {
       // Below `begin`, the difference wraps around.
-      const Words begin = (Words)tile.begin[v], count = (Words)max(tile.end[v] - tile.begin[v], Ints{});
+      const Words begin = (Words)tile.begin[v],
+                  count = (Words)max(tile.end[v] - tile.begin[v], Ints{});
       return [=](Floats score, uint32_t key) { return key - begin < count ? score : -kInfinity; };
     });
   }

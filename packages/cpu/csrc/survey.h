@@ -12,8 +12,8 @@ namespace attnfuse {
 namespace {
 
 // A key is "faint" if its bias is kFaint or lower, as the -1e4 or finfo.min of a mask is. It can be
-// skipped once the query has met a far higher logit (faint.h). But unlike -inf, such a bias does not
-// hide the key: a query that sees nothing else attends to its faint keys.
+// skipped once the query has met a far higher logit (faint.h). But unlike -inf, such a bias does
+// not hide the key: a query that sees nothing else attends to its faint keys.
 constexpr float kFaint = -1000;
 
 // Ordered so that a range of keys is as visible as its most visible cell.
@@ -94,9 +94,13 @@ class Survey {
     int64_t rows = 0, cells = 0;
     for (int n = 0; n < terms_; ++n) {
       const int64_t* strides = term(n).strides;
-      Grid& grid =
-          grids_[n] = {rows, 0, strides[0] ? call_.batch : 1, strides[1] ? call_.q_heads : 1,
-                       strides[2] ? ceil_div(call_.max_q_len, kCellQueries) : 1, strides[3] ? blocks_ : 1, cells};
+      Grid& grid = grids_[n] = {rows,
+                                0,
+                                strides[0] ? call_.batch : 1,
+                                strides[1] ? call_.q_heads : 1,
+                                strides[2] ? ceil_div(call_.max_q_len, kCellQueries) : 1,
+                                strides[3] ? blocks_ : 1,
+                                cells};
       grid.end = rows += grid.batch * grid.heads * grid.rows;
       cells += (grid.end - grid.begin) * grid.blocks;
     }
@@ -117,7 +121,8 @@ class Survey {
         Cell& cell = cells_[grid.first_cell + local * grid.blocks + block];
         // Nothing more can be learnt, so an ordinary bias is hardly read at all.
         if (cell.visibility == Visibility::kVisible && !cell.neutral) continue;
-        const KeyRange keys = KeyRange{0, view.strides[3] ? call_.longest_kv : 1}.block_at(block * kBlockKeys);
+        const KeyRange keys =
+            KeyRange{0, view.strides[3] ? call_.longest_kv : 1}.block_at(block * kBlockKeys);
         int64_t count = 0;
         for (int64_t query = some; query < min(some + kStreams, end); ++query) {
           const char* row = rows + query * view.strides[2] + keys.begin * view.strides[3];

@@ -14,8 +14,8 @@ namespace {
 
 // to[word] = the tile's rows of a view, transposed.
 template <class Format>
-__attribute__((noinline)) void read_tile(const QueryTile& tile, const View& view, int64_t start, int64_t dims, float* staging,
-               Strip* to) {
+__attribute__((noinline)) void read_tile(const QueryTile& tile, const View& view, int64_t start,
+                                         int64_t dims, float* staging, Strip* to) {
   tile.read_transposed<Format>(view, start, 0, dims, staging,
                                [to](int64_t word, int v, Floats values) { to[word][v] = values; });
 }
@@ -27,12 +27,13 @@ void dot_with_tile(Rows rows, int64_t keys, int64_t dims, int64_t run_length, co
   with_vectors(vectors, [=, &scale, &ahead]<int kVectors>() __attribute__((noinline)) {
     const auto product = [&](int64_t first, auto finish) __attribute__((always_inline)) {
       const int64_t word = first / Format::kDepth;
-      multiply<Format, kVectors>({rows.data + word, rows.pitch, 1}, rows_of_strips(tile + word), keys,
-                                 min(dims - first, run_length), &ahead, finish);
+      multiply<Format, kVectors>({rows.data + word, rows.pitch, 1}, rows_of_strips(tile + word),
+                                 keys, min(dims - first, run_length), ahead, finish);
     };
     product(0, [scores, &scale](int64_t key, int v, Floats sum) { scores[key][v] = sum * scale; });
     for (int64_t first = run_length; first < dims; first += run_length) {
-      product(first, [scores, &scale](int64_t key, int v, Floats sum) { scores[key][v] += sum * scale; });
+      product(first,
+              [scores, &scale](int64_t key, int v, Floats sum) { scores[key][v] += sum * scale; });
     }
   });
 }
@@ -55,7 +56,7 @@ void add_weighted_rows(Rows rows, int64_t keys, int64_t dims, const Strip* weigh
   const Scalars by_query = {reinterpret_cast<const float*>(weights), 1, kTileWidth};
   const float* const decays = reinterpret_cast<const float*>(&decay);
   for_each_chunk(dims, [=, &ahead]<int kVectors>(int64_t dim) __attribute__((noinline)) {
-    multiply<Format, kVectors>(by_query, rows.from(0, dim), queries, keys, &ahead,
+    multiply<Format, kVectors>(by_query, rows.from(0, dim), queries, keys, ahead,
                                [=](int64_t query, int v, Floats sum) {
                                  float* const to = sums[query] + dim + v * kLanes;
                                  store(to, fma(load<Floats>(to), splat(decays[query]), sum));
@@ -91,12 +92,13 @@ class TileProducts {
   // A copy is dense and aligned, which pays if many queries read it.
   void load_block(int64_t batch, int64_t kv_head, KeyRange block, KeyRange next) {
     batch_ = batch, kv_head_ = kv_head, block_ = block, unfetched_ = next;
-    k_ = queries_ <= tune(0, 64) ? keys().template in_place<Format>(block, call_.head_dim, 1) : Rows{};
+    k_ = queries_ <= tune(0, 9999) ? keys().template in_place<Format>(block, call_.head_dim, 1)
+                                 : Rows{};
     if (!k_.data) {
       keys().template read<Format>(block, call_.head_dim, k_copy_, k_pitch_);
       k_ = {k_copy_, k_pitch_};
     }
-    const bool may_stay = Format::kDepth == 1 && queries_ <= tune(1, 32);
+    const bool may_stay = Format::kDepth == 1 && queries_ <= tune(1, 128);
     v_ = may_stay ? values().template in_place<Format>(block, call_.v_head_dim, kLanes) : Rows{};
     if (!v_.data) copy_values();
   }
@@ -105,7 +107,8 @@ class TileProducts {
   void multiply_keys(int64_t t, const QueryTile& tile, KeyRange keys, Prefetcher& ahead) {
     ask_for_next_block(ahead);
     dot_with_tile<Format>(k_.from(keys.begin - block_.begin), keys.size(), call_.head_dim,
-                          kMaxRunLength, q_ + t * q_strips_, tile.vectors, call_.scale, scores_, ahead);
+                          kMaxRunLength, q_ + t * q_strips_, tile.vectors, call_.scale, scores_,
+                          ahead);
     apply_softcap(call_.softcap, scores_, keys.size(), tile.vectors);
   }
 
@@ -130,7 +133,8 @@ class TileProducts {
     softmax.absorb<Format>(scores_, keys.size(), tile.vectors, decay);
   }
 
-  void multiply_values(int64_t t, const QueryTile& tile, KeyRange keys, const Strip& decay, Prefetcher& ahead) {
+  void multiply_values(int64_t t, const QueryTile& tile, KeyRange keys, const Strip& decay,
+                       Prefetcher& ahead) {
     // For dropout's sake, `absorb` left them unpacked.
     if (call_.dropout > 0) pack_strips<Format>(scores_, keys.size(), tile.vectors);
     add_weighted_rows<Format>(v_.from((keys.begin - block_.begin) / Format::kDepth), keys.size(),
@@ -152,7 +156,8 @@ class TileProducts {
   void clear_value(int64_t n) {
     const uint32_t others = Format::kDepth == 1 ? 0 : n % 2 ? 0xffff : 0xffff0000;
     float* const row = v_copy_ + n / Format::kDepth * v_pitch_;
-    for (int64_t dim = 0; dim < out_pitch_; dim += kLanes) store(row + dim, load<Words>(row + dim) & others);
+    for (int64_t dim = 0; dim < out_pitch_; dim += kLanes)
+      store(row + dim, load<Words>(row + dim) & others);
   }
 
   // Each tile asks for its share of the next block, so that reading it never waits for memory.
@@ -165,10 +170,10 @@ class TileProducts {
 
   const Call& call_;
   const int64_t q_strips_, out_pitch_, k_pitch_, v_pitch_, keys_per_prefetch_;
-  Strip* const q_;                 // [tile][dim]
-  float* const out_;               // [query][dim]
+  Strip* const q_;                       // [tile][dim]
+  float* const out_;                     // [query][dim]
   float *const k_copy_, *const v_copy_;  // [key][dim]
-  Strip* const scores_;            // [key]
+  Strip* const scores_;                  // [key]
   int64_t queries_ = 0, batch_ = 0, kv_head_ = 0;
   KeyRange block_ = {}, unfetched_ = {};
   Rows k_ = {}, v_ = {};  // the block, in place or copied

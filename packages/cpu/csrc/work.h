@@ -13,6 +13,34 @@ struct Share {
   KeyRange keys;
 };
 
+// About how many register tiles a task computes, in so many products that have a row for each key
+// and so many that have one for each query. It errs on the low side.
+inline int64_t register_tiles(const Share& share, const QueryTile& first, int by_key, int by_query) {
+  const int64_t keys = max<int64_t>(share.keys.size(), 0), blocks = ceil_div(keys, kBlockKeys);
+  return share.tiles * (by_key * (keys / 8) + by_query * blocks * (first.count / 8));
+}
+
+// Roughly which rows a task works on. It is quicker to work out than a `Share`.
+struct Outline {
+  const Call& call;
+  int64_t batch, kv_head, first_position, positions;
+
+  void ask_for_queries(const View& view, int64_t dims, Lookahead& later) const {
+    const int64_t first = call.sequences[batch].q_start + first_position;
+    for (int64_t head = kv_head * call.group; head < (kv_head + 1) * call.group; ++head) {
+      later.add(view, address(view, batch, head, first), positions, dims);
+    }
+  }
+
+  // Its first block, unless a window or pages make that hard to tell.
+  void ask_for_keys(const View& view, int64_t dims, Lookahead& later) const {
+    const Sequence& sequence = call.sequences[batch];
+    if (call.page_table.data || call.left < kUnbounded) return;
+    const char* first = address(view, batch, kv_head, sequence.kv_start);
+    later.add(view, first, min(sequence.kv_len, kBlockKeys), dims);
+  }
+};
+
 class Work {
  public:
   // The `rank`th of a KV head's `ranks` tasks. Late queries see the most keys when causal, and they
@@ -42,6 +70,8 @@ class Work {
       Run& run = runs_[run_count_ - 1];
       run.heads += call.kv_heads;
       tasks_ += call.kv_heads * run.ranks;
+      is_even_ &= call.sequences[b].q_len == call.sequences[0].q_len &&
+                  call.sequences[b].kv_len == call.sequences[0].kv_len;
       has_shared_keys |= run.ranks > 1;
     }
   }
@@ -59,6 +89,18 @@ class Work {
     const Run& run = run_of(task);
     const int64_t n = task - run.first_task;
     return {run.first_head + n % run.heads, n / run.heads, run.ranks, run.heads};
+  }
+
+  Outline outline(Place place) const {
+    const int64_t batch = place.head / call_.kv_heads, each = tiles_per_task * kTileWidth;
+    const int64_t first = (place.ranks - 1 - place.rank) * each / call_.group;
+    const int64_t positions = min(ceil_div(each, call_.group), call_.sequences[batch].q_len - first);
+    return {call_, batch, place.head % call_.kv_heads, first, positions};
+  }
+
+  // How many tasks a thread takes at a time. It can then prefetch for the next one.
+  int64_t batch_size(int64_t tasks, const Pool& pool) const {
+    return pool.threads == 1 ? tasks : tasks / ((is_even_ ? tune(3, 6) : 32) * pool.threads);
   }
 
   Share assign(Place place, QueryTile* tiles) const {
@@ -96,7 +138,8 @@ class Work {
   }
   bool starts_run(int64_t b) const {
     if (b == 0) return true;
-    return call_.sequences[b].q_len != call_.sequences[b - 1].q_len && ranks_of(b) != ranks_of(b - 1);
+    return call_.sequences[b].q_len != call_.sequences[b - 1].q_len &&
+           ranks_of(b) != ranks_of(b - 1);
   }
   int64_t count_runs() const {
     int64_t count = 0;
@@ -116,17 +159,17 @@ class Work {
   const Call& call_;
   const Shared<Run> runs_;
   int64_t run_count_ = 0, tasks_ = 0;
+  bool is_even_ = true;
 };
 
-// Calls `method(index)` for each index, on a `Task(job, arena)` in the thread's own scratch. Tasks
-// that never wait for each other go to a thread several at a time, as they lie together in memory.
+// Calls `method(index, has_next)` for each index, on a `Task(job, arena)` in the thread's own
+// scratch. A thread takes `each` at a time, and `has_next` says that it also has the one after.
 template <class Task, auto kMethod, class Job>
-void run_tasks(const Pool& pool, int64_t tasks, const Job& job, bool are_independent = true) {
+void run_tasks(const Pool& pool, int64_t tasks, int64_t each, const Job& job) {
   struct Batches {
     const Job& job;
     int64_t tasks, each;
   };
-  const int64_t each = pool.threads == 1 ? tasks : are_independent ? tasks / (tune(3, 16) * pool.threads) : 1;
   const Batches batches = {job, tasks, max<int64_t>(each, 1)};
   Arena counter(nullptr);
   Task(job, counter);
@@ -134,7 +177,8 @@ void run_tasks(const Pool& pool, int64_t tasks, const Job& job, bool are_indepen
     const auto& [job, tasks, each] = *static_cast<const Batches*>(erased);
     Arena arena(scratch);
     Task task(job, arena);
-    for (int64_t n = index * each; n < min((index + 1) * each, tasks); ++n) (task.*kMethod)(n);
+    const int64_t end = min((index + 1) * each, tasks);
+    for (int64_t n = index * each; n < end; ++n) (task.*kMethod)(n, n + 1 < end);
   };
   pool.run(pool, ceil_div(tasks, batches.each), counter.used(), run, &batches);
 }

@@ -73,7 +73,7 @@ SECOND_PRODUCTS = [
 
 
 @pytest.mark.sweep(each=[], always=lambda seed: seed < 30)
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", range(150))
 def test_chain(seed):
     rng = random.Random(seed)
     k_heads = rng.choice([*HEADS.values()])

@@ -20,7 +20,7 @@ struct Names {
 
 // Whether the dispatcher would hand the argument to our kernel as it is.
 bool is_plain(py::handle x) {
-  if (x.is_none()) return true;
+  if (x.is_none() || PyLong_CheckExact(x.ptr())) return true;
   const Names& names = Names::get();
   const py::handle type = py::type::handle_of(x);
   if (!type.is(TorchAbi::get().tensor_type) && !type.is(names.parameter_type)) return false;

@@ -95,7 +95,7 @@ def test_a_backend_that_knows_only_layouts_is_given_the_right_one(order, monkeyp
 
 
 class Selected(torch.nn.Module):
-    """Attention over a batch, queries and keys that a mask picks out, with a mask of those sizes."""
+    """Attention over a batch, queries and keys that a mask picks out, and a mask of those sizes."""
 
     def __init__(self, attend):
         super().__init__()

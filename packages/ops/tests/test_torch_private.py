@@ -107,6 +107,20 @@ def test_trees_buffers_and_schemas():
     assert torch_private.argument_names(attention_forward)[:4] == ["q", "k", "v", "biases"]
 
 
+def test_a_wrapped_op_sees_compiled_calls_and_keeps_its_hash():
+    @torch.library.custom_op("attnfuse_test::twice", mutates_args=())
+    def twice(x: torch.Tensor) -> torch.Tensor:
+        return 2 * x
+
+    twice.register_fake(torch.empty_like)
+    op = torch.ops.attnfuse_test.twice.default
+    known, compiled = {op}, torch.compile(lambda x: op(x), fullgraph=True)
+    compiled(X)
+    torch_private.wrap_calls(op, lambda dispatch: lambda x: dispatch(x) + 1)
+    assert op in known
+    assert compiled(X).tolist() == op(X).tolist() == [3, 3]
+
+
 def test_groups_and_traced_collectives():
     store = torch.distributed.HashStore()
     torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)

@@ -50,6 +50,10 @@ def bhsd_shape(x: Tensor, layout: str) -> tuple[int, int, int, int]:
     return shape[layout.index("b")], shape[layout.index("h")], shape[layout.index("s")], shape[3]
 
 
+def token_axis(layout: str) -> int:
+    return layout.index("t" if layout == "thd" else "s")
+
+
 def kv_layout(tensors: Tensors, layout: str) -> str:
     """The layout of k and v. A pool of pages counts as a batch of them."""
     return layout if tensors.page_table is None else "bhsd"

@@ -1,7 +1,7 @@
 """`Problem`: one checked call as plain, hashable data."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch import Tensor
 from attnfuse_core.call import TENSORS, Options, ScoreMod, Tensors, argument_of
 from attnfuse_core.features import Feature
 from attnfuse_core.gpu import Gpu, gpu_of
-from attnfuse_core.layout import bhsd_shape, kv_layout, out_dtype
+from attnfuse_core.layout import bhsd_shape, kv_layout, out_dtype, token_axis
 
 # The tensors that a `Problem` has a field for. Any other is only named, in `Problem.others`.
 _FIELDS = {
@@ -93,41 +93,30 @@ class Problem(NamedTuple):
         gpu_of: Callable[[torch.device], Gpu | None] = gpu_of,
     ) -> "Problem":
         """Describes a call that passed `check_call`. Traced code must bring its own `gpu_of`."""
-        batch, q_heads, q_len, head_dim = bhsd_shape(tensors.q, options.layout)
-        _, kv_heads, kv_len, v_head_dim = bhsd_shape(tensors.v, kv_layout(tensors, options.layout))
-        page_size = None
-        if tensors.page_table is not None:
-            page_size, kv_len = kv_len, paged_length(tensors.page_table, kv_len, options)
+        batch, q_heads, _, head_dim = bhsd_shape(tensors.q, options.layout)
+        _, kv_heads, rows, v_head_dim = bhsd_shape(tensors.v, kv_layout(tensors, options.layout))
         if tensors.cu_seqlens_q is not None:
             batch = tensors.cu_seqlens_q.shape[0] - 1
-            q_len = _longest(tensors, tensors.cu_seqlens_q, options.max_seqlen_q, q_len)
-        if tensors.cu_seqlens_kv is not None:
-            kv_len = _longest(tensors, tensors.cu_seqlens_kv, options.max_seqlen_kv, kv_len)
         return cls(
+            **_by_lengths(tensors, options),
             device=tensors.q.device,
             dtype=out_dtype(tensors, options),
             batch=batch,
             q_heads=q_heads,
             kv_heads=kv_heads,
-            q_len=q_len,
-            kv_len=kv_len,
             head_dim=head_dim,
             v_head_dim=v_head_dim,
             scale=max(head_dim, 1) ** -0.5 if options.scale is None else options.scale,
             layout=options.layout,
-            left=_reach(options.window_left, max(q_len, kv_len)),
-            right=0 if options.causal else _reach(options.window_right, max(q_len, kv_len)),
             align=options.align,
             softcap=options.softcap,
             dropout=options.dropout,
-            biases=tuple(map(ScoreTerm.of, tensors.biases)),
-            mask=None if tensors.mask is None else ScoreTerm.of(tensors.mask),
             reset_after=options.reset_after,
             has_alibi=tensors.alibi is not None,
             has_sinks=tensors.sinks is not None,
             has_q_lens=tensors.q_lens is not None,
             has_kv_lens=tensors.kv_lens is not None,
-            page_size=page_size,
+            page_size=None if tensors.page_table is None else rows,
             return_lse=options.return_lse,
             gradients=tuple(options.gradients.split(",")) if options.gradients else (),
             deterministic=options.deterministic,
@@ -140,6 +129,10 @@ class Problem(NamedTuple):
             gradient_order=options.gradient_order,
             others=tuple([name for name in _OTHERS if getattr(tensors, name) is not None]),
         )
+
+    def resized(self, tensors: Tensors, options: Options) -> "Problem":
+        """`of`, in less time, for a call that differs from this one only in its lengths."""
+        return self._replace(**_by_lengths(tensors, options))
 
     @staticmethod
     def reads_values(tensors: Tensors, options: Options) -> bool:
@@ -198,6 +191,26 @@ class Problem(NamedTuple):
         return [feature for feature in _FEATURES if used.get(feature)]
 
 
+def _by_lengths(tensors: Tensors, options: Options) -> dict[str, Any]:
+    """The fields of a `Problem` that change with its lengths."""
+    axis = token_axis(options.layout)
+    q_len, kv_len = tensors.q.shape[axis], tensors.v.shape[axis]
+    if tensors.page_table is not None:
+        kv_len = paged_length(tensors.page_table, tensors.v.shape[2], options)
+    if tensors.cu_seqlens_q is not None:
+        q_len = _longest(tensors, tensors.cu_seqlens_q, options.max_seqlen_q, q_len)
+    if tensors.cu_seqlens_kv is not None:
+        kv_len = _longest(tensors, tensors.cu_seqlens_kv, options.max_seqlen_kv, kv_len)
+    return {
+        "q_len": q_len,
+        "kv_len": kv_len,
+        "left": _reach(options.window_left, q_len, kv_len),
+        "right": 0 if options.causal else _reach(options.window_right, q_len, kv_len),
+        "biases": tuple(map(ScoreTerm.of, tensors.biases)),
+        "mask": None if tensors.mask is None else ScoreTerm.of(tensors.mask),
+    }
+
+
 def paged_length(page_table: Tensor, page_size: int, options: Options) -> int:
     """The Skv of paged keys: all that the table has room for, unless the caller states less."""
     room = page_table.shape[1] * page_size
@@ -211,6 +224,6 @@ def _longest(tensors: Tensors, cu_seqlens: Tensor, stated: int | None, tokens: i
     return stated if tensors.biases or tensors.mask is not None else min(stated, tokens)
 
 
-def _reach(bound: int | None, longest: int) -> int | None:
+def _reach(bound: int | None, q_len: int, kv_len: int) -> int | None:
     """Drops a window bound that hides nothing, so kernels never see one that could overflow."""
-    return None if bound is None or bound >= longest else bound
+    return None if bound is None or bound >= max(q_len, kv_len) else bound

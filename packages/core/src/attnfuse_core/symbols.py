@@ -1,6 +1,6 @@
 """Comparisons of sizes that may depend on data, such as the length of `x[keep]` while it is traced.
 
-A tracer can't decide those. A check lets them pass, since the op checks real sizes again as it runs.
+A tracer can't decide those. A check lets them pass, since the op checks real sizes as it runs.
 """
 
 from typing import Any

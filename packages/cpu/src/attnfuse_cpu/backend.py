@@ -52,9 +52,11 @@ def forward(problem: Problem, tensors: Tensors) -> Outputs:
 def backward(
     problem: Problem, tensors: Tensors, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None
 ) -> Gradients:
-    names = [name for name in problem.gradients if name not in ("q", "k", "v")]
-    others = {name: tensors.differentiable()[name] for name in names}
-    sums = {name: _zeros_for(name, x, outputs.lse) for name, x in others.items()}
+    others, sums = {}, {}
+    for name in problem.gradients:
+        if name not in ("q", "k", "v"):
+            others[name] = tensors.differentiable()[name]
+            sums[name] = _zeros_for(name, others[name], outputs.lse)
     q, k, v = _native.backward(problem, _readable(tensors), *outputs, grad_out, grad_lse, sums)
     gradients = {"q": q, "k": k, "v": v}
     for name, x in others.items():

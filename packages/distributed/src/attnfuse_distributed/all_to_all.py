@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from attnfuse_core import Options, Tensors
+from attnfuse_core.layout import token_axis
 from attnfuse_distributed.group import Group, wait
 from attnfuse_distributed.shards import join, split
-from attnfuse_distributed.stand_ins import sequence_dim, unsharded
+from attnfuse_distributed.stand_ins import unsharded
 from attnfuse_ops import route
 from attnfuse_ops.autograd import training_settings
 from attnfuse_ops.plans import prepare
@@ -24,7 +25,7 @@ def attend(
 ) -> tuple[Tensor, Tensor]:
     """Returns out, and lse if the settings ask for it. `inner` attends between the trades."""
     layout = settings.get("layout", "bhsd")
-    heads, tokens = layout.index("h"), sequence_dim(layout)
+    heads, tokens = layout.index("h"), token_axis(layout)
     q_heads, kv_heads = tensors.q.shape[heads], tensors.k.shape[heads]
     if q_heads % group.size != 0:
         raise ValueError(

@@ -7,11 +7,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from attnfuse_core import Options, Tensors, UnsupportedError, check_call
+from attnfuse_core.layout import token_axis
 from attnfuse_distributed import all_to_all
 from attnfuse_distributed.group import Group
 from attnfuse_distributed.library import context_parallel_forward
 from attnfuse_distributed.shards import check_shard, order_for
-from attnfuse_distributed.stand_ins import sequence_dim, unsharded
+from attnfuse_distributed.stand_ins import unsharded
 from attnfuse_ops import attention, draw_seed
 from attnfuse_ops.arguments import pack
 from attnfuse_ops.autograd import refuse_forward_mode, training_settings
@@ -102,4 +103,4 @@ def _check(tensors: Tensors, options: Options, group: Group, order: str) -> None
     check_call(tensors._replace(biases=[], mask=None), options)
     check_call(unsharded(tensors, options.layout, group.size), options)
     for name, x in (("q", tensors.q), ("k", tensors.k)):
-        check_shard(name, x.shape[sequence_dim(options.layout)], order)
+        check_shard(name, x.shape[token_axis(options.layout)], order)

@@ -3,17 +3,12 @@
 from torch import Tensor
 
 from attnfuse_core import Tensors
-
-
-def sequence_dim(layout: str) -> int:
-    return layout.index("t" if layout == "thd" else "s")
+from attnfuse_core.layout import token_axis
 
 
 def unsharded(tensors: Tensors, layout: str, size: int) -> Tensors:
     """The call as one process would make it. Its q, k and v take no memory."""
-    q, k, v = (
-        _lengthened(x, sequence_dim(layout), size) for x in (tensors.q, tensors.k, tensors.v)
-    )
+    q, k, v = (_lengthened(x, token_axis(layout), size) for x in (tensors.q, tensors.k, tensors.v))
     return tensors._replace(q=q, k=k, v=v)
 
 

@@ -28,28 +28,38 @@ Forward = Callable[[Tensors, Options], tuple[Tensor, Tensor]]
 
 def recorded(forward: Forward, tensors: Tensors, options: Options) -> tuple[Tensor, Tensor]:
     """Calls `forward`, and records it if a gradient may be asked for."""
-    if wants_gradients(tensors) and (training := training_settings(tensors)):
-        # Autograd does not look inside lists.
-        return _Attention.apply(forward, options._replace(**training), *tensors.flattened())
-    return forward(tensors, options)
+    if not wants_gradients(tensors) or not (wanted := _wanted(tensors)):
+        return forward(tensors, options)
+    options = options._replace(**_settings_for(wanted))
+    # Autograd needs to know only these. Each further argument would cost it time.
+    return _Attention.apply((forward, tensors, options), *wanted.values())
 
 
 def training_settings(tensors: Tensors) -> dict[str, Any]:
     """The options that autograd fills in. Empty if no gradient will be asked for."""
-    named = tensors.differentiable()
-    wanted = [name for name, x in named.items() if isinstance(x, Tensor) and x.requires_grad]
-    if not wanted or not torch.is_grad_enabled():
-        return {}
+    wanted = _wanted(tensors) if torch.is_grad_enabled() else {}
+    return _settings_for(wanted) if wanted else {}
+
+
+def _settings_for(wanted: dict[str, Tensor]) -> dict[str, Any]:
     deterministic = torch.are_deterministic_algorithms_enabled()
     return {"gradients": ",".join(wanted), "deterministic": deterministic}
 
 
+def _wanted(tensors: Tensors) -> dict[str, Tensor]:
+    named = tensors.differentiable()
+    return {name: x for name, x in named.items() if getattr(x, "requires_grad", False)}
+
+
 class _Attention(SingleLevelFunction):
     @staticmethod
-    def forward(ctx: Any, forward: Forward, options: Options, *flat: Any) -> tuple[Tensor, Tensor]:
-        out, lse = forward(Tensors.unflattened(flat), options)
+    def forward(
+        ctx: Any, call: tuple[Forward, Tensors, Options], *_: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        forward, tensors, options = call
+        out, lse = forward(tensors, options)
         ctx.options = options
-        ctx.save_for_backward(out, lse, *flat)
+        ctx.save_for_backward(out, lse, *tensors.flattened())
         ctx.set_materialize_grads(False)
         if not options.return_lse:  # The backend was not asked for this gradient.
             ctx.mark_non_differentiable(lse)
@@ -57,15 +67,12 @@ class _Attention(SingleLevelFunction):
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Any, ...]:
-        out, lse, *flat = ctx.saved_tensors
-        tensors, options = Tensors.unflattened(flat), ctx.options
+        saved, options = ctx.saved_tensors, ctx.options
+        tensors, (out, lse) = Tensors.unflattened(saved[2:]), saved[:2]
         results = torch.zeros_like(out) if grad_out is None else grad_out, grad_lse, out, lse
-        if not torch.is_grad_enabled() and can_skip_dispatcher((*results, *flat)):
-            found = running.backward(results, tensors, options)
-        else:
-            found = attention_backward(*results, *tensors, **op_settings(tensors, options))
-        gradients = dict(zip(options.gradients.split(","), found, strict=True))
-        return None, None, *map(gradients.get, tensors.flattened_names())
+        if not torch.is_grad_enabled() and can_skip_dispatcher((results, saved[2:])):
+            return None, *running.backward(results, tensors, options)
+        return None, *attention_backward(*results, *tensors, **op_settings(tensors, options))
 
 
 class _NoSecondDerivative(SingleLevelFunction):
@@ -97,8 +104,6 @@ def refuse_forward_mode(tensors: Iterable[Tensor | None]) -> None:
 
 def _forward(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
     tensors, options = Tensors(*inputs), Options(**settings)
-    if can_skip_dispatcher(inputs):  # This is how compiled code gets here.
-        return recorded(running.forward, tensors, options)
     refuse_forward_mode(tensors.flattened())
     if not wants_gradients(inputs):
         return _next_kernel(tensors, options)
@@ -118,8 +123,6 @@ def _next_kernel_and_level(tensors: Tensors, options: Options) -> tuple[Tensor, 
 
 def _backward(*inputs: Any, **settings: Any) -> list[Tensor]:
     results, tensors = inputs[: len(RESULTS)], Tensors(*inputs[len(RESULTS) :])
-    if not torch.is_grad_enabled() and can_skip_dispatcher(inputs):
-        return running.backward(results, tensors, Options(**settings))
     sources = [*results, *tensors.differentiable().values()]
     refuse_forward_mode(sources)
     with below_autograd():

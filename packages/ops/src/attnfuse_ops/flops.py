@@ -23,7 +23,8 @@ def count(tensors: Tensors, options: Options, backward: bool, held: Any = None) 
     """`held` is the length of each sequence's keys, or of all, if a cache has them."""
     batch, heads, q_len, head_dim = bhsd_shape(tensors.q, options.layout)
     _, _, kv_len, v_head_dim = bhsd_shape(tensors.v, kv_layout(tensors, options.layout))
-    queries, keys = q_len, kv_len
+    queries: Any = q_len
+    keys: Any = kv_len
     if (offsets := tensors.cu_seqlens_q) is not None:
         batch, queries = offsets.shape[0] - 1, _lengths(offsets, options.max_seqlen_q or q_len)
     if held is not None:

@@ -13,6 +13,7 @@ from attnfuse_core.call import RESULTS
 from attnfuse_core.layout import empty_in_order, out_dtype
 from attnfuse_ops import running
 from attnfuse_ops.backends import check_backend_name
+from attnfuse_ops.dispatch import skip_dispatcher_for
 from attnfuse_ops.schemas import LIBRARY, attention_backward, attention_forward
 
 
@@ -51,6 +52,8 @@ def _fp8(descale: Tensor, dtype: torch.dtype, *inputs: Any, **settings: Any) -> 
 
 LIBRARY.impl("attention_forward", _forward, "CompositeExplicitAutograd")
 LIBRARY.impl("attention_backward", _backward, "CompositeExplicitAutograd")
+skip_dispatcher_for(attention_forward, (), lambda _, *call: running.forward(*call))
+skip_dispatcher_for(attention_backward, [*RESULTS], running.backward)
 LIBRARY.impl("attention_fp8", _fp8, "CompositeImplicitAutograd")
 torch.library.register_fake(attention_forward, _forward_fake, lib=LIBRARY)
 torch.library.register_fake(attention_backward, _backward_fake, lib=LIBRARY)

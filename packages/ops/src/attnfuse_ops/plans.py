@@ -39,9 +39,8 @@ _COUNTS = ("window_left", "window_right", "max_seqlen_q", "max_seqlen_kv")
 class Plan:
     """A checked call's problem, and who runs it."""
 
-    def __init__(self, tensors: Tensors, options: Options, kind: "_Kind") -> None:
-        self.problem, self._kind = Problem.of(tensors, options), kind
-        self.checks_values = has_values_to_check(self.problem)
+    def __init__(self, problem: Problem, kind: "_Kind") -> None:
+        self.problem, self._kind, self.checks_values = problem, kind, kind.checks_values
         self._choice: Choice | None = None
 
     @property
@@ -53,15 +52,15 @@ class Plan:
 
     def resized(self, tensors: Tensors, options: Options) -> "Plan":
         """The plan of another call of this kind."""
-        return Plan(
-            tensors, options if self._kind.is_typed else typed(tensors, options), self._kind
-        )
+        options = options if self._kind.is_typed else typed(tensors, options)
+        return Plan(self.problem.resized(tensors, options), self._kind)
 
 
 class _Kind:
     """What the calls of one kind share."""
 
-    def __init__(self, is_typed: bool) -> None:
+    def __init__(self, checks_values: bool, is_typed: bool) -> None:
+        self.checks_values = checks_values
         self.is_typed = is_typed  # whether `typed` leaves their options as they are
         self._choices: list[tuple[Choice, Reach]] = []
 
@@ -122,7 +121,8 @@ def _first_plan(tensors: Tensors, given: Options, results: Results, own: bool = 
     if options.score_mod is None:  # Or only torch's own ops read them, as torch.func's wrappers.
         check_memory(tensors.named() | of_forward)
     is_typed = all(type(x) is type(y) for x, y in zip(options, given, strict=True))
-    plan = Plan(tensors, options, _Kind(is_typed))
+    problem = Problem.of(tensors, options)
+    plan = Plan(problem, _Kind(has_values_to_check(problem), is_typed))
     if not own:
         check_values(plan.problem, tensors)
     check_outputs(tensors, options.layout, **of_forward)

@@ -77,6 +77,23 @@ def argument_names(op: Any) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
 
 
+def wrap_calls(op: Any, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Sends Python's calls of an op to `wrap(dispatch)`, where `dispatch` is what they did before.
+
+    Compiled code calls the op by name. The dispatcher's parsing of its thirty arguments then takes
+    longer than a small attention, and no kernel, however native, gets a say before that.
+    """
+    dispatch = op._op
+
+    class Wrapped:
+        __call__ = staticmethod(wrap(dispatch))
+
+        def __hash__(self) -> int:  # An op's hash is this one, and it may be in a dict already.
+            return hash(dispatch)
+
+    op._op = Wrapped()
+
+
 def group_named(name: str) -> Any:
     """An op can take a process group only by name, and nothing public looks one up."""
     return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]

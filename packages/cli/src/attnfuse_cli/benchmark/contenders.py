@@ -147,7 +147,7 @@ def _called(attend: Attend, work: Workload, dtype: torch.dtype) -> Attend:
 
 
 def every_kernel(work: Workload, dtype: torch.dtype, device: torch.device) -> dict[str, Contender]:
-    """Our backends, the one that users get first, then SDPA's kernels and Flex. Some will refuse."""
+    """Our backends, the one that users get first, then SDPA's kernels and Flex. Some refuse."""
     chosen = explain(*work.inputs(dtype, device)[:3], **_our_options(work, dtype, device)).backend
     backends = [
         name for name in dict.fromkeys([chosen, *installed_backends()]) if name != REFERENCE
