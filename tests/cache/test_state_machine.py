@@ -6,6 +6,7 @@ from tests.cache.harness import KINDS, as_on_a_device
 from tests.cache.state_machine import Machine
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("paging", [*KINDS.values(), {"page_size": 1}], ids=[*KINDS, "tiny_pages"])
 def test_agrees_with_a_list(paging, seed):

@@ -8,6 +8,7 @@ from tests.conformance import interpreter
 pytestmark = interpreter.MARKS
 
 
+@pytest.mark.sweep
 @over_the_kinds
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_equals_a_full_pass(variant, paging, monkeypatch):

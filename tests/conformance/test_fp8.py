@@ -19,6 +19,7 @@ def test_it_is_attention_on_the_scaled_values(row, backend):
     check_fp8(row, backend, torch.bfloat16)
 
 
+@pytest.mark.sweep(each=[], always=lambda compiler: compiler != "inductor")
 @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
 def test_it_traces(compiler):
     torch.compiler.reset()

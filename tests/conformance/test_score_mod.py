@@ -47,6 +47,7 @@ def test_it_combines_with_every_argument(row):
     check_score_mod(row, torch.float32, training, "reference")
 
 
+@pytest.mark.sweep(each=[], always=lambda compiler, **_: compiler != "inductor")
 @pytest.mark.parametrize(
     ("name", "compiler"),
     [("everything", "aot_eager"), ("paged_packed", "eager"), ("grouped", "inductor")],

@@ -17,6 +17,7 @@ world = world_fixture(4)
 over_the_strategies = pytest.mark.parametrize("strategy", STRATEGIES)
 
 
+@pytest.mark.sweep(at_least=80)
 @over_the_cases()
 @pytest.mark.parametrize("size", [2, 4])
 def test_eager(world, size, strategy, case):
@@ -29,6 +30,7 @@ def test_other_numbers_of_ranks(world, size, strategy, case):
     world.run(check, size, strategy, case, ranks=size)
 
 
+@pytest.mark.sweep
 @over_the_strategies
 @pytest.mark.parametrize("size", [2, 4])
 def test_compiled(world, size, strategy):
@@ -228,6 +230,7 @@ def _attend_without_the_last_rank(strategy):
         context_parallel_attention(q, q, q, group=None, strategy=strategy)
 
 
+@pytest.mark.sweep
 @over_the_strategies
 @pytest.mark.parametrize("fate", ["dies", "hangs"])
 def test_the_others_raise_when_a_rank_is_lost(strategy, fate):

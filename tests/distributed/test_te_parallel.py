@@ -130,12 +130,14 @@ def test_tensor_parallel(world, groups, compiled):
     world.run(tensor_parallel, groups, compiled, ranks=2)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("comm_type", ["p2p", "all_gather", "a2a", "a2a+p2p"])
 def test_context_parallel(world, comm_type, compiled):
     world.run(context_parallel, comm_type, compiled, {}, ALIBI, ranks=4 if "+" in comm_type else 2)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("comm_type", ["p2p", "a2a"])
 def test_context_parallel_with_checkpointing(world, comm_type, compiled):

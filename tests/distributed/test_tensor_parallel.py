@@ -33,6 +33,7 @@ def test_compiled(world, split):
     world.run(check, split, "aot_eager", ranks=math.prod(split.mesh))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("compiler", [None, "aot_eager"])
 def test_with_context_parallelism(world, strategy, compiler):

@@ -9,6 +9,7 @@ import attnfuse
 PROMPTS = ["translate English to German: The house is wonderful.", "The capital of France is"]
 
 
+@pytest.mark.sweep(each=[], always=lambda name, kind: "gpt2" in name)
 @pytest.mark.parametrize(
     ("name", "kind"),
     [

@@ -1,7 +1,6 @@
 """Every site of every model in the zoo is fused, and the model still computes the same."""
 
 import itertools
-import os
 
 import pytest
 import torch
@@ -51,14 +50,10 @@ def train_without_dropout(model):
     return model.train()
 
 
-# Tracing all 224 cases takes ten minutes of one core. This half holds every pair of settings.
-GRID = [
-    (batch, dynamic, training)
-    for batch, dynamic, training in itertools.product((1, 2), (False, True), (False, True))
-    if (batch + dynamic + training) % 2 or os.environ.get("ATTNFUSE_TEST_FULL_GRID")
-]
+GRID = list(itertools.product((1, 2), (False, True), (False, True)))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("batch", "dynamic", "training"), GRID)
 @pytest.mark.parametrize("model_type", zoo.ZOO)
 def test_every_site_is_fused(model_type, batch, dynamic, training):
@@ -69,6 +64,7 @@ def test_every_site_is_fused(model_type, batch, dynamic, training):
     assert [site.reason for site in sites] == [None] * zoo.ZOO[model_type][0]
 
 
+@pytest.mark.sweep(each=[], always=lambda training, **_: training)
 @pytest.mark.parametrize(
     ("model_type", "attention", "batch", "dynamic", "training"),
     [

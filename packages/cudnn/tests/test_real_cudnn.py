@@ -34,6 +34,7 @@ def rejection(problem):
     return None
 
 
+@pytest.mark.sweep
 @MODES
 @pytest.mark.parametrize("arch", [*ARCHS, 86, 120])
 def test_cudnn_accepts_what_the_table_accepts(arch, training):

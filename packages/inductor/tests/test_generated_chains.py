@@ -1,6 +1,5 @@
 """Seeded chains of steps, near misses among them. Fused or not, each must equal eager."""
 
-import os
 import random
 
 import pytest
@@ -8,7 +7,6 @@ import torch
 
 from packages.inductor.tests.harness import noise, run_fused
 
-CHAINS = int(os.environ.get("ATTNFUSE_TEST_CHAINS", "30"))
 MIN = torch.finfo(torch.float32).min
 
 
@@ -74,7 +72,8 @@ SECOND_PRODUCTS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(CHAINS))
+@pytest.mark.sweep(each=[], always=lambda seed: seed < 30)
+@pytest.mark.parametrize("seed", range(150))
 def test_chain(seed):
     rng = random.Random(seed)
     k_heads = rng.choice([*HEADS.values()])

@@ -189,6 +189,7 @@ def sdpa_causal(q, k, v, m):
 SPELLINGS = [x for x in list(globals().values()) if getattr(x, "__module__", None) == __name__]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("batch", "dynamic"), [(1, False), (4, True)])
 @pytest.mark.parametrize("attend", SPELLINGS)
 def test_fused(attend, batch, dynamic):

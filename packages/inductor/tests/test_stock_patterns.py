@@ -13,6 +13,7 @@ PATTERNS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("batch", [1, 2])
 @pytest.mark.parametrize("pattern", PATTERNS.values(), ids=PATTERNS)
 def test_pattern(pattern, batch):

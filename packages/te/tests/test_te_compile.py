@@ -18,6 +18,7 @@ CASES = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("qkv_format", "mask_type"), FORMATS_AND_MASKS)
 def test_every_format_and_mask_type(qkv_format, mask_type):
     Case(qkv_format, mask_type).check("aot_eager")
@@ -28,6 +29,7 @@ def test_variants(name):
     Case(**BUSY, **CASES[name]).check("aot_eager")
 
 
+@pytest.mark.sweep(each=[])
 @pytest.mark.parametrize("name", ["alibi", "gaps"])
 def test_inductor(name):
     Case(**BUSY, **CASES[name]).check("inductor")

@@ -85,6 +85,7 @@ def test_sequences_come_and_go_in_any_order_and_by_any_count(qkv_format, pages):
         )
 
 
+@pytest.mark.sweep(each=[], always=lambda compiler, **_: compiler != "inductor")
 @pytest.mark.parametrize(
     ("qkv_format", "pages", "compiler"),
     [("sbhd", None, "aot_eager"), ("thd", 30, "aot_eager"), ("bshd", 30, "inductor")],

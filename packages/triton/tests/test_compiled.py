@@ -87,8 +87,10 @@ CASES = [
 # Each chip's own matrix instructions, which need a tile of 64 rows. HMMA serves the rest.
 WIDE_INSTRUCTIONS = {90: "HGMMA", 100: "UTCHMMA"}
 MULTIPLYING = ("attend", "grad_queries", "grad_keys", "grad_term")
+ALWAYS = ("causal", "everything", "decode_paged")
 
 
+@pytest.mark.sweep(each=["arch"], always=lambda name, arch: arch == 90 and name in ALWAYS)
 @pytest.mark.parametrize(("name", "arch"), CASES)
 def test_machine_code(name, arch):
     tensors, options = VARIANTS[name][0]
