@@ -198,7 +198,7 @@ class BackwardTask {
 
   void look_ahead(Work::Place place, int64_t task, bool has_next) {
     const Gradients& gradients = job_.gradients;
-    Lookahead& later = ahead_.later;
+    auto& later = ahead_.later;
     later.clear();
     if (tune(5, 0)) return;
     const Outline own = job_.work.outline(place);
@@ -215,7 +215,7 @@ class BackwardTask {
       next.ask_for_keys(call_.k, call_.head_dim, later);
       next.ask_for_keys(call_.v, call_.v_head_dim, later);
     }
-    later.spread_over(register_tiles(share_, tiles_[0], 2, 1) + 2 * (share_.keys.size() / 8));
+    later.spread_over(2 * share_.tiles * forward_work<Format>(call_, tiles_[0], share_.keys.size()) / (call_.right ? 1 : 2));
   }
 
   void count_blocks() {
@@ -346,20 +346,21 @@ class BackwardTask {
     const KeyRange next = share_.keys & KeyRange{first + kBlockKeys, first + kBlockKeys + each};
     const Gradients& gradients = job_.gradients;
     if (!is_alone_ || block.begin >= kBlockKeys) {  // `look_ahead` has asked for the others.
-      rows_of(is_alone_ ? gradients.k : gradients.k_sum).ask_for(now, call_.head_dim, ahead_);
-      rows_of(is_alone_ ? gradients.v : gradients.v_sum).ask_for(now, call_.v_head_dim, ahead_);
+      rows_of(is_alone_ ? gradients.k : gradients.k_sum).ask_for(now, call_.head_dim, ahead_.soon);
+      rows_of(is_alone_ ? gradients.v : gradients.v_sum).ask_for(now, call_.v_head_dim, ahead_.soon);
     }
-    rows_of(call_.k).ask_for(next, call_.head_dim, ahead_);
-    rows_of(call_.v).ask_for(next, call_.v_head_dim, ahead_);
+    rows_of(call_.k).ask_for(next, call_.head_dim, ahead_.soon);
+    rows_of(call_.v).ask_for(next, call_.v_head_dim, ahead_.soon);
   }
 
   // Fills `scores_` with logits and `grad_p_` with the gradient of the probabilities.
   void compute_block(int64_t t, KeyRange block) {
     const ScoreBlock scores = block_of(t, scores_);
     const int64_t first = scores.keys.begin - block.begin, count = scores.keys.size();
-    ahead_.clear();
+    ahead_.soon.clear();
     scores.ask_for_terms(ahead_);
     ask_for_next_block(t, block);
+    ahead_.spread_over(forward_work<Format>(call_, tiles_[t], count) * 3 / 2);
     const int vectors = tiles_[t].vectors;
     dot_with_tile<Format>(Rows{k_, k_pitch_}.from(first), count, call_.head_dim, job_.run_length,
                           q_ + t * q_strips_, vectors, call_.scale, scores_, ahead_);

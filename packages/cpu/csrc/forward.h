@@ -29,13 +29,31 @@ struct ForwardJob {
         silences_hidden_values(silences_hidden_values),
         survey(call, pool),
         work(call, pool, kMaxForwardQueries),
-        splits(work.tiles_per_task > 1 ? 1
-                                       : min(Work::cuts(work.tasks(), 1, pool),
-                                             max<int64_t>(call.longest_kv / kMinSplitKeys, 1))),
+        splits(work.tiles_per_task > 1 ? 1 : count_splits(pool)),
         pitch(round_up(call.v_head_dim, kLanes)),
         partial_queries(min<int64_t>(call.max_q_len * call.group, kTileWidth)),
         partial_softmax(splits > 1 ? work.tasks() * splits : 0),
         partial_sums(splits > 1 ? work.tasks() * splits * partial_queries * pitch + 1 : 0) {}
+
+  // In [B, S, H, D], a head's rows are short pieces of many pages. So a thread takes the same short
+  // range of keys for one head after another, while those pages are fresh in its caches.
+  bool interleaves_heads() const {
+    return call.kv_heads > 1 && call.k.strides[1] < call.k.strides[2] && work.tasks() == call.batch * call.kv_heads && call.max_q_len * call.group <= tune(10, 32) && call.longest_kv >= 2 * tune(9, 384);
+  }
+
+  int64_t count_splits(const Pool& pool) const {
+    if (interleaves_heads()) return call.longest_kv / tune(9, 384);
+    return min(Work::cuts(work.tasks(), 1, pool), max<int64_t>(call.longest_kv / kMinSplitKeys, 1));
+  }
+
+  struct Part {
+    int64_t task, split;
+  };
+  Part part(int64_t index) const {
+    if (splits == 1) return {index, 0};
+    const int64_t heads = interleaves_heads() ? call.kv_heads : 1, row = index / heads;
+    return {row / splits * heads + index % heads, row % splits};
+  }
 
   Sums sums_of_split(int64_t index) const {
     return {&partial_sums[index * partial_queries * pitch], pitch};
@@ -86,12 +104,14 @@ class ForwardTask {
         faint_(call_, job.survey, tiles_, staging_) {}
 
   void run(int64_t index, bool has_next) {
-    const int64_t split = index % job_.splits;
-    const Work::Place place = job_.work.head_by_head(index / job_.splits);
+    const auto [task, split] = job_.part(index);
+    const Work::Place place = job_.work.head_by_head(task);
     const Share share = job_.work.assign(place, tiles_);
     if (share.tiles == 0) return;
     faint_.start(share);
-    if (Products::kKeys == kBlockKeys && job_.splits == 1) look_ahead(place, share, index, has_next);
+    if constexpr (Products::kKeys == kBlockKeys) {
+      if (job_.splits == 1) look_ahead(place, share, index, has_next);
+    }
     for (int64_t t = 0; t < share.tiles; ++t) {
       products_.start(t, tiles_[t], staging_);
       softmax_[t].start(tiles_[t], split == 0 ? call_.sinks : View{});
@@ -102,9 +122,9 @@ class ForwardTask {
     if (attend(share, keys, Visibility::kVisible)) attend(share, keys, Visibility::kFaint);
 
     if (job_.splits > 1) {
-      job_.partial_softmax[index] = softmax_[0];
+      job_.partial_softmax[task * job_.splits + split] = softmax_[0];
       const size_t bytes = tiles_[0].count * job_.pitch * sizeof(float);
-      __builtin_memcpy(job_.sums_of_split(index).data, products_.sums(0).data, bytes);
+      __builtin_memcpy(job_.sums_of_split(task * job_.splits + split).data, products_.sums(0).data, bytes);
       return;
     }
     for (int64_t t = 0; t < share.tiles; ++t) {
@@ -134,7 +154,7 @@ class ForwardTask {
 
  private:
   void look_ahead(Work::Place place, const Share& share, int64_t task, bool has_next) {
-    Lookahead& later = ahead_.later;
+    auto& later = ahead_.later;
     later.clear();
     if (tune(5, 0)) return;
     job_.work.outline(place).ask_for_queries(call_.out, call_.v_head_dim, later);
@@ -144,7 +164,7 @@ class ForwardTask {
       next.ask_for_keys(call_.k, call_.head_dim, later);
       next.ask_for_keys(call_.v, call_.v_head_dim, later);
     }
-    later.spread_over(register_tiles(share, tiles_[0], 1, 1));
+    later.spread_over(share.tiles * products_.work(tiles_[0], share.keys.size()) / (call_.right ? 1 : 2));
   }
 
   KeyRange part_of(KeyRange keys, int64_t split) const {
@@ -194,7 +214,7 @@ class ForwardTask {
 
   void attend_to_block(int64_t t, KeyRange keys) {
     const ScoreBlock scores = {call_, job_.survey, tiles_[t], keys, products_.strips(), staging_};
-    ahead_.clear();
+    ahead_.soon.clear();
     scores.ask_for_terms(ahead_);
     products_.multiply_keys(t, tiles_[t], keys, ahead_);
     if (scores.is_biased_or_hidden()) products_.as_strips([&] { scores.add_biases_and_hide(); });

@@ -72,7 +72,7 @@ ATTNFUSE_INLINE Rows rows_of_strips(const Strip* strips) {
 
 template <class Format, int kRows, int kVectors, class Finish>
 ATTNFUSE_INLINE void multiply_tile(const Scalars& a, Rows b, int64_t first_row, int64_t words,
-                                   const Finish& finish) {
+                                   Prefetcher& ahead, const Finish& finish) {
   Floats sums[kRows][kVectors] = {};
   const float* column = a.data + first_row * a.row_stride;
   const auto step = [&]() __attribute__((always_inline)) {
@@ -88,13 +88,19 @@ ATTNFUSE_INLINE void multiply_tile(const Scalars& a, Rows b, int64_t first_row, 
     }
     column += a.depth_stride, b.data += b.pitch;
   };
-  // Unrolling saves the loop's own instructions, which matters when two threads share a core. A
-  // wider tile is not unrolled: its step is long already, and GCC would add moves between
-  // registers.
-  if constexpr (kTileVectors == 2) {
-    for (; words >= 4; words -= 4) step(), step(), step(), step();
+  // With few queries, memory sets the pace, and must be kept busy within a tile too.
+  const int64_t interval = max<int64_t>(ahead.work_per_step / (kRows * kVectors), 4);
+  for (int64_t left = words; left > 0; left -= interval) {
+    int64_t steps = min(left, interval);
+    ahead.step(steps * kRows * kVectors);
+    // Unrolling saves the loop's own instructions, which matters when two threads share a core. A
+    // wider tile is not unrolled: its step is long already, and GCC would add moves between
+    // registers.
+    if constexpr (kTileVectors == 2) {
+      for (; steps >= 4; steps -= 4) step(), step(), step(), step();
+    }
+    _Pragma("GCC unroll 1") for (; steps; --steps) step();
   }
-  _Pragma("GCC unroll 1") for (; words; --words) step();
   ATTNFUSE_UNROLL for (int r = 0; r < kRows; ++r) {
     ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) finish(first_row + r, v, sums[r][v]);
   }
@@ -126,12 +132,11 @@ ATTNFUSE_INLINE void multiply(Scalars a, Rows b, int64_t rows, int64_t depth, Pr
   int64_t row = 0;
   // Fewer than four rows can't hide the multiply-add's latency, so 8 rows go as 4 + 4, not 6 + 2.
   for (; rows - row >= kRows && (kRows == 8 || rows - row != 8); row += kRows) {
-    ahead.step();
-    multiply_tile<Format, kRows, kVectors>(a, b, row, words, finish);
+    multiply_tile<Format, kRows, kVectors>(a, b, row, words, ahead, finish);
   }
-  for (; rows - row >= 4; row += 4) multiply_tile<Format, 4, kVectors>(a, b, row, words, finish);
-  for (; rows - row >= 2; row += 2) multiply_tile<Format, 2, kVectors>(a, b, row, words, finish);
-  if (row < rows) multiply_tile<Format, 1, kVectors>(a, b, row, words, finish);
+  for (; rows - row >= 4; row += 4) multiply_tile<Format, 4, kVectors>(a, b, row, words, ahead, finish);
+  for (; rows - row >= 2; row += 2) multiply_tile<Format, 2, kVectors>(a, b, row, words, ahead, finish);
+  if (row < rows) multiply_tile<Format, 1, kVectors>(a, b, row, words, ahead, finish);
 }
 
 // Cuts a head dim into runs of a tile's width at most, as evenly as it goes, and calls

@@ -36,9 +36,9 @@ struct HeadRows {
   const View& view;
   int64_t batch, kv_head;
 
-  // Calls `use(n, row)` for the nth row of the range.
+  // Calls `use(n, row, count)` for each run of evenly spaced rows. n counts from the range's start.
   template <class Use>
-  ATTNFUSE_INLINE void for_each(KeyRange keys, Use use) const {
+  ATTNFUSE_INLINE void for_each_run(KeyRange keys, Use use) const {
     for (int64_t key = keys.begin; key < keys.end;) {
       char* row = address(view, batch, kv_head, call.sequences[batch].kv_start + key);
       int64_t run_end = keys.end;
@@ -48,12 +48,21 @@ struct HeadRows {
                       key - first);
         run_end = min(run_end, first + call.page_size);
       }
-      for (; key < run_end; ++key, row += view.strides[2]) use(key - keys.begin, row);
+      use(key - keys.begin, row, run_end - key);
+      key = run_end;
     }
   }
 
-  void ask_for(KeyRange keys, int64_t dims, Prefetcher& ahead) const {
-    for_each(keys, [&](int64_t, const char* row) { ahead.add(view, row, dims); });
+  // Calls `use(n, row)` for the nth row of the range.
+  template <class Use>
+  ATTNFUSE_INLINE void for_each(KeyRange keys, Use use) const {
+    for_each_run(keys, [&](int64_t first, char* row, int64_t count) __attribute__((always_inline)) {
+      for (int64_t n = first; n < first + count; ++n, row += view.strides[2]) use(n, row);
+    });
+  }
+
+  void ask_for(KeyRange keys, int64_t dims, auto& queue) const {
+    for_each_run(keys, [&](int64_t, char* row, int64_t count) { queue.add(view, row, count, dims); });
   }
 
   // The range where it lies, if `read` would only copy it, in whole multiples of `words`.

@@ -17,10 +17,12 @@ ATTNFUSE_INLINE void prefetch(const char* from, int64_t bytes) {
   }
 }
 
-// Runs of evenly spaced rows, to be asked for at an even pace over a whole task.
-class Lookahead {
+// Rows to ask for at an even pace, during products that take a known number of multiply-adds.
+// Asking for all at once would fill the miss buffers, and stall just as long as reading them does.
+template <int kCapacity>
+class RowQueue {
  public:
-  void clear() { next_ = count_ = bytes_ = 0; }
+  void clear() { next_ = count_ = bytes_ = credit_ = 0; }
 
   // `rows` rows of the view, along its axis of positions.
   void add(const View& view, const char* first, int64_t rows, int64_t elements) {
@@ -29,61 +31,48 @@ class Lookahead {
     bytes_ += rows * elements * view.strides[3];
   }
 
-  void spread_over(int64_t steps) { bytes_per_step_ = ceil_div(bytes_, max<int64_t>(steps, 1)); }
+  // `work` counts multiply-adds of whole vectors.
+  void spread_over(int64_t work) { rate_ = bytes_ * kUnit / max<int64_t>(work, 1) + 1; }
 
-  ATTNFUSE_INLINE void step() {
-    for (int64_t bytes = 0; bytes < bytes_per_step_ && next_ < count_;) {
+  // How much work to do between two steps, for each to ask for about this many bytes.
+  int64_t work_for(int64_t bytes) const { return bytes * kUnit / rate_; }
+
+  ATTNFUSE_INLINE void step(int64_t work) {
+    if (next_ == count_) return;
+    for (credit_ += work * rate_; credit_ > 0 && next_ < count_;) {
       Run& run = runs_[next_];
       prefetch(run.data, run.bytes);
-      bytes += run.bytes, run.data += run.stride;
+      credit_ -= run.bytes * kUnit, run.data += run.stride;
       next_ += --run.rows == 0;
     }
   }
 
  private:
-  static constexpr int kCapacity = 32;
+  static constexpr int64_t kUnit = 256;  // Rates are in these parts of a byte.
 
   struct Run {
     const char* data;
     int64_t stride, rows, bytes;
   };
   Run runs_[kCapacity];
-  int64_t next_ = 0, count_ = 0, bytes_ = 0, bytes_per_step_ = 0;
+  int64_t next_ = 0, count_ = 0, bytes_ = 0, rate_ = 1, credit_ = 0;
 };
 
-// Rows to ask for a few at a time, between the register tiles of a product. Asking for all at once
-// would fill the miss buffers, and stall just as long as reading them does.
-class Prefetcher {
- public:
-  // These two are for what the next block needs.
-  void clear() { next_ = count_ = 0; }
-  void add(const View& view, const char* row, int64_t elements) {
-    if (count_ == kCapacity || view.strides[3] > kCacheLine) return;
-    rows_[count_++] = {row, elements * view.strides[3]};
+struct Prefetcher {
+  // Call this once `soon` has its rows.
+  void spread_over(int64_t work) {
+    soon.spread_over(work);
+    work_per_step = soon.work_for(tune(6, 512));
   }
 
-  ATTNFUSE_INLINE void step() {
-    for (int64_t bytes = 0; bytes < kBytesPerStep && next_ < count_;
-         bytes += rows_[next_++].bytes) {
-      prefetch(rows_[next_].data, rows_[next_].bytes);
-    }
-    later.step();
-  }
+  ATTNFUSE_INLINE void step(int64_t work) { soon.step(work), later.step(work); }
 
+  // The terms of this block of scores, and the next block of keys and values.
+  RowQueue<256> soon;
   // What this task writes at its end, and what the next one starts with. A short task would
   // otherwise spend as long waiting for those as it does on its products.
-  Lookahead later;
-
- private:
-  static constexpr int kCapacity = 256;
-  static constexpr int64_t kBytesPerStep = kLanes * kCacheLine;
-
-  struct Row {
-    const char* data;
-    int64_t bytes;
-  };
-  Row rows_[kCapacity];
-  int next_ = 0, count_ = 0;
+  RowQueue<32> later;
+  int64_t work_per_step = kUnbounded;
 };
 
 }  // namespace

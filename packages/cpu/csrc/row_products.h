@@ -19,8 +19,10 @@ class RowProducts {
  public:
   static constexpr int64_t kKeys = RowStream::kMaxKeys;  // at a time
 
+  // A tile does several queries for the price of one, and has less to set up for a short sequence.
   static bool suits(const Call& call) {
-    return call.max_q_len * call.group <= min<int64_t>(kLanes, tune(2, 4));
+    const int64_t most = call.longest_kv > 2 * kBlockKeys ? 8 : tune(2, 4);
+    return call.max_q_len * call.group <= min<int64_t>(most, kLanes);
   }
 
   RowProducts(const Call& call, int64_t /*tiles*/, Arena& arena)

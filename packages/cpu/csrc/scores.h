@@ -45,7 +45,7 @@ struct ScoreBlock {
       const View& term = survey.term(n);
       const int rows = tile.shares_row(term) ? 1 : tile.count;
       for (int lane = 0; lane < rows; ++lane) {
-        ahead.add(term, tile.row(term, lane, 0, keys.begin), keys.size());
+        ahead.soon.add(term, tile.row(term, lane, 0, keys.begin), 1, keys.size());
       }
     }
   }

@@ -64,10 +64,20 @@ void add_weighted_rows(Rows rows, int64_t keys, int64_t dims, const Strip* weigh
   });
 }
 
+// The multiply-adds of whole vectors in a tile's two products. It errs on the low side, so that
+// prefetches which are spread over them finish early.
+template <class Format>
+int64_t forward_work(const Call& call, const QueryTile& tile, int64_t keys) {
+  const int64_t by_key = call.head_dim * tile.vectors + call.v_head_dim * tile.count / kLanes;
+  return max<int64_t>(keys, 0) * by_key / Format::kDepth * tune(7, 14) / 16;
+}
+
 template <class Format>
 class TileProducts {
  public:
   static constexpr int64_t kKeys = kBlockKeys;  // at a time
+
+  int64_t work(const QueryTile& tile, int64_t keys) const { return forward_work<Format>(call_, tile, keys); }
 
   TileProducts(const Call& call, int64_t tiles, Arena& arena)
       : call_(call),
@@ -106,6 +116,7 @@ class TileProducts {
   // Leaves the scores scaled and capped.
   void multiply_keys(int64_t t, const QueryTile& tile, KeyRange keys, Prefetcher& ahead) {
     ask_for_next_block(ahead);
+    ahead.spread_over(forward_work<Format>(call_, tile, keys.size()));
     dot_with_tile<Format>(k_.from(keys.begin - block_.begin), keys.size(), call_.head_dim,
                           kMaxRunLength, q_ + t * q_strips_, tile.vectors, call_.scale, scores_,
                           ahead);
@@ -164,8 +175,8 @@ class TileProducts {
   void ask_for_next_block(Prefetcher& ahead) {
     const KeyRange range = unfetched_ & KeyRange{0, unfetched_.begin + keys_per_prefetch_};
     unfetched_.begin = range.end;
-    keys().ask_for(range, call_.head_dim, ahead);
-    values().ask_for(range, call_.v_head_dim, ahead);
+    keys().ask_for(range, call_.head_dim, ahead.soon);
+    values().ask_for(range, call_.v_head_dim, ahead.soon);
   }
 
   const Call& call_;

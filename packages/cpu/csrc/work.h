@@ -13,19 +13,12 @@ struct Share {
   KeyRange keys;
 };
 
-// About how many register tiles a task computes, in so many products that have a row for each key
-// and so many that have one for each query. It errs on the low side.
-inline int64_t register_tiles(const Share& share, const QueryTile& first, int by_key, int by_query) {
-  const int64_t keys = max<int64_t>(share.keys.size(), 0), blocks = ceil_div(keys, kBlockKeys);
-  return share.tiles * (by_key * (keys / 8) + by_query * blocks * (first.count / 8));
-}
-
 // Roughly which rows a task works on. It is quicker to work out than a `Share`.
 struct Outline {
   const Call& call;
   int64_t batch, kv_head, first_position, positions;
 
-  void ask_for_queries(const View& view, int64_t dims, Lookahead& later) const {
+  void ask_for_queries(const View& view, int64_t dims, auto& later) const {
     const int64_t first = call.sequences[batch].q_start + first_position;
     for (int64_t head = kv_head * call.group; head < (kv_head + 1) * call.group; ++head) {
       later.add(view, address(view, batch, head, first), positions, dims);
@@ -33,7 +26,7 @@ struct Outline {
   }
 
   // Its first block, unless a window or pages make that hard to tell.
-  void ask_for_keys(const View& view, int64_t dims, Lookahead& later) const {
+  void ask_for_keys(const View& view, int64_t dims, auto& later) const {
     const Sequence& sequence = call.sequences[batch];
     if (call.page_table.data || call.left < kUnbounded) return;
     const char* first = address(view, batch, kv_head, sequence.kv_start);
