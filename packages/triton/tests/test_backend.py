@@ -8,11 +8,12 @@ from unittest import mock
 
 import pytest
 import torch
+import triton
 from triton.runtime.errors import OutOfResources
 
 import attnfuse_triton
 from attnfuse_core import Gpu, Problem, UnsupportedError, refusals_of
-from attnfuse_triton import launch, tile_table, tune
+from attnfuse_triton import launch, tile_table, tune, versions
 from attnfuse_triton.kernels.blocks import part_widths
 from attnfuse_triton.tiles import STAGES, TILES, Row, Tile, row_for, tile_for
 
@@ -38,6 +39,23 @@ def test_refusals(change, reason):
     assert refusals_of(attnfuse_triton, H100) == []
     (refusal,) = refusals_of(attnfuse_triton, H100._replace(**change))
     assert reason in refusal
+
+
+def test_an_old_triton_is_refused(monkeypatch):
+    assert triton.__version__.startswith("{}.{}.".format(*versions.installed()))
+    monkeypatch.setattr(versions, "installed", lambda: (3, 5))
+    assert refusals_of(attnfuse_triton, H100) == ["needs triton 3.6 or later, and found 3.5"]
+
+
+@pytest.mark.parametrize(
+    ("version", "numpy", "refused"),
+    [((3, 6), "2.3.5", False), ((3, 6), "2.4.0", True), ((3, 7), "2.4.0", False)],
+)
+def test_the_interpreter_needs_a_numpy_that_it_knows(version, numpy, refused, monkeypatch):
+    monkeypatch.setattr(versions, "installed", lambda: version)
+    monkeypatch.setattr("numpy.__version__", numpy)
+    assert ["older than 2.4" in x for x in versions.refusals(interpreting=True)] == [True] * refused
+    assert versions.refusals(interpreting=False) == []
 
 
 def test_cpu_attention_does_not_import_triton():

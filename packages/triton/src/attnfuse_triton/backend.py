@@ -1,13 +1,13 @@
 """The backend's functions. Triton is slow to import, so that waits for the first call to run."""
 
 import functools
-import importlib.util
 import os
 
 import torch
 from torch import Tensor
 
 from attnfuse_core import Feature, Gradients, Outputs, Priority, Problem, Support, Tensors, Trait
+from attnfuse_triton import versions
 from attnfuse_triton.tiles import SMALLEST_TILE, is_decode
 
 _MAX_TRAINING_HEAD_DIM = 256
@@ -58,9 +58,7 @@ def priority(problem: Problem) -> int:
 def refusals(problem: Problem) -> list[str]:
     if interpreting() and problem.backend != "triton":
         return ["TRITON_INTERPRET is set, and only backend='triton' chooses the interpreter"]
-    reasons = []
-    if importlib.util.find_spec("triton") is None:
-        reasons.append("triton is not installed")
+    reasons = versions.refusals(interpreting())
     if not interpreting() and (problem.gpu is None or problem.gpu.arch < _OLDEST_ARCH):
         reasons.append(f"needs an NVIDIA GPU of sm{_OLDEST_ARCH} or later")
     widest = max(problem.head_dim, problem.v_head_dim)
