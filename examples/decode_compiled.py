@@ -21,7 +21,7 @@ cache = TransformersCache(model.config, max_len=1024)
 
 @torch.no_grad()
 def next_token(tokens: torch.Tensor) -> torch.Tensor:
-    return model(tokens, past_key_values=cache, logits_to_keep=1).logits.argmax(dim=-1)
+    return model(tokens, cache=cache, logits_to_keep=1).logits.argmax(dim=-1)
 
 
 # The cache's length is a tensor and its shapes are fixed, so growing it compiles nothing.

@@ -4,15 +4,21 @@ import contextlib
 import copy
 from unittest import mock
 
+import pytest
 import torch
 import transformers
 
 import attnfuse
-from attnfuse_hf import forward
+from attnfuse_hf import forward, versions
 from tests.models import zoo
 
 attnfuse.register_transformers()
 
+# The keyword by which a model takes its cache.
+CACHE = "cache" if versions.installed() >= (5, 24) else "past_key_values"
+T5 = pytest.param(
+    "t5", marks=pytest.mark.skipif(not transformers.T5Model._supports_sdpa, reason="an older T5")
+)
 DECODERS = ["llama", "mistral", "gemma2", "gpt_oss"]
 
 

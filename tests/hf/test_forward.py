@@ -10,7 +10,8 @@ from torch._dynamo.testing import AotEagerAndRecordGraphs
 
 import attnfuse
 from attnfuse_hf.forward import attention_forward
-from tests.hf.pairs import DECODERS, assert_close, left_padded, no_square_mask, pair, tokens
+from tests.hf import tiny
+from tests.hf.pairs import DECODERS, T5, assert_close, left_padded, no_square_mask, pair, tokens
 from tests.models import zoo
 
 POSITIONS = torch.tensor([[*range(7), *range(1), *range(4)], [*range(3), *range(9)]])
@@ -36,7 +37,7 @@ def test_training(name, padding):
         assert_close(results(ours, inputs, real), results(eager, inputs, real))
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral", "bart", "t5", "whisper", "vit"])
+@pytest.mark.parametrize("name", ["llama", "mistral", "bart", T5, "whisper", "vit"])
 def test_against_sdpa(name):
     sdpa, ours = pair(name, "sdpa")
     inputs = zoo.inputs(sdpa, 2)
@@ -146,9 +147,41 @@ def test_what_cannot_be_honoured_raises(keywords, message):
         pair("llama")[1](**left_padded(), **keywords)
 
 
-def test_a_model_with_attention_of_its_own_raises():
-    with pytest.raises(attnfuse.UnsupportedError, match="computes with its attention mask"):
-        pair("bloom")[1](tokens(1, 5))
+@pytest.mark.parametrize("groups", [None, 2])
+def test_keys_chosen_by_index(groups):
+    q, k, v = torch.randn(3, 2, 4, 9, 8)
+    indices = torch.rand(2, groups or 1, 9, 9).argsort()[..., :3]
+    indices[..., ::2, 2] = -1
+    visible = (indices[..., None] == torch.arange(9)).any(3)
+    visible = visible.repeat_interleave(4 // (groups or 1), dim=1)
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, visible)
+    actual, _ = attention_forward(None, q, k, v, indices=indices if groups else indices[:, 0])
+    assert_close(actual.transpose(1, 2), expected)
+
+
+def test_cross_attention_that_does_not_say_so_is_not_causal():
+    states = torch.randn(2, 5, tiny.WIDTH)
+    results = []
+    for attention in ("eager", "attnfuse"):
+        model = tiny.build("mllama", attention).model.language_model
+        results.append(model(tokens(2, 9), cross_attention_states=states)[0])
+    assert_close(*results)
+    assert not torch.allclose(results[0], model(tokens(2, 9))[0], atol=1e-2)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_output_and_gradients_need_no_copy(packed):
+    leaves = [torch.randn(2, 9, heads, 8, requires_grad=True) for heads in (4, 2, 2)]
+    offsets = {f"cu_seq_lens_{x}": torch.tensor([0, 4, 9, 18]).int() for x in "qk" if packed}
+    upstream = torch.randn(2, 9, 32)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        heads_first = [x.transpose(1, 2) for x in leaves]
+        out, _ = attention_forward(None, *heads_first, is_causal=True, **offsets)
+        gradients = torch.autograd.grad(out.view(2, 9, 32), leaves, upstream)
+    assert out.is_contiguous()
+    assert [x.stride() for x in gradients] == [x.stride() for x in leaves]
+    copied = [x.input_shapes[0] for x in profile.events() if x.name == "aten::copy_"]
+    assert not [shape for shape in copied if len(shape) > 1]  # Offsets may be.
 
 
 @pytest.mark.parametrize("causal", [False, True])

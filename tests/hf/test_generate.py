@@ -9,7 +9,16 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import attnfuse
 from attnfuse.hf import TransformersCache
-from tests.hf.pairs import DECODERS, assert_close, left_padded, no_square_mask, pair, tokens
+from tests.hf.pairs import (
+    CACHE,
+    DECODERS,
+    T5,
+    assert_close,
+    left_padded,
+    no_square_mask,
+    pair,
+    tokens,
+)
 
 SETTINGS = {
     "max_new_tokens": 10,
@@ -30,7 +39,7 @@ def decoders(name, **overrides):
 
 
 def generate(model, inputs, cache=None, **settings):
-    cached = {} if cache is None else {"past_key_values": cache}
+    cached = {} if cache is None else {CACHE: cache}
     result = model.generate(**inputs, **cached, **SETTINGS, **settings)
     return result.sequences, result.logits
 
@@ -67,7 +76,7 @@ def test_assisted_decoding(name, monkeypatch):
     assert any(dropped)
 
 
-@pytest.mark.parametrize("name", ["bart", "t5"])
+@pytest.mark.parametrize("name", ["bart", T5])
 def test_an_encoder_decoder(name):
     eager, ours = pair(name, kind=transformers.AutoModelForSeq2SeqLM, decoder_start_token_id=1)
     expected = generate(eager, left_padded())
@@ -87,7 +96,7 @@ def test_a_prompt_is_copied_and_continued_and_the_cache_reused():
     inputs, cache = {"input_ids": tokens(1, 9).repeat(2, 1)}, TransformersCache(ours.config, 40)
     expected = generate(eager, inputs)
     with torch.no_grad():
-        ours(inputs["input_ids"][:1, :5], past_key_values=cache)
+        ours(inputs["input_ids"][:1, :5], **{CACHE: cache})
     cache.batch_repeat_interleave(2)
     assert_close(generate(ours, inputs, copy.deepcopy(cache)), expected)
     assert cache.get_seq_length() == 5
@@ -139,6 +148,6 @@ def test_a_compiled_prefill_chunk_and_steps_make_three_graphs():
     compiled = torch.compile(ours, backend=counter, fullgraph=True)
     text, cache = tokens(2, 31), TransformersCache(ours.config, 40)
     parts = [x.clone() for x in text.split([8, 3, *[1] * 20], dim=1)]
-    logits = [compiled(part, past_key_values=cache).logits for part in parts]
+    logits = [compiled(part, **{CACHE: cache}).logits for part in parts]
     assert_close(torch.cat(logits, dim=1), eager(text).logits)
     assert counter.frame_count <= 3

@@ -33,4 +33,4 @@ def test_the_same_tokens_as_sdpa(model, questions):
 
     expected = generate("sdpa")
     assert generate("attnfuse") == expected
-    assert generate("attnfuse", past_key_values=TransformersCache(model.config, 128)) == expected
+    assert generate("attnfuse", cache=TransformersCache(model.config, 128)) == expected

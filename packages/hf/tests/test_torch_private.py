@@ -1,7 +1,8 @@
 import torch
+import transformers
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from attnfuse_hf.torch_private import new_dynamic_size
+from attnfuse_hf.torch_private import implementation_of, new_dynamic_size
 
 
 @torch.library.custom_op("attnfuse_test::positives", mutates_args=())
@@ -28,3 +29,8 @@ def test_a_size_that_depends_on_data_breaks_no_graph():
     (result,) = graph.graph.output_node().all_input_nodes
     size = result.meta["example_value"].shape[0]
     assert statically_known_true(size >= 2) and not statically_known_true(size >= 3)
+
+
+def test_the_implementation_of_a_configuration():
+    assert implementation_of(transformers.PreTrainedConfig(attn_implementation="x")) == "x"
+    assert implementation_of(transformers.PreTrainedConfig()) is None

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from attnfuse_hf import packing  # noqa: F401  (registers an op that stored programs may name)
+from attnfuse_hf.versions import require_transformers
 
 if TYPE_CHECKING:
     from attnfuse_hf.cache import TransformersCache
@@ -12,18 +13,22 @@ __all__ = ["TransformersCache", "register_transformers"]
 
 def register_transformers() -> None:
     """Lets transformers' models take `attn_implementation="attnfuse"`."""
+    require_transformers()
     from transformers import AttentionInterface, AttentionMaskInterface
 
     from attnfuse_hf.forward import attention_forward
     from attnfuse_hf.masks import describe_mask
+    from attnfuse_hf.models import NAME, check_models_as_they_load
 
-    AttentionInterface.register("attnfuse", attention_forward)
-    AttentionMaskInterface.register("attnfuse", describe_mask)
+    AttentionInterface.register(NAME, attention_forward)
+    AttentionMaskInterface.register(NAME, describe_mask)
+    check_models_as_they_load()
 
 
 def __getattr__(name: str) -> object:
     if name != "TransformersCache":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    require_transformers()
     from attnfuse_hf.cache import TransformersCache
 
     return TransformersCache

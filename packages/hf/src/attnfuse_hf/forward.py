@@ -4,18 +4,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import Cache
 
 from attnfuse_core import UnsupportedError
 from attnfuse_core.contents import is_readable
-from attnfuse_hf.masks import Visibility
+from attnfuse_hf.lazy_mask import LazyMask, Visibility
+from attnfuse_hf.versions import installed
 from attnfuse_ops import attention
+
+# An older model would hand the keyword down unread, and forget every token.
+_MODELS_TAKE_CACHE = installed() >= (5, 24)
 
 # Models hand down all their own keywords, and most mean nothing to attention. These do.
 _REFUSED = {
     "output_attentions": "no attention weights are ever formed",
     "head_mask": "no attention weights are ever formed",
-    "indices": "it does not attend to a sparse selection of keys",
-    "block_indices": "it does not attend to a sparse selection of keys",
+    "block_indices": "it does not attend to a sparse selection of blocks",
     "sinks": "it takes one sink for each head, not for each token",
     "block_table": "it does not read transformers' paged cache",
 }
@@ -26,7 +30,7 @@ def attention_forward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Visibility | Tensor | None = None,
+    attention_mask: LazyMask | Tensor | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
     *,
@@ -35,6 +39,7 @@ def attention_forward(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
+    indices: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
     max_length_q: int | None = None,
@@ -49,11 +54,16 @@ def attention_forward(
     for name, reason in _REFUSED.items():
         if rest.get(name) is not None and rest[name] is not False:
             raise UnsupportedError(f"attn_implementation='attnfuse' can't honour {name}: {reason}")
+    if not _MODELS_TAKE_CACHE and isinstance(rest.get("cache"), Cache):
+        raise TypeError("before transformers 5.24, a model takes `cache` as `past_key_values`")
     bias = position_bias
-    if isinstance(attention_mask, Visibility):
-        seen = attention_mask
+    if isinstance(attention_mask, LazyMask) and attention_mask.is_touched():
+        attention_mask = attention_mask.tensor()
+    if isinstance(attention_mask, LazyMask):
+        seen = attention_mask.visibility
     elif attention_mask is None:
-        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        # A causal model always has a mask from us, so a layer that says nothing is not causal.
+        causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         seen = Visibility(bool(causal), _window(sliding_window))
     elif attention_mask.dim() < 3:
         got = tuple(attention_mask.shape)
@@ -65,6 +75,9 @@ def attention_forward(
         bias = attention_mask if bias is None else bias + attention_mask
 
     mask, kv_len, kv_lens = _beside(query, seen.mask), seen.kv_len, _beside(query, seen.kv_lens)
+    if indices is not None:
+        chosen = _chosen_keys(indices, query.shape[1], key.shape[2])
+        mask = chosen if mask is None else mask & chosen
     if kv_lens is not None and is_readable(kv_lens):
         kv_len, kv_lens = kv_lens.tolist()[0], None
     if kv_len is not None:
@@ -112,6 +125,21 @@ def _window(size: int | tuple[int, int] | None) -> tuple[int | None, int | None]
         return None
     left, right = size if isinstance(size, (tuple, list)) else (size - 1, size - 1)
     return None if left < 0 else left, None if right < 0 else right
+
+
+def _chosen_keys(indices: Tensor, heads: int, kv_len: int) -> Tensor:
+    """A mask from each query's keys, [B, Sq, K] or [B, groups, Sq, K], in which -1 is no key."""
+    if indices.is_floating_point() or indices.dim() not in (3, 4):
+        raise UnsupportedError(
+            f"attn_implementation='attnfuse' can't honour indices of {indices.dtype} and shape "
+            f"{tuple(indices.shape)}: it takes integers, [B, Sq, K] or [B, groups, Sq, K]"
+        )
+    indices = indices[:, None] if indices.dim() == 3 else indices
+    spare = torch.where(indices < 0, kv_len, indices).long()
+    chosen = indices.new_zeros((*indices.shape[:3], kv_len + 1), dtype=torch.bool)
+    chosen = chosen.scatter(3, spare, True)[..., :kv_len]
+    groups = chosen.shape[1]
+    return chosen if groups == 1 else chosen.repeat_interleave(heads // groups, dim=1)
 
 
 def _longest(stated: int | Tensor | None, rows: Tensor) -> int:

@@ -1,51 +1,23 @@
 """Answers a transformers model's request for its attention mask.
 
 A model builds its mask once for a pass, and hands it to every layer's attention. Where `attention`
-has arguments for the pattern, such as `causal` and `window`, the model gets a `Visibility` that
+has arguments for the pattern, such as `causal` and `window`, the model gets a `LazyMask` that
 holds them. That saves a [B, 1, Sq, Skv] tensor, and lets kernels skip the hidden keys.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import masking_utils
 
-from attnfuse_core import UnsupportedError
+from attnfuse_hf.lazy_mask import LazyMask, Visibility
 from attnfuse_hf.packing import sequence_offsets
 from attnfuse_hf.patterns import Pattern, read_pattern
 
-
-@dataclass
-class Visibility:
-    """Which keys each query sees, in `attention`'s terms.
-
-    A model that computes attention by itself will try to add this to its scores, and gets an error.
-    Given None, the usual way to say "just causal", it would silently see future tokens.
-    """
-
-    causal: bool
-    window: tuple[int | None, int | None] | None = None
-    align: str = "bottom_right"
-    mask: Tensor | None = None  # [B, 1, 1, Skv], False at padding
-    # How many keys a cache of fixed size holds so far; the rest of it is unused. This is `kv_len`
-    # if the cache counts in a Python int, and `kv_lens`, [B], if it counts in a tensor.
-    kv_len: int | None = None
-    kv_lens: Tensor | None = None
-    cu_seqlens: Tensor | None = None  # where each sequence starts, if a row packs several
-
-    # `generate` may build the mask first, and pass it to the model as `attention_mask`. The model
-    # would take one of 2 dimensions for padding. This one it passes back to `describe_mask`.
-    ndim = 4
-
-    @classmethod
-    def __torch_function__(cls, *call: Any, **keywords: Any) -> NoReturn:
-        raise UnsupportedError(
-            "this model computes with its attention mask, which attn_implementation='attnfuse' "
-            "does not build. Load it as 'eager', and use torch.compile(model, backend='attnfuse')"
-        )
+# These take any mask for a boolean one, so they would read eager attention's inside out.
+_NEED_BOOLEANS = ("nemotron_asr_streaming_encoder",)
 
 
 def describe_mask(
@@ -56,21 +28,41 @@ def describe_mask(
     q_offset: int | Tensor = 0,
     kv_offset: int = 0,
     mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
-    attention_mask: Tensor | Visibility | None = None,
+    attention_mask: Tensor | LazyMask | None = None,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
     **rest: Any,
-) -> Visibility | Tensor | None:
-    """transformers' mask interface: a `Visibility` if possible, or else eager attention's mask."""
-    if isinstance(attention_mask, Visibility):
+) -> LazyMask | Tensor | None:
+    """transformers' mask interface: a `LazyMask` if possible, or else eager attention's mask."""
+    if isinstance(attention_mask, LazyMask):  # `generate` built it, and passed it to the model.
         return attention_mask
-    pattern = read_pattern(mask_function)
+    if isinstance(q_offset, Tensor):
+        q_offset = (
+            q_offset.clone()
+        )  # A static cache advances it in place, before a mask is touched.
+    sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
+    # The padding grows at each step. As wide as the cache, it lets one graph build every mask.
+    padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+    request: tuple[Any, ...] = (*sizes, mask_function, padding)
+    flags = {**rest, "dtype": dtype, "device": device}
+    if getattr(rest.get("config"), "model_type", None) in _NEED_BOOLEANS:
+        return masking_utils.sdpa_mask(*request, **flags)
+
+    pattern, visibility = read_pattern(mask_function), None
     if pattern is not None and _may_describe(pattern, q_length, q_offset, rest):
         visibility = _place(pattern, batch_size, q_length, kv_length, q_offset - kv_offset)
-        if visibility is not None:
-            if attention_mask is not None:
-                visibility.mask = _key_mask(attention_mask, kv_length, kv_offset, pattern.causal)
-            return visibility
-    sizes: tuple[int, int, int, Any, int] = (batch_size, q_length, kv_length, q_offset, kv_offset)
-    return masking_utils.eager_mask(*sizes, mask_function, attention_mask, **rest)
+    if visibility is None:
+        return masking_utils.eager_mask(*request, **flags)
+    if attention_mask is not None:
+        visibility.mask = _key_mask(attention_mask, kv_length, kv_offset, visibility.causal)
+    flags["allow_is_bidirectional_skip"] = False
+    return LazyMask(
+        visibility,
+        lambda: masking_utils.eager_mask(*request, **flags),
+        (batch_size, 1, q_length, kv_length),
+        dtype,
+        torch.device(device),
+    )
 
 
 def _may_describe(

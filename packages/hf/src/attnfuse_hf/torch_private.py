@@ -1,4 +1,6 @@
-"""Every private name of torch's that this package uses, and why no public one will do."""
+"""Every private name of torch's and transformers' used here, and why no public one will do."""
+
+from typing import Any
 
 import torch
 from torch._library.fake_impl import allocate_size
@@ -11,3 +13,8 @@ def new_dynamic_size(at_least: int) -> torch.SymInt:
     `fullgraph=True`.
     """
     return allocate_size(torch.library.get_ctx()._shape_env, min_val=at_least)
+
+
+def implementation_of(config: Any) -> str | None:
+    """The attention that a transformers configuration asks for. It has a public setter only."""
+    return config._attn_implementation

@@ -1,0 +1,111 @@
+"""Every model type at a tiny size, padded, through forward and `generate`, against eager."""
+
+import inspect
+from unittest import mock
+
+import huggingface_hub
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+import attnfuse
+from attnfuse_hf import forward
+from tests.hf import tiny
+from tests.hf.pairs import assert_close
+
+# These always run, and may not be skipped.
+UNUSUAL = {
+    "gemma4_text",  # slices its mask
+    "doge",  # computes with it
+    "nemotron_asr_streaming_encoder",  # takes it for booleans
+    "deepseek_v32",  # chooses keys by index
+}
+# They load, and raise in a call. None of them supports sdpa.
+SINKS_FOR_EACH_TOKEN = {"inkling2_text", "inkling2_loop_text"}
+
+
+def outputs(model, inputs):
+    """A query that sees only padding has no right answer, so its results are left out."""
+    torch.manual_seed(0)
+    results = [x for x in tree_leaves(dict(model(**inputs))) if torch.is_tensor(x)]
+    real = inputs.get("attention_mask")
+    return [
+        x[real.bool()] if real is not None and x.shape[:2] == real.shape else x for x in results
+    ]
+
+
+def generated(model, inputs, cache):
+    inputs = {name: x for name, x in inputs.items() if name != "decoder_input_ids"}
+    settings = {"max_new_tokens": 3, "do_sample": False, "pad_token_id": 0, "output_logits": True}
+    if model.config.is_encoder_decoder:
+        settings["decoder_start_token_id"] = 1
+    result = model.generate(
+        **inputs, **settings, cache_implementation=cache, return_dict_in_generate=True
+    )
+    return result.sequences, result.logits
+
+
+def expectations(model):
+    """What it gives, in each way of running it that works."""
+    failures = []
+    for inputs in tiny.guesses_at_inputs(model):
+        try:
+            expected = {"forward": outputs(model, inputs)}
+        except Exception as error:
+            failures.append(error)
+            continue
+        for cache in (None, "static") if model.can_generate() else ():
+            try:
+                expected[cache] = generated(model, inputs, cache)
+            except Exception as error:
+                print(f"it can't generate with cache {cache}: {error!r}")
+        return inputs, expected
+    raise tiny.NotBuildable(failures)
+
+
+def baseline(model_type):
+    """Eager attention's results, or sdpa's for a model whose eager attention gives NaN."""
+    for attention in ("eager", "sdpa"):
+        inputs, expected = expectations(tiny.build(model_type, attention))
+        if not any(x.isnan().any() for x in expected["forward"]):
+            return inputs, expected
+    raise tiny.NotBuildable("it gives NaN")
+
+
+def or_skip(function, model_type, *args):
+    try:
+        return function(model_type, *args)
+    except Exception as error:
+        if model_type in UNUSUAL:
+            raise
+        pytest.skip(f"it fails at this size with transformers' own attention: {error!r:.200}")
+
+
+@pytest.mark.sweep(each=[], always=lambda model_type: model_type in UNUSUAL)
+@pytest.mark.parametrize("model_type", tiny.MODEL_TYPES)
+@torch.no_grad()
+def test_it_matches_eager_or_is_refused_at_load(model_type, monkeypatch, record_property):
+    # Some default configurations name a backbone on the hub.
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    theirs = or_skip(tiny.outline, model_type, "eager")
+    try:
+        tiny.outline(model_type, "attnfuse")
+    except attnfuse.UnsupportedError as error:
+        kinds = {type(layer) for layer in theirs.modules()}
+        sources = [inspect.getsource(kind.forward) for kind in kinds]
+        has_a_table = "_CLASSES" in str(error)
+        assert has_a_table or not any("ALL_ATTENTION_FUNCTIONS" in source for source in sources)
+        record_property("refused", str(error))
+        return
+    inputs, expected = or_skip(baseline, model_type)
+    ours = tiny.build(model_type, "attnfuse")
+    if model_type in SINKS_FOR_EACH_TOKEN:
+        with pytest.raises(attnfuse.UnsupportedError, match="sinks"):
+            ours(**inputs)
+        return
+    with mock.patch.object(forward, "attention", wraps=forward.attention) as spy:
+        assert_close(outputs(ours, inputs), expected.pop("forward"))
+    assert spy.called
+    for cache, result in expected.items():
+        assert_close(generated(ours, inputs, cache), result)
+    record_property("generated", list(expected))
