@@ -1,0 +1,26 @@
+"""For --config=oldest_transformers."""
+
+from importlib import metadata
+
+import pytest
+import torch
+import transformers
+
+import attnfuse
+from attnfuse_hf import versions
+
+
+def test_this_is_the_oldest_transformers_that_is_declared_and_accepted():
+    wheels = [x for x in metadata.distributions() if x.name.startswith("attnfuse")]
+    declared = {x for wheel in wheels for x in wheel.requires if x.startswith("transformers")}
+    assert declared == {"transformers>=" + transformers.__version__.removesuffix(".0")}
+    assert versions.installed() == versions.OLDEST
+
+
+def test_the_newer_keyword_for_a_cache_is_refused_and_not_dropped():
+    attnfuse.register_transformers()
+    sizes = {"hidden_size": 64, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 8}
+    model = transformers.LlamaModel(transformers.LlamaConfig(**sizes))
+    model.set_attn_implementation("attnfuse")
+    with pytest.raises(TypeError, match="past_key_values"):
+        model(torch.tensor([[3]]), cache=attnfuse.hf.TransformersCache(model.config, 8))
