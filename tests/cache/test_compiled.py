@@ -92,6 +92,16 @@ def test_managing_a_cache_traces_too(paging):
         torch.testing.assert_close(ours.read(1), eager.read(1))
 
 
+def test_listed_slots_trace():
+    compiled = torch.compile(step, backend="aot_eager", fullgraph=True)
+    ours, eager, new = new_cache({}), new_cache({}), tokens(2)
+    for slots, batch in (([1, 0], 2), (1, 1), (0, 1)):
+        new = [x[:batch] for x in new]
+        actual = compiled(*new, ours, slots=slots)
+        torch.testing.assert_close(actual, step(*new, eager, slots=slots))
+    assert ours.lengths.tolist() == [4, 4]
+
+
 def test_a_compiled_step_raises_when_the_cache_is_full():
     compiled, cache = torch.compile(step, backend="aot_eager", fullgraph=True), new_cache({})
     compiled(*tokens(200), cache)

@@ -41,7 +41,12 @@ BAD_STEPS = {
     "low_slot": ({"slots": T([0, -1])}, ValueError, "between 0 and 2"),
     "few_slots": ({"slots": T([0])}, ValueError, "slots must have shape"),
     "float_slots": ({"slots": T([0.0, 1.0])}, TypeError, "slots must have dtype"),
-    "list_slots": ({"slots": [0, 1]}, TypeError, "slots must be a tensor"),
+    "same_listed": ({"slots": [1, 1]}, ValueError, "distinct"),
+    "one_for_two": ({"slots": 1}, ValueError, "slots must have shape"),
+    "listed_floats": ({"slots": [0.0, 1.0]}, TypeError, "slots must hold integers"),
+    "listed_bools": ({"slots": [True, False]}, TypeError, "slots must hold integers"),
+    "set_of_slots": ({"slots": {0, 1}}, TypeError, "slots must be an int, or a sequence"),
+    "huge_slot": ({"slots": [0, 2**70]}, TypeError, "slots must be an int, or a sequence"),
     "no_cache": ({"slots": T([0, 1]), "cache": None}, ValueError, "slots needs a cache"),
     "other_cache": ({"cache": {}}, TypeError, "must be an attnfuse.KVCache"),
     "lens": ({"kv_lens": T([2, 0])}, ValueError, "between 0 and 1"),
@@ -114,6 +119,7 @@ def test_pages_are_shared_until_written_and_come_back():
         ("free", [0, 3], ValueError),
         ("free", -1, ValueError),
         ("free", T([True, False, True]), TypeError),
+        ("free", "all", TypeError),
         ("reorder", [0, 1], ValueError),
         ("reorder", [1, 0, 3], ValueError),
         ("rollback", [1, 6, 0], ValueError),
@@ -153,6 +159,55 @@ def test_the_op_checks_a_store_that_no_cache_made():
         attention_cached(*store._replace(max_len=99), None, *new)
     with pytest.raises(ValueError, match="its own pages"):
         attention_cached(*store._replace(table=store.table + 99), None, *new)
+    with pytest.raises(ValueError, match="its own pages"):  # It claims a page.
+        attention_cached(
+            *store._replace(table=store.table - 99), None, *qkv(2, 2, 4, 8).values(), []
+        )
+
+
+@over_the_kinds
+@pytest.mark.parametrize("slots", [1, [1], (1,), range(1, 2), T(1)], ids=repr)
+def test_slots_are_taken_as_the_methods_take_them(slots, paging):
+    cache, new = filled(paging), qkv(1, 2, 1, 8)
+    twin = copy.deepcopy(cache)
+    assert attnfuse.explain(**new, cache=cache, slots=slots).backend == "cpu"
+    actual = attnfuse.attention(**new, cache=cache, slots=slots)
+    assert torch.equal(actual, attnfuse.attention(**new, cache=twin, slots=T([1])))
+    assert_same(cache, twin)
+
+
+USES = {
+    "reset": lambda cache: cache.reset(),
+    "free": lambda cache: cache.free(0),
+    "rollback": lambda cache: cache.rollback(0),
+    "reorder": lambda cache: cache.reorder([1, 0, 2]),
+    "read": lambda cache: cache.read(0),
+    "free_pages": lambda cache: cache.free_pages(),
+    "step": lambda cache: attnfuse.attention(**qkv(2, 2, 1, 8), cache=cache),
+    "explain": lambda cache: attnfuse.explain(**qkv(2, 2, 1, 8), cache=cache),
+    "score_mod": lambda cache: attnfuse.attention(
+        **qkv(2, 2, 1, 8), cache=cache, score_mod=lambda score, *_: score
+    ),
+}
+
+
+@over_the_kinds
+@pytest.mark.parametrize("use", USES)
+def test_a_buffer_whose_storage_was_freed_raises(use, paging):
+    for name, _ in filled(paging).named_buffers():
+        for kept in (0, 8):
+            cache = filled(paging)
+            getattr(cache, name).untyped_storage().resize_(kept)
+            with pytest.raises(ValueError, match=f"the cache's {name} must have memory"):
+                USES[use](cache)
+
+
+@pytest.mark.parametrize("method", ["free", "rollback", "reorder"])
+def test_an_argument_whose_storage_was_freed_raises(method):
+    argument = torch.zeros(3, dtype=torch.int64)
+    argument.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="must have memory"):
+        getattr(filled({}), method)(argument)
 
 
 def test_forward_mode_raises():

@@ -1,7 +1,7 @@
 """`attention` and `explain`. Dynamo traces the first, so it only packs its arguments."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -37,7 +37,7 @@ def attention(
     max_seqlen_kv: int | None = None,
     page_table: Tensor | None = None,
     cache: KVCache | None = None,
-    slots: Tensor | None = None,
+    slots: int | Sequence[int] | Tensor | None = None,
     dropout: float = 0.0,
     return_lse: bool = False,
     backend: str | None = None,
@@ -71,6 +71,7 @@ def attention(
         cache: Appends k and v to it, and then attends over all that it holds. Lengths and offsets
             count the new tokens; a mask or a bias spans the cached keys too.
         slots: [B] the cache's sequence that each one of the batch extends. By default its own.
+            A tensor, a sequence of ints, or an int for a batch of one.
         dropout: The probability of dropping each attention weight.
         return_lse: Also return the log of each softmax denominator.
         backend: Forces a backend, which raises `UnsupportedError` rather than fall back. Several,

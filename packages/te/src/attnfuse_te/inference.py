@@ -13,6 +13,7 @@ from attnfuse_core.contents import is_readable, require
 from attnfuse_ops import attention
 from attnfuse_ops.cache import KVCache
 from attnfuse_ops.cache.store import pages_for
+from attnfuse_ops.cache.writes import Write, write_together
 from attnfuse_te.inputs import FORMATS, Features, batch_and_length, home_device, one_of, positive
 from attnfuse_te.padding import Padding, real_tokens
 from attnfuse_te.torch_private import mark_static_address
@@ -89,6 +90,8 @@ class InferenceParams:
         self.pre_step_seqlens = self._state()
         self.cu_seqlens_q, self.cu_seqlens_kv = self._state(extra=1), self._state(extra=1)
         self._starts = self._state()  # the same lengths as `pre_step_seqlens`, by slot
+        self.sequences: OrderedDict[Hashable, int] = OrderedDict()
+        self._slot_of: dict[Hashable, int] = {}
         self.reset()
 
     @property
@@ -112,8 +115,6 @@ class InferenceParams:
 
     def reset(self) -> None:
         """Forgets every sequence."""
-        self.sequences: OrderedDict[Hashable, int] = OrderedDict()
-        self._slot_of: dict[Hashable, int] = {}
         self.pre_step({})
 
     def pre_step(self, step_dict: Mapping[Any, int]) -> None:
@@ -128,10 +129,13 @@ class InferenceParams:
 
         kept = {name: slot for name, slot in self._slot_of.items() if name in step_dict}
         free = sorted(set(range(self.max_batch_size)) - set(kept.values()), reverse=True)
-        self._slot_of = {name: kept[name] if name in kept else free.pop() for name in step_dict}
-        self.sequences = OrderedDict(zip(step_dict, after, strict=True))
+        slot_of = {name: kept[name] if name in kept else free.pop() for name in step_dict}
+        writes: list[Write] = [
+            (vars(self), "_slot_of", slot_of),
+            (vars(self), "sequences", OrderedDict(zip(step_dict, after, strict=True))),
+        ]
 
-        slots = [*self._slot_of.values(), *free]
+        slots = [*slot_of.values(), *free]
         added, before, after = (x + [0] * len(free) for x in (added, before, after))
         for state, values in (
             (self._slots, slots),
@@ -141,7 +145,8 @@ class InferenceParams:
             (self.cu_seqlens_kv, [0, *accumulate(after)]),
             (self._starts, [start for _, start in sorted(zip(slots, before, strict=True))]),
         ):
-            state.copy_(torch.tensor(values, dtype=state.dtype, device="cpu"))
+            writes.append((state, ..., torch.tensor(values, dtype=state.dtype, device="cpu")))
+        write_together(writes)
 
     def get_seqlens_pre_step(self) -> Tensor:
         """[max_batch_size]: the position of each sequence's first new token."""

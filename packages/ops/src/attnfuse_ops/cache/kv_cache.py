@@ -1,5 +1,6 @@
 """`KVCache`: it owns the tensors, and does all to them but append."""
 
+import reprlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,9 @@ from attnfuse_core.call import INTEGERS
 from attnfuse_core.contents import require
 from attnfuse_core.validation import MAX_LENGTH
 from attnfuse_ops.cache import pages
-from attnfuse_ops.cache.store import Store, pages_for
+from attnfuse_ops.cache.store import Store, check_own_memory, pages_for
+from attnfuse_ops.cache.turns import in_turn
+from attnfuse_ops.cache.writes import Write, write_together
 from attnfuse_ops.torch_private import mark_static_address
 
 Integers = int | Sequence[int] | Tensor
@@ -21,6 +24,8 @@ class KVCache(torch.nn.Module):
 
     All of its state is in buffers that are only ever changed in place, so compiled code, exported
     modules and CUDA graphs can hold on to it. They stay out of the state dict.
+
+    Threads may share it. A call that is interrupted leaves it as it was, or as it was to be.
 
     Args:
         batch: How many sequences it holds. Their numbers are called slots.
@@ -80,60 +85,58 @@ class KVCache(torch.nn.Module):
 
     def reset(self) -> None:
         """Empties every sequence."""
-        self.lengths.zero_()
+        store = self._checked_store()
+        in_turn(store, lambda: store.lengths.zero_())
 
     def free(self, slots: Integers) -> None:
         """Empties these sequences. Their pages go back to the pool."""
-        slots = self._integers("slots", slots).flatten()
-        valid = self._are_slots("slots", slots)
-        named = (torch.arange(self.batch, device=slots.device)[:, None] == slots).any(1)
-        self.lengths.masked_fill_(named & valid, 0)
+        store, rows = self._checked_store(), self._integers("slots", slots).flatten()
+        valid = self._are_slots("slots", rows)
+        named = torch.zeros_like(store.lengths, dtype=torch.bool)
+        named.index_fill_(0, rows.clamp(0, self.batch - 1), True)
+        in_turn(store, lambda: store.lengths.masked_fill_(named & valid, 0), lambda: rows)
 
     def rollback(self, tokens: Integers) -> None:
         """Drops the last tokens of each sequence: one count for all, or one for each."""
-        tokens = self._integers("tokens", tokens)
-        if tokens.dim() and tokens.shape != (self.batch,):
-            got = tuple(tokens.shape)
+        store, counts = self._checked_store(), self._integers("tokens", tokens)
+        if counts.dim() and counts.shape != (self.batch,):
+            got = tuple(counts.shape)
             raise ValueError(f"tokens must be an int or have shape ({self.batch},), got {got}")
-        rule = "tokens must lie between 0 and each sequence's length"
-        self.lengths.sub_(tokens * require((tokens >= 0) & (tokens <= self.lengths), rule, tokens))
+
+        def drop() -> None:
+            rule = "tokens must lie between 0 and each sequence's length"
+            valid = require((counts >= 0) & (counts <= store.lengths), rule, counts)
+            store.lengths.sub_(counts * valid)
+
+        in_turn(store, drop, lambda: counts.expand(self.batch).nonzero())
 
     def reorder(self, indices: Integers) -> None:
         """Sequence i becomes what sequence `indices[i]` was. Pages are shared, not copied."""
-        indices = self._integers("indices", indices)
-        indices = indices if indices.dim() else indices[None]
-        if indices.shape != (self.batch,):
-            raise ValueError(f"indices must have shape ({self.batch},), got {tuple(indices.shape)}")
-        rows = torch.arange(self.batch, device=indices.device)
-        indices = indices.where(self._are_slots("indices", indices), rows)
-        lengths = self.lengths[indices]
-        if self.table is not None:
-            self.table.copy_(self.table[indices])
-        else:
-            longest = self.max_len
-            if not _is_recording(lengths):  # Waiting for a GPU beats copying its whole capacity.
-                moved = (indices != rows).nonzero()[:, 0]
-                rows, indices, longest = moved, indices[moved], max([0, *lengths[moved].tolist()])
-            for pool in (self.keys, self.values):
-                pool[rows, :, :longest] = pool[indices, :, :longest]
-        self.lengths.copy_(lengths)
+        store, given = self._checked_store(), self._integers("indices", indices)
+        given = given if given.dim() else given[None]
+        if given.shape != (self.batch,):
+            raise ValueError(f"indices must have shape ({self.batch},), got {tuple(given.shape)}")
+        rows = torch.arange(self.batch, device=given.device)
+        sources = given.where(self._are_slots("indices", given), rows)
+        in_turn(
+            store,
+            lambda: write_together(_reordering(store, rows, sources)),
+            lambda: torch.stack([rows, sources])[:, rows != sources],
+        )
 
     def read(self, slot: int) -> tuple[Tensor, Tensor]:
         """Copies of one sequence's keys and values, [kv_heads, length, D]. It waits for a GPU."""
+        store = self._checked_store()
         if not 0 <= slot < self.batch:
             raise ValueError(f"slot must lie between 0 and {self.batch - 1}, got {slot}")
-        length = int(self.lengths[slot])
-        if self.table is None:
-            return self.keys[slot, :, :length].clone(), self.values[slot, :, :length].clone()
-        held = self.table[slot, : pages_for(length, self.keys.shape[2])]
-        k, v = (x[held].transpose(0, 1).flatten(1, 2)[:, :length] for x in (self.keys, self.values))
-        return k, v
+        return in_turn(store, lambda: _copies(store, slot), lambda: torch.as_tensor(slot))
 
     def free_pages(self) -> Tensor:
         """How many pages no sequence holds, as a 0-dim tensor."""
-        if self.table is None:
+        store = self._checked_store()
+        if (table := store.table) is None:
             raise ValueError("free_pages needs a paged cache, and this one has no page_size")
-        return pages.count_free(self._store(), self.table)
+        return in_turn(store, lambda: pages.count_free(store, table), lambda: table[:0])
 
     def extra_repr(self) -> str:
         _, heads, _, head_dim = self.keys.shape
@@ -146,6 +149,11 @@ class KVCache(torch.nn.Module):
         held: Any = self._buffers  # A module's attributes are slow to look up.
         return Store(held["keys"], held["values"], held["lengths"], held["table"], self.max_len)
 
+    def _checked_store(self) -> Store:
+        store = self._store()
+        store.check_memory()
+        return store
+
     def _allocate(
         self, name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device | str | int
     ) -> None:
@@ -156,9 +164,19 @@ class KVCache(torch.nn.Module):
         self.register_buffer(name, buffer, persistent=False)
 
     def _integers(self, name: str, given: Integers) -> Tensor:
-        if type(given) is int:  # A copy from the host would wait for a GPU, and break a CUDA graph.
-            return self.lengths.new_full((), given)
-        x = torch.as_tensor(given, device=self.lengths.device)
+        if isinstance(given, Tensor):
+            check_own_memory({name: given})
+        device = self.lengths.device
+        try:
+            # A copy from the host would wait for a GPU, and break a CUDA graph.
+            if type(given) is int:
+                return torch.full((), given, dtype=torch.int64, device=device)
+            x = torch.as_tensor(given, device=device)
+        except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+            if isinstance(given, Tensor):  # Then the fault is the device's.
+                raise
+            kinds = "an int, or a sequence or tensor of 64-bit ints"
+            raise TypeError(f"{name} must be {kinds}, got {reprlib.repr(given)}") from error
         if x.dtype not in INTEGERS and x.numel():
             raise TypeError(f"{name} must hold integers, got {x.dtype}")
         return x.long()
@@ -166,6 +184,29 @@ class KVCache(torch.nn.Module):
     def _are_slots(self, name: str, x: Tensor) -> Tensor:
         rule = f"{name} must lie between 0 and {self.batch - 1}"
         return require((x >= 0) & (x < self.batch), rule, x)
+
+
+def _reordering(store: Store, rows: Tensor, sources: Tensor) -> list[Write]:
+    """All that is to be written is copied first, so running out of memory changes nothing."""
+    lengths = store.lengths[sources]
+    writes: list[Write] = [(store.lengths, ..., lengths)]
+    if store.table is not None:
+        return [*writes, (store.table, ..., store.table[sources])]
+    longest = store.max_len
+    if not _is_recording(lengths):  # Waiting for a GPU beats copying its whole capacity.
+        moved = (sources != rows).nonzero()[:, 0]
+        rows, sources, longest = moved, sources[moved], max([0, *lengths[moved].tolist()])
+    where = rows, slice(None), slice(longest)
+    return writes + [(x, where, x[sources, :, :longest]) for x in (store.keys, store.values)]
+
+
+def _copies(store: Store, slot: int) -> tuple[Tensor, Tensor]:
+    length = int(store.lengths[slot])
+    if store.table is None:
+        return store.keys[slot, :, :length].clone(), store.values[slot, :, :length].clone()
+    held = store.table[slot, : pages_for(length, store.page_size)]
+    k, v = (x[held].transpose(0, 1).flatten(1, 2)[:, :length] for x in (store.keys, store.values))
+    return k, v
 
 
 def _check_sizes(**sizes: int) -> None:

@@ -10,12 +10,12 @@ from attnfuse_ops import selection
 from attnfuse_ops._native import wants_gradients
 from attnfuse_ops.arguments import op_settings, typed
 from attnfuse_ops.autograd import any_tangent, training_settings
-from attnfuse_ops.cache.kv_cache import KVCache
+from attnfuse_ops.cache.kv_cache import Integers, KVCache
 from attnfuse_ops.cache.step import Step, completed, without_terms
 from attnfuse_ops.cache.store import Store
+from attnfuse_ops.cache.turns import in_turn, take_step
 from attnfuse_ops.dispatch import can_skip_dispatcher
 from attnfuse_ops.library import forward_fake
-from attnfuse_ops.plans import check_memory
 from attnfuse_ops.schemas import LIBRARY, call_arguments, define
 from attnfuse_ops.torch_private import below_autograd
 
@@ -29,35 +29,39 @@ attention_cached = define(
 
 
 def attend_cached(
-    cache: KVCache | None, slots: Tensor | None, new: Tensors, options: Options
+    cache: KVCache | None, slots: Integers | None, new: Tensors, options: Options
 ) -> tuple[Tensor, Tensor]:
     """`attend`, after appending the call's keys and values to the cache."""
-    store = _store_of(cache, slots)
+    store, slots = _as_tensors(cache, slots)
     if options.score_mod is not None:
         options = typed(new, options)
         _refuse_derivatives(new)
+        store.check_memory(slots=slots)
     elif not can_skip_dispatcher((*store[:-1], slots, *new)) or wants_gradients(new):
         return attention_cached(*store, slots, *new, **op_settings(new, options))
-    return Step.plan(store, slots, new, options).run()
+    return take_step(store, slots, new, options)
 
 
 def explain_cached(
-    cache: KVCache | None, slots: Tensor | None, new: Tensors, options: Options
+    cache: KVCache | None, slots: Integers | None, new: Tensors, options: Options
 ) -> selection.Explanation:
     """What `attend_cached` would do with these arguments. The cache stays as it is."""
-    store = _store_of(cache, slots)
+    store, rows = _as_tensors(cache, slots)
     _refuse_derivatives(new)
-    return selection.explain_problem(Step.plan(store, slots, new, options).attention().problem)
+    store.check_memory(slots=rows)
+    attention = in_turn(store, lambda: Step.plan(store, rows, new, options).attention())
+    return selection.explain_problem(attention.problem)
 
 
-def _store_of(cache: KVCache | None, slots: Tensor | None) -> Store:
+def _as_tensors(cache: KVCache | None, slots: Integers | None) -> tuple[Store, Tensor | None]:
     if cache is None:
         raise ValueError("slots needs a cache, got None")
     if not isinstance(cache, KVCache):
         raise TypeError(f"cache must be an attnfuse.KVCache, got {type(cache).__name__}")
-    if slots is not None and not isinstance(slots, Tensor):
-        raise TypeError(f"slots must be a tensor, got {type(slots).__name__}")
-    return cache._store()
+    if slots is None:
+        return cache._store(), None
+    rows = slots if isinstance(slots, Tensor) else cache._integers("slots", slots)
+    return cache._store(), rows if rows.dim() else rows[None]
 
 
 def _split(inputs: tuple[Any, ...]) -> tuple[Store, Tensor | None, Tensors]:
@@ -68,9 +72,8 @@ def _split(inputs: tuple[Any, ...]) -> tuple[Store, Tensor | None, Tensors]:
 def _kernel(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
     store, slots, new = _split(inputs)
     store.check_itself()
-    held = {f"the cache's {name}": x for name, x in store._asdict().items()} | {"slots": slots}
-    check_memory({name: x for name, x in held.items() if isinstance(x, Tensor)})
-    return Step.plan(store, slots, new, Options(**settings)).run()
+    store.check_memory(slots=slots)
+    return take_step(store, slots, new, Options(**settings))
 
 
 def _fake(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
@@ -85,7 +88,7 @@ def _autograd(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
     store, slots, new = _split(inputs)
     if can_skip_dispatcher((*store[:-1], slots, *new)) and not wants_gradients(new):
         store.check_itself()
-        return Step.plan(store, slots, new, Options(**settings)).run()
+        return take_step(store, slots, new, Options(**settings))
     _refuse_derivatives(new)
     with below_autograd():
         return attention_cached(*inputs, **settings)

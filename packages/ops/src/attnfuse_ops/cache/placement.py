@@ -1,5 +1,6 @@
 """Works out where a step's new tokens go. It changes nothing, so a bad step leaves no trace."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -26,8 +27,18 @@ class Placement(NamedTuple):
         return isinstance(self.offsets, slice)
 
 
-def place(store: Store, slots: Tensor | None, step: Problem, new: Tensors, limit: int) -> Placement:
-    """`step` describes the new tokens alone, and no sequence may grow past `limit`."""
+def place(
+    store: Store,
+    slots: Tensor | None,
+    step: Problem,
+    new: Tensors,
+    limit: int,
+    promised: Sequence[Tensor],
+) -> Placement:
+    """`step` describes the new tokens alone, and no sequence may grow past `limit`.
+
+    `promised` are the pages that other threads' steps have claimed, but don't hold yet.
+    """
     if not step.batch:
         nowhere = store.lengths[:0]
         return Placement(nowhere, nowhere, slice(0), slice(0), 0)
@@ -35,7 +46,7 @@ def place(store: Store, slots: Tensor | None, step: Problem, new: Tensors, limit
         placement = _place_on_host(store, slots, step, limit)
         if placement is not None:
             return placement
-    return _place_anywhere(store, slots, step, new, limit)
+    return _place_anywhere(store, slots, step, new, limit, promised)
 
 
 def _place_on_host(
@@ -74,7 +85,12 @@ def _place_on_host(
 
 
 def _place_anywhere(
-    store: Store, slots: Tensor | None, step: Problem, new: Tensors, limit: int
+    store: Store,
+    slots: Tensor | None,
+    step: Problem,
+    new: Tensors,
+    limit: int,
+    promised: Sequence[Tensor],
 ) -> Placement:
     """Any step, with no wait for a device. One that fails an assertion there adds nothing."""
     device, size = store.lengths.device, store.page_size
@@ -89,7 +105,7 @@ def _place_anywhere(
     ends = ends.where(fits if valid is None else fits & valid, starts)
     claim = None
     if store.table is not None:
-        claim = pages.claim(store, store.table, rows, starts, ends)
+        claim = pages.claim(store, store.table, rows, starts, ends, promised)
         ends = ends.where(claim.granted, starts)
 
     if new.cu_seqlens_kv is None:
@@ -119,5 +135,6 @@ def _checked_rows(store: Store, slots: Tensor) -> tuple[Tensor, Tensor]:
     """Rows that are safe to index with, and whether they are the slots that were asked for."""
     last = len(store.lengths) - 1
     rows = slots.long().clamp(0, last)
-    valid = (rows == slots) & ((rows == rows[:, None]).sum(1) == 1)
+    uses = torch.zeros_like(store.lengths).index_add_(0, rows, torch.ones_like(rows))
+    valid = (rows == slots) & (uses[rows] == 1)
     return rows, require(valid, f"slots must be distinct and lie between 0 and {last}", slots)

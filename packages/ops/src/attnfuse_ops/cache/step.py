@@ -7,6 +7,7 @@ A step that fails must leave the cache as it was, so it has three stages:
 3. Store the new lengths and pages, which makes them count.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple, TypeGuard
 
 import torch
@@ -26,7 +27,8 @@ from attnfuse_ops import score_mod, selection
 from attnfuse_ops.arguments import typed
 from attnfuse_ops.cache.placement import Placement, place
 from attnfuse_ops.cache.store import Store, block, pages_for
-from attnfuse_ops.plans import prepare_own
+from attnfuse_ops.cache.writes import write_together
+from attnfuse_ops.plans import prepare, prepare_own
 from attnfuse_ops.running import forward_on
 
 
@@ -48,17 +50,28 @@ class Step(NamedTuple):
     limit: int  # No sequence may grow past this: it is all the keys that a mask or a bias spans.
 
     @classmethod
-    def plan(cls, store: Store, slots: Tensor | None, new: Tensors, options: Options) -> "Step":
+    def plan(
+        cls,
+        store: Store,
+        slots: Tensor | None,
+        new: Tensors,
+        options: Options,
+        promised: Sequence[Tensor] = (),
+    ) -> "Step":
         """Raises on bad input."""
         new, options = completed(new, options)
-        alone, checked = score_mod.checked(*without_terms(new, options))
+        checked, plain = without_terms(new, options)
+        if options.score_mod is None:  # Never traced, whatever another thread may be compiling.
+            alone = prepare(checked, plain).problem
+        else:
+            alone, checked = score_mod.checked(checked, plain)
         store.check(new, alone.layout, slots)
         limit = store.max_len
         if new.mask is not None or new.biases:
             options = typed(new, options)
             checked = checked._replace(mask=new.mask, biases=new.biases)
             limit = min([limit, *[x.shape[-1] for x in (new.mask, *new.biases) if _spans_keys(x)]])
-        placement = place(store, slots, alone, checked, limit)
+        placement = place(store, slots, alone, checked, limit, promised)
         return cls(store, slots, checked, options, alone, placement, limit)
 
     def attention(self) -> Attention:
@@ -99,6 +112,12 @@ class Step(NamedTuple):
         return Attention(choice, problem, tensors)
 
     def run(self) -> tuple[Tensor, Tensor]:
+        outputs = self.attend(self.write())
+        self.commit()
+        return outputs
+
+    def write(self) -> Attention | None:
+        """Returns the attention that is then to be run, if there is any."""
         store, new, alone, placement = self.store, self.new, self.alone, self.placement
         only_appends = (
             alone.q_len == 0 and alone.layout != "thd" and new.mask is None and not new.biases
@@ -107,22 +126,36 @@ class Step(NamedTuple):
 
         claim = placement.claim
         for pool, x in ((store.keys, new.k), (store.values, new.v)):
-            if claim is not None and len(claim.sources):
-                pool[claim.targets] = pool[claim.sources]
+            if claim is not None and claim.copies is not None:
+                sources, targets = claim.copies
+                pool[targets] = pool[sources]
             if alone.batch:
                 _write(pool, placement, x, alone.layout)
-        if attention is None or 0 in new.q.shape[:-1]:
-            out, lse = empty_outputs(new, alone.layout, alone.dtype)
-        else:
-            out, lse = forward_on(*attention)
+        return attention
 
-        if claim is not None and store.table is not None:
-            store.table[placement.rows, : claim.table.shape[1]] = claim.table
-        if placement.rows is None:
+    def attend(self, attention: Attention | None) -> tuple[Tensor, Tensor]:
+        if attention is None or 0 in self.new.q.shape[:-1]:
+            out, lse = empty_outputs(self.new, self.alone.layout, self.alone.dtype)
+            return out, lse
+        return forward_on(*attention)
+
+    def commit(self) -> None:
+        store, placement = self.store, self.placement
+        rows, claim = placement.rows, placement.claim
+        if claim is not None:
+            entries = rows, slice(claim.table.shape[1])
+            write_together(
+                [(store.table, entries, claim.table), (store.lengths, rows, placement.ends)]
+            )
+        elif rows is None:
             store.lengths.copy_(placement.ends)
         else:
-            store.lengths[placement.rows] = placement.ends
-        return out, lse
+            store.lengths[rows] = placement.ends
+
+    def promised(self) -> Tensor:
+        """The pages that it writes to, although they look free until it commits."""
+        claim = self.placement.claim
+        return self.store.lengths[:0] if claim is None else claim.table[claim.fresh]
 
 
 def completed(new: Tensors, options: Options) -> tuple[Tensors, Options]:
@@ -173,13 +206,14 @@ def _table(store: Store, placement: Placement, span: int) -> Tensor:
     table = store.table[:, : pages_for(span, store.page_size)]
     if (claim := placement.claim) is None:
         table = table if rows is None else table[rows]
-        if is_readable(table) and table.numel():  # A GPU's kernels clamp page numbers.
-            lowest, highest = map(int, table.aminmax())
-            if lowest < 0 or highest > store.last_page:
-                raise ValueError(f"the cache's table must name its own pages, got {table}")
-        return table
-    missing = table.shape[1] - claim.table.shape[1]
-    return torch.nn.functional.pad(claim.table, (0, missing)) if missing else claim.table
+    else:
+        missing = table.shape[1] - claim.table.shape[1]
+        table = torch.nn.functional.pad(claim.table, (0, missing)) if missing else claim.table
+    if is_readable(table) and table.numel():  # A GPU's kernels clamp page numbers.
+        lowest, highest = map(int, table.aminmax())
+        if lowest < 0 or highest > store.last_page:
+            raise ValueError(f"the cache's table must name its own pages, got {table}")
+    return table
 
 
 def _spans_keys(term: Tensor | None) -> TypeGuard[Tensor]:

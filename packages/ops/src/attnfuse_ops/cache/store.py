@@ -3,14 +3,18 @@
 It is all in tensors. A count kept in Python would go stale when a compiled graph ran a step.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from attnfuse_core import Tensors
 from attnfuse_core.call import INTEGERS
 from attnfuse_core.layout import bhsd_shape
+from attnfuse_ops.plans import check_memory
+
+_LABELS = [f"the cache's {name}" for name in ("keys", "values", "lengths", "table")]
 
 
 class Store(NamedTuple):
@@ -39,6 +43,9 @@ class Store(NamedTuple):
     @property
     def last_page(self) -> int:
         return self.keys.shape[0] - 1
+
+    def check_memory(self, **others: Tensor | None) -> None:
+        check_own_memory(dict(zip(_LABELS, self[:-1], strict=True)) | others)
 
     def check_itself(self) -> None:
         """A `KVCache` always passes, but the op can be called with any tensors."""
@@ -84,6 +91,13 @@ class Store(NamedTuple):
             raise ValueError(f"slots must be on q's device, {keys.device}, got {slots.device}")
         if slots.shape != (batch,):
             raise ValueError(f"slots must have shape [B] = {(batch,)}, got {tuple(slots.shape)}")
+
+
+def check_own_memory(named: dict[str, Any]) -> None:
+    """torch's own ops crash on some tensors whose storage was freed, as our kernels would."""
+    if not torch.compiler.is_dynamo_compiling():
+        # A subclass, such as a traced tensor, need have no memory of its own.
+        check_memory({name: x for name, x in named.items() if type(x) in (Tensor, Parameter)})
 
 
 def block(pool: Tensor, pages: slice, slots: slice) -> Tensor:

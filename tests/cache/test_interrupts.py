@@ -1,0 +1,120 @@
+"""Wherever a call that changes a cache is stopped, it leaves the old state or the new."""
+
+import copy
+import itertools
+import sys
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import attnfuse
+from attnfuse_ops.cache import op
+from tests.cache.harness import over_the_kinds
+
+NEW = torch.randn(3, 2, 2, 4, 8, generator=torch.Generator().manual_seed(0))
+CHANGES = {
+    "reorder": lambda cache: cache.reorder([2, 0, 1]),
+    "rollback": lambda cache: cache.rollback([3, 1, 2]),
+    "free": lambda cache: cache.free([0, 2]),
+    "reset": lambda cache: cache.reset(),
+    # Sequence 0 moves to a copy of a page that it shares, and both take a new one.
+    "step": lambda cache: attnfuse.attention(*NEW, cache=cache, slots=[0, 2]),
+}
+
+
+@contextmanager
+def ctrl_c(is_due):
+    def trace(frame, event, _):
+        if not frame.f_globals["__name__"].startswith(("attnfuse_ops.cache", "attnfuse_te")):
+            return None
+        if event == "line" and is_due():
+            raise KeyboardInterrupt
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        yield
+    finally:
+        sys.settrace(before)
+
+
+@contextmanager
+def out_of_memory(is_due):
+    class Failing(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if is_due():
+                raise MemoryError
+            return function(*args, **kwargs or {})
+
+    # A mode can't see inside the op.
+    with mock.patch.object(op, "can_skip_dispatcher", lambda _: True), Failing():
+        yield
+
+
+def stopped_at_each_point(interrupt, call):
+    """Yields after each attempt that was stopped. The last attempt runs to its end."""
+    for point in itertools.count():
+        passed = itertools.count()
+        try:
+            with interrupt(lambda point=point, passed=passed: next(passed) == point):
+                call()
+        except (KeyboardInterrupt, MemoryError):
+            yield
+        else:
+            assert point
+            return
+
+
+over_the_interrupts = pytest.mark.parametrize("interrupt", [ctrl_c, out_of_memory])
+
+
+def state(cache):
+    held = [torch.stack(cache.read(slot)).numpy().tobytes() for slot in range(3)]
+    return held, cache.page_size and int(cache.free_pages())
+
+
+@over_the_kinds
+@over_the_interrupts
+@pytest.mark.parametrize("name", CHANGES)
+def test_old_or_new(name, interrupt, paging):
+    start = attnfuse.KVCache(3, 12, 2, 8, dtype=torch.float32, **paging)
+    attnfuse.attention(*torch.randn(3, 3, 2, 6, 8), cache=start)
+    start.reorder([0, 0, 2])
+    start.rollback([1, 0, 3])
+    cache = copy.deepcopy(start)
+    CHANGES[name](cache)
+    old, new = state(start), state(cache)
+    assert old != new
+
+    def restore():
+        for buffer, saved in zip(cache.buffers(), start.buffers(), strict=True):
+            buffer.copy_(saved)
+
+    restore()
+    for _ in stopped_at_each_point(interrupt, lambda: CHANGES[name](cache)):
+        assert state(cache) in (old, new)
+        restore()
+    assert state(cache) == new
+
+
+@over_the_interrupts
+@pytest.mark.parametrize("change", [lambda x: x.pre_step({"b": 1, "c": 2}), lambda x: x.reset()])
+def test_inference_params_are_old_or_new(change, interrupt):
+    params = attnfuse.InferenceParams(2, 8, 1, 8, torch.float32, device="cpu")
+
+    def restore():
+        params.reset()
+        params.pre_step({"a": 3, "b": 4})
+        return repr(vars(params))
+
+    old = restore()
+    change(params)
+    new = repr(vars(params))
+    restore()
+    for _ in stopped_at_each_point(interrupt, lambda: change(params)):
+        assert repr(vars(params)) in (old, new)
+        restore()
