@@ -36,7 +36,13 @@ def test_compare(tiny_model, capsys):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["./no/such/model"], "can't load './no/such/model'"),
+        (["./no/such/model"], "can't load './no/such/model': there is no such folder"),
+        (["./missing"], "there is no such folder"),
+        (["missing/"], "there is no such folder"),
+        (["{}/config.json"], "it is a file"),
+        (["{}/.."], "that folder has no config.json"),
+        (["{}", "--device", "meta"], "can't use device 'meta': it holds no data"),
+        (["{}", "--length", "64", "--batch", "1000000000"], "too large for memory"),
         (["{}", "--length", "65"], "--length must be at most 64"),
         (["{}", "--encoder"], "--encoder needs an encoder-decoder"),
         (["{}", "--device", "abacus"], "can't use device 'abacus'"),
@@ -46,6 +52,14 @@ def test_compare_fails_in_one_line(tiny_model, arguments, message, capsys):
     assert main(["compare", *(x.format(tiny_model) for x in arguments)]) == 1
     (line,) = capsys.readouterr().err.strip().splitlines()
     assert message in line
+
+
+def test_compare_on_a_model_with_fewer_positions_than_it_states(tmp_path, capsys):
+    sizes = {"hidden_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1, "vocab_size": 999}
+    config = transformers.RobertaConfig(**sizes, max_position_embeddings=16)
+    transformers.RobertaModel(config).save_pretrained(tmp_path)
+    assert main(["compare", str(tmp_path), "--length", "16"]) == 1
+    assert "past its table of 16 positions. Lower --length" in capsys.readouterr().err
 
 
 @pytest.fixture
@@ -65,6 +79,23 @@ def test_bench(small_suite, tmp_path, capsys):
         flop / row["seconds"]["sdpa"] / suite["ceiling"] / 1e9
     )
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("folder.png", "is a folder"),
+        ("chart.txt", "ends in .png, .svg, .pdf"),
+        ("missing/chart.png", "can't write"),
+        ("x" * 300 + ".png", "can't write"),
+    ],
+    ids=["folder", "type", "no folder", "long"],
+)
+def test_bench_refuses_a_chart_before_it_runs(small_suite, name, message, tmp_path, capsys):
+    (tmp_path / "folder.png").mkdir()
+    assert main([*small_suite, "--chart", str(tmp_path / name)]) == 1
+    printed = capsys.readouterr()
+    assert message in printed.err and not printed.out
 
 
 def test_bench_does_not_time_a_wrong_result(small_suite, monkeypatch, capsys):

@@ -39,6 +39,24 @@ def test_it_does_not_time_a_wrong_result(command, monkeypatch, capsys):
     assert "is off by" in capsys.readouterr().err
 
 
-def test_a_context_that_the_model_has_no_positions_for(command, capsys):
-    assert main([*command, "--context", "60"]) == 1
-    assert "at this context" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--context 60", "76 tokens go past its table of 64 positions. Lower --context or --turns"),
+        ("--context 1000000000", "past its table of 64 positions"),
+        ("--turns 6", "68 tokens go past its table of 64 positions"),
+        ("--batch 1000000000", "too large for memory"),
+        ("--device meta", "it holds no data"),
+    ],
+)
+def test_it_fails_in_one_line(command, flags, message, capsys):
+    assert main([*command, *flags.split()]) == 1
+    (line,) = capsys.readouterr().err.strip().splitlines()
+    assert message in line
+
+
+def test_a_model_with_no_table_of_positions_runs_past_them(tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "vocab_size": 32}
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=1, max_position_embeddings=8)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    assert main(["decode", str(tmp_path), "--context", "20", "--turns", "1"]) == 0

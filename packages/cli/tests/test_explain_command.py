@@ -69,6 +69,8 @@ def test_the_cpu(explain, capsys):
         ("--cudnn 9.11", "needs --arch"),
         ("--arch sm90 --device cpu", "can't go with"),
         ("--heads 8 --kv-heads 3", "must divide"),
+        ("--batch 1000000000 --heads 1000000000 --q-len 1000000000", "too large"),
+        ("--layout thd --batch 1000000000 --q-len 1000000000", "too large"),
         ("--dropout 1.5", "dropout must lie"),
         ("--arch sm90 --backend cpu", "cpu refuses"),
     ],
@@ -78,7 +80,9 @@ def test_a_bad_question_gets_an_error(flags, message, capsys):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("flags", ["--arch hopper", "--arch sm90 --cudnn 9", "--window 3 x"])
+@pytest.mark.parametrize(
+    "flags", ["--arch hopper", "--arch sm90 --cudnn 9", "--window 3 x", f"--q-len {10**30}"]
+)
 def test_a_bad_value_gets_the_usage(flags, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["explain", *flags.split()])

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from attnfuse_cli import bench, compare, decode, doctor, explain
-from attnfuse_cli.common import CommandError
+from attnfuse_cli.common import CommandError, first_line, is_too_large
 from attnfuse_core import UnsupportedError
 
 COMMANDS = {
@@ -28,5 +28,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return COMMANDS[args.command].run(args) or 0
     except (CommandError, UnsupportedError) as error:
-        print(f"attnfuse {args.command}: {error}", file=sys.stderr)
-        return 1
+        message = str(error)
+    except (MemoryError, RuntimeError) as error:
+        if not is_too_large(error):
+            raise
+        message = f"these sizes are too large for memory: {first_line(error)}"
+    print(f"attnfuse {args.command}: {message}", file=sys.stderr)
+    return 1

@@ -16,7 +16,7 @@ from attnfuse_cli.benchmark.contenders import PEERS, cpu_kernel_and_peers
 from attnfuse_cli.benchmark.measure import check
 from attnfuse_cli.benchmark.timing import read_bandwidth
 from attnfuse_cli.benchmark.workloads import SUITES, Workload
-from attnfuse_cli.common import DTYPES, CommandError, progress
+from attnfuse_cli.common import DTYPES, CommandError, check_output_file, progress
 from attnfuse_cpu import current_instruction_set, measure_ceiling
 
 Result = dict[str, Any]
@@ -33,8 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.chart and importlib.util.find_spec("matplotlib") is None:
         raise CommandError("--chart needs matplotlib, which is not installed")
-    if args.chart and not (args.chart.parent.is_dir() and args.chart.suffix in _CHART_TYPES):
-        raise CommandError(f"--chart must name a {_CHART_TYPES} in a folder, got {args.chart}")
+    if args.chart:
+        check_output_file("--chart", args.chart, _CHART_TYPES)
 
     results = []
     with progress() as bar:

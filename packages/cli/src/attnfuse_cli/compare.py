@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +18,7 @@ from torch import Tensor
 import attnfuse_inductor
 from attnfuse_cli.benchmark.timing import best_times, peak_bytes
 from attnfuse_cli.common import DTYPES, CommandError, positive, progress
-from attnfuse_cli.models import find_device, load_model
+from attnfuse_cli.models import blaming_positions, check_room, find_device, load_model, positions_of
 from attnfuse_cli.torch_private import fused_sdpa_kernels
 from attnfuse_inductor import backend
 from attnfuse_ops import kernels_in_profile
@@ -56,7 +57,9 @@ def run(args: argparse.Namespace) -> None:
             bar.console.print(f"{step}...", markup=False, highlight=False)
 
         model = _load(args, "eager", device)
-        inputs = _inputs(model.config, args, device)
+        inputs = _inputs(model, args, device)
+        with blaming_positions(model, args.length, "--length"):
+            expected = _first_output(model, inputs)()
         announce("Finding attention")
         report = attnfuse_inductor.report(model, **inputs)
 
@@ -65,7 +68,6 @@ def run(args: argparse.Namespace) -> None:
             models["torch.compile, SDPA"] = torch.compile(_load(args, "sdpa", device))
         models["attnfuse"] = torch.compile(model, backend=backend)
         calls = {name: _first_output(each, inputs) for name, each in models.items()}
-        expected = calls["eager"]()
         differences = {"eager": 0.0}
         for name in list(calls)[1:]:
             announce(f"Compiling: {name}")
@@ -91,9 +93,11 @@ def _load(args: argparse.Namespace, attention: str, device: torch.device) -> Any
     return (model.get_encoder() if args.encoder else model).to(device).eval()
 
 
-def _inputs(config: Any, args: argparse.Namespace, device: torch.device) -> dict[str, Any]:
-    if args.length > (limit := getattr(config, "max_position_embeddings", None) or args.length):
+def _inputs(model: Any, args: argparse.Namespace, device: torch.device) -> dict[str, Any]:
+    if args.length > (limit := positions_of(model) or args.length):
         raise CommandError(f"--length must be at most {limit} for {args.model}, got {args.length}")
+    check_room(model, args.batch, args.length)
+    config = model.config
     generator = torch.Generator().manual_seed(0)
     shape = (args.batch, args.length)
     tokens = torch.randint(config.get_text_config().vocab_size, shape, generator=generator)
@@ -140,4 +144,4 @@ def _show(args: argparse.Namespace, runs: list[Run], report: attnfuse_inductor.R
     ran = ", ".join(f"{x['backend']} ({x['kernel']})" for x in runs[-1].kernels)
     print(f"\nattnfuse ran on: {ran or 'no kernel of its own'}")
     for site, count in Counter(report.sites).items():
-        print(f"  {count} x {str(site).rpartition('site-packages/')[2]}")
+        print(f"  {count} x", re.sub(r"[^\s(]*site-packages/", "", str(site)))

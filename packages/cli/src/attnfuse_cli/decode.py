@@ -1,17 +1,19 @@
 """Time a transformers model's decoding on attnfuse and its cache, against sdpa and theirs."""
 
 import argparse
+import inspect
 import json
+from typing import Any
 
 import rich
 import torch
 from rich.markup import escape
 from rich.table import Table
 
-from attnfuse_cli.benchmark.generation import BASELINE, time_decoding
+from attnfuse_cli.benchmark.generation import _STEPS_A_TURN, BASELINE, time_decoding
 from attnfuse_cli.benchmark.measure import WrongResult
 from attnfuse_cli.common import DTYPES, CommandError, positive, progress
-from attnfuse_cli.models import find_device, load_model
+from attnfuse_cli.models import blaming_positions, check_room, find_device, load_model, positions_of
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -31,13 +33,18 @@ def run(args: argparse.Namespace) -> None:
     device = find_device(args.device)
     with progress() as bar:
         task = bar.add_task("Decoding", total=args.turns)
-        model = load_model(args.model, "sdpa", DTYPES[args.dtype]).to(device).eval()
+        model = load_model(args.model, "sdpa", DTYPES[args.dtype]).eval()
         if model.config.is_encoder_decoder or not model.can_generate():
             raise CommandError(f"{args.model} is not a decoder-only language model")
+        tokens, flags = args.context + args.turns * _STEPS_A_TURN, "--context or --turns"
+        with blaming_positions(model, tokens, flags):
+            _try_position(model, tokens - 1)
+        check_room(model.to(device), args.batch, tokens)
         sizes = args.batch, args.context, args.turns, args.compile
         try:
-            timings = time_decoding(model, *sizes, lambda: bar.advance(task))
-        except (WrongResult, IndexError) as error:  # The latter: past a table of positions.
+            with blaming_positions(model, tokens, flags):  # Not every model reads `position_ids`.
+                timings = time_decoding(model, *sizes, lambda: bar.advance(task))
+        except WrongResult as error:
             raise CommandError(f"can't time {args.model} at this context: {error}") from error
 
     if args.json:
@@ -53,3 +60,12 @@ def run(args: argparse.Namespace) -> None:
         speed_up = timings[BASELINE].seconds / seconds
         table.add_row(name, f"{seconds * 1e3:.1f} ms", f"{speed_up:.2f}x", f"{difference:.1e}")
     rich.print(table)
+
+
+@torch.no_grad()
+def _try_position(model: Any, position: int) -> None:
+    """Fails before a long prefill, and on the CPU, where a bad index can be caught."""
+    limit = positions_of(model)
+    takes_ids = "position_ids" in inspect.signature(model.forward).parameters
+    if limit is not None and position >= limit and takes_ids:
+        model(torch.tensor([[0]]), position_ids=torch.tensor([[position]]), use_cache=False)

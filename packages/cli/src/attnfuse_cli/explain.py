@@ -10,6 +10,7 @@ from torch import Tensor
 
 from attnfuse_cli.common import DTYPES, CommandError, positive
 from attnfuse_core import Gpu, Options, Problem, Tensors, check_call, from_bhsd, gpu_of
+from attnfuse_core.validation import MAX_LENGTH
 from attnfuse_ops import explain_problem, installed_backends
 
 
@@ -163,4 +164,4 @@ def _version(text: str) -> int:
 def _bound(text: str) -> int | None:
     if text.lower() != "none" and not text.isdecimal():
         raise argparse.ArgumentTypeError(f"must be a number of keys or none, got {text!r}")
-    return int(text) if text.isdecimal() else None
+    return min(int(text), MAX_LENGTH) if text.isdecimal() else None  # No sequence is longer.

@@ -1,21 +1,32 @@
 """Loads transformers' text models for the commands that run one."""
 
+import contextlib
 import logging
+import os
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from attnfuse_cli.common import CommandError
+from attnfuse_cli.common import CommandError, first_line, is_too_large
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_UNUSED_POSITIONS = 2  # RoBERTa and its kin start to count past their padding's index.
 
 
 def find_device(name: str) -> torch.device:
     try:
-        return torch.empty(0, device=name).device
+        device = torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise CommandError(f"can't use device {name!r}: {_first_line(error)}") from error
+        raise CommandError(f"can't use device {name!r}: {first_line(error)}") from error
+    if device.type == "meta":
+        raise CommandError(f"can't use device {name!r}: it holds no data, so nothing runs on it")
+    return device
 
 
 def load_model(name: str, attention: str, dtype: torch.dtype) -> Any:
+    _check_name(name)
     import transformers  # It takes seconds, and most commands don't need it.
 
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # about absent CUDA
@@ -30,11 +41,50 @@ def load_model(name: str, attention: str, dtype: torch.dtype) -> Any:
             kind = transformers.AutoModelForCausalLM
         model = kind.from_pretrained(name, attn_implementation=attention, dtype=dtype)
     except Exception as error:  # The hub, HTTP and file libraries each raise their own kinds.
-        raise CommandError(f"can't load {name!r}: {_first_line(error)}") from error
+        raise CommandError(f"can't load {name!r}: {first_line(error)}") from error
     if model.main_input_name != "input_ids":
         raise CommandError(f"{name} takes {model.main_input_name}; only text models run here")
     return model
 
 
-def _first_line(error: BaseException) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0]
+def check_room(model: Any, batch: int, tokens: int) -> None:
+    """Linux may grant memory that it lacks, and kill the process once that is filled."""
+    width = getattr(model.config.get_text_config(), "hidden_size", 1)
+    least = batch * tokens * width * model.dtype.itemsize
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if model.device.type == "cpu" and least > memory:
+        raise CommandError(
+            f"these sizes are too large for memory: {batch} x {tokens} tokens need at least "
+            f"{least / 2**30:.0f} GiB, and this machine has {memory / 2**30:.0f}"
+        )
+
+
+def positions_of(model: Any) -> int | None:
+    """How many its config states. A model with no table of them can run past that."""
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
+
+
+@contextlib.contextmanager
+def blaming_positions(model: Any, tokens: int, flags: str) -> Iterator[None]:
+    """Explains the failure of a model that has run past its table of positions."""
+    try:
+        yield
+    except (IndexError, RuntimeError) as error:
+        limit = positions_of(model)
+        if limit is None or tokens <= limit - _UNUSED_POSITIONS or is_too_large(error):
+            raise
+        raise CommandError(
+            f"can't run {model.name_or_path} at this context: {tokens} tokens go past its table "
+            f"of {limit} positions. Lower {flags}"
+        ) from error
+
+
+def _check_name(name: str) -> None:
+    """transformers takes whatever is not a folder for a name on the hub, and complains of that."""
+    if os.path.isdir(name):
+        if not os.path.isfile(os.path.join(name, "config.json")):
+            raise CommandError(f"can't load {name!r}: that folder has no config.json")
+    elif os.path.exists(name):
+        raise CommandError(f"can't load {name!r}: it is a file, and a model is a folder")
+    elif not _HUB_NAME.fullmatch(name):
+        raise CommandError(f"can't load {name!r}: there is no such folder")
