@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
-from attnfuse_inductor.axes import Atom, Axes, Axis, Operand, flat, leaves
+from attnfuse_inductor.axes import Atom, Axes, Axis, Operand, flat, leaves, size_of
+from attnfuse_inductor.calls import Size
 
 # Added to any logit that float32 code can work with, this leaves no trace of it.
 ABSORBING = -1e30
@@ -110,6 +111,16 @@ class Attention:
         group = [atom for atom in heads if atom not in in_kv]
         taken = {*queries, *kv_heads, *group}
         return Groups([atom for atom in rows if atom not in taken], kv_heads, group, queries)
+
+    def shapes(self) -> list[list[Size]]:
+        """Those of q, k and v, as [batch, heads, tokens, head dim]."""
+        batch, kv_heads, group, queries = self.groups()
+        tensors: list[Axes] = [
+            [batch, kv_heads + group, queries, self.head_dim],
+            [batch, kv_heads, self.keys, self.head_dim],
+            [batch, kv_heads, self.keys, self.v_head_dim],
+        ]
+        return [[size_of(axis, self.anchor) for axis in axes] for axes in tensors]
 
     def _last_axis_of(self, atoms: list[Atom]) -> list[Atom]:
         """Those of the atoms that share an axis of the scores with the last of them."""

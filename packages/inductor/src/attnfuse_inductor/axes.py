@@ -56,6 +56,15 @@ def extent(axis: Axis) -> sympy.Expr:
     return math.prod((atom.size for atom in axis), start=sympy.Integer(1))
 
 
+def size_of(axis: Axis, beside: Node) -> Size:
+    """The axis's extent as one of torch's sizes, in the trace that the node is part of."""
+    size = extent(axis)
+    if size.is_Integer:
+        return int(size)
+    shapes = value_of(beside).fake_mode.shape_env
+    return shapes.create_symintnode(size, hint=None)
+
+
 def regroup(axes: Axes, shape: Sequence[Size]) -> Axes:
     """The axes after a reshape."""
     atoms, grouped = flat(axes)[::-1], []

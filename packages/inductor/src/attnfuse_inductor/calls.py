@@ -128,7 +128,12 @@ def same(a: Size, b: Size) -> bool:
 
 def example(size: Size) -> int:
     """The size as it was in the trace, or a huge one if it had no value. Asking adds no guard."""
-    return size if isinstance(size, int) else int(getattr(size.node, "hint", None) or 2**62)
+    return size if isinstance(size, int) else int(traced_size(size) or 2**62)
+
+
+def traced_size(size: Size) -> int | None:
+    """The size as it was in the trace, if it had a value. Asking adds no guard."""
+    return size if isinstance(size, int) else getattr(size.node, "hint", None)
 
 
 def same_numel(a: Node, b: Node) -> bool:

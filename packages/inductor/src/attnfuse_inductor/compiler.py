@@ -1,6 +1,7 @@
 """The ways into the pass: `fuse_attention`, the `torch.compile` backend, and `report`."""
 
 import contextvars
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from attnfuse_inductor.sites import Report, Site
+from attnfuse_inductor.snapshot import Snapshot, undone
 
 
 def fuse_attention(graph_module: GraphModule | ExportedProgram) -> Report:
@@ -43,33 +45,43 @@ def backend(
 
 
 def report(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
-    """What `backend="attnfuse"` would fuse. It calls the model once, and generates no code."""
+    """What `backend="attnfuse"` would fuse. It generates no code.
+
+    It calls the model once, and then puts it, the arguments and the random generators back.
+    """
     from attnfuse_inductor.torch_private import forget_compiled
 
     def call() -> Any:
         return model(*args, **kwargs)
 
     sites: list[Site] = []
-    token = _sites_run.set(sites)
-    try:
-        # Past this limit Dynamo runs a frame untraced, and its sites would go unreported.
-        with torch.compiler.config.patch(recompile_limit=256):  # type: ignore[attr-defined]
-            torch.compile(call, backend=_recording_backend, dynamic=False)()
-    finally:
-        _sites_run.reset(token)
-        forget_compiled(call)
+    with undone(model, args, kwargs) as snapshot:
+        token = _reporting.set((sites, snapshot))
+        try:
+            # Past this limit Dynamo runs a frame untraced, and its sites would go unreported.
+            with torch.compiler.config.patch(recompile_limit=256):  # type: ignore[attr-defined]
+                torch.compile(call, backend=_recording_backend, dynamic=False)()
+        finally:
+            _reporting.reset(token)
+            forget_compiled(call)
     return Report(tuple(sites))
 
 
-_sites_run: contextvars.ContextVar[list[Site]] = contextvars.ContextVar("sites_run")
+_reporting = contextvars.ContextVar[tuple[list[Site], Snapshot]]("reporting")
 
 
 def _recording_backend(graph_module: GraphModule, example_inputs: Sequence[Any]) -> Any:
     """Records sites as graphs run: after a graph break, one cached graph can serve many layers."""
+    from attnfuse_inductor.effects import written_inputs
+
+    is_written = written_inputs(graph_module.graph)
     sites = fuse_attention(graph_module).sites
 
     def run(*inputs: Any) -> Any:
-        _sites_run.get().extend(sites)
+        sites_run, snapshot = _reporting.get()
+        sites_run.extend(sites)
+        for x in itertools.compress(inputs, is_written):
+            snapshot.keep(x)
         return graph_module(*inputs)
 
     return run

@@ -37,13 +37,13 @@ class Effects:
         self._inputs = {storage_of(x) for x in nodes if x.op in ("placeholder", "get_attr")}
 
         self._writes: dict[Hashable, list[Node]] = defaultdict(list)
-        self._reshaped: set[Hashable] = set()
+        self._reshaped: dict[Hashable, Node] = {}
         for node in nodes:
             call = TorchCall.of(node)
             for written in _written_by(call):
                 self._writes[self._memory(written)].append(node)
                 if call.in_place and call.spelling in _RESHAPES_IN_PLACE:
-                    self._reshaped.add(self._memory(written))
+                    self._reshaped[self._memory(written)] = node
 
         self.live: set[Node] = set()
         for node in reversed(nodes):
@@ -52,16 +52,21 @@ class Effects:
 
     def written(self, tensor: Node, after: Node, before: Node | None = None) -> bool:
         """Whether anything may write to the tensor's memory, strictly between two nodes."""
+        return self.first_write(tensor, after, before) is not None
+
+    def first_write(self, tensor: Node, after: Node, before: Node | None = None) -> Node | None:
+        """The step for which `written` is true."""
         if not is_tensor(tensor):
-            return False
+            return None
         start = self.position[after]
         end = len(self.position) if before is None else self.position[before]
-        memory = self._memory(tensor)
-        writes = self._writes.get(memory, ())
-        return self.reshaped(tensor) or any(start < self.position[x] < end for x in writes)
+        writes = self._writes.get(self._memory(tensor), ())
+        between = (x for x in writes if start < self.position[x] < end)
+        return self.reshaped(tensor) or next(between, None)
 
-    def reshaped(self, tensor: Node) -> bool:
-        return self._memory(tensor) in self._reshaped
+    def reshaped(self, tensor: Node) -> Node | None:
+        """A step that changes the tensor's shape in place."""
+        return self._reshaped.get(self._memory(tensor))
 
     def same_value(self, first: Node, second: Node, until: Node) -> bool:
         """Whether two masks are equal until then: one node, or `~x` or `x == 0` written twice."""
@@ -79,6 +84,12 @@ class Effects:
     def _memory(self, tensor: Node) -> Hashable:
         storage = storage_of(tensor)
         return "an input" if storage in self._inputs else storage
+
+
+def written_inputs(graph: Graph) -> list[bool]:
+    """For each input of the graph, whether a step may write to it."""
+    written = {storage_of(x) for node in graph.nodes for x in _written_by(TorchCall.of(node))}
+    return [storage_of(x) in written for x in graph.nodes if x.op == "placeholder"]
 
 
 def is_pure(node: Node) -> bool:

@@ -18,8 +18,8 @@ from attnfuse_inductor.sites import Refusal
 from attnfuse_ops import attention_forward, draw_seed
 
 
-def emit(site: Attention, build: Builder, effects: Effects) -> tuple[Node, tuple[str, ...]]:
-    """Returns the node that equals `site.result`, strides too, and the site's features in words."""
+def emit(site: Attention, build: Builder, effects: Effects) -> tuple[Node, Node, tuple[str, ...]]:
+    """Returns the op, a node that equals `site.result`, strides too, and the features in words."""
     batch, kv_heads, group, queries = site.groups()
     heads = kv_heads + group
     scores = [batch, heads, queries, site.keys]
@@ -91,7 +91,7 @@ def emit(site: Attention, build: Builder, effects: Effects) -> tuple[Node, tuple
         "sinks": site.sinks,
         "dropout": site.dropout,
     }
-    return out, tuple(name for name, used in features.items() if used)
+    return outputs, out, tuple(name for name, used in features.items() if used)
 
 
 def _kept(build: Builder, node: Node, copy: bool) -> Node:

@@ -11,13 +11,16 @@ from attnfuse_inductor.attention import Attention
 from attnfuse_inductor.builder import Builder, all_or_nothing
 from attnfuse_inductor.calls import FLOATS, TorchCall, is_plain_tensor, is_tensor, same, value_of
 from attnfuse_inductor.composites import inline_composites, is_composite
+from attnfuse_inductor.describe import backend_of, shapes_as_written, shapes_of
 from attnfuse_inductor.effects import Effects, follow_in_place_results, is_pure, storage_of
 from attnfuse_inductor.emit import emit
 from attnfuse_inductor.matcher import match
 from attnfuse_inductor.modes import Mode, graphs_with_modes
+from attnfuse_inductor.payoff import check_payoff
+from attnfuse_inductor.products import operands_of
 from attnfuse_inductor.sdpa import is_sdpa, match_sdpa
 from attnfuse_inductor.search import Softmax, reads_only_metadata
-from attnfuse_inductor.sites import Refusal, Report, Site, source_of
+from attnfuse_inductor.sites import Refusal, Report, Shapes, Site, source_of
 from attnfuse_inductor.torch_private import is_erased
 
 
@@ -73,8 +76,9 @@ class _Rewrite:
             routes = [
                 *itertools.product(softmax.paths_from_products(), softmax.paths_to_products())
             ]
-        reasons = []
+        left = []
         for route in routes:
+            shapes = shapes_as_written(_inputs(node, route))
             try:
                 if is_composite(node):
                     raise Refusal(f"it is inside torch's {TorchCall.of(node).name}")
@@ -83,12 +87,15 @@ class _Rewrite:
                     site = match_sdpa(node, self.effects)
                 else:
                     site = match(route[0], softmax, route[1], self.effects)
+                shapes = shapes_of(site)
                 self._check(site)
+                check_payoff(site)
                 self._absorb_views_of_result(site)
-                return Site(source_of(node), features=self._replace(site))
+                features, backend = self._replace(site)
+                return Site(source_of(node), features, shapes=shapes, backend=backend)
             except Refusal as refusal:
-                reasons.append(str(refusal))
-        return Site(source_of(node), reason=reasons[0]) if reasons else None
+                left.append(_left(node, refusal, shapes))
+        return left[0] if left else None
 
     def _check_calls(self, nodes: list[Node]) -> None:
         """What must hold before the matcher can trust their shapes."""
@@ -100,25 +107,30 @@ class _Rewrite:
             if not is_plain_tensor(node):
                 kind = "nested tensor" if value.is_nested else type(value).__name__
                 raise Refusal(f"it works on a {kind}")
-            if same(value.numel(), 0) or self.effects.reshaped(node):
-                raise Refusal(f"{node.name} is empty, or is reshaped in place")
+            if same(value.numel(), 0):
+                raise Refusal("one of its tensors is empty")
+            if step := self.effects.reshaped(node):
+                raise Refusal("one of its tensors is reshaped in place", step)
 
     def _check(self, site: Attention) -> None:
         inside, effects = set(site.nodes), self.effects
         if inside & self.absorbed:
             raise Refusal("it shares a product with another attention")
-        if any(node.kwargs.get("out") is not None for node in inside):
-            raise Refusal("a step writes its result into another tensor")
+        for node in site.nodes:
+            if node.kwargs.get("out") is not None:
+                raise Refusal("a step writes its result into another tensor", node)
+            if effects.mode[node].grad != effects.mode[site.nodes[0]].grad:
+                raise Refusal("gradients are switched on or off part of the way", node)
         if site.dtype not in FLOATS:
             raise Refusal(f"it is computed in {site.dtype}")
-        if len({effects.mode[node].grad for node in inside}) > 1:
-            raise Refusal("gradients are switched on or off part of the way")
         if inside & {operand.node for operand in site.operands()}:
             raise Refusal("the scores or probabilities are used twice")
         for node in site.nodes[:-1]:
             if outside := [user for user in self._readers(node) if user not in inside]:
-                use = "returned" if outside[0].op == "output" else f"used by {outside[0].name}"
-                raise Refusal(f"the scores or probabilities are also {use}")
+                if outside[0].op == "output":
+                    raise Refusal("the scores or probabilities are also returned", node)
+                use = TorchCall.of(outside[0]).spelling or "another step"
+                raise Refusal(f"the scores or probabilities are also used by {use}", outside[0])
 
     def _readers(self, node: Node) -> list[Node]:
         live = (user for user in node.users if user in self.effects.live)
@@ -143,10 +155,13 @@ class _Rewrite:
                 site.nodes += views
                 return
 
-    def _replace(self, site: Attention) -> tuple[str, ...]:
+    def _replace(self, site: Attention) -> tuple[tuple[str, ...], str | None]:
+        """Returns the site's features, and its backend."""
         known = dict(self.known) if self._can_share(site) else {}
         with all_or_nothing() as created:
-            result, features = emit(site, Builder(site.anchor, created, known), self.effects)
+            op, result, features = emit(site, Builder(site.anchor, created, known), self.effects)
+            trains = value_of(site.anchor).requires_grad
+            backend = backend_of(op, lambda x: trains and self._wants_gradient(x))
             # Other code may still ask an absorbed tensor for its shape.
             stand_ins = {
                 node: Builder(node, created, {}).stand_in(node)
@@ -159,7 +174,15 @@ class _Rewrite:
         self.replacements[site.result.node] = result
         self.absorbed.update(site.nodes)
         self.known, self.known_at = known, site.anchor
-        return features
+        return features, backend
+
+    def _wants_gradient(self, node: Node) -> bool:
+        """The nodes that we add are traced without gradients, so their sources are asked."""
+        if not is_tensor(node) or not value_of(node).is_floating_point():
+            return False
+        if node in self.effects.position:
+            return bool(value_of(node).requires_grad)
+        return any(map(self._wants_gradient, node.all_input_nodes))
 
     def _can_share(self, site: Attention) -> bool:
         """Whether what was built for earlier sites comes before this one, and still holds."""
@@ -169,6 +192,21 @@ class _Rewrite:
         sources = {x for node in self.known.values() for x in node.all_input_nodes}
         changed = any(effects.written(x, last, site.anchor) for x in sources)
         return not changed and effects.mode[last] == effects.mode[site.anchor]
+
+
+def _inputs(node: Node, route: tuple[list[Node], list[Node]] | None) -> list[Any]:
+    """What the code has for q, k and v, before anything about them is proved."""
+    if route is None:
+        call = TorchCall.of(node)
+        return [call.arg(n, name) for n, name in enumerate(("query", "key", "value"))]
+    above, below = route
+    return operands_of(above[0]) + [x for x in operands_of(below[-1]) if x not in below]
+
+
+def _left(node: Node, refusal: Refusal, shapes: Shapes) -> Site:
+    source, fault = source_of(node), source_of(refusal.step or node)
+    reason = f"{refusal} ({fault})" if refusal.step else str(refusal)
+    return Site(source, reason=reason, shapes=shapes, fault=fault)
 
 
 def _erase(node: Node) -> None:

@@ -17,18 +17,22 @@ from attnfuse_inductor.idioms import drops_column, hidden_row_test, maximum_behi
 from attnfuse_inductor.operands import Operands
 from attnfuse_inductor.products import Product
 from attnfuse_inductor.search import RESIZING, Softmax
-from attnfuse_inductor.sites import Refusal
+from attnfuse_inductor.sites import Refusal, blaming
 
 
 def match(above: list[Node], softmax: Softmax, below: list[Node], effects: Effects) -> Attention:
     """`above` runs from the first product to the logits, `below` from the softmax to the second."""
-    chain = _Chain(Product.of(above[0]), Operands(effects, below[-1]))
+    with blaming(above[0]):
+        chain = _Chain(Product.of(above[0]), Operands(effects, below[-1]))
     for node in above[1:]:
-        chain.advance(node, _SCORE_STEPS)
+        with blaming(node):
+            chain.advance(node, _SCORE_STEPS)
     chain.softmax(softmax)
     for node in below[1:-1]:
-        chain.advance(node, _PROBABILITY_STEPS)
-    return chain.finish(Product.of(below[-1]))
+        with blaming(node):
+            chain.advance(node, _PROBABILITY_STEPS)
+    with blaming(below[-1]):
+        return chain.finish(Product.of(below[-1]))
 
 
 class _Chain:
@@ -52,6 +56,7 @@ class _Chain:
         self.dropout = 0.0
         self.result_scale = 1.0
         self.result_factors: list[Factor] = []
+        self.readers: dict[Node, Node] = {}  # the step that brought each operand in
 
         call = TorchCall.of(product.node)
         if call.name == "baddbmm":
@@ -100,7 +105,9 @@ class _Chain:
     def _operand(self, arg: Node, call: TorchCall) -> Operand:
         if not is_tensor(arg):
             return Operand(arg, [])
-        return self.operands.read(ax.broadcast(arg, self.axes), call.node)
+        operand = self.operands.read(ax.broadcast(arg, self.axes), call.node)
+        self.readers[operand.node] = call.node
+        return operand
 
     def _constant(self, arg: Any, call: TorchCall) -> float | None:
         return constant_of(arg, self.operands.effects, call.node)
@@ -157,6 +164,7 @@ class _Chain:
         other = self._beside(call, second_only=call.name == "sub" or alpha != 1)
         if call.name == "sub" and (reduction := maximum_behind(other, self.node)):
             self.shifts.append(ax.broadcast(other, self.axes))
+            self.readers[other] = call.node
             self.shift_cancels_terms = bool(self.terms)
             self.nodes += reduction
         elif self.sink_column:
@@ -307,10 +315,11 @@ class _Chain:
         q, k = self.sides[1 - k_side], self.sides[k_side]
         summed = (scores | set(ax.flat(v.axes))) - set(ax.flat(result.axes))
         if keys != summed or not keys <= held[k_side] or keys & held[1 - k_side]:
-            raise Refusal("the softmax does not run over the keys")
-        by_row = [*self.shifts, *(x.operand for x in self.factors + self.result_factors)]
-        if any(keys & set(ax.flat(operand.axes)) for operand in by_row):
-            raise Refusal("the scores or probabilities are scaled or shifted key by key")
+            raise Refusal("the softmax does not run over the keys", self.normalised[-1])
+        for operand in (*self.shifts, *(x.operand for x in self.factors + self.result_factors)):
+            if keys & set(ax.flat(operand.axes)):
+                step = self.readers.get(operand.node)
+                raise Refusal("the scores or probabilities are scaled or shifted key by key", step)
         if self.outer == 0:
             raise Refusal("the cap is 0")
 

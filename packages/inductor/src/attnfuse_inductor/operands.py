@@ -26,10 +26,8 @@ class Operands:
         self, operand: Operand, reader: Node, scales: bool = True
     ) -> tuple[Operand, float]:
         """The same, also taking off the constants that it was multiplied by."""
-        if self.effects.written(operand.node, reader, self.anchor):
-            raise Refusal(
-                f"{operand.node.name} is changed in place while the attention is under way"
-            )
+        if write := self.effects.first_write(operand.node, reader, self.anchor):
+            raise Refusal("an input is changed in place while the attention is under way", write)
         steps, call = [], TorchCall.of(operand.node)
         while self._can_skip(call) and (_is_exact(call) or (scales and _scale(call) is not None)):
             steps.append(call)

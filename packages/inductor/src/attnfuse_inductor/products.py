@@ -14,8 +14,8 @@ Labels = Sequence[Hashable]
 
 
 def is_product(node: Node) -> bool:
-    call = TorchCall.of(node)
-    return call.name in ("matmul", "baddbmm", "einsum") and len(_operands(call)) == 2
+    name = TorchCall.of(node).name
+    return name in ("matmul", "baddbmm", "einsum") and len(operands_of(node)) == 2
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Product:
     @classmethod
     def of(cls, node: Node) -> "Product":
         call = TorchCall.of(node)
-        operands = _operands(call)
+        operands = operands_of(node)
         ranks = [len(shape_of(x)) for x in operands]
         equation = call.arg(0, "equation") if call.name == "einsum" else "...ij,...jk->...ik"
         if call.in_place or not isinstance(equation, str) or min(ranks) < 2:
@@ -70,7 +70,8 @@ class Product:
         return own[-1] if own else None
 
 
-def _operands(call: TorchCall) -> list[Node]:
+def operands_of(node: Node) -> list[Node]:
+    call = TorchCall.of(node)
     if call.name == "einsum":
         rest: Any = call.node.args[1:]
         found = rest[0] if rest and isinstance(rest[0], Sequence) else rest

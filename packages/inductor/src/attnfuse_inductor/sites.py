@@ -1,33 +1,65 @@
 """What the rewriter tells its user."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch.fx import Node
 
+Shapes = tuple[tuple[int | None, ...], ...]
+
 
 class Refusal(Exception):
     """A site must be left as it is. The message is the reason that its report gives."""
 
+    def __init__(self, reason: str, step: Node | None = None) -> None:
+        super().__init__(reason)
+        self.step = step  # the one at fault
+
+
+@contextlib.contextmanager
+def blaming(step: Node) -> Iterator[None]:
+    """The step is at fault for any refusal that names no other."""
+    try:
+        yield
+    except Refusal as refusal:
+        refusal.step = refusal.step or step
+        raise
+
 
 @dataclass(frozen=True)
 class Site:
-    """One attention in a graph: its `file:line`, and what it does or why it was left alone."""
+    """One attention in a graph: its `file:line`, and what it does or why it was left alone.
+
+    Attributes:
+        shapes: Those of q, k and v in the trace, as [batch, heads, tokens, head dim]. For a site
+            that could not be read as attention, those of its operands as the code has them.
+        backend: Which would run a fused site on this machine, at those shapes.
+        fault: For a site that was left, the `file:line` of the step at fault.
+    """
 
     source: str
     features: tuple[str, ...] = ()
     reason: str | None = None
+    shapes: Shapes = ()
+    backend: str | None = None
+    fault: str | None = None
 
     @property
     def fused(self) -> bool:
         return self.reason is None
 
     def __str__(self) -> str:
-        if not self.fused:
-            return f"{self.source}: left, because {self.reason}"
-        return f"{self.source}: fused ({', '.join(self.features) or 'plain'})"
+        shapes = ", ".join(f"{x} {[*shape]}" for x, shape in zip("qkv", self.shapes, strict=False))
+        if self.fused:
+            where = f" on {self.backend}" if self.backend else ""
+            verdict = f"fused ({', '.join(self.features) or 'plain'}){where}"
+        else:
+            verdict = f"left, because {self.reason}"
+        return f"{self.source}: {verdict}{f'; {shapes}' if shapes else ''}"
 
 
 @dataclass(frozen=True)
