@@ -84,7 +84,7 @@ def test_calls_on_other_slots_go_on_beside_a_kernel(paging):
 
     def others():
         attend(second, cache, [1])
-        cache.reorder([0, 1, 1, 3])
+        attend(second, cache, [2])
         cache.rollback([0, 1, 0, 0])
         cache.free(1)
         return cache.read(2)
@@ -113,6 +113,21 @@ def test_a_call_on_the_same_slot_waits(call, lengths, paging):
         assert not wait([waiting], timeout=0.02).done
     waiting.result()
     assert cache.lengths.tolist() == lengths
+
+
+def test_a_new_holder_of_a_page_does_not_write_over_a_running_step():
+    cache, (prompt, mine, theirs) = new_cache({"page_size": 4}), torch.randn(3, 3, 1, 2, 1, 8)
+    attend(prompt, cache, [0])
+    cache.reorder([0, 0, 2, 3])
+
+    def branch():
+        cache.reorder([0, 1, 0, 3])
+        attend(theirs, cache, [2])
+
+    with paused_in_its_kernel(cache, mine, [1]) as pool:
+        wait([pool.submit(branch)], timeout=0.1)
+    for slot, last in ((1, mine), (2, theirs)):
+        assert torch.equal(torch.stack(cache.read(slot)), torch.cat([prompt, last], 3)[1:, 0])
 
 
 def test_a_step_that_fails_gives_its_pages_back():

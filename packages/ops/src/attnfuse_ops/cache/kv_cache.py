@@ -118,11 +118,12 @@ class KVCache(torch.nn.Module):
             raise ValueError(f"indices must have shape ({self.batch},), got {tuple(given.shape)}")
         rows = torch.arange(self.batch, device=given.device)
         sources = given.where(self._are_slots("indices", given), rows)
-        in_turn(
-            store,
-            lambda: write_together(_reordering(store, rows, sources)),
-            lambda: torch.stack([rows, sources])[:, rows != sources],
-        )
+
+        def slots_used() -> Tensor:
+            # A page's new holder may outrank a running step that writes to it, in any slot.
+            return torch.stack([rows, sources])[:, rows != sources] if store.table is None else rows
+
+        in_turn(store, lambda: write_together(_reordering(store, rows, sources)), slots_used)
 
     def read(self, slot: int) -> tuple[Tensor, Tensor]:
         """Copies of one sequence's keys and values, [kv_heads, length, D]. It waits for a GPU."""
