@@ -131,6 +131,30 @@ def fp8_and_checks():
     return torch.export.export(BeyondTheForwardOp(), (), inputs), inputs
 
 
+class Composed(torch.nn.Module):
+    """FP8 scales as an argument of the forward op and of a cache's, and SDPA's memory order."""
+
+    def __init__(self):
+        super().__init__()
+        self.cache = attnfuse.KVCache(2, 16, 2, 8, dtype=torch.float8_e4m3fn)
+
+    def forward(self, q, k, v):
+        eights = [x.detach().to(torch.float8_e4m3fn) for x in (q, k, v)]
+        options = {"descale": (0.5, 0.25, 2.0), "layout": "bshd", "backend": "reference"}
+        heads_first = (x.transpose(1, 2) for x in (q, k, v))
+        out = attnfuse.scaled_dot_product_attention(*heads_first, enable_gqa=True)
+        return (
+            out.transpose(1, 2).view(2, 5, 32),
+            attnfuse.attention(*eights, **options),
+            attnfuse.attention(*eights, **options, cache=self.cache),
+        )
+
+
+def composed():
+    inputs = {name: torch.randn(2, 5, heads, 8) for name, heads in {"q": 4, "k": 2, "v": 2}.items()}
+    return torch.export.export(Composed(), (), inputs), inputs
+
+
 class RngTracker:
     def fork(self):
         return contextlib.nullcontext()

@@ -5,7 +5,7 @@ import torch
 
 from tests.compatibility.replay import FOLDER, load, replay
 
-FIXTURES = ["variants", "cached", "softmax_offset", "fp8_and_checks", "pickled"]
+FIXTURES = ["variants", "cached", "softmax_offset", "fp8_and_checks", "pickled", "composed"]
 
 
 @pytest.mark.parametrize("name", FIXTURES)

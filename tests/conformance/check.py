@@ -1,5 +1,6 @@
 """Runs one row of the table on one backend, and holds it to the accuracy rule."""
 
+import contextlib
 import functools
 
 import pytest
@@ -25,6 +26,16 @@ def over_the_table(test):
     test = pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])(test)
     test = pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)(test)
     return pytest.mark.parametrize("row", TABLE.values(), ids=TABLE)(test)
+
+
+@contextlib.contextmanager
+def on_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def check(row, dtype, training, backend, device="cpu", draws=DRAWS):

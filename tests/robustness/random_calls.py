@@ -1,6 +1,5 @@
 """A call for each seed: its shapes, features, dtypes and strides."""
 
-import contextlib
 import random
 from typing import NamedTuple
 
@@ -22,16 +21,6 @@ class Case(NamedTuple):
     dtype: torch.dtype
     threads: int
     training: bool
-
-
-@contextlib.contextmanager
-def on_threads(count):
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def draw_case(seed):

@@ -29,6 +29,7 @@ def ways_to_hide(queries):
     }
 
 
+@pytest.mark.sweep(at_least=60)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
 @pytest.mark.parametrize("queries", [1, 71])
 @pytest.mark.parametrize("way", ways_to_hide(1))

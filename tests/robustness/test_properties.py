@@ -13,11 +13,10 @@ import torch
 
 import attnfuse
 import attnfuse_cpu
-from tests.conformance.check import DIFFERENTIABLE, attention, run
+from tests.conformance.check import DIFFERENTIABLE, attention, on_threads, run
 from tests.robustness.random_calls import (
     draw_arguments,
     draw_case,
-    on_threads,
     with_nan_in_hidden_keys,
 )
 

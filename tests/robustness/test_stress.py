@@ -10,9 +10,8 @@ import pytest
 import torch
 
 import attnfuse
-from tests.conformance.check import check, run
+from tests.conformance.check import check, on_threads, run
 from tests.conformance.table import CAUSAL, TABLE, Row, arguments
-from tests.robustness.random_calls import on_threads
 
 MIB = 2**20
 

@@ -83,8 +83,4 @@ struct Build {
   double (*saturate)(DType dtype, int64_t steps, const Pool& pool);
 };
 
-// TUNING
-extern int64_t tunables[16];
-inline int64_t tune(int n, int64_t value) { return tunables[n] ? tunables[n] : value; }
-
 }  // namespace attnfuse

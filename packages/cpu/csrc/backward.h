@@ -200,11 +200,10 @@ class BackwardTask {
     const Gradients& gradients = job_.gradients;
     auto& later = ahead_.later;
     later.clear();
-    if (tune(5, 0)) return;
     const Outline own = job_.work.outline(place);
     if (place.ranks == 1) {
-      own.ask_for_keys(gradients.k, call_.head_dim, later);
-      own.ask_for_keys(gradients.v, call_.v_head_dim, later);
+      own.ask_for_first_keys(gradients.k, call_.head_dim, later);
+      own.ask_for_first_keys(gradients.v, call_.v_head_dim, later);
     }
     own.ask_for_queries(gradients.q, call_.head_dim, later);
     if (has_next) {
@@ -212,10 +211,12 @@ class BackwardTask {
       next.ask_for_queries(call_.q, call_.head_dim, later);
       next.ask_for_queries(gradients.out, call_.v_head_dim, later);
       if (call_.longest_kv > kBlockKeys) next.ask_for_queries(call_.out, call_.v_head_dim, later);
-      next.ask_for_keys(call_.k, call_.head_dim, later);
-      next.ask_for_keys(call_.v, call_.v_head_dim, later);
+      next.ask_for_first_keys(call_.k, call_.head_dim, later);
+      next.ask_for_first_keys(call_.v, call_.v_head_dim, later);
     }
-    later.spread_over(2 * share_.tiles * forward_work<Format>(call_, tiles_[0], share_.keys.size()) / (call_.right ? 1 : 2));
+    later.spread_over(2 * share_.tiles *
+                      forward_work<Format>(call_, tiles_[0], share_.keys.size()) /
+                      (call_.right == 0 ? 2 : 1));
   }
 
   void count_blocks() {
@@ -347,7 +348,8 @@ class BackwardTask {
     const Gradients& gradients = job_.gradients;
     if (!is_alone_ || block.begin >= kBlockKeys) {  // `look_ahead` has asked for the others.
       rows_of(is_alone_ ? gradients.k : gradients.k_sum).ask_for(now, call_.head_dim, ahead_.soon);
-      rows_of(is_alone_ ? gradients.v : gradients.v_sum).ask_for(now, call_.v_head_dim, ahead_.soon);
+      rows_of(is_alone_ ? gradients.v : gradients.v_sum)
+          .ask_for(now, call_.v_head_dim, ahead_.soon);
     }
     rows_of(call_.k).ask_for(next, call_.head_dim, ahead_.soon);
     rows_of(call_.v).ask_for(next, call_.v_head_dim, ahead_.soon);

@@ -4,6 +4,7 @@
 
 #include "dropout.h"
 #include "faint.h"
+#include "forward_job.h"
 #include "memory.h"
 #include "online_softmax.h"
 #include "query_tile.h"
@@ -15,59 +16,6 @@
 
 namespace attnfuse {
 namespace {
-
-// A task copies each block of keys once, so more queries to a task make that cheaper. They need not
-// fit in L2, as they are read in order, except with sixteen lanes: Intel's L3 can't keep up there.
-constexpr int64_t kMaxForwardQueries = kLanes == 16 ? 512 : 1024;
-// Fewer keys than this are not worth a task and a merge.
-constexpr int64_t kMinSplitKeys = 4 * kBlockKeys;
-
-// When there are too few tiles to occupy the threads, each tile's keys are split among tasks too.
-struct ForwardJob {
-  ForwardJob(const Call& call, const Pool& pool, bool silences_hidden_values)
-      : call(call),
-        silences_hidden_values(silences_hidden_values),
-        survey(call, pool),
-        work(call, pool, kMaxForwardQueries),
-        splits(work.tiles_per_task > 1 ? 1 : count_splits(pool)),
-        pitch(round_up(call.v_head_dim, kLanes)),
-        partial_queries(min<int64_t>(call.max_q_len * call.group, kTileWidth)),
-        partial_softmax(splits > 1 ? work.tasks() * splits : 0),
-        partial_sums(splits > 1 ? work.tasks() * splits * partial_queries * pitch + 1 : 0) {}
-
-  // In [B, S, H, D], a head's rows are short pieces of many pages. So a thread takes the same short
-  // range of keys for one head after another, while those pages are fresh in its caches.
-  bool interleaves_heads() const {
-    return call.kv_heads > 1 && call.k.strides[1] < call.k.strides[2] && work.tasks() == call.batch * call.kv_heads && call.max_q_len * call.group <= tune(10, 32) && call.longest_kv >= 2 * tune(9, 384);
-  }
-
-  int64_t count_splits(const Pool& pool) const {
-    if (interleaves_heads()) return call.longest_kv / tune(9, 384);
-    return min(Work::cuts(work.tasks(), 1, pool), max<int64_t>(call.longest_kv / kMinSplitKeys, 1));
-  }
-
-  struct Part {
-    int64_t task, split;
-  };
-  Part part(int64_t index) const {
-    if (splits == 1) return {index, 0};
-    const int64_t heads = interleaves_heads() ? call.kv_heads : 1, row = index / heads;
-    return {row / splits * heads + index % heads, row % splits};
-  }
-
-  Sums sums_of_split(int64_t index) const {
-    return {&partial_sums[index * partial_queries * pitch], pitch};
-  }
-
-  const Call& call;
-  const bool silences_hidden_values;
-  const Survey survey;
-  const Work work;
-  const int64_t splits, pitch, partial_queries;
-  const Shared<OnlineSoftmax> partial_softmax;  // [task][split]
-  const Shared<float> partial_sums;             // [task][split][query][dim]
-  mutable bool wrote_nan = false;
-};
 
 inline void write_outputs(const ForwardJob& job, const QueryTile& tile,
                           const OnlineSoftmax& softmax, Sums sums) {
@@ -104,27 +52,26 @@ class ForwardTask {
         faint_(call_, job.survey, tiles_, staging_) {}
 
   void run(int64_t index, bool has_next) {
-    const auto [task, split] = job_.part(index);
-    const Work::Place place = job_.work.head_by_head(task);
+    const ForwardJob::Part part = job_.part(index);
+    const Work::Place place = job_.work.head_by_head(part.task);
     const Share share = job_.work.assign(place, tiles_);
     if (share.tiles == 0) return;
+    const KeyRange keys = job_.keys_of(part, share.keys);
     faint_.start(share);
-    if constexpr (Products::kKeys == kBlockKeys) {
-      if (job_.splits == 1) look_ahead(place, share, index, has_next);
-    }
+    look_ahead(place, share.tiles * products_.work(tiles_[0], keys.size()),
+               has_next ? index + 1 : -1);
     for (int64_t t = 0; t < share.tiles; ++t) {
       products_.start(t, tiles_[t], staging_);
-      softmax_[t].start(tiles_[t], split == 0 ? call_.sinks : View{});
+      softmax_[t].start(tiles_[t], part.split == 0 ? call_.sinks : View{});
     }
 
     // Faint keys (survey.h) go last: by then it is known whether any query needs them.
-    const KeyRange keys = part_of(share.keys, split);
     if (attend(share, keys, Visibility::kVisible)) attend(share, keys, Visibility::kFaint);
 
     if (job_.splits > 1) {
-      job_.partial_softmax[task * job_.splits + split] = softmax_[0];
+      job_.softmax_of(part) = softmax_[0];
       const size_t bytes = tiles_[0].count * job_.pitch * sizeof(float);
-      __builtin_memcpy(job_.sums_of_split(task * job_.splits + split).data, products_.sums(0).data, bytes);
+      __builtin_memcpy(job_.sums_of(part).data, products_.sums(0).data, bytes);
       return;
     }
     for (int64_t t = 0; t < share.tiles; ++t) {
@@ -135,13 +82,12 @@ class ForwardTask {
   // Joins the splits of one tile, in order, so that the result does not depend on timing.
   void merge(int64_t task, bool) {
     if (job_.work.assign(job_.work.head_by_head(task), tiles_).tiles == 0) return;
-    const int64_t first = task * job_.splits;
-    OnlineSoftmax& softmax = job_.partial_softmax[first];
-    const Sums sums = job_.sums_of_split(first);
+    OnlineSoftmax& softmax = job_.softmax_of({task, 0});
+    const Sums sums = job_.sums_of({task, 0});
     for (int64_t split = 1; split < job_.splits; ++split) {
       Strip decay, weight;
-      softmax.merge(job_.partial_softmax[first + split], decay, weight);
-      const Sums more = job_.sums_of_split(first + split);
+      softmax.merge(job_.softmax_of({task, split}), decay, weight);
+      const Sums more = job_.sums_of({task, split});
       for (int lane = 0; lane < tiles_[0].count; ++lane) {
         for (int64_t dim = 0; dim < job_.pitch; dim += kLanes) {
           store(sums[lane] + dim, load<Floats>(sums[lane] + dim) * floats(&decay)[lane] +
@@ -153,27 +99,21 @@ class ForwardTask {
   }
 
  private:
-  void look_ahead(Work::Place place, const Share& share, int64_t task, bool has_next) {
+  // `work` is this task's, and `next` the thread's next task, or -1.
+  void look_ahead(Work::Place place, int64_t work, int64_t next) {
     auto& later = ahead_.later;
     later.clear();
-    if (tune(5, 0)) return;
-    job_.work.outline(place).ask_for_queries(call_.out, call_.v_head_dim, later);
-    if (has_next) {
-      const Outline next = job_.work.outline(job_.work.head_by_head(task + 1));
-      next.ask_for_queries(call_.q, call_.head_dim, later);
-      next.ask_for_keys(call_.k, call_.head_dim, later);
-      next.ask_for_keys(call_.v, call_.v_head_dim, later);
+    following_ = {};
+    const bool has_queries = work > 0 && job_.splits == 1;
+    if (has_queries) job_.work.outline(place).ask_for_queries(call_.out, call_.v_head_dim, later);
+    if (next >= 0) {
+      const ForwardJob::Part part = job_.part(next);
+      const Outline outline = job_.work.outline(job_.work.head_by_head(part.task));
+      if (has_queries) outline.ask_for_queries(call_.q, call_.head_dim, later);
+      const KeyRange keys = job_.keys_of(part, outline.keys());
+      following_ = {outline.batch, outline.kv_head, keys.block_at(keys.begin)};
     }
-    later.spread_over(share.tiles * products_.work(tiles_[0], share.keys.size()) / (call_.right ? 1 : 2));
-  }
-
-  KeyRange part_of(KeyRange keys, int64_t split) const {
-    if (job_.splits == 1) return keys;
-    const int64_t first = keys.begin / kBlockKeys, blocks = ceil_div(keys.end, kBlockKeys) - first;
-    const auto boundary = [&](int64_t n) {
-      return (first + blocks * n / job_.splits) * kBlockKeys;
-    };
-    return keys & KeyRange{boundary(split), boundary(split + 1)};
+    if (has_queries) later.spread_over(call_.right == 0 ? work / 2 : work);
   }
 
   // The block that holds `key`, and as many visible ones after it as the products take at a time.
@@ -195,6 +135,7 @@ class ForwardTask {
     bool found_faint = false;
     for (KeyRange block = blocks_at(keys, keys.begin); !block.empty();) {
       const KeyRange next = blocks_at(keys, round_up(block.end, kBlockKeys));
+      const Block upcoming = next.empty() ? following_ : Block{share.batch, share.kv_head, next};
       bool loaded = false;
       for (int64_t t = 0; t < share.tiles; ++t) {
         const KeyRange seen = tiles_[t].keys_in(block);
@@ -203,7 +144,7 @@ class ForwardTask {
         if (visibility != wanted) continue;
         if (wanted == Visibility::kFaint && !faint_.are_needed(t, seen, block, softmax_[t]))
           continue;
-        if (!loaded) products_.load_block(share.batch, share.kv_head, block, next);
+        if (!loaded) products_.load_block({share.batch, share.kv_head, block}, upcoming);
         loaded = true;
         attend_to_block(t, seen);
       }
@@ -235,6 +176,7 @@ class ForwardTask {
   float* const staging_;
   FaintKeys faint_;
   Prefetcher ahead_;
+  Block following_ = {};  // the first of this thread's next task
 };
 
 // Returns whether some output may be NaN.

@@ -134,8 +134,10 @@ ATTNFUSE_INLINE void multiply(Scalars a, Rows b, int64_t rows, int64_t depth, Pr
   for (; rows - row >= kRows && (kRows == 8 || rows - row != 8); row += kRows) {
     multiply_tile<Format, kRows, kVectors>(a, b, row, words, ahead, finish);
   }
-  for (; rows - row >= 4; row += 4) multiply_tile<Format, 4, kVectors>(a, b, row, words, ahead, finish);
-  for (; rows - row >= 2; row += 2) multiply_tile<Format, 2, kVectors>(a, b, row, words, ahead, finish);
+  for (; rows - row >= 4; row += 4)
+    multiply_tile<Format, 4, kVectors>(a, b, row, words, ahead, finish);
+  for (; rows - row >= 2; row += 2)
+    multiply_tile<Format, 2, kVectors>(a, b, row, words, ahead, finish);
   if (row < rows) multiply_tile<Format, 1, kVectors>(a, b, row, words, ahead, finish);
 }
 

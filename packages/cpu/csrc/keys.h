@@ -30,6 +30,12 @@ struct KeyRange {
   }
 };
 
+// Some keys of one KV head of one sequence.
+struct Block {
+  int64_t batch, kv_head;
+  KeyRange keys;
+};
+
 // The keys or the values of one KV head of one sequence.
 struct HeadRows {
   const Call& call;
@@ -62,7 +68,8 @@ struct HeadRows {
   }
 
   void ask_for(KeyRange keys, int64_t dims, auto& queue) const {
-    for_each_run(keys, [&](int64_t, char* row, int64_t count) { queue.add(view, row, count, dims); });
+    for_each_run(keys,
+                 [&](int64_t, char* row, int64_t count) { queue.add(view, row, count, dims); });
   }
 
   // The range where it lies, if `read` would only copy it, in whole multiples of `words`.

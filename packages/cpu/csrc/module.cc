@@ -18,8 +18,6 @@ namespace attnfuse {
 
 extern const Build ATTNFUSE_BUILDS;  // A comma-separated list, best first.
 
-int64_t tunables[16];  // TUNING
-
 namespace {
 
 unsigned cpu_features() {
@@ -142,7 +140,6 @@ PYBIND11_MODULE(_native, module) {
   module.attr("BUILDS") = std::vector<Build>{ATTNFUSE_BUILDS};
 
   module.def("current_build", &current_build);
-  module.def("tune", [](int n, int64_t value) { tunables[n] = value; });  // TUNING
   module.def("forward", &forward);
   module.def("backward", &backward);
 }

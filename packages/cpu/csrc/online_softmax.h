@@ -41,14 +41,13 @@ struct OnlineSoftmax {
     Strip highest, sum;
     if (strips % 2) fill(block[strips], -kInfinity);
     find_highest<kTileVectors>(block, strips, highest);
-    float *const tops = floats(&highest), *const sums = floats(&sum);
-    for (int n = kTileWidth - 1; n >= width; --n) tops[n - width] = max(tops[n], tops[n - width]);
-    highest[0] = max(highest[0], peak[0]);
-    for (int n = width; n < kTileWidth; ++n) tops[n] = tops[n - width];
+    // Past `width`, the lanes of `peak` may start from another query's sink.
+    highest[0] = max(highest[0], lane_numbers() < width ? peak[0] : splat(-kInfinity));
+    const auto larger = [](Floats a, Floats b) { return max(a, b); };
+    const Floats top = fold(highest, width, larger);
+    ATTNFUSE_UNROLL for (Floats& each : highest) each = top;
     exponentiate<Float32Format, kTileVectors>(block, strips, highest, sum);
-    for (int half = kTileWidth / 2; half >= width; half /= 2) {
-      for (int n = 0; n < half; ++n) sums[n] += sums[n + half];
-    }
+    sum[0] = fold(sum, width, [](Floats a, Floats b) { return a + b; });
     advance<1>(highest, sum, decay);
   }
 
@@ -83,6 +82,25 @@ struct OnlineSoftmax {
   }
 
  private:
+  template <int kDistance>
+  struct Partner {
+    static constexpr int lane(int n) { return n ^ kDistance; }
+  };
+
+  // Joins all the lanes of a strip that are equal modulo `width`, and gives each their result.
+  template <int kDistance = kLanes / 2>
+  static ATTNFUSE_INLINE Floats fold(Floats x, int width, auto join) {
+    if (kDistance < width) return x;
+    x = join(x, shuffle<Partner<kDistance>>(x, x));
+    if constexpr (kDistance > 1) return fold<kDistance / 2>(x, width, join);
+    return x;
+  }
+  static ATTNFUSE_INLINE Floats fold(const Strip& strip, int width, auto join) {
+    Floats x = strip[0];
+    ATTNFUSE_UNROLL for (int v = 1; v < kTileVectors; ++v) x = join(x, strip[v]);
+    return fold(x, width, join);
+  }
+
   // These two take strips in pairs, to have enough independent work.
   template <int kVectors>
   static ATTNFUSE_INLINE void find_highest(const Strip* block, int64_t strips, Strip& highest) {

@@ -62,7 +62,7 @@ struct Prefetcher {
   // Call this once `soon` has its rows.
   void spread_over(int64_t work) {
     soon.spread_over(work);
-    work_per_step = soon.work_for(tune(6, 512));
+    work_per_step = soon.work_for(8 * kCacheLine);
   }
 
   ATTNFUSE_INLINE void step(int64_t work) { soon.step(work), later.step(work); }

@@ -21,9 +21,12 @@ class RowProducts {
 
   // A tile does several queries for the price of one, and has less to set up for a short sequence.
   static bool suits(const Call& call) {
-    const int64_t most = call.longest_kv > 2 * kBlockKeys ? 8 : tune(2, 4);
+    const int64_t most = call.longest_kv > 2 * kBlockKeys ? 8 : 4;
     return call.max_q_len * call.group <= min<int64_t>(most, kLanes);
   }
+
+  // It takes no part in a `Prefetcher`'s pacing, as it asks for its rows itself.
+  int64_t work(const QueryTile&, int64_t) const { return 0; }
 
   RowProducts(const Call& call, int64_t /*tiles*/, Arena& arena)
       : call_(call),
@@ -48,14 +51,14 @@ class RowProducts {
     __builtin_memset(out_, 0, queries_ * out_pitch_ * sizeof(float));
   }
 
-  void load_block(int64_t batch, int64_t kv_head, KeyRange block, KeyRange next) {
-    const HeadRows keys = {call_, call_.k, batch, kv_head},
-                   values = {call_, call_.v, batch, kv_head};
-    order_ = SlotOrder(block.size());
-    k_.locate(keys, block, order_);
-    v_.locate(values, block, order_);
-    k_.precede(values, block);
-    v_.precede(keys, next);
+  void load_block(Block block, Block next) {
+    const HeadRows keys = {call_, call_.k, block.batch, block.kv_head},
+                   values = {call_, call_.v, block.batch, block.kv_head};
+    order_ = SlotOrder(block.keys.size());
+    k_.locate(keys, block.keys, order_);
+    v_.locate(values, block.keys, order_);
+    k_.precede(values, block.keys);
+    v_.precede({call_, call_.k, next.batch, next.kv_head}, next.keys);
   }
 
   // With one tile to a task, the keys are always the whole block.
@@ -84,7 +87,10 @@ class RowProducts {
       for (int n = 0; n < width_; ++n) scores_at(slot)[n] = -kInfinity;
     };
     order_.for_each_spare(hide);
-    for (int64_t slot = order_.slots; slot * width_ % kTileWidth; ++slot) hide(slot);
+    // A whole number of slots is a whole number of vectors.
+    for (int64_t n = order_.slots * width_; n % kTileWidth; n += kLanes) {
+      store(floats(dense_) + n, splat(-kInfinity));
+    }
     softmax.absorb_dense(dense_, dense_strips(), width_, decay);
   }
 

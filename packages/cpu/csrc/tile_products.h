@@ -69,7 +69,7 @@ void add_weighted_rows(Rows rows, int64_t keys, int64_t dims, const Strip* weigh
 template <class Format>
 int64_t forward_work(const Call& call, const QueryTile& tile, int64_t keys) {
   const int64_t by_key = call.head_dim * tile.vectors + call.v_head_dim * tile.count / kLanes;
-  return max<int64_t>(keys, 0) * by_key / Format::kDepth * tune(7, 14) / 16;
+  return max<int64_t>(keys, 0) * by_key / Format::kDepth * 7 / 8;
 }
 
 template <class Format>
@@ -77,7 +77,9 @@ class TileProducts {
  public:
   static constexpr int64_t kKeys = kBlockKeys;  // at a time
 
-  int64_t work(const QueryTile& tile, int64_t keys) const { return forward_work<Format>(call_, tile, keys); }
+  int64_t work(const QueryTile& tile, int64_t keys) const {
+    return forward_work<Format>(call_, tile, keys);
+  }
 
   TileProducts(const Call& call, int64_t tiles, Arena& arena)
       : call_(call),
@@ -99,17 +101,20 @@ class TileProducts {
     queries_ = t * kTileWidth + tile.count;
   }
 
-  // A copy is dense and aligned, which pays if many queries read it.
-  void load_block(int64_t batch, int64_t kv_head, KeyRange block, KeyRange next) {
-    batch_ = batch, kv_head_ = kv_head, block_ = block, unfetched_ = next;
-    k_ = queries_ <= tune(0, 9999) ? keys().template in_place<Format>(block, call_.head_dim, 1)
-                                 : Rows{};
+  // A product reads each key once for each tile, so keys stay where they are if they can. It reads
+  // each value once for every few queries, so with many of those a dense, aligned copy pays.
+  void load_block(Block block, Block next) {
+    constexpr int64_t kMostQueriesInPlace = 128;
+    block_ = block, unfetched_ = next;
+    const HeadRows keys = rows_of(call_.k, block);
+    k_ = keys.in_place<Format>(block.keys, call_.head_dim, 1);
     if (!k_.data) {
-      keys().template read<Format>(block, call_.head_dim, k_copy_, k_pitch_);
+      keys.read<Format>(block.keys, call_.head_dim, k_copy_, k_pitch_);
       k_ = {k_copy_, k_pitch_};
     }
-    const bool may_stay = Format::kDepth == 1 && queries_ <= tune(1, 128);
-    v_ = may_stay ? values().template in_place<Format>(block, call_.v_head_dim, kLanes) : Rows{};
+    const HeadRows values = rows_of(call_.v, block);
+    const bool may_stay = Format::kDepth == 1 && queries_ <= kMostQueriesInPlace;
+    v_ = may_stay ? values.in_place<Format>(block.keys, call_.v_head_dim, kLanes) : Rows{};
     if (!v_.data) copy_values();
   }
 
@@ -117,7 +122,7 @@ class TileProducts {
   void multiply_keys(int64_t t, const QueryTile& tile, KeyRange keys, Prefetcher& ahead) {
     ask_for_next_block(ahead);
     ahead.spread_over(forward_work<Format>(call_, tile, keys.size()));
-    dot_with_tile<Format>(k_.from(keys.begin - block_.begin), keys.size(), call_.head_dim,
+    dot_with_tile<Format>(k_.from(keys.begin - block_.keys.begin), keys.size(), call_.head_dim,
                           kMaxRunLength, q_ + t * q_strips_, tile.vectors, call_.scale, scores_,
                           ahead);
     apply_softcap(call_.softcap, scores_, keys.size(), tile.vectors);
@@ -133,10 +138,10 @@ class TileProducts {
     for (int64_t key = keys.begin; key < keys.end; ++key) {
       Ints is_seen = {};
       for (int v = 0; v < tile.vectors; ++v) is_seen |= scores_[key - keys.begin][v] != -kInfinity;
-      if (!any(is_seen)) clear_value(key - block_.begin);
+      if (!any(is_seen)) clear_value(key - block_.keys.begin);
     }
     // A packed word may hold the key after the last one too.
-    if (keys.end < block_.end) clear_value(keys.end - block_.begin);
+    if (keys.end < block_.keys.end) clear_value(keys.end - block_.keys.begin);
   }
 
   void absorb(OnlineSoftmax& softmax, const QueryTile& tile, KeyRange keys, Strip& decay) {
@@ -148,19 +153,22 @@ class TileProducts {
                        Prefetcher& ahead) {
     // For dropout's sake, `absorb` left them unpacked.
     if (call_.dropout > 0) pack_strips<Format>(scores_, keys.size(), tile.vectors);
-    add_weighted_rows<Format>(v_.from((keys.begin - block_.begin) / Format::kDepth), keys.size(),
-                              call_.v_head_dim, scores_, tile.count, decay, sums(t), ahead);
+    add_weighted_rows<Format>(v_.from((keys.begin - block_.keys.begin) / Format::kDepth),
+                              keys.size(), call_.v_head_dim, scores_, tile.count, decay, sums(t),
+                              ahead);
   }
 
   // Not yet normalised.
   Sums sums(int64_t t) const { return {out_ + t * kTileWidth * out_pitch_, out_pitch_}; }
 
  private:
-  HeadRows keys() const { return {call_, call_.k, batch_, kv_head_}; }
-  HeadRows values() const { return {call_, call_.v, batch_, kv_head_}; }
+  HeadRows rows_of(const View& view, const Block& block) const {
+    return {call_, view, block.batch, block.kv_head};
+  }
 
   void copy_values() {
-    values().template read_across<Format>(block_, call_.v_head_dim, v_copy_, v_pitch_);
+    const HeadRows values = rows_of(call_.v, block_);
+    values.read_across<Format>(block_.keys, call_.v_head_dim, v_copy_, v_pitch_);
     v_ = {v_copy_, v_pitch_};
   }
 
@@ -173,10 +181,11 @@ class TileProducts {
 
   // Each tile asks for its share of the next block, so that reading it never waits for memory.
   void ask_for_next_block(Prefetcher& ahead) {
-    const KeyRange range = unfetched_ & KeyRange{0, unfetched_.begin + keys_per_prefetch_};
-    unfetched_.begin = range.end;
-    keys().ask_for(range, call_.head_dim, ahead.soon);
-    values().ask_for(range, call_.v_head_dim, ahead.soon);
+    const KeyRange range =
+        unfetched_.keys & KeyRange{0, unfetched_.keys.begin + keys_per_prefetch_};
+    unfetched_.keys.begin = range.end;
+    rows_of(call_.k, unfetched_).ask_for(range, call_.head_dim, ahead.soon);
+    rows_of(call_.v, unfetched_).ask_for(range, call_.v_head_dim, ahead.soon);
   }
 
   const Call& call_;
@@ -185,8 +194,8 @@ class TileProducts {
   float* const out_;                     // [query][dim]
   float *const k_copy_, *const v_copy_;  // [key][dim]
   Strip* const scores_;                  // [key]
-  int64_t queries_ = 0, batch_ = 0, kv_head_ = 0;
-  KeyRange block_ = {}, unfetched_ = {};
+  int64_t queries_ = 0;
+  Block block_ = {}, unfetched_ = {};
   Rows k_ = {}, v_ = {};  // the block, in place or copied
 };
 

@@ -35,7 +35,7 @@ class TorchPool : public Pool {
 
   // Waking other threads takes longer than a tiny call does. `effort` is 1 for forward.
   TorchPool sized_for(const Call& call, int effort) const {
-    const double kMinSharedWork = tune(4, 1 << 18);  // multiply-adds
+    constexpr double kMinSharedWork = 1 << 17;  // multiply-adds
     // A few queries cost as much as a vector of them, and a few keys as much as a few more.
     const double queries = std::max<int64_t>(call.max_q_len * call.group, 16);
     const double scores = double(call.batch * call.kv_heads) * queries * (call.longest_kv + 8);

@@ -25,12 +25,11 @@ struct Outline {
     }
   }
 
-  // Its first block, unless a window or pages make that hard to tell.
-  void ask_for_keys(const View& view, int64_t dims, auto& later) const {
-    const Sequence& sequence = call.sequences[batch];
-    if (call.page_table.data || call.left < kUnbounded) return;
-    const char* first = address(view, batch, kv_head, sequence.kv_start);
-    later.add(view, first, min(sequence.kv_len, kBlockKeys), dims);
+  // None if a window makes them hard to tell.
+  KeyRange keys() const { return {0, call.left < kUnbounded ? 0 : call.sequences[batch].kv_len}; }
+
+  void ask_for_first_keys(const View& view, int64_t dims, auto& later) const {
+    HeadRows{call, view, batch, kv_head}.ask_for(keys().block_at(0), dims, later);
   }
 };
 
@@ -87,13 +86,14 @@ class Work {
   Outline outline(Place place) const {
     const int64_t batch = place.head / call_.kv_heads, each = tiles_per_task * kTileWidth;
     const int64_t first = (place.ranks - 1 - place.rank) * each / call_.group;
-    const int64_t positions = min(ceil_div(each, call_.group), call_.sequences[batch].q_len - first);
+    const int64_t positions =
+        min(ceil_div(each, call_.group), call_.sequences[batch].q_len - first);
     return {call_, batch, place.head % call_.kv_heads, first, positions};
   }
 
   // How many tasks a thread takes at a time. It can then prefetch for the next one.
   int64_t batch_size(int64_t tasks, const Pool& pool) const {
-    return pool.threads == 1 ? tasks : tasks / ((is_even_ ? tune(3, 6) : 32) * pool.threads);
+    return pool.threads == 1 ? tasks : tasks / ((is_even_ ? 4 : 32) * pool.threads);
   }
 
   Share assign(Place place, QueryTile* tiles) const {

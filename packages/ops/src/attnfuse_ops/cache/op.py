@@ -14,7 +14,7 @@ from attnfuse_ops.cache.kv_cache import Integers, KVCache
 from attnfuse_ops.cache.step import Step, completed, without_terms
 from attnfuse_ops.cache.store import Store
 from attnfuse_ops.cache.turns import in_turn, take_step
-from attnfuse_ops.dispatch import can_skip_dispatcher
+from attnfuse_ops.dispatch import can_skip_dispatcher, skip_dispatcher_for
 from attnfuse_ops.library import forward_fake
 from attnfuse_ops.schemas import LIBRARY, call_arguments, define
 from attnfuse_ops.torch_private import below_autograd
@@ -76,6 +76,14 @@ def _kernel(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
     return take_step(store, slots, new, Options(**settings))
 
 
+def _direct_kernel(
+    leading: tuple[Any, ...], new: Tensors, options: Options
+) -> tuple[Tensor, Tensor]:
+    store = Store(*leading[:-1])
+    store.check_itself()
+    return take_step(store, leading[-1], new, options)
+
+
 def _fake(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
     store, slots, new = _split(inputs)
     new, options = without_terms(*completed(new, Options(**settings)))
@@ -85,11 +93,7 @@ def _fake(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
 
 
 def _autograd(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
-    store, slots, new = _split(inputs)
-    if can_skip_dispatcher((*store[:-1], slots, *new)) and not wants_gradients(new):
-        store.check_itself()
-        return take_step(store, slots, new, Options(**settings))
-    _refuse_derivatives(new)
+    _refuse_derivatives(_split(inputs)[2])
     with below_autograd():
         return attention_cached(*inputs, **settings)
 
@@ -106,4 +110,5 @@ def _refuse_derivatives(new: Tensors) -> None:
 
 LIBRARY.impl("attention_cached", _kernel, "CompositeExplicitAutograd")
 LIBRARY.impl("attention_cached", _autograd, "Autograd")
+skip_dispatcher_for(attention_cached, [*Store._fields, "slots"], _direct_kernel)
 torch.library.register_fake(attention_cached, _fake, lib=LIBRARY)

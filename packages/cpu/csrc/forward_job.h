@@ -1,0 +1,91 @@
+// What the tasks of one forward pass share, and how the pass is cut into them.
+#pragma once
+
+#include "memory.h"
+#include "online_softmax.h"
+#include "survey.h"
+#include "tile_products.h"
+#include "work.h"
+
+namespace attnfuse {
+namespace {
+
+// A task copies each block of keys once, so more queries to a task make that cheaper. They need not
+// fit in L2, as they are read in order, except with sixteen lanes: Intel's L3 can't keep up there.
+constexpr int64_t kMaxForwardQueries = kLanes == 16 ? 512 : 1024;
+// Fewer keys than this are not worth a task and a merge.
+constexpr int64_t kMinSplitKeys = 4 * kBlockKeys;
+
+// The keys of a task that has a single tile may be split into parts, whose results are then merged.
+// That occupies the threads when there are few tiles, and lets heads be interleaved.
+struct ForwardJob {
+  ForwardJob(const Call& call, const Pool& pool, bool silences_hidden_values)
+      : call(call),
+        silences_hidden_values(silences_hidden_values),
+        survey(call, pool),
+        work(call, pool, kMaxForwardQueries),
+        interleaved_heads(should_interleave() ? call.kv_heads : 1),
+        splits(count_splits(pool)),
+        pitch(round_up(call.v_head_dim, kLanes)),
+        partial_queries(min<int64_t>(call.max_q_len * call.group, kTileWidth)),
+        partial_softmax(splits > 1 ? work.tasks() * splits : 0),
+        partial_sums(splits > 1 ? work.tasks() * splits * partial_queries * pitch + 1 : 0) {}
+
+  struct Part {
+    int64_t task, split;
+  };
+  // The parts in the order that they run in.
+  Part part(int64_t index) const {
+    if (splits == 1) return {index, 0};
+    const int64_t row = index / interleaved_heads;
+    return {row / splits * interleaved_heads + index % interleaved_heads, row % splits};
+  }
+
+  KeyRange keys_of(Part part, KeyRange all) const {
+    if (splits == 1) return all;
+    const int64_t first = all.begin / kBlockKeys, blocks = ceil_div(all.end, kBlockKeys) - first;
+    const auto boundary = [&](int64_t n) { return (first + blocks * n / splits) * kBlockKeys; };
+    return all & KeyRange{boundary(part.split), boundary(part.split + 1)};
+  }
+
+  OnlineSoftmax& softmax_of(Part part) const {
+    return partial_softmax[part.task * splits + part.split];
+  }
+  Sums sums_of(Part part) const {
+    return {&partial_sums[(part.task * splits + part.split) * partial_queries * pitch], pitch};
+  }
+
+  const Call& call;
+  const bool silences_hidden_values;
+  const Survey survey;
+  const Work work;
+  const int64_t interleaved_heads, splits, pitch, partial_queries;
+  const Shared<OnlineSoftmax> partial_softmax;
+  const Shared<float> partial_sums;
+  mutable bool wrote_nan = false;
+
+ private:
+  // In [B, S, H, D], a head's rows are short pieces of many pages. With few queries, a thread then
+  // takes the same short range of keys for one head after another, while the pages are fresh in
+  // its caches.
+  bool should_interleave() const {
+    constexpr int64_t kMostQueries = min(32, kTileWidth);
+    return call.kv_heads > 1 && call.k.strides[1] < call.k.strides[2] &&
+           call.max_q_len * call.group <= kMostQueries && usual_keys() >= 2 * kMinSplitKeys;
+  }
+
+  int64_t usual_keys() const {
+    int64_t total = 0;
+    for (int64_t b = 0; b < call.batch; ++b) total += call.sequences[b].kv_len;
+    return min(total / call.batch, call.left);
+  }
+
+  int64_t count_splits(const Pool& pool) const {
+    if (work.tiles_per_task > 1) return 1;
+    if (interleaved_heads > 1) return usual_keys() / kMinSplitKeys;
+    return min(Work::cuts(work.tasks(), 1, pool), max<int64_t>(call.longest_kv / kMinSplitKeys, 1));
+  }
+};
+
+}  // namespace
+}  // namespace attnfuse
