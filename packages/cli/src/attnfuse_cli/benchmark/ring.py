@@ -24,6 +24,9 @@ from attnfuse_cli.benchmark.timing import peak_bytes
 from attnfuse_distributed import context_parallel_attention, shard_sequence
 from attnfuse_ops import attention
 
+# The profiler misses a buffer that one of gloo's threads happens to free, so a peak can read too
+# high, but never too low. The least of a few is kept.
+_MEMORY_ROUNDS = 3
 _PASSES = ("forward", "training")
 Figures = dict[str, float]
 
@@ -57,7 +60,8 @@ class _Contender:
         with torch.profiler.profile(profile_memory=True) as profile:
             results = self.run(name, self.own(self.whole))
         inputs_unused = self.whole[-1].nbytes // self.size if name == "forward" else 0
-        self.figures[f"{name} bytes"] = peak_bytes(profile, torch.device("cpu")) - inputs_unused
+        peak = peak_bytes(profile, torch.device("cpu")) - inputs_unused
+        self.figures[f"{name} bytes"] = min(peak, self.figures.get(f"{name} bytes", peak))
         return results
 
     def measure_time(self, name: str) -> None:
@@ -81,7 +85,7 @@ def measure(args: argparse.Namespace) -> list[Figures]:
     contenders = [_Contender(size, whole) for size in sorted({1, *args.ranks})]
     for name in _PASSES:
         expected: list[Any] = [None]
-        for contender in contenders:
+        for contender in contenders * _MEMORY_ROUNDS:
             results = contender.measure_memory(name) if contender.takes_part else []
             if contender.size == 1:
                 expected = [results]
