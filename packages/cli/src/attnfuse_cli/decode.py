@@ -10,7 +10,7 @@ import torch
 from rich.markup import escape
 from rich.table import Table
 
-from attnfuse_cli.benchmark.generation import _STEPS_A_TURN, BASELINE, time_decoding
+from attnfuse_cli.benchmark.generation import STEPS_A_TURN, BASELINE, time_decoding
 from attnfuse_cli.benchmark.measure import WrongResult
 from attnfuse_cli.common import DTYPES, CommandError, positive, progress
 from attnfuse_cli.models import blaming_positions, check_room, find_device, load_model, positions_of
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
         model = load_model(args.model, "sdpa", DTYPES[args.dtype]).eval()
         if model.config.is_encoder_decoder or not model.can_generate():
             raise CommandError(f"{args.model} is not a decoder-only language model")
-        tokens, flags = args.context + args.turns * _STEPS_A_TURN, "--context or --turns"
+        tokens, flags = args.context + args.turns * STEPS_A_TURN, "--context or --turns"
         with blaming_positions(model, tokens, flags):
             _try_position(model, tokens - 1)
         check_room(model.to(device), args.batch, tokens)
