@@ -8,6 +8,8 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 import attnfuse
 from tests.hf import tiny
 
+attnfuse.register_transformers()
+
 REFUSED = ["deberta-v2", "wavlm", "blip", "git", "bloom", "sam_vision_model", "mamba"]
 
 

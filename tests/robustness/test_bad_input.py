@@ -105,7 +105,7 @@ def test_what_only_an_op_takes(settings, message, compiled):
 # A cache has pages of its own.
 CACHED = {name: case for name, case in (VALUES | TYPES).items() if "page" not in name} | {
     "not_a_cache": ({"cache": (KV, KV)}, "cache must be an attnfuse.KVCache, got tuple"),
-    "slots_list": ({"slots": [0, 1]}, "slots must be a tensor, got list"),
+    "slots_floats": ({"slots": [0.0, 1.0]}, "slots must hold integers, got torch.float32"),
     "slots_high": ({"slots": torch.tensor([0, 4])}, "slots must be .* 0 and 3, got .*4"),
     "slots_twice": ({"slots": torch.tensor([1, 1])}, "slots must be distinct .* got .*1, 1"),
     "cache_dtype": (

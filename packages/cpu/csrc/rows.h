@@ -96,6 +96,11 @@ ATTNFUSE_INLINE void write_row(const View& view, const float* from, float factor
 inline void add_row(const View& view, const float* from, float factor, int64_t count, char* to) {
   const int64_t stride = view.strides[3];
   int64_t n = 0;
+  if (stride == 0) {  // The terms nearly cancel, so their sum needs more bits.
+    double sum = load<float>(to);
+    for (; n < count; ++n) sum += double(from[n]) * factor;
+    return store(to, float(sum));
+  }
   if (stride == sizeof(float)) {
     for (; n + kLanes <= count; n += kLanes, to += sizeof(Floats)) {
       store(to, fma(load<Floats>(from + n), splat(factor), load<Floats>(to)));
