@@ -39,6 +39,7 @@ def maybe_compiled(compiled):
     return torch.compile(attention, fullgraph=True, backend="aot_eager") if compiled else attention
 
 
+@pytest.mark.sweep(always=lambda compiled, **_: not compiled, at_least=8)
 @over_the_kinds
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 @pytest.mark.parametrize(("fp8", "score_mod"), [(True, None), (False, by_key), (True, by_key)])

@@ -2,17 +2,28 @@
 
 import pytest
 import torch
+from torch.utils._pytree import tree_flatten
 
 from tests.compatibility.replay import FOLDER, load, replay
 
 FIXTURES = ["variants", "cached", "softmax_offset", "fp8_and_checks", "pickled", "composed"]
 
 
+def tolerance_for(x):
+    """Some CPUs round weights to bfloat16 and some don't, so those results differ by machine."""
+    if not torch.is_tensor(x) or x.dtype != torch.bfloat16:
+        return {}
+    return {"rtol": 0, "atol": torch.finfo(x.dtype).eps * x.abs().max().item()}
+
+
 @pytest.mark.parametrize("name", FIXTURES)
 def test_a_fixture_gives_its_results(name):
     expected = torch.load(FOLDER / f"{name}.results.pt")
     results = replay(load(name), expected.pop("inputs"))
-    torch.testing.assert_close(results, expected)
+    (results, structure), (expected, stored_structure) = map(tree_flatten, (results, expected))
+    assert structure == stored_structure
+    for result, stored in zip(results, expected, strict=True):
+        torch.testing.assert_close(result, stored, **tolerance_for(stored))
 
 
 def test_no_fixture_is_left_out():

@@ -18,7 +18,7 @@ def whole_sequences(problem, stage):
     return Tile(keys, rows, 4, 1) if stage == "grad_keys" else Tile(rows, keys, 4, 1)
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(each=["dtype"], at_least=36)
 @pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
 @pytest.mark.parametrize("row", TABLE.values(), ids=TABLE)
 def test_triton(row, dtype, monkeypatch):

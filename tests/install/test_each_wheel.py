@@ -25,7 +25,7 @@ def install(tmp_path):
     return install
 
 
-@pytest.mark.sweep(each=[], at_least=4, always=lambda packages, job: packages == "ops cpu")
+@pytest.mark.sweep(each=[], at_least=2, always=lambda packages, job: packages == "ops cpu")
 @pytest.mark.parametrize(
     ("packages", "job"),
     [

@@ -53,7 +53,7 @@ def train_without_dropout(model):
 GRID = list(itertools.product((1, 2), (False, True), (False, True)))
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(each=["batch", "dynamic", "training"], at_least=14)
 @pytest.mark.parametrize(("batch", "dynamic", "training"), GRID)
 @pytest.mark.parametrize("model_type", zoo.ZOO)
 def test_every_site_is_fused(model_type, batch, dynamic, training):

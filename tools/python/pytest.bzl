@@ -1,4 +1,4 @@
-"""pytest targets: one for each test file."""
+"""pytest targets: one for each test file, and one for a folder's files together."""
 
 load("@host_gpu//:defs.bzl", "HAS_GPU")
 load(":venv.bzl", "venv_test")
@@ -25,12 +25,12 @@ _HUB_ENV = [
     "no_proxy",
 ]
 
-def pytest_test(name, src, gpu = False, hub = False, args = [], data = [], env_inherit = [], tags = [], timeout = "long", **kwargs):
-    """Runs pytest on one file. It fails unless some case passes.
+def pytest_test(name, srcs, gpu = False, hub = False, args = [], data = [], env_inherit = [], tags = [], timeout = "long", **kwargs):
+    """Runs pytest on each file, in a process of its own. It fails unless some case of each passes.
 
     Args:
       name: The target's name.
-      src: The test file.
+      srcs: The test files.
       gpu: Whether it needs a GPU. Where there is none, Bazel shows it as SKIPPED.
       hub: Whether it downloads models. It then runs outside the sandbox, on the user's own cache.
       args: More arguments for pytest.
@@ -47,8 +47,8 @@ def pytest_test(name, src, gpu = False, hub = False, args = [], data = [], env_i
     venv_test(
         name = name,
         main = Label(":pytest_main.py"),
-        args = ["$(rootpath %s)" % src] + args,
-        data = [src, Label("//:pyproject.toml")] + data,
+        args = (["--each"] if len(srcs) > 1 else []) + ["$(rootpath %s)" % src for src in srcs] + args,
+        data = srcs + [Label("//:pyproject.toml")] + data,
         env_inherit = env_inherit + (_GPU_ENV if gpu else []) + (_HUB_ENV if hub else []),
         tags = tags,
         target_compatible_with = [Label("@platforms//:incompatible")] if gpu and not HAS_GPU else [],
@@ -62,6 +62,9 @@ def pytest_suite(name, folder = "tests", overrides = {}, data = [], **kwargs):
 
     Every other file under the folder is there for each test to import or read. A file with the
     word gpu in its name, such as test_forward_gpu.py, gets `gpu = True`.
+
+    The files that need nothing of their own are also in the target `together`, which imports torch
+    only once for them. That is the one that `//...` runs, and their own are tagged manual.
 
     Args:
       name: The name of the test_suite that holds them all, but for those tagged manual.
@@ -85,9 +88,17 @@ def pytest_suite(name, folder = "tests", overrides = {}, data = [], **kwargs):
     for test in overrides:
         if test not in sources:
             fail("overrides names %s, but there is no %s%s.py" % (test, prefix, test))
+    alike = [test for test in sources if test not in overrides and "gpu" not in test.split("_")]
+    alike = alike if len(alike) > 1 else []
     for test, src in sources.items():
         arguments = {"gpu": "gpu" in test.split("_")} | kwargs | overrides.get(test, {})
+        if test in alike:
+            arguments["tags"] = arguments.get("tags", []) + ["manual"]
         files = depset(support + data + arguments.pop("data", [])).to_list()
-        pytest_test(name = test, src = src, data = files, **arguments)
-    manual = [test for test in overrides if "manual" in overrides[test].get("tags", [])]
-    native.test_suite(name = name, tests = [test for test in sources if test not in manual])
+        pytest_test(name = test, srcs = [src], data = files, **arguments)
+    if alike:
+        files = depset(support + data).to_list()
+        pytest_test(name = "together", srcs = [sources[test] for test in alike], data = files, **kwargs)
+    manual = alike + [test for test in overrides if "manual" in overrides[test].get("tags", [])]
+    tests = [test for test in sources if test not in manual] + (["together"] if alike else [])
+    native.test_suite(name = name, tests = tests)

@@ -1,6 +1,7 @@
 """Runs pytest as a Bazel test: with its shards, its filter, its XML report and sampled sweeps."""
 
 import gc
+import importlib
 import os
 import random
 import sys
@@ -9,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 import pytest
 
@@ -114,13 +116,10 @@ def isolate(scratch: Path) -> None:
     os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
 
-def main() -> int | str:
-    scratch = Path(os.environ["TEST_TMPDIR"])
-    isolate(scratch)
-
+def run(arguments: Sequence[str], scratch: Path, report: Path) -> int | str:
     passes = Passes()
     plugins: list[object] = [passes, QuietCollector()]
-    args = [f"--basetemp={scratch / 'pytest'}", f"--junitxml={os.environ['XML_OUTPUT_FILE']}"]
+    args = [f"--basetemp={scratch}", f"--junitxml={report}"]
     if test_filter := os.environ.get("TESTBRIDGE_TEST_ONLY"):
         args += ["-k", test_filter]
     if not os.environ.get("ATTNFUSE_EXHAUSTIVE"):
@@ -130,10 +129,47 @@ def main() -> int | str:
         Path(os.environ["TEST_SHARD_STATUS_FILE"]).touch()
         plugins.append(Shard(int(os.environ["TEST_SHARD_INDEX"]), int(shards)))
 
-    status = pytest.main([*args, *sys.argv[1:]], plugins)
+    status = pytest.main([*args, *arguments], plugins)
     if status == pytest.ExitCode.OK and not passes.count:
-        return "Every case was skipped, so this target has tested nothing."
+        return "Every case was skipped, so this file has tested nothing."
     return status
+
+
+def run_each(files: Sequence[str], scratch: Path, report: Path) -> str | None:
+    """Gives each file a process of its own, forked once torch's slow imports are done."""
+    gc.disable()
+    for module in ("torch", "torch._dynamo", "torch._inductor.compile_fx"):
+        importlib.import_module(module)
+    gc.freeze()
+    gc.enable()
+
+    statuses, suites = {}, ElementTree.Element("testsuites")
+    for number, file in enumerate(files):
+        part = scratch / f"{number}.xml"
+        if (child := os.fork()) == 0:
+            sys.exit(run([file], scratch / f"pytest{number}", part))
+        statuses[file] = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        if part.exists():
+            suites.extend(ElementTree.parse(part).iter("testsuite"))
+    ElementTree.ElementTree(suites).write(report)
+
+    # A filter need not match a case in every file.
+    unmatched = pytest.ExitCode.NO_TESTS_COLLECTED
+    may_be_unmatched = os.environ.get("TESTBRIDGE_TEST_ONLY") and 0 in statuses.values()
+    failed = [
+        x
+        for x, status in statuses.items()
+        if status and not (may_be_unmatched and status == unmatched)
+    ]
+    return f"Failed: {', '.join(failed)}" if failed else None
+
+
+def main() -> int | str | None:
+    scratch, report = (Path(os.environ[name]) for name in ("TEST_TMPDIR", "XML_OUTPUT_FILE"))
+    isolate(scratch)
+    if sys.argv[1] == "--each":
+        return run_each(sys.argv[2:], scratch, report)
+    return run(sys.argv[1:], scratch / "pytest", report)
 
 
 if __name__ == "__main__":

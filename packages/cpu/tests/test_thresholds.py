@@ -42,7 +42,7 @@ ROWS = {
 }
 
 
-@pytest.mark.sweep(at_least=150)
+@pytest.mark.sweep(at_least=60)
 @pytest.mark.parametrize("build", BUILDS)
 @pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)

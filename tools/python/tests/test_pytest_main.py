@@ -100,3 +100,29 @@ def test_shards_share_one_sample(run, tmp_path):
     sharded = {"TEST_TOTAL_SHARDS": "2", "TEST_SHARD_STATUS_FILE": str(tmp_path / "status")}
     first, second = (run(SWEEP.format(""), TEST_SHARD_INDEX=i, **sharded)[1] for i in "01")
     assert sorted(first + second) == sorted(run(SWEEP.format(""))[1])
+
+
+@pytest.mark.parametrize(
+    ("second", "variables", "passes", "cases"),
+    [
+        ("def test_b(): assert not hasattr(pytest, 'mark_of_a')", {}, True, ["test_a", "test_b"]),
+        ("def test_b(): pytest.skip()", {}, False, ["test_a", "test_b"]),
+        ("def test_b(): __import__('os').abort()", {}, False, ["test_a"]),
+        ("def test_b(): assert False", {"TESTBRIDGE_TEST_ONLY": "test_a"}, True, ["test_a"]),
+    ],
+)
+def test_files_that_run_together_are_judged_and_kept_apart(
+    second, variables, passes, cases, tmp_path
+):
+    sources = {"test_1.py": "def test_a(): pytest.mark_of_a = 1", "test_2.py": second}
+    for name, source in sources.items():
+        (tmp_path / name).write_text(f"import pytest\n{source}\n")
+    (tmp_path / "torch" / "_inductor").mkdir(parents=True)  # The real one takes seconds.
+    for module in ("__init__", "_dynamo", "_inductor/compile_fx"):
+        (tmp_path / "torch" / f"{module}.py").touch()
+    report = tmp_path / "report.xml"
+    env = {"TEST_TMPDIR": str(tmp_path), "XML_OUTPUT_FILE": str(report), "PYTHONPATH": "."}
+    command = [sys.executable, os.path.abspath(pytest_main.__file__), "--each", *sources]
+    process = subprocess.run(command, cwd=tmp_path, env=env | variables, capture_output=True)
+    assert (process.returncode == 0) == passes
+    assert [case.get("name") for case in ElementTree.parse(report).iter("testcase")] == cases
