@@ -2,64 +2,22 @@
 // block of keys it recomputes the probabilities p from forward's `lse`, and then
 //
 //   grad_p     = grad_out . v
-//   grad_logit = p * (grad_p - delta), where delta = (the sum over keys of p * grad_p) - grad_lse
+//   grad_logit = p * (grad_p - delta), with delta as in row_totals.h
 //   grad_q += grad_logit * k,  grad_k += grad_logit * q,  grad_v += p * grad_out
 //
 // Several tasks add to the gradient of one key, so they take turns at it (turns.h).
-//
-// The sum in delta equals out . grad_out, which needs no keys. But `lse` and `out` were rounded.
-// Where that would show, a tile "recounts": it redoes the softmax and that sum from its keys. It
-// can't if `gradients.partial` is set, since the call then holds only some of each query's keys.
 #pragma once
 
+#include "backward_job.h"
 #include "dropout.h"
 #include "faint.h"
 #include "key_gradients.h"
-#include "online_softmax.h"
+#include "row_totals.h"
 #include "scores.h"
 #include "tile_products.h"
-#include "turns.h"
-#include "work.h"
 
 namespace attnfuse {
 namespace {
-
-constexpr int64_t kMaxBackwardQueries = 256;
-// The larger `lse` is, the more its rounding changes exp(logit - lse), so past this a tile
-// recounts. At worst, under a bias of finfo.min, lse = peak + log(total) rounds to the peak alone.
-constexpr float kMaxTrustedLse = 64;
-// A key's gradient is a sum over the queries of its KV head. With this few of them, their rounding
-// errors do not average out. So they always recount, and sum their dot products in shorter runs.
-constexpr int64_t kFewQueries = 16, kShortRunLength = 8;
-
-struct BackwardJob {
-  BackwardJob(const Call& call, const Gradients& gradients, const Pool& pool)
-      : call(call),
-        gradients(gradients),
-        survey(call, pool),
-        work(call, pool, kMaxBackwardQueries),
-        few(!gradients.partial && call.max_q_len * call.group <= kFewQueries),
-        run_length(few ? kShortRunLength : kMaxRunLength),
-        trains_bias(any_bias_gradient()),
-        takes_turns(trains_bias || work.has_shared_keys),
-        turns(takes_turns ? work.tasks() : 0) {}
-
-  bool any_bias_gradient() const {
-    for (int n = 0; n < call.bias_count; ++n) {
-      if (gradients.biases[n].data) return true;
-    }
-    return false;
-  }
-
-  const Call& call;
-  const Gradients& gradients;
-  const Survey survey;
-  const Work work;
-  const bool few;
-  const int64_t run_length;
-  const bool trains_bias, takes_turns;
-  const Turns turns;
-};
 
 template <class Format>
 class BackwardTask {
@@ -100,7 +58,7 @@ class BackwardTask {
     is_alone_ = place.ranks == 1;
     q_start_ = call_.sequences[share_.batch].q_start;
     for (int64_t t = 0; t < share_.tiles; ++t) start(t);
-    if (share_.tiles) look_ahead(place, task, has_next);
+    if (share_.tiles) look_ahead(place, has_next ? task + 1 : -1);
     count_blocks();
     find_deltas();
 
@@ -150,14 +108,8 @@ class BackwardTask {
   enum Source { kForward, kExtraPass, kOnlyBlock };
 
   struct TileState {
-    // These two start from forward's `lse` and `out`. A recount replaces them.
-    OnlineSoftmax softmax;
-    Strip delta;  // as at the top of this file
-    // A recount in progress: its softmax, and its sum of exp(logit - peak) * grad_p.
-    OnlineSoftmax recounted;
-    Strip weighted_grad_p;
-
-    Strip grad_lse, grad_alibi;
+    RowTotals totals;
+    Strip grad_alibi;
     Source source;
     int64_t blocks;  // how many blocks of keys the tile works on
     KeyRange keys;   // of the current block; empty if the tile skips it
@@ -181,42 +133,19 @@ class BackwardTask {
     grad_q(t).clear(tile.count);
 
     TileState& state = states_[t];
-    if (gradients.lse.data) tile.read_each(gradients.lse, state.grad_lse, q_start_);
-    tile.read_each(call_.lse, state.softmax.peak, q_start_);
-    Ints coarse = {};
-    for (int v = 0; v < tile.vectors; ++v) {
-      state.softmax.total[v] = splat(1);
-      if (!gradients.lse.data) state.grad_lse[v] = Floats{};
-      state.grad_lse[v] = state.softmax.peak[v] == -kInfinity ? 0 : state.grad_lse[v];
-      state.delta[v] = state.weighted_grad_p[v] = state.grad_alibi[v] = Floats{};
-      coarse |= abs(state.softmax.shift(v)) > kMaxTrustedLse;
-    }
-    state.source = job_.few || (!gradients.partial && any(coarse)) ? kExtraPass : kForward;
+    state.totals.start(call_, gradients, tile);
+    // A call that holds only some of each query's keys can't recount.
+    const bool recounts = job_.few || (!gradients.partial && state.totals.is_lse_coarse());
+    state.source = recounts ? kExtraPass : kForward;
     state.blocks = 0;
-    state.recounted.start(tile, call_.sinks);
+    fill(state.grad_alibi, 0);
   }
 
-  void look_ahead(Work::Place place, int64_t task, bool has_next) {
-    const Gradients& gradients = job_.gradients;
-    auto& later = ahead_.later;
-    later.clear();
-    const Outline own = job_.work.outline(place);
-    if (place.ranks == 1) {
-      own.ask_for_first_keys(gradients.k, call_.head_dim, later);
-      own.ask_for_first_keys(gradients.v, call_.v_head_dim, later);
-    }
-    own.ask_for_queries(gradients.q, call_.head_dim, later);
-    if (has_next) {
-      const Outline next = job_.work.outline(job_.work.rank_by_rank(task + 1));
-      next.ask_for_queries(call_.q, call_.head_dim, later);
-      next.ask_for_queries(gradients.out, call_.v_head_dim, later);
-      if (call_.longest_kv > kBlockKeys) next.ask_for_queries(call_.out, call_.v_head_dim, later);
-      next.ask_for_first_keys(call_.k, call_.head_dim, later);
-      next.ask_for_first_keys(call_.v, call_.v_head_dim, later);
-    }
-    later.spread_over(2 * share_.tiles *
-                      forward_work<Format>(call_, tiles_[0], share_.keys.size()) /
-                      (call_.right == 0 ? 2 : 1));
+  void look_ahead(Work::Place place, int64_t next_task) {
+    ahead_.later.clear();
+    job_.ask_for_later(place, next_task, ahead_.later);
+    const int64_t work = share_.tiles * forward_work<Format>(call_, tiles_[0], share_.keys.size());
+    ahead_.later.spread_over(call_.right == 0 ? work : 2 * work);
   }
 
   void count_blocks() {
@@ -250,50 +179,17 @@ class BackwardTask {
       }
     });
     for (int64_t t = 0; t < share_.tiles; ++t) {
-      if (states_[t].source == kExtraPass) adopt_recount(t);
+      if (states_[t].source == kExtraPass) states_[t].totals.adopt_recount();
     }
   }
 
-  // If one key has all the weight, `out` is its value and grad_p - delta must be exactly 0. So this
-  // dot product is summed in the same order as those of `grad_p_`.
   void take_delta_from_forward(int64_t t) {
-    const QueryTile& tile = tiles_[t];
-    TileState& state = states_[t];
-    read_tile<Format>(tile, call_.out, q_start_, call_.v_head_dim, staging_, out_);
-    multiply_lanes<Format>(out_, grad_out(t), call_.v_head_dim, tile.vectors, state.delta);
-    for (int v = 0; v < tile.vectors; ++v) state.delta[v] -= state.grad_lse[v];
+    read_tile<Format>(tiles_[t], call_.out, q_start_, call_.v_head_dim, staging_, out_);
+    states_[t].totals.template take_delta_from<Format>(out_, grad_out(t), call_.v_head_dim);
   }
 
-  // Adds the block that `compute_block` has just computed to the tile's recount. That turns
-  // `scores_` into exp(logit - peak).
   void recount_block(int64_t t) {
-    TileState& state = states_[t];
-    const int64_t count = state.keys.size();
-    Strip decay;
-    state.recounted.absorb(scores_, count, tiles_[t].vectors, decay);
-    for (int v = 0; v < tiles_[t].vectors; ++v) {
-      Floats sums[4] = {};
-      const auto add = [&, is_plain = plain()](int64_t key, Floats& sum) {
-        sum =
-            fma(scores_[key][v], is_plain ? grad_p_[key][v] : grad_p_[key][v] * kept_[key][v], sum);
-      };
-      for (int64_t key = 0; key < count; key += 4) {
-        ATTNFUSE_UNROLL for (int n = 0; n < 4; ++n) {
-          if (key + n < count) add(key + n, sums[n]);
-        }
-      }
-      const Floats sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-      state.weighted_grad_p[v] = fma(state.weighted_grad_p[v], decay[v], sum);
-    }
-  }
-
-  void adopt_recount(int64_t t) {
-    TileState& state = states_[t];
-    state.softmax = state.recounted;
-    for (int v = 0; v < tiles_[t].vectors; ++v) {
-      state.delta[v] =
-          state.weighted_grad_p[v] * state.softmax.inverse_total(v) - state.grad_lse[v];
-    }
+    states_[t].totals.recount(scores_, grad_p_, plain() ? nullptr : kept_, states_[t].keys.size());
   }
 
   // Sets each tile's keys for the block, and returns whether any tile has some.
@@ -304,7 +200,7 @@ class BackwardTask {
       const Visibility visibility = job_.survey.visibility(tiles_[t], seen);
       const bool needed = visibility == Visibility::kVisible ||
                           (visibility == Visibility::kFaint &&
-                           faint_.are_needed(t, seen, block, states_[t].softmax));
+                           faint_.are_needed(t, seen, block, states_[t].totals.softmax));
       states_[t].keys = needed ? seen : KeyRange{block.begin, block.begin};
       found |= needed;
     }
@@ -339,29 +235,13 @@ class BackwardTask {
   // Whether `slope_` and `kept_` would be all ones, and so are not computed.
   bool plain() const { return call_.softcap == 0 && call_.reset_after < 0 && call_.dropout == 0; }
 
-  // Queues prefetches of the next block's keys and values, and of this block's rows of their
-  // gradients. Each tile takes an equal part, to spread them over the block's work.
-  void ask_for_next_block(int64_t t, KeyRange block) {
-    const int64_t each = ceil_div(kBlockKeys, share_.tiles), first = block.begin + t * each;
-    const KeyRange now = block & KeyRange{first, first + each};
-    const KeyRange next = share_.keys & KeyRange{first + kBlockKeys, first + kBlockKeys + each};
-    const Gradients& gradients = job_.gradients;
-    if (!is_alone_ || block.begin >= kBlockKeys) {  // `look_ahead` has asked for the others.
-      rows_of(is_alone_ ? gradients.k : gradients.k_sum).ask_for(now, call_.head_dim, ahead_.soon);
-      rows_of(is_alone_ ? gradients.v : gradients.v_sum)
-          .ask_for(now, call_.v_head_dim, ahead_.soon);
-    }
-    rows_of(call_.k).ask_for(next, call_.head_dim, ahead_.soon);
-    rows_of(call_.v).ask_for(next, call_.v_head_dim, ahead_.soon);
-  }
-
   // Fills `scores_` with logits and `grad_p_` with the gradient of the probabilities.
   void compute_block(int64_t t, KeyRange block) {
     const ScoreBlock scores = block_of(t, scores_);
     const int64_t first = scores.keys.begin - block.begin, count = scores.keys.size();
     ahead_.soon.clear();
     scores.ask_for_terms(ahead_);
-    ask_for_next_block(t, block);
+    job_.ask_for_soon(share_, is_alone_, t, block, ahead_.soon);
     ahead_.spread_over(forward_work<Format>(call_, tiles_[t], count) * 3 / 2);
     const int vectors = tiles_[t].vectors;
     dot_with_tile<Format>(Rows{k_, k_pitch_}.from(first), count, call_.head_dim, job_.run_length,
@@ -389,7 +269,7 @@ class BackwardTask {
     compute_block(t, block);
     if (states_[t].source == kOnlyBlock) {
       recount_block(t);
-      adopt_recount(t);
+      states_[t].totals.adopt_recount();
       plain() ? through_softmax<true, true>(t, first) : through_softmax<false, true>(t, first);
     } else {
       plain() ? through_softmax<true, false>(t, first) : through_softmax<false, false>(t, first);
@@ -436,8 +316,9 @@ class BackwardTask {
     const int64_t count = state.keys.size();
     const bool keeps_grad_logits = job_.trains_bias || job_.gradients.alibi.data;
     for (int v = 0; v < tiles_[t].vectors; ++v) {
-      const Floats shift = state.softmax.shift(v), inverse = state.softmax.inverse_total(v);
-      const Floats delta = state.delta[v];
+      const Floats shift = state.totals.softmax.shift(v),
+                   inverse = state.totals.softmax.inverse_total(v);
+      const Floats delta = state.totals.delta[v];
       _Pragma("GCC unroll 2") for (int64_t key = 0; key < count; ++key) {
         Floats weight[] = {kIsExponentiated ? logits[key][v] : logits[key][v] - shift};
         if (!kIsExponentiated) Format::exponentiate(weight);
@@ -507,10 +388,7 @@ class BackwardTask {
     if (!gradients.sinks.data) return;
     Strip sinks;
     tile.read_each(call_.sinks, sinks);
-    for (int v = 0; v < tile.vectors; ++v) {
-      const Floats weight = exp_nonpositive(sinks[v] - state.softmax.shift(v));
-      sinks[v] = -weight * state.softmax.inverse_total(v) * state.delta[v];
-    }
+    state.totals.differentiate_sinks(sinks);
     tile.write_each(sinks, gradients.sinks, q_start_);
   }
 
