@@ -27,6 +27,8 @@ def plain_attention(q, k, v, *, layout, keep=None, **call):
             x = x.permute([layout.index(axis) for axis in "bhsd"])[b]
         return x[:, : call[f"{side}_lens"][b]] if f"{side}_lens" in call else x
 
+    if not torch.is_tensor(call.get("mask", q)):
+        call["mask"] = call["mask"].to_dense()
     for b in range(batch):
         terms = {"bias": call.get("bias"), "mask": call.get("mask"), "keep": keep}
         terms["late_bias"] = call.get("late_bias")
@@ -34,7 +36,7 @@ def plain_attention(q, k, v, *, layout, keep=None, **call):
         if "alibi" in call:
             terms["alibi"] = call["alibi"].expand(batch, heads)[b]
         sequence = rows(q, b, "q"), rows(k, b, "kv"), rows(v, b, "kv")
-        one_out, one_lse = _one_sequence(*sequence, {**call, **terms})
+        one_out, one_lse = _one_sequence(*sequence, {**call, **terms}, b)
         rows(out, b, "q").copy_(one_out)
         target = lse[:, call["cu_seqlens_q"][b] :] if packed else lse[b]
         target[:, : one_lse.shape[1]].copy_(one_lse)
@@ -46,7 +48,7 @@ def _of_sequence(term, b):
     return term[b if len(term) > 1 else 0]
 
 
-def _one_sequence(q, k, v, call):
+def _one_sequence(q, k, v, call, b):
     (heads, q_len, head_dim), kv_len = q.shape, k.shape[1]
     k, v = (x.repeat_interleave(heads // len(x), dim=0) for x in (k, v))
     offset = 0 if call.get("align") == "top_left" else kv_len - q_len
@@ -57,6 +59,10 @@ def _one_sequence(q, k, v, call):
     scores = q @ k.mT * call.get("scale", head_dim**-0.5)
     if "softcap" in call:
         scores = torch.tanh(scores / call["softcap"]) * call["softcap"]
+    if "score_mod" in call:
+        h = torch.arange(heads, device=q.device)[:, None, None]
+        scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+        scores = call["score_mod"](scores, torch.tensor(b, device=q.device), h, i - offset, j)
     if "bias" in call:
         scores = scores + call["bias"][:, :q_len, :kv_len]
     if "reset_after" in call:

@@ -4,7 +4,14 @@ import torch
 
 import attnfuse
 from tests.conformance.check import DIFFERENTIABLE, run
-from tests.conformance.table import arguments
+from tests.conformance.table import TABLE, arguments
+
+# The others are for the ops alone, have a function already, or scores that float32 rounds away.
+ROWS = {
+    name: row
+    for name, row in TABLE.items()
+    if not (row.late_bias or "score_mod" in row.options or row.bias_fill == "min" or row.gain >= 10)
+}
 
 
 def check_score_mod(row, dtype, training, backend, device="cpu", attention=attnfuse.attention):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from attnfuse_core import from_bhsd
+from attnfuse_ops import SparseMask
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +25,8 @@ class Row:
     # A second bias. It and the option "reset_after" are arguments of the op, for the rewriter.
     late_bias: str | None = None
     mask: str | None = None
+    # Makes `mask` a `SparseMask`, of one of `sparse_pattern`'s kinds.
+    sparse: str | None = None
     alibi: str | None = None
     sinks: bool = False
     # Real lengths. What lies past them is NaN.
@@ -41,6 +44,13 @@ class Row:
 CAUSAL = {"causal": True}
 TOP_LEFT = {"causal": True, "align": "top_left"}
 PACKED = {"layout": "thd", "batch": 4, "rooms": ((33, 0, 70, 5), (40, 7, 70, 0))}
+
+
+def bent(score, b, h, i, j):
+    """A score_mod that hides keys, and has terms of the queries, of the keys and of both."""
+    bias = (j % 7 - 3) / (1 + i // 16) + (i - j).abs() * -0.01 * (h + 1)
+    return torch.where((i + j + b) % 11 != 0, (score * 0.5).tanh() * 3 + bias, -torch.inf)
+
 
 TABLE = {
     "plain": Row(),
@@ -103,6 +113,35 @@ TABLE = {
     "bias_finfo_min": Row(bias="b1qk", bias_fill="min", lengths=(200, 200)),
     "mask": Row(mask="bhqk", lengths=(50, 110), options={"return_lse": True}),
     "mask_per_key": Row(mask="b11k", options=CAUSAL),
+    "sparse_documents": Row(lengths=(400, 400), mask="b1qk", sparse="documents", options=CAUSAL),
+    "sparse_blocks": Row(
+        batch=1, lengths=(300, 600), mask="11qk", sparse="blocks", options={"return_lse": True}
+    ),
+    "sparse_per_head": Row(heads=(6, 2), lengths=(50, 230), mask="bhqk", sparse="documents"),
+    "sparse_noise": Row(lengths=(70, 110), mask="1hqk", sparse="noise", bias="b1qk"),
+    "sparse_per_key": Row(lengths=(70, 400), mask="b11k", sparse="blocks"),
+    "sparse_per_query": Row(mask="b1q1", sparse="noise", sinks=True),
+    "sparse_decode": Row(heads=(4, 2), lengths=(2, 2100), mask="bhqk", sparse="blocks"),
+    "sparse_packed": Row(**PACKED, mask="b1qk", sparse="documents", options=CAUSAL),
+    "sparse_paged": Row(
+        lengths=(40, 300), kv_lens=(300, 131), page_size=16, mask="11qk", sparse="documents"
+    ),
+    "sparse_everything": Row(
+        heads=(4, 2),
+        lengths=(150, 290),
+        layout="bshd",
+        options={"window": (200, 30), "softcap": 4.0, "dropout": 0.2, "return_lse": True},
+        bias="1hqk",
+        mask="b1qk",
+        sparse="documents",
+        alibi="bh",
+        sinks=True,
+        q_lens=(150, 61),
+        kv_lens=(220, 290),
+        frozen=(),
+    ),
+    "score_mod": Row(heads=(4, 2), lengths=(70, 130), options={"score_mod": bent, **CAUSAL}),
+    "score_mod_decode": Row(heads=(4, 2), lengths=(1, 700), options={"score_mod": bent}),
     "two_biases": Row(bias="1hqk", late_bias="b1qk", heads=(4, 2)),
     "two_biases_one_hiding": Row(
         bias="b1qk", bias_fill="min", late_bias="1h1k", lengths=(200, 200), frozen=("bias",)
@@ -219,11 +258,15 @@ def arguments(row, dtype, device="cpu", seed=0):
     if row.mask:
         call["mask"] = noise(*shape(row.mask)) > -0.5
         call["mask"][..., 1:2, :] = False
+    if row.sparse:
+        call["mask"] = sparse_pattern(row.sparse, call["mask"], generator)
     if row.alibi:
         call["alibi"] = noise(*shape(row.alibi), dtype=torch.float32, gain=0.1).abs()
     if row.sinks:
         call["sinks"] = noise(row.heads[0], gain=2.0) + 1
     _store(call, row.storage)
+    if row.sparse:
+        call["mask"] = SparseMask.from_dense(call["mask"])
 
     for side, name in enumerate(("q", "kv")):
         if lens := (row.q_lens, row.kv_lens)[side]:
@@ -234,6 +277,20 @@ def arguments(row, dtype, device="cpu", seed=0):
             call[f"cu_seqlens_{name}"] = integers((0, *row.rooms[side])).cumsum(0).int()
             call[f"max_seqlen_{name}"] = lengths[side]
     return {**call, "layout": row.layout, **row.options}
+
+
+def sparse_pattern(kind, noise, generator):
+    """Booleans like `noise`. Whole blocks of them are alike, unless the kind is "noise"."""
+    *planes, q_len, kv_len = noise[(None,) * (4 - noise.dim())].shape
+    if kind == "documents":  # Three of them, which cover the queries and the keys in proportion.
+        cuts = torch.rand(*planes, 1, 2, generator=generator)
+        i, j = ((torch.arange(n)[:, None] >= n * cuts).sum(-1) for n in (q_len, kv_len))
+        return (i[..., None] == j[..., None, :]).to(noise.device)
+    if kind == "blocks":  # In each column of blocks, some are hidden, some whole, and some noise.
+        i, j = torch.arange(q_len)[:, None] // 128, torch.arange(kv_len) // 128
+        turn = (i + j + torch.randint(4, (*planes, 1, 1), generator=generator)) % 4
+        return (turn == 0).to(noise.device) | (turn == 1).to(noise.device) & noise
+    return noise
 
 
 def _paged(call, page_size, generator):

@@ -12,19 +12,12 @@ import attnfuse
 import attnfuse_flex
 from attnfuse_flex import torch_private, translation
 from attnfuse_ops import plans
-from tests.conformance.score_mod_cases import check_score_mod
-from tests.conformance.table import TABLE
+from tests.conformance.score_mod_cases import ROWS, check_score_mod
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::attnfuse.FallbackWarning"),
     pytest.mark.filterwarnings("ignore:flex_attention called without"),
 ]
-# The others are for the ops alone, or have scores that float32 rounds away.
-ROWS = {
-    name: row
-    for name, row in TABLE.items()
-    if not row.late_bias and row.bias_fill != "min" and row.gain < 10
-}
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ import torch
 
 from attnfuse_core import from_bhsd
 from tests.conformance.check import DIFFERENTIABLE
-from tests.conformance.table import Row, arguments
+from tests.conformance.table import Row, arguments, bent
 
 # (queries, keys) at most, and how often. Tiles end near 16 to 64 queries and at 96 keys, and only
 # a few hundred keys are worth splitting among threads.
@@ -75,6 +75,10 @@ def draw_case(seed):
     if late_bias:  # That call goes straight to the op, which spells these in other ways.
         options |= {"window": None, "dropout": None, "return_lse": None}
         options["reset_after"] = sometimes(0.5, int(bool(bias))) if mask else None
+    if mask and not late_bias:
+        fields["sparse"] = sometimes(0.5, "documents", "blocks", "noise")
+    if not late_bias:
+        options["score_mod"] = sometimes(0.12, bent)
     row = Row(
         batch=batch,
         heads=(kv_heads * group, kv_heads),
@@ -107,7 +111,8 @@ def with_nan_in_hidden_keys(call):
     """The same call, with NaN in each key and value that the mask hides from its whole sequence."""
     if "mask" not in call or call["layout"] == "thd" or call.keys() & {"page_table", "reset_after"}:
         return call
-    mask = call["mask"][(None,) * (4 - call["mask"].dim())]
+    mask = call["mask"].to_dense()
+    mask = mask[(None,) * (4 - mask.dim())]
     seen = from_bhsd(mask.any(dim=(1, 2))[:, None, :, None], call["layout"])
     return call | {name: call[name].where(seen, torch.nan) for name in "kv"}
 

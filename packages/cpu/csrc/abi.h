@@ -27,6 +27,57 @@ struct Sequence {
 // Longer than any sequence, yet safe to add to a position.
 constexpr int64_t kUnbounded = int64_t{1} << 40;
 
+// A row of `sparse_runs`, which attnfuse_core/sparse.py describes.
+struct MaskRun {
+  int32_t list, begin, end;
+  uint32_t word;
+};
+
+// The operations of attnfuse_core/score_program.py. `spread` is the kernel's own (interpreter.h).
+// clang-format off
+#define ATTNFUSE_OPERATIONS(X)                                                                   \
+  X(score) X(batch) X(head) X(query) X(key) X(real) X(whole) X(number) X(element) X(integer)     \
+  X(abs) X(exp) X(expm1) X(log) X(log1p) X(sqrt) X(tanh) X(sigmoid) X(sin) X(cos) X(atan) X(erf) \
+  X(floor) X(round) X(add) X(sub) X(mul) X(div) X(pow) X(less) X(less_equal) X(equal) X(where)   \
+  X(int_abs) X(int_add) X(int_sub) X(int_mul) X(int_floor_div) X(int_and) X(int_or) X(int_xor)   \
+  X(int_less) X(int_less_equal) X(int_equal) X(int_where) X(to_float) X(to_int) X(index)         \
+  X(spread) X(int_spread) X(result) X(slope) X(scatter) X(bad_index) X(bad_divisor)
+// clang-format on
+#define ATTNFUSE_ENUMERATOR(name) name,
+enum class Operation : int64_t { ATTNFUSE_OPERATIONS(ATTNFUSE_ENUMERATOR) };
+
+// A register is a number. From 0 up they are narrow, and below 0 wide (interpreter.h).
+struct Instruction {
+  Operation operation;
+  int64_t result, operands[3];
+  int64_t literal;  // an integer, or the bits of a double
+};
+
+// As attnfuse_cpu/programs.py writes it. The instructions follow in memory.
+struct Program {
+  int64_t narrow_registers, wide_registers;
+  int64_t keyless, size;  // The first `keyless` instructions give the same for every key.
+
+  const Instruction* code() const { return reinterpret_cast<const Instruction*>(this + 1); }
+};
+
+// The first thing that a score program did wrong.
+struct Fault {
+  enum Kind { kNone, kIndex, kDivisor } kind;
+  int64_t index, size;
+};
+
+// A traced `score_mod`. Without one, `main` is null.
+struct ScoreMod {
+  // `main` gives the result, and in backward the slope too. `second` has the checks in forward. In
+  // backward it has the gradient of `floats`.
+  const Program *main, *second;
+  const float* floats;
+  const int64_t* ints;
+  int64_t float_count, int_count;
+  Fault* fault;
+};
+
 struct Call {
   int64_t batch, q_heads, kv_heads, max_q_len, max_kv_len, head_dim, v_head_dim;
   int64_t group;  // the query heads of each KV head
@@ -49,6 +100,10 @@ struct Call {
   int reset_after;  // how many biases come before a mask that resets scores; -1 if the mask hides
   View page_table;  // [batch, page]. With one, the batch axis of k and v counts pages.
   int64_t page_size;
+  View sparse_queries;  // [batch, head, query, field]
+  const MaskRun* sparse_runs;
+  int64_t sparse_run_count;
+  ScoreMod score_mod;
 };
 
 // What backward reads and writes besides the `Call`.
@@ -60,6 +115,9 @@ struct Gradients {
   // The rest are float32, start as zeros, and have no data unless they are wanted.
   View alibi, sinks;   // like `lse`: each query's share
   const View* biases;  // like `Call::biases`, or like `lse` for one that is the same for all keys
+  // [copy][float]: sums for the gradient of `ScoreMod::floats`, so that tasks need not share one.
+  double* score_floats;
+  int64_t score_float_copies;
   bool partial;  // whether `lse` and `out` cover other keys too, so that these can't recount them
 };
 

@@ -11,6 +11,7 @@
 #include "backward_job.h"
 #include "dropout.h"
 #include "faint.h"
+#include "interpreter.h"
 #include "key_gradients.h"
 #include "row_totals.h"
 #include "scores.h"
@@ -48,10 +49,16 @@ class BackwardTask {
         grad_logits_(arena.take<Strip>((job.trains_bias ? capacity_ : 1) * kBlockKeys)),
         staging_(arena.take<float>(staging_size(call_, kBlockKeys))),
         faint_(call_, job.survey, tiles_, staging_),
+        score_mod_(call_, kBlockKeys, arena),
         grad_k_(call_.head_dim, capacity_, arena),
         grad_v_(call_.v_head_dim, capacity_, arena) {}
 
   void run(int64_t task, bool has_next) {
+    job_.with_float_sums(task, [&](double* sums) { float_sums_ = sums, sweep(task, has_next); });
+  }
+
+ private:
+  void sweep(int64_t task, bool has_next) {
     const Work::Place place = job_.work.rank_by_rank(task);
     share_ = job_.work.assign(place, tiles_);
     faint_.start(share_);
@@ -103,7 +110,6 @@ class BackwardTask {
     }
   }
 
- private:
   // Where a tile's softmax and delta come from. The last two are recounts.
   enum Source { kForward, kExtraPass, kOnlyBlock };
 
@@ -118,9 +124,8 @@ class BackwardTask {
   template <class Visit>
   void for_each_block(Visit visit) const {
     const KeyRange keys = share_.keys;
-    for (int64_t key = keys.begin; key < keys.end; key = round_up(key + 1, kBlockKeys)) {
-      visit(keys.block_at(key));
-    }
+    KeyRange block = keys.empty() ? keys : share_.block_from(keys.begin, keys);
+    for (; !block.empty(); block = share_.block_after(block, keys)) visit(block);
   }
 
   void start(int64_t t) {
@@ -233,7 +238,10 @@ class BackwardTask {
   }
 
   // Whether `slope_` and `kept_` would be all ones, and so are not computed.
-  bool plain() const { return call_.softcap == 0 && call_.reset_after < 0 && call_.dropout == 0; }
+  bool plain() const {
+    return call_.softcap == 0 && call_.reset_after < 0 && call_.dropout == 0 &&
+           !call_.score_mod.main;
+  }
 
   // Fills `scores_` with logits and `grad_p_` with the gradient of the probabilities.
   void compute_block(int64_t t, KeyRange block) {
@@ -251,6 +259,7 @@ class BackwardTask {
     dot_with_tile<Format>(Rows{v_, v_pitch_}.from(first), count, call_.v_head_dim, job_.run_length,
                           grad_out(t), vectors, 1, grad_p_, ahead_);
     if (!scores.is_biased_or_hidden()) return;
+    score_mod_.modify(scores, slope_);
     scores.add_biases_and_hide();
     // What a hidden key and its value have led to may be NaN.
     scores.zero_where_hidden(grad_p_);
@@ -275,6 +284,7 @@ class BackwardTask {
       plain() ? through_softmax<true, false>(t, first) : through_softmax<false, false>(t, first);
     }
     if (job_.gradients.alibi.data) add_alibi_gradient(t);
+    if (float_sums_) score_mod_.differentiate(block_of(t, grad_logits(t)), float_sums_);
 
     Strip undecayed;
     fill(undecayed, 1);
@@ -314,7 +324,7 @@ class BackwardTask {
     const Strip *const logits = scores_, *const kept = kept_, *const slope = slope_;
     Strip *const grad = grad_p_, *const grad_logit = grad_logits(t);
     const int64_t count = state.keys.size();
-    const bool keeps_grad_logits = job_.trains_bias || job_.gradients.alibi.data;
+    const bool keeps_grad_logits = job_.trains_bias || job_.gradients.alibi.data || float_sums_;
     for (int v = 0; v < tiles_[t].vectors; ++v) {
       const Floats shift = state.totals.softmax.shift(v),
                    inverse = state.totals.softmax.inverse_total(v);
@@ -410,10 +420,12 @@ class BackwardTask {
   Strip* const grad_logits_;
   float* const staging_;
   FaintKeys faint_;
+  Interpreter score_mod_;
   KeyGradient<Format> grad_k_, grad_v_;
   Prefetcher ahead_;
   Share share_ = {};
   int64_t q_start_ = 0;
+  double* float_sums_ = nullptr;
   // A task that has its keys to itself writes their gradients once, with no sums to go through.
   bool is_alone_ = false;
   const float* k_for_grad_q_ = nullptr;  // `k_` or `k_across_`
@@ -425,7 +437,8 @@ void backward(const Call& call, const Gradients& gradients, const Pool& pool) {
   const BackwardJob job(call, gradients, pool);
   // Tasks that take turns must start in order.
   const int64_t tasks = job.work.tasks();
-  const int64_t each = job.takes_turns && pool.threads > 1 ? 1 : job.work.batch_size(tasks, pool);
+  const bool waits = job.takes_turns || gradients.score_floats;
+  const int64_t each = waits && pool.threads > 1 ? 1 : job.work.batch_size(tasks, pool);
   run_tasks<BackwardTask<Format>, &BackwardTask<Format>::run>(pool, tasks, each, job);
 }
 

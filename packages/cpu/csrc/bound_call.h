@@ -57,7 +57,8 @@ inline View to_view(py::handle tensor, std::string_view axes) {
 
 // A `Call` but for its outputs, and what it points to.
 struct BoundCall {
-  BoundCall(py::handle problem, py::handle tensors)
+  // `programs` is None, or the bytes of `ScoreMod::main` and `second`.
+  BoundCall(py::handle problem, py::handle tensors, py::handle programs = Py_None)
       : layout(ATTNFUSE_FIELD(problem, layout).cast<std::string_view>()) {
     const auto size = [](py::handle value) { return value.cast<int64_t>(); };
     const auto size_or = [](py::handle value, int64_t none) {
@@ -100,15 +101,29 @@ struct BoundCall {
     call.group = call.kv_heads ? call.q_heads / call.kv_heads : 1;
     if (!call.q_heads || !call.max_q_len) call.batch = 0;  // An empty call may have any batch.
     read_sequences(tensors);
+    if (!ATTNFUSE_FIELD(tensors, sparse_runs).is_none()) read_sparse_mask(tensors);
+    if (!programs.is_none()) read_score_mod(tensors, programs);
   }
   BoundCall(const BoundCall&) = delete;
 
   std::string_view lse_axes() const { return layout.size() == 4 ? "bhs" : "hs"; }
 
+  void raise_any_fault() const {
+    if (fault.kind == Fault::kIndex) {
+      throw py::index_error("score_mod's index " + std::to_string(fault.index) +
+                            " is out of bounds for an axis of size " + std::to_string(fault.size));
+    }
+    if (fault.kind == Fault::kDivisor) {
+      py::set_error(PyExc_ZeroDivisionError, "score_mod divides an integer by 0");
+      throw py::error_already_set();
+    }
+  }
+
   std::string layout;
   std::vector<View> biases;
   std::vector<Sequence> sequences;
   Call call;
+  Fault fault = {};
   // Whether there may be rows that belong to no sequence, which the kernel does not write.
   bool pads_queries, pads_keys;
 
@@ -125,6 +140,28 @@ struct BoundCall {
     const int64_t start = offsets.data ? integer_at(offsets, b) : 0;
     const int64_t room = offsets.data ? integer_at(offsets, b + 1) - start : longest;
     return {start, lens.data ? integer_at(lens, b) : room};
+  }
+
+  // The data of a contiguous tensor, and the size of its first axis.
+  template <class T>
+  static void read_array(py::handle object, const T*& data, int64_t& count) {
+    const TorchTensor tensor(object);
+    data = reinterpret_cast<const T*>(tensor.data()), count = tensor.sizes()[0];
+  }
+
+  void read_sparse_mask(py::handle tensors) {
+    call.sparse_queries = to_view(ATTNFUSE_FIELD(tensors, sparse_queries), "bhsd");
+    read_array(ATTNFUSE_FIELD(tensors, sparse_runs), call.sparse_runs, call.sparse_run_count);
+  }
+
+  void read_score_mod(py::handle tensors, py::handle programs) {
+    const auto program = [&](int n) {
+      const py::bytes bytes = py::reinterpret_borrow<py::tuple>(programs)[n];
+      return reinterpret_cast<const Program*>(std::string_view(bytes).data());
+    };
+    ScoreMod& mod = call.score_mod = {.main = program(0), .second = program(1), .fault = &fault};
+    read_array(ATTNFUSE_FIELD(tensors, score_floats), mod.floats, mod.float_count);
+    read_array(ATTNFUSE_FIELD(tensors, score_ints), mod.ints, mod.int_count);
   }
 
   void read_sequences(py::handle tensors) {

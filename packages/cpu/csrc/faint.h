@@ -25,7 +25,8 @@ class FaintKeys {
     if (bias.lowest <= kSwallowsAll) return !softmax.is_above(kOutweighsSwallowed, tiles_[t]);
     // The last factor leaves room for the rounding of the sum.
     const float threshold = bias.sum * 0.999f + kNoWeight;
-    if (call_.alibi.data || !softmax.is_above(threshold, tiles_[t])) return true;
+    if (call_.alibi.data || call_.score_mod.main || !softmax.is_above(threshold, tiles_[t]))
+      return true;
     return !softmax.is_above(threshold + 1.001f * largest_score(block), tiles_[t]);
   }
 

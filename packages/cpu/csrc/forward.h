@@ -5,6 +5,7 @@
 #include "dropout.h"
 #include "faint.h"
 #include "forward_job.h"
+#include "interpreter.h"
 #include "memory.h"
 #include "online_softmax.h"
 #include "query_tile.h"
@@ -49,7 +50,8 @@ class ForwardTask {
         tiles_(arena.take<QueryTile>(job.work.tiles_per_task)),
         softmax_(arena.take<OnlineSoftmax>(job.work.tiles_per_task)),
         staging_(arena.take<float>(staging_size(call_, Products::kKeys))),
-        faint_(call_, job.survey, tiles_, staging_) {}
+        faint_(call_, job.survey, tiles_, staging_),
+        score_mod_(call_, Products::kKeys, arena) {}
 
   void run(int64_t index, bool has_next) {
     const ForwardJob::Part part = job_.part(index);
@@ -116,16 +118,16 @@ class ForwardTask {
     if (has_queries) later.spread_over(call_.right == 0 ? work / 2 : work);
   }
 
-  // The block that holds `key`, and as many visible ones after it as the products take at a time.
-  KeyRange blocks_at(KeyRange keys, int64_t key) const {
+  // The block, and as many visible ones right after it as the products take at a time.
+  KeyRange extended(const Share& share, KeyRange run, KeyRange keys) const {
     const auto is_visible = [&](KeyRange block) {
       return job_.survey.visibility(tiles_[0], block) == Visibility::kVisible;
     };
-    KeyRange run = keys.block_at(key);
     if (Products::kKeys == kBlockKeys || !is_visible(run)) return run;
-    while (run.end < keys.end && run.size() + kBlockKeys <= Products::kKeys &&
-           is_visible(keys.block_at(run.end))) {
-      run.end = keys.block_at(run.end).end;
+    while (run.size() + kBlockKeys <= Products::kKeys) {
+      const KeyRange next = share.block_after(run, keys);
+      if (next.begin != run.end || !is_visible(next)) break;
+      run.end = next.end;
     }
     return run;
   }
@@ -133,8 +135,9 @@ class ForwardTask {
   // Goes through the blocks of one visibility, and returns whether it passed any faint one by.
   bool attend(const Share& share, KeyRange keys, Visibility wanted) {
     bool found_faint = false;
-    for (KeyRange block = blocks_at(keys, keys.begin); !block.empty();) {
-      const KeyRange next = blocks_at(keys, round_up(block.end, kBlockKeys));
+    for (KeyRange block = extended(share, share.block_from(keys.begin, keys), keys);
+         !block.empty();) {
+      const KeyRange next = extended(share, share.block_after(block, keys), keys);
       const Block upcoming = next.empty() ? following_ : Block{share.batch, share.kv_head, next};
       bool loaded = false;
       for (int64_t t = 0; t < share.tiles; ++t) {
@@ -158,7 +161,13 @@ class ForwardTask {
     ahead_.soon.clear();
     scores.ask_for_terms(ahead_);
     products_.multiply_keys(t, tiles_[t], keys, ahead_);
-    if (scores.is_biased_or_hidden()) products_.as_strips([&] { scores.add_biases_and_hide(); });
+    if (scores.is_biased_or_hidden()) {
+      products_.as_strips([&] {
+        score_mod_.modify(scores);
+        scores.add_biases_and_hide();
+        score_mod_.check(scores);
+      });
+    }
     if constexpr (requires { products_.silence_hidden_values(tiles_[t], keys); }) {
       if (job_.silences_hidden_values) products_.silence_hidden_values(tiles_[t], keys);
     }
@@ -175,6 +184,7 @@ class ForwardTask {
   OnlineSoftmax* const softmax_;
   float* const staging_;
   FaintKeys faint_;
+  Interpreter score_mod_;
   Prefetcher ahead_;
   Block following_ = {};  // the first of this thread's next task
 };

@@ -22,6 +22,11 @@ struct KeyRange {
   KeyRange operator&(KeyRange other) const {
     return {max(begin, other.begin), min(end, other.end)};
   }
+  // The least range that holds both.
+  KeyRange operator|(KeyRange other) const {
+    if (empty() || other.empty()) return empty() ? other : *this;
+    return {min(begin, other.begin), max(end, other.end)};
+  }
 
   // The part of this range in the block that holds `key`.
   KeyRange block_at(int64_t key) const {

@@ -54,9 +54,9 @@ const Build& current_build() {
                             .format(py::tuple(names), requested));
 }
 
-py::tuple forward(py::tuple problem, py::tuple tensors) {
+py::tuple forward(py::tuple problem, py::tuple tensors, py::handle programs) {
   const Build& build = current_build();
-  BoundCall bound(problem, tensors);
+  BoundCall bound(problem, tensors, programs);
   Call& call = bound.call;
   Shape shape = Shape::of(ATTNFUSE_FIELD(tensors, q), bound.layout);
   shape['d'] = call.v_head_dim;
@@ -68,15 +68,16 @@ py::tuple forward(py::tuple problem, py::tuple tensors) {
     if (bound.pads_queries) out.fill_with_zeros(), lse.fill(-INFINITY);
     build.forward(call, TorchPool().sized_for(call, 1));
   }
+  bound.raise_any_fault();
   return py::make_tuple(out.to_python(), lse.to_python());
 }
 
 // Returns the gradients of q, k and v. `sums` has those of the other inputs that are wanted, as the
 // kernel's `Gradients` describes them, under the names of `Tensors.differentiable`.
-py::tuple backward(py::tuple problem, py::tuple tensors, py::handle out, py::handle lse,
-                   py::handle grad_out, py::handle grad_lse, py::dict sums) {
+py::tuple backward(py::tuple problem, py::tuple tensors, py::handle programs, py::handle out,
+                   py::handle lse, py::handle grad_out, py::handle grad_lse, py::dict sums) {
   const Build& build = current_build();
-  BoundCall bound(problem, tensors);
+  BoundCall bound(problem, tensors, programs);
   Call& call = bound.call;
   const std::string& axes = bound.layout;
   call.out = to_view(out, axes), call.lse = to_view(lse, "bhs");
@@ -98,6 +99,7 @@ py::tuple backward(py::tuple problem, py::tuple tensors, py::handle out, py::han
   std::vector<View> biases;
   for (int n = 0; n < call.bias_count; ++n)
     biases.push_back(sum("bias" + std::to_string(n), "bhsd"));
+  PyObject* const floats = PyDict_GetItemString(sums.ptr(), "score_floats");
   const Gradients gradients = {
       .out = to_view(grad_out, axes),
       .lse = to_view(grad_lse, "bhs"),
@@ -109,6 +111,8 @@ py::tuple backward(py::tuple problem, py::tuple tensors, py::handle out, py::han
       .alibi = sum("alibi", "bhs"),
       .sinks = sum("sinks", "bhs"),
       .biases = biases.data(),
+      .score_floats = floats ? reinterpret_cast<double*>(TorchTensor(floats).data()) : nullptr,
+      .score_float_copies = floats ? TorchTensor(floats).sizes()[0] : 0,
       .partial = ATTNFUSE_FIELD(problem, partial).cast<bool>(),
   };
   {
@@ -138,6 +142,8 @@ PYBIND11_MODULE(_native, module) {
           },
           py::call_guard<py::gil_scoped_release>());
   module.attr("BUILDS") = std::vector<Build>{ATTNFUSE_BUILDS};
+#define ATTNFUSE_QUOTED(name) #name,
+  module.attr("OPERATIONS") = std::vector<std::string>{ATTNFUSE_OPERATIONS(ATTNFUSE_QUOTED)};
 
   module.def("current_build", &current_build);
   module.def("forward", &forward);

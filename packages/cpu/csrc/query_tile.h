@@ -7,6 +7,7 @@
 #include "gemm.h"
 #include "keys.h"
 #include "rows.h"
+#include "sparse_rows.h"
 
 namespace attnfuse {
 namespace {
@@ -24,6 +25,7 @@ struct QueryTile {
   IntStrip diagonal;
   IntStrip begin, end;  // each lane's visible keys
   KeyRange seen_by_any, seen_by_all;
+  SparseRows sparse;
 
   void assign(const Call& call, int64_t batch_index, int64_t kv_head, int64_t first_query) {
     const Sequence& sequence = call.sequences[batch_index];
@@ -56,6 +58,11 @@ struct QueryTile {
     }
     seen_by_any = {at(begin, 0), at(end, count - 1)};
     seen_by_all = {at(begin, count - 1), at(end, 0)};
+
+    sparse.clear();
+    for (int lane = 0; call.sparse_queries.data && lane < vectors * kLanes; ++lane) {
+      sparse.add(call, lane, row(call.sparse_queries, lane));
+    }
   }
 
   // How far a key lies from each lane's diagonal.
@@ -65,7 +72,9 @@ struct QueryTile {
 
   // The keys of a block that the tile works on.
   KeyRange keys_in(KeyRange block) const {
-    return block & KeyRange{seen_by_any.begin - seen_by_any.begin % kKeyAlignment, seen_by_any.end};
+    const KeyRange seen = sparse.trimmed(block & seen_by_any);
+    if (seen.empty()) return {block.begin, block.begin};
+    return block & KeyRange{seen.begin - seen.begin % kKeyAlignment, seen.end};
   }
 
   // A lane's row in a view indexed by [batch, head, position]. Only q and the outputs are packed.

@@ -27,7 +27,8 @@ inline void apply_softcap(float limit, Strip* scores, int64_t strips, int vector
 
 // Whether a key within its sequence's length can be hidden from a query.
 inline bool may_hide(const Call& call) {
-  return call.mask.data || call.bias_count || min(call.left, call.right) < kUnbounded;
+  return call.mask.data || call.bias_count || call.sparse_runs || call.score_mod.main ||
+         min(call.left, call.right) < kUnbounded;
 }
 
 // The scores of one query tile against keys of one block. `data` has room for a whole block.
@@ -55,7 +56,8 @@ struct ScoreBlock {
     for (int n = 0; n < survey.terms(); ++n) {
       if (survey.matters(n, tile, keys)) return true;
     }
-    return call.alibi.data || (keys & tile.seen_by_all).size() < keys.size();
+    return call.alibi.data || call.score_mod.main || !tile.sparse.shows_all(keys) ||
+           (keys & tile.seen_by_all).size() < keys.size();
   }
 
   // Zeroes whatever lies where a resetting mask is False.
@@ -76,6 +78,7 @@ struct ScoreBlock {
     if (call.mask.data && call.reset_after < 0 && survey.matters(call.bias_count, tile, keys)) {
       combine(call.mask, [](Floats score, Floats keep) { return keep != 0 ? score : -kInfinity; });
     }
+    tile.sparse.hide(keys, data, tile.vectors);
     // Only the edges of the band hold keys that some lanes see and others don't.
     const int64_t interior = min(max(tile.seen_by_all.begin, keys.begin), keys.end);
     hide_outside_band({keys.begin, interior});

@@ -63,6 +63,22 @@ ATTNFUSE_INLINE Floats plus_log(Floats addend, Floats x) {
   return __builtin_convertvector(sum, Floats);
 }
 
+// Unlike those above, these take any float.
+ATTNFUSE_INLINE Floats exp_of_any(Floats x) {
+  const Floats small = exp_nonpositive(-abs(x));
+  return x > 0 ? 1 / small : small;
+}
+
+ATTNFUSE_INLINE Floats sigmoid(Floats x) {
+  const Floats small = exp_nonpositive(-abs(x));
+  return (x > 0 ? 1 : small) / (1 + small);
+}
+
+ATTNFUSE_INLINE Floats log_of_any(Floats x) {
+  const Floats special = x < 0 ? __builtin_nanf("") : x < 1 ? -kInfinity : x;
+  return (x >= 0x1p-126f) & (x < kInfinity) ? plus_log(Floats{}, x) : special;
+}
+
 // x -> limit * tanh(x / limit).
 struct SoftCap {
   explicit SoftCap(float limit) : limit(limit), inverse(1 / limit) {}

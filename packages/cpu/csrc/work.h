@@ -11,6 +11,23 @@ namespace {
 struct Share {
   int64_t batch, kv_head, tiles;
   KeyRange keys;
+  const QueryTile* first_tile;
+
+  // The part that the tiles work on of the first block, from that of `key` on, that has one.
+  KeyRange block_from(int64_t key, KeyRange within) const {
+    if (!first_tile->sparse.is_given()) return within.block_at(key);
+    for (;; key = round_up(key + 1, kBlockKeys)) {
+      int64_t next = kUnbounded;
+      for (int64_t t = 0; t < tiles; ++t) next = min(next, first_tile[t].sparse.skip_from(key));
+      if ((key = next) >= within.end) return {within.end, within.end};
+      KeyRange seen = {};
+      for (int64_t t = 0; t < tiles; ++t) seen = seen | first_tile[t].keys_in(within.block_at(key));
+      if (!seen.empty()) return seen;
+    }
+  }
+  KeyRange block_after(KeyRange block, KeyRange within) const {
+    return block_from(round_up(block.end, kBlockKeys), within);
+  }
 };
 
 // Roughly which rows a task works on. It is quicker to work out than a `Share`.
@@ -25,8 +42,10 @@ struct Outline {
     }
   }
 
-  // None if a window makes them hard to tell.
-  KeyRange keys() const { return {0, call.left < kUnbounded ? 0 : call.sequences[batch].kv_len}; }
+  // None if a window or a sparse mask makes them hard to tell.
+  KeyRange keys() const {
+    return {0, call.left < kUnbounded || call.sparse_runs ? 0 : call.sequences[batch].kv_len};
+  }
 
   void ask_for_first_keys(const View& view, int64_t dims, auto& later) const {
     HeadRows{call, view, batch, kv_head}.ask_for(keys().block_at(0), dims, later);
@@ -100,13 +119,13 @@ class Work {
     const int64_t batch = place.head / call_.kv_heads, kv_head = place.head % call_.kv_heads;
     const int64_t first = (place.ranks - 1 - place.rank) * tiles_per_task * kTileWidth;
     const int64_t queries = call_.sequences[batch].q_len * call_.group - first;
-    if (queries <= 0) return {batch, kv_head, 0, {0, 0}};
+    if (queries <= 0) return {batch, kv_head, 0, {0, 0}, tiles};
     const int64_t count = min(tiles_per_task, ceil_div(queries, kTileWidth));
     for (int64_t t = 0; t < count; ++t) {
       tiles[t].assign(call_, batch, kv_head, first + t * kTileWidth);
     }
-    const int64_t end = tiles[count - 1].seen_by_any.end;
-    return {batch, kv_head, count, {tiles[0].keys_in({0, end}).begin, end}};
+    const int64_t begin = tiles[0].seen_by_any.begin, end = tiles[count - 1].seen_by_any.end;
+    return {batch, kv_head, count, {begin - begin % kKeyAlignment, end}, tiles};
   }
 
   const int64_t tiles_per_task;
@@ -152,7 +171,7 @@ class Work {
   const Call& call_;
   const Shared<Run> runs_;
   int64_t run_count_ = 0, tasks_ = 0;
-  bool is_even_ = true;
+  bool is_even_ = !call_.sparse_runs;
 };
 
 // Calls `method(index, has_next)` for each index, on a `Task(job, arena)` in the thread's own

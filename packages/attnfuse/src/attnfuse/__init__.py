@@ -11,7 +11,14 @@ from attnfuse_core import FallbackWarning, UnsupportedError
 from attnfuse_distributed import context_parallel_attention, shard_sequence, unshard_sequence
 from attnfuse_hf import register_transformers
 from attnfuse_inductor import Report, Site, fuse_attention, report
-from attnfuse_ops import Explanation, KVCache, attention, explain, scaled_dot_product_attention
+from attnfuse_ops import (
+    Explanation,
+    KVCache,
+    SparseMask,
+    attention,
+    explain,
+    scaled_dot_product_attention,
+)
 from attnfuse_te import DotProductAttention, InferenceParams
 
 sys.meta_path.insert(0, Aliases())
@@ -26,6 +33,7 @@ __all__ = [
     "KVCache",
     "Report",
     "Site",
+    "SparseMask",
     "UnsupportedError",
     "attention",
     "context_parallel_attention",

@@ -10,7 +10,7 @@ import torch
 from rich.markup import escape
 from rich.table import Table
 
-from attnfuse_cli.benchmark.generation import STEPS_A_TURN, BASELINE, time_decoding
+from attnfuse_cli.benchmark.generation import BASELINE, STEPS_A_TURN, time_decoding
 from attnfuse_cli.benchmark.measure import WrongResult
 from attnfuse_cli.common import DTYPES, CommandError, positive, progress
 from attnfuse_cli.models import blaming_positions, check_room, find_device, load_model, positions_of

@@ -45,7 +45,13 @@ class Support:
         if self.max_head_dim is not None and widest > self.max_head_dim:
             reasons.append(f"head dim {widest} is above {self.max_head_dim}")
         missing = [feature for feature in problem.features if feature not in self.features]
-        return reasons + [f"does not support {feature.value}" for feature in missing]
+        return reasons + [f"does not support {self._words(x, problem)}" for x in missing]
+
+    def _words(self, feature: Feature, problem: Problem) -> str:
+        runs_programs = Feature.SCORE_PROGRAM in self.features
+        if feature is Feature.SCORE_MOD and runs_programs and problem.untraced is not None:
+            return f"score_mod with {problem.untraced}"
+        return feature.value
 
 
 class Backend(Protocol):

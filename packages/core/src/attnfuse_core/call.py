@@ -22,7 +22,8 @@ ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 
 class TensorRow(NamedTuple):
     # A letter for each axis: b is the batch, h the heads, q the queries and k the keys; o is
-    # the batch plus one, p pages, and a digit is a size. "|" parts two shapes, the fuller last.
+    # the batch plus one, p pages, n any size, and a digit that size. "|" parts two shapes, the
+    # fuller last.
     # "Q" and "K" stand for the call's layout, with the tokens of that side.
     axes: str
     dtypes: tuple[torch.dtype, ...]
@@ -40,6 +41,7 @@ class OptionRow(NamedTuple):
 
 _QUERIES = TensorRow("Q", FLOATS, gradient=Feature.BACKWARD, kind="Tensor")
 _KEYS = _QUERIES._replace(axes="K")
+_SPARSE = TensorRow("bhq5", (torch.int32,), Feature.SPARSE_MASK, broadcasts=True)
 
 
 class Tensors(NamedTuple):
@@ -74,6 +76,19 @@ class Tensors(NamedTuple):
     descale: Annotated[
         Tensor | None, TensorRow("3", (torch.float32,), Feature.FP8, Feature.DESCALE_GRADIENT)
     ] = None
+    # A `SparseMask`, as sparse.py describes it.
+    sparse_queries: Annotated[Tensor | None, _SPARSE] = None
+    sparse_keys: Annotated[Tensor | None, _SPARSE._replace(axes="bh2k", feature=None)] = None
+    sparse_runs: Annotated[Tensor | None, TensorRow("n4", (torch.int32,))] = None
+    # The numbers and tensors that `Options.score_program` reads, flattened and laid end to end.
+    score_floats: Annotated[
+        Tensor | None, TensorRow("n", (torch.float32,), None, Feature.CAPTURED_GRADIENT)
+    ] = None
+    score_ints: Annotated[Tensor | None, TensorRow("n", (torch.int64,))] = None
+
+    def has_terms(self) -> bool:
+        """Whether there is a bias or a mask, whose shape must fit the lengths."""
+        return bool(self.biases) or self.mask is not None or self.sparse_queries is not None
 
     def flattened(self) -> tuple[Any, ...]:
         """Each field's tensor or None, with None for the biases, and then the biases one by one."""
@@ -135,6 +150,10 @@ class Options(NamedTuple):
     # slowest first. By default they are contiguous.
     out_order: Annotated[str | None, OptionRow("str?")] = None
     gradient_order: Annotated[str | None, OptionRow("str?")] = None
+    # What kept `score_mod` from becoming a program, if that was tried.
+    untraced: Annotated[str | None, OptionRow(None)] = None
+    # A `score_mod` in a form that an op can take (score_program.py).
+    score_program: Annotated[str | None, OptionRow("str?")] = None
 
 
 class Outputs(NamedTuple):

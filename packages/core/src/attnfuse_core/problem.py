@@ -84,6 +84,8 @@ class Problem(NamedTuple):
     # A backend may ignore these, at the price of a copy of its results.
     out_order: str | None = None
     gradient_order: str | None = None
+    untraced: str | None = None
+    score_program: str | None = None
 
     @classmethod
     def of(
@@ -127,6 +129,8 @@ class Problem(NamedTuple):
             score_mod=options.score_mod,
             out_order=options.out_order,
             gradient_order=options.gradient_order,
+            untraced=options.untraced,
+            score_program=options.score_program,
             others=tuple([name for name in _OTHERS if getattr(tensors, name) is not None]),
         )
 
@@ -177,6 +181,7 @@ class Problem(NamedTuple):
             Feature.PACKED: self.layout == "thd",
             Feature.DROPOUT: self.dropout > 0,
             Feature.SCORE_MOD: self.score_mod is not None,
+            Feature.SCORE_PROGRAM: self.score_program is not None,
             Feature.LSE: self.return_lse,
             Feature.BACKWARD: self.training,
             Feature.LSE_GRADIENT: self.return_lse and self.training,
@@ -221,7 +226,7 @@ def _longest(tensors: Tensors, cu_seqlens: Tensor, stated: int | None, tokens: i
     """Time and memory follow this, so it is held to the tokens, unless it shapes a bias or mask."""
     if stated is None:  # On a GPU, this waits for the device.
         return min(max([0, *cu_seqlens.diff().tolist()]), tokens)
-    return stated if tensors.biases or tensors.mask is not None else min(stated, tokens)
+    return stated if tensors.has_terms() else min(stated, tokens)
 
 
 def _reach(bound: int | None, q_len: int, kv_len: int) -> int | None:

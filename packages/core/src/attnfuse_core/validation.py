@@ -8,9 +8,11 @@ from attnfuse_core.errors import UnsupportedError
 from attnfuse_core.fp8 import FP8
 from attnfuse_core.layout import LAYOUTS, bhsd_shape, kv_layout, lse_dtype, output_shapes
 from attnfuse_core.problem import paged_length
+from attnfuse_core.score_program import parse
+from attnfuse_core.sparse import shape_of
 from attnfuse_core.symbols import can_broadcast, certainly
 
-_AXIS_WORDS = {"b": "B", "h": "Hq", "q": "Sq", "k": "Skv", "o": "B + 1"}
+_AXIS_WORDS = {"b": "B", "h": "Hq", "q": "Sq", "k": "Skv", "o": "B + 1", "n": "N"}
 _BACKWARDS = (None, "flash")
 _ORDERS = ("bhsd", "bshd", "hbsd", "hsbd", "sbhd", "shbd")
 _ALIGNMENTS = ("bottom_right", "top_left")
@@ -28,6 +30,8 @@ def check_call(tensors: Tensors, options: Options) -> None:
     _check_dtypes_and_devices(tensors)
     _check_qkv(tensors, options.layout)
     _check_packing(tensors, options)
+    _check_sparse_mask(tensors)
+    _check_score_program(tensors, options)
 
     batch, heads, q_len, _ = bhsd_shape(tensors.q, options.layout)
     lengths: tuple[int | None, int | None] = (q_len, bhsd_shape(tensors.k, options.layout)[2])
@@ -54,16 +58,21 @@ def check_shapes(
     tensors: Tensors, batch: int, heads: int, q_len: int | None, kv_len: int | None
 ) -> None:
     """Holds each tensor to its row's axes. A length is None while only the device knows it."""
-    sizes = {"b": batch, "h": heads, "q": q_len, "k": kv_len, "o": batch + 1}
+    sizes = {"b": batch, "h": heads, "q": q_len, "k": kv_len, "o": batch + 1, "n": None}
+    if tensors.sparse_queries is not None and tensors.sparse_keys is not None:
+        shape = shape_of(tensors.sparse_queries, tensors.sparse_keys)
+        _check_shape("mask", shape, TENSORS["mask"], sizes)
     for name, x in tensors.named().items():
         row = TENSORS[argument_of(name)]
         # Those with other axes, such as q's, have rules of their own.
         if all(axis in sizes or axis in "|0123456789" for axis in row.axes):
-            _check_shape(label_of(name), x, row, sizes)
+            _check_shape(label_of(name), tuple(x.shape), row, sizes)
 
 
 def label_of(name: str) -> str:
     """What the caller calls one of `Tensors.flattened_names`."""
+    if name.startswith("sparse_"):
+        return "mask"
     return "bias" if argument_of(name) == "biases" else name
 
 
@@ -225,6 +234,29 @@ def _check_packing(tensors: Tensors, options: Options) -> None:
             raise ValueError(f"cu_seqlens_{side} must have shape [B + 1], got {got}")
 
 
+def _check_sparse_mask(tensors: Tensors) -> None:
+    queries, keys, runs = tensors.sparse_queries, tensors.sparse_keys, tensors.sparse_runs
+    if queries is None and keys is None and runs is None:
+        return
+    if queries is None or keys is None or runs is None:
+        raise ValueError("sparse_queries, sparse_keys and sparse_runs go together, got only some")
+    shapes = tuple(queries.shape), tuple(keys.shape), tuple(runs.shape)
+    if (shapes[0][3:], shapes[1][2:-1], shapes[2][1:]) != ((5,), (2,), (4,)) or certainly(
+        runs.shape[0] == 0
+    ):
+        raise ValueError(f"mask must hold the tensors of a SparseMask, got shapes {shapes}")
+
+
+def _check_score_program(tensors: Tensors, options: Options) -> None:
+    missing = [x is None for x in (options.score_program, tensors.score_floats, tensors.score_ints)]
+    if any(missing) and not all(missing):
+        raise ValueError("score_program, score_floats and score_ints go together, got only some")
+    if options.score_program is not None:
+        parse(options.score_program)
+        if options.reset_after is not None:
+            raise ValueError(f"score_program needs reset_after=None, got {options.reset_after}")
+
+
 def _check_paging(tensors: Tensors, table: Tensor, batch: int, options: Options) -> int:
     """Returns Skv."""
     if tensors.kv_lens is None:
@@ -243,23 +275,25 @@ def _check_paging(tensors: Tensors, table: Tensor, batch: int, options: Options)
     return length
 
 
-def _check_shape(name: str, x: Tensor, row: TensorRow, sizes: dict[str, int | None]) -> None:
+def _check_shape(
+    name: str, given: tuple[int, ...], row: TensorRow, sizes: dict[str, int | None]
+) -> None:
     shapes = {
         axes: tuple([int(axis) if axis.isdigit() else sizes[axis] for axis in axes])
         for axes in row.axes.split("|")
     }
-    if any(_fits(x, shape, row.broadcasts) for shape in shapes.values()):
+    if any(_fits(given, shape, row.broadcasts) for shape in shapes.values()):
         return
     expected = " or ".join(f"{_in_words(axes)} = {shape}" for axes, shape in shapes.items())
     if row.broadcasts:
-        raise ValueError(f"{name} must broadcast to {expected}, got shape {tuple(x.shape)}")
-    raise ValueError(f"{name} must have shape {expected}, got {tuple(x.shape)}")
+        raise ValueError(f"{name} must broadcast to {expected}, got shape {given}")
+    raise ValueError(f"{name} must have shape {expected}, got {given}")
 
 
-def _fits(x: Tensor, shape: tuple[int | None, ...], broadcasts: bool) -> bool:
-    if x.dim() > len(shape) or (x.dim() < len(shape) and not broadcasts):
+def _fits(given: tuple[int, ...], shape: tuple[int | None, ...], broadcasts: bool) -> bool:
+    if len(given) > len(shape) or (len(given) < len(shape) and not broadcasts):
         return False
-    pairs = zip(reversed(x.shape), reversed(shape), strict=False)
+    pairs = zip(reversed(given), reversed(shape), strict=False)
     known = [(n, full) for n, full in pairs if full is not None]
     return all(
         can_broadcast(n, full) if broadcasts else not certainly(n != full) for n, full in known

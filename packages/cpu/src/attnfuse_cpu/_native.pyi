@@ -10,12 +10,16 @@ class Build:
     def saturate(self, bfloat16: bool, steps: int, /) -> float: ...
 
 BUILDS: list[Build]
+OPERATIONS: list[str]
 
 def current_build() -> Build: ...
-def forward(problem: Problem, tensors: Tensors, /) -> tuple[Tensor, Tensor]: ...
+def forward(
+    problem: Problem, tensors: Tensors, programs: tuple[bytes, bytes] | None, /
+) -> tuple[Tensor, Tensor]: ...
 def backward(
     problem: Problem,
     tensors: Tensors,
+    programs: tuple[bytes, bytes] | None,
     out: Tensor,
     lse: Tensor,
     grad_out: Tensor,

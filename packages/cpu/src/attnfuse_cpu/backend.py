@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from attnfuse_core import Feature, Gradients, Outputs, Priority, Problem, Support, Tensors, Trait
-from attnfuse_cpu import _native
+from attnfuse_cpu import _native, programs
 from attnfuse_cpu.builds import current_instruction_set
 
 SUPPORT = Support(
@@ -21,20 +21,26 @@ SUPPORT = Support(
         Feature.BIAS,
         Feature.ALIBI,
         Feature.MASK,
+        Feature.SPARSE_MASK,
         Feature.RESET,
         Feature.SINKS,
         Feature.LENGTHS,
         Feature.PACKED,
         Feature.PAGED,
         Feature.DROPOUT,
+        Feature.SCORE_PROGRAM,
         Feature.LSE,
         Feature.BACKWARD,
         Feature.BIAS_GRADIENT,
         Feature.ALIBI_GRADIENT,
         Feature.SINKS_GRADIENT,
+        Feature.CAPTURED_GRADIENT,
         Feature.LSE_GRADIENT,
     },
 )
+# C++ reads these without their strides.
+_ARRAYS = ("sparse_runs", "score_floats", "score_ints")
+_MOST_SUMS = 2**25
 
 
 def priority(problem: Problem) -> int:
@@ -46,7 +52,8 @@ def kernel_name(problem: Problem) -> str:
 
 
 def forward(problem: Problem, tensors: Tensors) -> Outputs:
-    return Outputs(*_native.forward(problem, _readable(tensors)))
+    lowered = None if (text := problem.score_program) is None else programs.for_forward(text)
+    return Outputs(*_native.forward(problem, _readable(tensors), lowered))
 
 
 def backward(
@@ -57,11 +64,16 @@ def backward(
         if name not in ("q", "k", "v"):
             others[name] = tensors.differentiable()[name]
             sums[name] = _zeros_for(name, others[name], outputs.lse)
-    q, k, v = _native.backward(problem, _readable(tensors), *outputs, grad_out, grad_lse, sums)
+    lowered = None if (text := problem.score_program) is None else programs.for_backward(text)
+    q, k, v = _native.backward(
+        problem, _readable(tensors), lowered, *outputs, grad_out, grad_lse, sums
+    )
     gradients = {"q": q, "k": k, "v": v}
     for name, x in others.items():
         total = sums.pop(name)
-        if _is_summed_by_query(name, x):
+        if name == "score_floats":
+            total = total.sum(dim=0)
+        elif _is_summed_by_query(name, x):
             axes = 2 if name in ("alibi", "sinks") else 0  # Those have none for queries or keys.
             total = _by_sequence(total, tensors.cu_seqlens_q, (*x.shape, *[1] * axes))
         gradients[name] = total.reshape(x.shape).to(x.dtype)
@@ -74,6 +86,9 @@ def _is_summed_by_query(name: str, x: Tensor) -> bool:
 
 
 def _zeros_for(name: str, x: Tensor, lse: Tensor) -> Tensor:
+    if name == "score_floats":  # A task adds to a copy that no other is using, or waits for it.
+        copies = min(2 * torch.get_num_threads(), _MOST_SUMS // max(len(x), 1))
+        return lse.new_zeros(max(copies, 1), len(x), dtype=torch.float64)
     if not _is_summed_by_query(name, x):
         return lse.new_zeros(x.shape)
     return lse.new_zeros(lse.shape if name in ("alibi", "sinks") else (*lse.shape, 1))
@@ -95,7 +110,12 @@ def _by_sequence(shares: Tensor, offsets: Tensor | None, shape: tuple[int, ...])
 
 
 def _readable(tensors: Tensors) -> Tensors:
-    """Casts the small tensors, whose dtype is the caller's choice, to the one that C++ reads."""
+    """Gives the small tensors the dtype and the strides that C++ reads."""
+    if tensors.sparse_runs is not tensors.score_ints:  # Unless both are None.
+        arrays = {name: getattr(tensors, name) for name in _ARRAYS}
+        tensors = tensors._replace(
+            **{n: x.contiguous() for n, x in arrays.items() if x is not None}
+        )
     if tensors.alibi is tensors.sinks is tensors.page_table is None:
         return tensors
     for name, dtype in (

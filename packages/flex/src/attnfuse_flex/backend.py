@@ -16,6 +16,7 @@ SUPPORT = Support(
         Feature.SOFTCAP,
         Feature.ALIBI,
         Feature.MASK,
+        Feature.SPARSE_MASK,
         Feature.SINKS,
         Feature.LENGTHS,
         Feature.PACKED,

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
 from attnfuse_core import Outputs, Problem, ScoreMod, Tensors, as_bhsd, from_bhsd
+from attnfuse_core.sparse import dense_mask
 from attnfuse_reference.sequences import Sequences
 
 # Each function, and each mix of arguments, is a graph of its own.
@@ -22,7 +23,10 @@ def forward(problem: Problem, tensors: Tensors, score_mod: ScoreMod) -> Outputs:
         qkv = [queries.pad(tensors.q), keys.pad(tensors.k), keys.pad(tensors.v)]
     else:
         qkv = [as_bhsd(x, problem.layout) for x in tensors[:3]]
-    call = problem, tensors.mask, tensors.alibi, score_mod, qkv, queries.lengths, keys.lengths
+    mask = tensors.mask
+    if tensors.sparse_queries is not None and tensors.sparse_runs is not None:
+        mask = dense_mask(tensors.sparse_queries, tensors.sparse_runs, problem.kv_len)
+    call = problem, mask, tensors.alibi, score_mod, qkv, queries.lengths, keys.lengths
     if torch.compiler.is_compiling():
         out, lse = _flex(*call)
     else:

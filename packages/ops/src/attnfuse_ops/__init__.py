@@ -13,6 +13,7 @@ from attnfuse_ops.route import explain_call
 from attnfuse_ops.running import kernels_in_profile
 from attnfuse_ops.schemas import attention_forward
 from attnfuse_ops.selection import Explanation, explain_problem
+from attnfuse_ops.sparse import SparseMask
 
 import_after("torch.distributed.tensor", "attnfuse_ops.dtensor")  # (registers sharding rules)
 import_after("torch.utils.flop_counter", "attnfuse_ops.flops")
@@ -20,6 +21,7 @@ import_after("torch.utils.flop_counter", "attnfuse_ops.flops")
 __all__ = [
     "Explanation",
     "KVCache",
+    "SparseMask",
     "attention",
     "attention_forward",
     "draw_seed",

@@ -37,7 +37,7 @@ def pack(arguments: dict[str, Any]) -> tuple[Tensors, dict[str, Any]]:
 
 def fp8_arguments(descale: Any, q: Tensor) -> tuple[Tensor, torch.dtype]:
     """The three scales as one tensor, and the output's dtype."""
-    _check_type("q", q)
+    check_is_tensor("q", q)
     check_descale(descale, device := q.device)
     scales = [
         x.reshape(()).float()
@@ -92,7 +92,7 @@ def op_settings(tensors: Tensors, options: Options) -> dict[str, Any]:
     """`typed`, as keywords. It leaves out defaults, as each would cost the dispatcher time."""
     for name, x in zip(tensors.flattened_names(), tensors.flattened(), strict=True):
         if x is not None or TENSORS[argument_of(name)].kind == "Tensor":
-            _check_type(label_of(name), x)
+            check_is_tensor(label_of(name), x)
     kept = {}
     for name, x in zip(Options._fields, options, strict=True):
         if x is None or (x is False and name == "dropout"):  # as in `training and 0.1`
@@ -120,6 +120,6 @@ def as_type(name: str, x: Any, kind: type) -> Any:
     raise TypeError(f"{name} must be {_WORDS[kind]}, got {type(x).__name__}")
 
 
-def _check_type(name: str, x: Any) -> None:
+def check_is_tensor(name: str, x: Any) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")

@@ -42,7 +42,7 @@ class _Heads:
         return self.axis(name) is not None and not TENSORS[argument_of(name)].broadcasts
 
     def can_fold(self, options: Options) -> bool:
-        """All else must be the same for each head, and want no gradient. Dropout's mask is not."""
+        """All else must be the same for each head, and want no gradient."""
         dims = dict(zip(self.tensors.flattened_names(), self.dims.flattened(), strict=True))
 
         def is_shared(name: str, x: Tensor) -> bool:
@@ -51,7 +51,8 @@ class _Heads:
             return dims[name] is None and not has_heads and name not in options.gradients.split(",")
 
         fit = (self.folds(name) or is_shared(name, x) for name, x in self.tensors.named().items())
-        return self.samples > 0 and not options.dropout and all(fit)
+        counts_heads = options.dropout or options.score_program is not None
+        return self.samples > 0 and not counts_heads and all(fit)
 
     def folded_tensors(self) -> Tensors:
         folded: dict[str, Any] = {

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from attnfuse_core import Tensors
+from attnfuse_core import Tensors, UnsupportedError
 from attnfuse_core.call import TENSORS, argument_of
 from attnfuse_core.layout import axes_of
 from attnfuse_ops import torch_private
@@ -163,6 +163,11 @@ def _dispatch(
 ) -> Sequence[Tensor]:
     named = dict(zip(torch_private.argument_names(op), inputs, strict=False))
     sharding = _Sharding(named, settings.get("layout", "bhsd"))
+    if settings.get("score_program") is not None and any(sharding.splits):
+        raise UnsupportedError(
+            "score_mod does not take sharded DTensors, as each rank would count its sequences and "
+            "heads from 0: call attention on local tensors, with a function that adds the offsets"
+        )
     with torch.no_grad():
         results = op(*(sharding.local(name, x) for name, x in named.items()), **settings)
         if op is not attention_backward:

@@ -12,6 +12,8 @@ from attnfuse_ops.arguments import autocast, draw_seed, fp8_arguments, pack, win
 from attnfuse_ops.cache import KVCache, attend_cached, explain_cached
 from attnfuse_ops.route import attend, explain_call
 from attnfuse_ops.selection import Explanation
+from attnfuse_ops.sparse import SparseMask
+from attnfuse_ops.tracing import with_program
 
 
 def attention(
@@ -27,7 +29,7 @@ def attention(
     softcap: float | None = None,
     bias: Tensor | None = None,
     alibi: Tensor | None = None,
-    mask: Tensor | None = None,
+    mask: Tensor | SparseMask | None = None,
     sinks: Tensor | None = None,
     q_lens: Tensor | None = None,
     kv_lens: Tensor | None = None,
@@ -60,7 +62,8 @@ def attention(
         softcap: Caps scores to `softcap * tanh(score / softcap)`, before any bias or mask.
         bias: Added to the scores; broadcasts to [B, Hq, Sq, Skv]. -inf hides a key.
         alibi: Slopes, [Hq] or [B, Hq], for a penalty on the distance from the diagonal.
-        mask: Boolean, True keeps; broadcasts to [B, Hq, Sq, Skv].
+        mask: Boolean, True keeps; broadcasts to [B, Hq, Sq, Skv]. Kernels skip what a
+            `SparseMask` hides.
         sinks: [Hq] logits that join the softmax's denominator.
         q_lens, kv_lens: [B] real lengths of right-padded sequences.
         cu_seqlens_q, cu_seqlens_kv: [B + 1] offsets of packed sequences.
@@ -90,6 +93,7 @@ def attention(
     left, right = window_sides(window)
     scales, out_dtype = (None, None) if descale is None else fp8_arguments(descale, q)
     seed = draw_seed(q.device) if dropout and isinstance(q, Tensor) else None
+    sparse, mask = (mask, None) if isinstance(mask, SparseMask) else (None, mask)
     # Both in the order of the table: keywords would cost a small call a tenth of its time.
     tensors = Tensors(
         q, k, v, [] if bias is None else [bias], alibi, sinks, mask, q_lens, kv_lens,
@@ -99,6 +103,10 @@ def attention(
         layout, scale, causal, left, right, align, softcap, dropout, max_seqlen_q, max_seqlen_kv,
         None, return_lse, backend, "", False, backward, out_dtype, score_mod,
     )  # fmt: skip
+    if sparse is not None:
+        tensors = tensors._replace(**sparse._arguments())
+    if score_mod is not None:
+        tensors, options = with_program(tensors, options)
     if cache is None and slots is None:
         out, lse = attend(tensors, options)
     else:
@@ -112,8 +120,12 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> Explanation:
     It computes no attention, and leaves torch's generator as it was.
     """
     cache, slots = arguments.pop("cache", None), arguments.pop("slots", None)
-    tensors, settings = pack(inspect.signature(attention).bind(q, k, v, **arguments).arguments)
+    given = inspect.signature(attention).bind(q, k, v, **arguments).arguments
+    if isinstance(given.get("mask"), SparseMask):
+        given |= given.pop("mask")._arguments()
+    tensors, settings = pack(given)
     tensors = tensors._replace(seed=torch.empty((), dtype=torch.int64, device=q.device))
+    tensors, options = with_program(tensors, Options(**settings))
     if cache is None and slots is None:
-        return explain_call(tensors, Options(**settings))
-    return explain_cached(cache, slots, tensors, Options(**settings))
+        return explain_call(tensors, options)
+    return explain_cached(cache, slots, tensors, options)

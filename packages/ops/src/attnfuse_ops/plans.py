@@ -153,6 +153,8 @@ def _guards(
         for axis, size in zip(axes[len(axes) - x.dim() :], x.shape, strict=True):
             if axis in "qk" and not pinned and not (broadcasts and size == 1):
                 guards.append((0, MAX_LENGTH, first_of.setdefault(axis, len(guards))))
+            elif axis == "n":
+                guards.append((min(size, 1), 2**63 - 1, len(guards)))
             else:
                 guards.append((size, size, len(guards)))
     for name, value in options._asdict().items():

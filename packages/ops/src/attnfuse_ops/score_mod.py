@@ -1,4 +1,4 @@
-"""What a call with a `score_mod` does in place of an op, as no op can take a function.
+"""What a call does in place of an op if its `score_mod` stays a function, which no op can take.
 
 Dynamo traces the whole route for it, the backend included, and autograd records what that does.
 """
@@ -28,7 +28,8 @@ def checked(tensors: Tensors, options: Options) -> tuple[Problem, Tensors]:
     """`prepare`, in a form that Dynamo can trace: the problem, and the tensors to run it on."""
     if not torch.compiler.is_compiling():
         return prepare(tensors, options).problem, tensors
-    copies = _checked_indices(*tensors, **op_settings(tensors, options._replace(score_mod=None)))
+    for_an_op = options._replace(score_mod=None, untraced=None)
+    copies = _checked_indices(*tensors, **op_settings(tensors, for_an_op))
     tensors = tensors._replace(**dict(zip(_indices(tensors), copies, strict=True)))
     return traced_problem(tensors, options), tensors
 

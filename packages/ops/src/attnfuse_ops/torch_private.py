@@ -67,6 +67,11 @@ def mark_static_address(x: Tensor) -> None:
     torch._dynamo.mark_static_address(x, guard=False)
 
 
+def expect_any_length(x: Tensor) -> None:
+    """`maybe_mark_dynamic(x, 0)`, which is private too, without importing Dynamo."""
+    vars(x).update(_dynamo_weak_dynamic_indices={0}, _has_dynamo_dim_marking=True)
+
+
 def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
     """Each of a module's attributes takes about a microsecond to look up."""
     return module._buffers

@@ -7,8 +7,11 @@ from torch import Tensor
 
 from attnfuse_core import Gradients, Outputs, Problem, ScoreMod, Tensors, lse_dtype
 from attnfuse_core.fp8 import dequantized
+from attnfuse_core.scores import over_every_score
+from attnfuse_core.sparse import dense_mask
 from attnfuse_core.torch_private import no_autocast
 from attnfuse_reference.dropout import keep_mask
+from attnfuse_reference.programs import Evaluation
 from attnfuse_reference.sequences import Sequences
 
 
@@ -33,6 +36,10 @@ class _Attention:
         visible = queries.real[:, None, :, None] & keys.real[:, None, None, :]
         if tensors.mask is not None and problem.reset_after is None:
             visible = visible & tensors.mask
+        if tensors.sparse_queries is not None and tensors.sparse_runs is not None:
+            visible = visible & dense_mask(
+                tensors.sparse_queries, tensors.sparse_runs, problem.kv_len
+            )
         if problem.left is not None:
             visible = visible & (self.distance >= -problem.left)
         if problem.right is not None:
@@ -54,6 +61,9 @@ class _Attention:
         if problem.score_mod is not None:
             # What it makes of a hidden score, even NaN, must not reach the gradients of q and k.
             scores = _modified(scores.where(visible, 0), problem.score_mod).to(dtype)
+        if problem.score_program is not None:
+            self.program = Evaluation(problem.score_program, tensors, scores.where(visible, 0))
+            scores = self.program.result()
         for index, bias in enumerate(tensors.biases):
             if index == problem.reset_after and tensors.mask is not None:
                 scores = scores.where(tensors.mask, 0)
@@ -62,6 +72,8 @@ class _Attention:
             scores = scores - tensors.alibi.to(dtype)[..., None, None] * self.distance.abs()
 
         scores = scores.where(visible, -torch.inf)
+        if problem.score_program is not None:
+            self.program.check(scores != -torch.inf)
 
         # The sink is one more column of the softmax, with no value behind it.
         sink = scores.new_full((*scores.shape[:-1], 1), -torch.inf)
@@ -79,9 +91,8 @@ def _modified(scores: Tensor, score_mod: ScoreMod) -> Tensor:
     """Applies `score_mod` to each score, with its four indices."""
     if scores.numel() == 0:
         return scores
-    for axis in (3, 2, 1, 0):
-        score_mod = torch.vmap(score_mod, (0, *(0 if n == axis else None for n in range(4))))
-    return score_mod(scores, *(torch.arange(n, device=scores.device) for n in scores.shape))
+    indices = [torch.arange(n, device=scores.device) for n in scores.shape]
+    return over_every_score(score_mod, takes_score=True)(scores, *indices)
 
 
 def _softmax(logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -139,6 +150,8 @@ def backward(
         if problem.reset_after is not None and tensors.mask is not None:
             before_reset = grad_scores.where(tensors.mask, 0)
         grad_product = problem.scale * before_reset
+        if problem.score_program is not None:
+            grad_product = (grad_product * a.program.slope()).where(a.p != 0, 0)
         if problem.softcap is not None:
             grad_product = grad_product * (1 - a.tanh**2)
 
@@ -149,6 +162,8 @@ def backward(
             "sinks": -(a.p_sink * delta).sum(dim=(0, 2, 3)),
         }
     gradients |= {f"bias{index}": before_reset for index in range(problem.reset_after or 0)}
+    if "score_floats" in problem.gradients:
+        gradients["score_floats"] = a.program.gradient_of_floats(grad_scores)
     if "alibi" in problem.gradients:
         gradients["alibi"] = -(grad_scores * a.distance.abs()).sum(dim=(2, 3))
 

@@ -8,7 +8,7 @@ A step that fails must leave the cache as it was, so it has three stages:
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -30,6 +30,11 @@ from attnfuse_ops.cache.store import Store, block, pages_for
 from attnfuse_ops.cache.writes import write_together
 from attnfuse_ops.plans import prepare, prepare_own
 from attnfuse_ops.running import forward_on
+
+_NO_TERMS: dict[str, Any] = {
+    "biases": (),
+    **dict.fromkeys(("mask", "sparse_queries", "sparse_keys", "sparse_runs")),
+}
 
 
 class Attention(NamedTuple):
@@ -67,10 +72,11 @@ class Step(NamedTuple):
             alone, checked = score_mod.checked(checked, plain)
         store.check(new, alone.layout, slots)
         limit = store.max_len
-        if new.mask is not None or new.biases:
+        if new.has_terms():
             options = typed(new, options)
-            checked = checked._replace(mask=new.mask, biases=new.biases)
-            limit = min([limit, *[x.shape[-1] for x in (new.mask, *new.biases) if _spans_keys(x)]])
+            checked = checked._replace(**{name: getattr(new, name) for name in _NO_TERMS})
+            terms = new.mask, new.sparse_keys, *new.biases
+            limit = min([limit, *[x.shape[-1] for x in terms if _spans_keys(x)]])
         placement = place(store, slots, alone, checked, limit, promised)
         return cls(store, slots, checked, options, alone, placement, limit)
 
@@ -96,9 +102,10 @@ class Step(NamedTuple):
             options = options._replace(max_seqlen_kv=span)
             if layout == "thd" and options.max_seqlen_q is None:
                 options = options._replace(max_seqlen_q=alone.q_len)
-        if new.mask is not None or new.biases:
-            mask = None if new.mask is None else _narrow(new.mask, span)
-            tensors = tensors._replace(mask=mask, biases=[_narrow(x, span) for x in new.biases])
+        if new.has_terms():
+            mask, keys = [x if x is None else _narrow(x, span) for x in (new.mask, new.sparse_keys)]
+            biases = [_narrow(x, span) for x in new.biases]
+            tensors = tensors._replace(mask=mask, sparse_keys=keys, biases=biases)
 
         if options.score_mod is None:
             plan = prepare_own(tensors, options)
@@ -119,9 +126,7 @@ class Step(NamedTuple):
     def write(self) -> Attention | None:
         """Returns the attention that is then to be run, if there is any."""
         store, new, alone, placement = self.store, self.new, self.alone, self.placement
-        only_appends = (
-            alone.q_len == 0 and alone.layout != "thd" and new.mask is None and not new.biases
-        )
+        only_appends = alone.q_len == 0 and alone.layout != "thd" and not new.has_terms()
         attention = None if only_appends else self.attention()
 
         claim = placement.claim
@@ -181,9 +186,9 @@ def completed(new: Tensors, options: Options) -> tuple[Tensors, Options]:
 
 def without_terms(new: Tensors, options: Options) -> tuple[Tensors, Options]:
     """The step as a call that can be checked alone. A mask or a bias spans cached keys too."""
-    if new.mask is None and not new.biases:
+    if not new.has_terms():
         return new, options
-    return new._replace(mask=None, biases=[]), options._replace(reset_after=None)
+    return new._replace(**_NO_TERMS), options._replace(reset_after=None)
 
 
 def _write(pool: Tensor, placement: Placement, x: Tensor, layout: str) -> None:

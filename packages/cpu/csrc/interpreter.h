@@ -1,0 +1,295 @@
+// Runs a traced `score_mod` on blocks of scores. Each instruction covers a chunk of keys for a
+// whole tile of queries, so that choosing the next one costs little.
+//
+// A wide register has a row for each key of the chunk, with queries in its lanes. A narrow one is a
+// single row: of queries, which then serves every key, or of keys, which `spread` makes wide.
+#pragma once
+
+#include "memory.h"
+#include "scores.h"
+#include "vector_math.h"
+
+namespace attnfuse {
+namespace {
+
+class Interpreter {
+ public:
+  // A block has `keys` at most. Without a program, this takes no memory and does nothing.
+  Interpreter(const Call& call, int64_t keys, Arena& arena)
+      : mod_(call.score_mod),
+        narrow_(arena.take<Row>(most(&Program::narrow_registers))),
+        wide_(arena.take<Row>(most(&Program::wide_registers) * kChunkKeys)),
+        inputs_(arena.take<Strip>(mod_.main ? keys : 0)) {}
+
+  // Replaces the scores. In backward, it also multiplies `slopes` by their derivatives.
+  void modify(const ScoreBlock& scores, Strip* slopes = nullptr) {
+    if (!mod_.main) return;
+    slopes_ = slopes, is_suspect_ = false;
+    run(*mod_.main, scores, true);
+  }
+
+  // Once hidden scores are -inf: reports a bad index or divisor that led to any other.
+  void check(const ScoreBlock& logits) {
+    if (is_suspect_) run(*mod_.second, logits, false);
+  }
+
+  // Adds to the gradient of the floats, given that of the scores that `modify` last made.
+  void differentiate(const ScoreBlock& gradient, double* sums) {
+    sums_ = sums;
+    run(*mod_.second, gradient, false);
+  }
+
+ private:
+  static constexpr int kChunkKeys = min(16, kTileWidth);
+  using Int = int64_t;
+  using Row = Int[kTileWidth];  // Floats take half as much.
+
+  template <class T>
+  struct Register {
+    T* data;
+    int64_t stride;  // 0 if it is narrow
+
+    T* row(int n) const { return data + n * stride; }
+  };
+
+  template <class T>
+  Register<T> at(int64_t number) const {
+    if (number >= 0) return {reinterpret_cast<T*>(narrow_ + number), 0};
+    return {reinterpret_cast<T*>(wide_ + ~number * kChunkKeys), kPerRow<T>};
+  }
+  template <class T>
+  static constexpr int kPerRow = sizeof(T) == sizeof(Floats) ? kTileVectors : kTileWidth;
+
+  int64_t most(int64_t Program::* registers) const {
+    return mod_.main ? max(mod_.main->*registers, mod_.second->*registers) : 0;
+  }
+
+  __attribute__((noinline)) void run(const Program& program, const ScoreBlock& block, bool is_new) {
+    tile_ = &block.tile;
+    const Instruction *const code = program.code(), *const end = code + program.size;
+    for (const Instruction* next = code; next < code + program.keyless; ++next) execute(*next);
+    for (int64_t first = 0; first < block.keys.size(); first += kChunkKeys) {
+      keys_ =
+          block.keys & KeyRange{block.keys.begin + first, block.keys.begin + first + kChunkKeys};
+      scores_ = block.data + first, first_ = first;
+      if (is_new) for_each_vector([&](int n, int v) { inputs_[first + n][v] = scores_[n][v]; });
+      for (const Instruction* next = code + program.keyless; next < end; ++next) execute(*next);
+    }
+  }
+
+  ATTNFUSE_INLINE void for_each_vector(auto use) const {
+    for (int n = 0, keys = keys_.size(), vectors = tile_->vectors; n < keys; ++n) {
+      for (int v = 0; v < vectors; ++v) use(n, v);
+    }
+  }
+
+  // result = function(operands), for types that are all scalars or all vectors.
+  template <class Result, class A>
+  void map(const Instruction& i, auto function) const {
+    apply(at<Result>(i.result), function, at<A>(i.operands[0]));
+  }
+  template <class Result, class A, class B>
+  void map(const Instruction& i, auto function) const {
+    apply(at<Result>(i.result), function, at<A>(i.operands[0]), at<B>(i.operands[1]));
+  }
+  template <class T>
+  void choose(const Instruction& i) const {
+    apply(
+        at<T>(i.result), [](Int condition, T a, T b) { return condition ? a : b; },
+        at<Int>(i.operands[0]), at<T>(i.operands[1]), at<T>(i.operands[2]));
+  }
+
+  // The innermost loop has a fixed length, so that the compiler turns it into vector code.
+  template <class Result>
+  ATTNFUSE_INLINE void apply(Register<Result> to, auto function, auto... from) const {
+    constexpr int kEach = kPerRow<Result> / kTileVectors;
+    const int rows = to.stride ? keys_.size() : 1,
+              vectors = to.stride ? tile_->vectors : kTileVectors;
+    for (int n = 0; n < rows; ++n) {
+      for (int v = 0; v < vectors; ++v) {
+        _Pragma("GCC ivdep") for (int lane = 0; lane < kEach; ++lane) {
+          (to.row(n) + v * kEach)[lane] = function((from.row(n) + v * kEach)[lane]...);
+        }
+      }
+    }
+  }
+
+  // A narrow result, from each lane's number.
+  template <class T>
+  void generate(const Instruction& instruction, auto function) const {
+    T* const to = at<T>(instruction.result).data;
+    for (int lane = 0; lane < kTileWidth; ++lane) to[lane] = function(lane);
+  }
+
+  template <class T>
+  void spread(const Instruction& instruction) const {
+    const Register<T> to = at<T>(instruction.result), from = at<T>(instruction.operands[0]);
+    for_each_vector([=](int n, int v) {
+      const T value = from.data[n];
+      for (int lane = 0; lane < kLanes; ++lane) (to.row(n) + v * kLanes)[lane] = value;
+    });
+  }
+
+  template <class T>
+  void gather(const Instruction& instruction, const T* pool, uint64_t count) const {
+    map<T, Int>(instruction, [=](uint64_t place) { return place < count ? pool[place] : 0; });
+  }
+
+  void execute(const Instruction& i) {
+    const auto of_lane = [&](const IntStrip& x) {
+      generate<Int>(i, [&](int lane) { return QueryTile::at(x, min(lane, tile_->count - 1)); });
+    };
+    const auto vectors = [&](auto function) { map<Floats, Floats>(i, function); };
+    // These are rare enough to be left to the C library, a lane at a time.
+    const auto scalars = [&](float (*function)(float)) { map<float, float>(i, function); };
+    const auto floats = [&](auto function) { map<Floats, Floats, Floats>(i, function); };
+    const auto ints = [&](auto function) { map<Int, Int, Int>(i, function); };
+    const Register<Floats> first = at<Floats>(i.operands[0]);
+    using Wrapping = uint64_t;
+
+    // clang-format off
+    switch (i.operation) {
+      using enum Operation;
+      case score:
+        return for_each_vector([&, to = at<Floats>(i.result)](int n, int v) {
+          to.row(n)[v] = inputs_[first_ + n][v];
+        });
+      case batch: return generate<Int>(i, [&](int) { return tile_->batch; });
+      case head: return of_lane(tile_->head);
+      case query: return of_lane(tile_->position);
+      case key:
+        return generate<Int>(i, [keys = keys_](int n) { return min(keys.begin + n, keys.end - 1); });
+      case real: return generate<float>(i, [x = load<double>(&i.literal)](int) { return x; });
+      case whole: return generate<Int>(i, [x = i.literal](int) { return x; });
+      case number: case element: return gather(i, mod_.floats, mod_.float_count);
+      case integer: return gather(i, mod_.ints, mod_.int_count);
+      case spread: return this->spread<float>(i);
+      case int_spread: return this->spread<Int>(i);
+
+      case abs: return vectors([](Floats x) { return attnfuse::abs(x); });
+      case exp: return vectors([](Floats x) { return exp_of_any(x); });
+      case log: return vectors([](Floats x) { return log_of_any(x); });
+      case sigmoid: return vectors([](Floats x) { return attnfuse::sigmoid(x); });
+      case tanh:
+        return vectors([cap = SoftCap(1)](Floats x) { return any(cap.is_far(x)) ? cap(x) : cap.near(x); });
+      case sqrt: return map<float, float>(i, [](float x) { return __builtin_sqrtf(x); });
+      case floor: return map<float, float>(i, [](float x) { return __builtin_floorf(x); });
+      case round: return map<float, float>(i, [](float x) { return __builtin_rintf(x); });
+      case expm1: return scalars([](float x) { return __builtin_expm1f(x); });
+      case log1p: return scalars([](float x) { return __builtin_log1pf(x); });
+      case sin: return scalars([](float x) { return __builtin_sinf(x); });
+      case cos: return scalars([](float x) { return __builtin_cosf(x); });
+      case atan: return scalars([](float x) { return __builtin_atanf(x); });
+      case erf: return scalars([](float x) { return __builtin_erff(x); });
+      case pow: return map<float, float, float>(i, [](float a, float b) { return __builtin_powf(a, b); });
+      case add: return floats([](Floats a, Floats b) { return a + b; });
+      case sub: return floats([](Floats a, Floats b) { return a - b; });
+      case mul: return floats([](Floats a, Floats b) { return a * b; });
+      case div: return floats([](Floats a, Floats b) { return a / b; });
+      case less: return map<Int, float, float>(i, [](float a, float b) { return a < b; });
+      case less_equal: return map<Int, float, float>(i, [](float a, float b) { return a <= b; });
+      case equal: return map<Int, float, float>(i, [](float a, float b) { return a == b; });
+      case where: return choose<float>(i);
+
+      case int_abs: return map<Int, Int>(i, [](Int a) { return a < 0 ? -Wrapping(a) : a; });
+      case int_add: return ints([](Wrapping a, Wrapping b) { return a + b; });
+      case int_sub: return ints([](Wrapping a, Wrapping b) { return a - b; });
+      case int_mul: return ints([](Wrapping a, Wrapping b) { return a * b; });
+      case int_floor_div: return ints([this](Int a, Int b) { return floor_divide(a, b); });
+      case int_and: return ints([](Int a, Int b) { return a & b; });
+      case int_or: return ints([](Int a, Int b) { return a | b; });
+      case int_xor: return ints([](Int a, Int b) { return a ^ b; });
+      case int_less: return ints([](Int a, Int b) { return a < b; });
+      case int_less_equal: return ints([](Int a, Int b) { return a <= b; });
+      case int_equal: return ints([](Int a, Int b) { return a == b; });
+      case int_where: return choose<Int>(i);
+      case to_float: return map<float, Int>(i, [](Int a) { return a; });
+      case to_int:  // Out of range, this gives what torch does on x86.
+        return map<Int, float>(i, [](float x) { return __builtin_fabsf(x) < 0x1p63f ? Int(x) : INT64_MIN; });
+      case index: return wrap_indices(i);
+
+      case result:
+        return for_each_vector([first, to = scores_](int n, int v) { to[n][v] = first.row(n)[v]; });
+      case slope:
+        return for_each_vector([first, to = slopes_ + first_](int n, int v) { to[n][v] *= first.row(n)[v]; });
+      case scatter: return this->scatter(at<Int>(i.operands[0]), at<float>(i.operands[1]));
+      case bad_index: return report(i, Fault::kIndex);
+      case bad_divisor: return report(i, Fault::kDivisor);
+    }
+    // clang-format on
+  }
+
+  Int floor_divide(Int a, Int b) {
+    is_suspect_ |= b == 0;
+    if (b == 0 || b == -1) return b ? -uint64_t(a) : a;
+    return a / b - (a % b != 0 && (a < 0) != (b < 0));
+  }
+
+  // A position that is out of bounds may belong to a hidden score, so `check` has the last word.
+  void wrap_indices(const Instruction& instruction) {
+    uint64_t outside = 0;
+    map<Int, Int, Int>(instruction, [&outside](Int position, uint64_t size) {
+      const uint64_t wrapped = position + (position < 0 ? size : 0);
+      outside |= wrapped | (size - 1 - wrapped);  // One of them is then negative.
+      return wrapped;
+    });
+    is_suspect_ |= Int(outside) < 0;
+  }
+
+  void report(const Instruction& instruction, Fault::Kind kind) const {
+    for (int n = 0; n < keys_.size(); ++n) {
+      for (int lane = 0; lane < tile_->count; ++lane) {
+        const auto operand = [&](int which) {
+          return at<Int>(instruction.operands[which]).row(n)[lane];
+        };
+        if (!operand(0) || floats(scores_ + n)[lane] == -kInfinity) continue;
+        Fault::Kind none = Fault::kNone;
+        if (__atomic_compare_exchange(&mod_.fault->kind, &none, &kind, false, __ATOMIC_RELAXED,
+                                      __ATOMIC_RELAXED) &&
+            kind == Fault::kIndex) {
+          mod_.fault->index = operand(1), mod_.fault->size = operand(2);
+        }
+        return;
+      }
+    }
+  }
+
+  // The slope of a hidden score may be NaN, so a gradient of 0 adds nothing.
+  void scatter(Register<Int> places, Register<float> slopes) const {
+    const auto add = [&](uint64_t place, double part) {
+      if (place < uint64_t(mod_.float_count)) sums_[place] += part;
+    };
+    double totals[kTileWidth] = {};
+    for (int n = 0; n < keys_.size(); ++n) {
+      float parts[kTileWidth];
+      const float* const gradient = floats(scores_ + n);
+      for (int v = 0; v < tile_->vectors; ++v) {
+        const Floats x = load<Floats>(gradient + v * kLanes);
+        store(parts + v * kLanes, x == 0 ? 0 : x * load<Floats>(slopes.row(n) + v * kLanes));
+      }
+      if (places.stride) {
+        for (int lane = 0; lane < tile_->count; ++lane) add(places.row(n)[lane], parts[lane]);
+      } else {
+        for (int lane = 0; lane < tile_->vectors * kLanes; ++lane) totals[lane] += parts[lane];
+      }
+    }
+    for (int lane = 0; !places.stride && lane < tile_->count; ++lane)
+      add(places.data[lane], totals[lane]);
+  }
+
+  const ScoreMod& mod_;
+  Row *const narrow_, *const wide_;
+  Strip* const inputs_;  // [key]: the block's scores, as they came
+  Strip* slopes_ = nullptr;
+  double* sums_ = nullptr;
+  bool is_suspect_ = false;  // whether any index or divisor was bad, if only for a hidden score
+
+  // The chunk at hand.
+  const QueryTile* tile_ = nullptr;
+  KeyRange keys_ = {};
+  int64_t first_ = 0;  // of its keys, within the block
+  Strip* scores_ = nullptr;
+};
+
+}  // namespace
+}  // namespace attnfuse
