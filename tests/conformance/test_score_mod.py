@@ -1,4 +1,4 @@
-"""`score_mod` on a CPU. test_score_mod_gpu.py has FlexAttention's backward."""
+"""`score_mod` as a function. test_score_programs.py has it traced, on the CPU kernel."""
 
 import functools
 
@@ -35,6 +35,10 @@ def bent(score, b, h, i, j):
     return torch.where(i + 2 >= j, score.sin() * (h + 1) + b, -torch.inf)
 
 
+def untraceable(score, b, h, i, j):
+    return score + (j + 1.0).lgamma()
+
+
 @pytest.mark.parametrize("row", ROWS.values(), ids=ROWS)
 def test_it_combines_with_every_argument(row):
     training = not row.page_size and 0 not in (row.batch, *row.lengths)
@@ -48,11 +52,20 @@ def test_it_combines_with_every_argument(row):
 )
 def test_the_reference_traces(name, compiler):
     compiled = torch.compile(attnfuse.attention, fullgraph=True, backend=compiler)
-    check_score_mod(ROWS[name], torch.float32, "paged" not in name, None, attention=compiled)
+    check_score_mod(ROWS[name], torch.float32, "paged" not in name, "-cpu", attention=compiled)
 
 
 @pytest.mark.parametrize(
-    "name", ["sbhd", "softcap_window", "mask", "sinks_alone", "packed_with_gaps", "paged_packed"]
+    "name",
+    [
+        "sbhd",
+        "softcap_window",
+        "mask",
+        "sinks_alone",
+        "packed_with_gaps",
+        "paged_packed",
+        "sparse_packed",
+    ],
 )
 def test_the_translation_for_flex(name, monkeypatch):
     """On FlexAttention's unfused twin, which unlike its CPU kernel has an lse."""
@@ -74,10 +87,11 @@ def test_it_means_what_it_does_to_flex_attention():
         return bent(score, b, h, i, j) + (features[i] * features[j]).sum()
 
     inputs = qkv()
-    torch.testing.assert_close(
-        attnfuse.attention(*inputs, score_mod=score_mod),
-        flex_attention(*inputs, score_mod, enable_gqa=True),
-    )
+    for function in (score_mod, bent):
+        torch.testing.assert_close(
+            attnfuse.attention(*inputs, score_mod=function),
+            flex_attention(*inputs, function, enable_gqa=True),
+        )
 
 
 def test_it_comes_after_the_cap_and_before_a_bias():
@@ -114,9 +128,10 @@ def test_a_compiled_call_on_a_gpu_is_flex_attention():
     assert "higher_order.flex_attention" in graphs[0].code
 
 
-def test_changing_lengths_make_two_graphs():
+@pytest.mark.parametrize("score_mod", [bent, untraceable])
+def test_changing_lengths_make_two_graphs(score_mod):
     counter = CompileCounterWithBackend("eager")
-    attend = functools.partial(attnfuse.attention, causal=True, score_mod=bent)
+    attend = functools.partial(attnfuse.attention, causal=True, score_mod=score_mod)
     compiled = torch.compile(attend, fullgraph=True, backend=counter)
     for length in (5, 6, 7, 40):
         inputs = qkv(length, grad=True)
@@ -125,17 +140,18 @@ def test_changing_lengths_make_two_graphs():
 
 
 def test_explain_and_the_warning_say_why():
-    explanation = attnfuse.explain(*qkv(grad=True), score_mod=bent, dropout=0.5)
+    assert attnfuse.explain(*qkv(grad=True), score_mod=bent).backend == "cpu"
+    explanation = attnfuse.explain(*qkv(grad=True), score_mod=untraceable, dropout=0.5)
     assert explanation.backend == "reference"
-    assert explanation.refused["cpu"] == ["does not support score_mod"]
+    assert explanation.refused["cpu"] == ["does not support score_mod with `lgamma`"]
     assert explanation.refused["flex"] == ["does not support dropout"]
-    refused = attnfuse.explain(*qkv(grad=True), score_mod=bent).refused
+    refused = attnfuse.explain(*qkv(grad=True), score_mod=untraceable).refused
     assert "has no backward on a CPU" in refused["flex"]
     compiled = torch.compile(attnfuse.attention, fullgraph=True, backend="eager")
     for attention in (attnfuse.attention, compiled):
         plans.forget()
         with pytest.warns(attnfuse.FallbackWarning, match="flex refuses: on a CPU it compiles"):
-            attention(*qkv(), score_mod=bent)
+            attention(*qkv(), score_mod=untraceable)
 
 
 def test_autocast_leaves_the_scores_in_float32():
@@ -156,4 +172,4 @@ def test_autocast_leaves_the_scores_in_float32():
 )
 def test_refusals(other, message):
     with pytest.raises(attnfuse.UnsupportedError, match=message):
-        attnfuse.attention(*qkv(), score_mod=bent, **other)
+        attnfuse.attention(*qkv(), score_mod=untraceable, **other)

@@ -78,6 +78,7 @@ def test_it_combines_with_every_argument(row, build, dtype, monkeypatch):
 
 # Each gets a score, a trained float from 0.5 to 1.5, and two integers that may be negative.
 SMOOTH = ["exp", "expm1", "tanh", "sigmoid", "sin", "cos", "atan", "erf", "sinh", "cosh", "exp2"]
+ONE = torch.ones(())
 EACH = {
     **{name: lambda s, w, m, n, name=name: getattr(torch, name)(s * 0.3) for name in SMOOTH},
     **{
@@ -108,11 +109,14 @@ EACH = {
     "booleans": lambda s, w, m, n: s + (~(m > 0) & (n < 2) | (m == n)) + ((m > 0) + (n > 0)),
     "logical_not": lambda s, w, m, n: s + torch.logical_not(n),
     "where": lambda s, w, m, n: (
-        torch.where(m > n, s, w) + s.where(n > 0, 0) + torch.where(m > 0, 1, n)
+        torch.where(m > n, s, w)
+        + s.where(n > 0, 0)
+        + torch.where(m > 0, 1, n)
+        + ONE.where(m > 0, s)
     ),
     "masked_fill": lambda s, w, m, n: s.masked_fill(m % 3 == 0, -math.inf),
     "ties": lambda s, w, m, n: torch.maximum(s, s) + torch.min(w, s) + torch.max(m, n) / 50,
-    "clamp": lambda s, w, m, n: s.clamp(-w, 1) + m.clip(max=2).clamp_min(-1) + s.clamp_max(0),
+    "clamp": lambda s, w, m, n: s.clamp(-w, w) + m.clip(max=2).clamp_min(-1) + s.clamp_max(0),
     "lerp": lambda s, w, m, n: torch.lerp(s, w, 0.25),
     "options": lambda s, w, m, n: F.gelu(s, approximate="tanh") + F.softplus(s * 9, 2, 5) / 9,
     "casts": lambda s, w, m, n: s + (m / 16).long() + n.bool().int() + n.to(s.dtype).type_as(s),
@@ -229,6 +233,18 @@ def test_nan_at_a_hidden_score_reaches_no_gradient():
         score_mod=lambda s, b, h, i, j: s * ((i - j + 1) * leaves[3][h]).log(),
     )
     assert all(x.isfinite().all() for x in (out, *torch.autograd.grad(out.sum(), leaves)))
+
+
+class StraightThrough(torch.autograd.Function):
+    generate_vmap_rule = True
+    forward = staticmethod(lambda x: x.round())
+    setup_context = staticmethod(lambda *_: None)
+    backward = staticmethod(lambda ctx, grad: grad)
+
+
+def test_a_custom_gradient_is_not_traced_away():
+    with pytest.warns(attnfuse.FallbackWarning, match="score_mod with a gradient of its own"):
+        compare(lambda: lambda s, *_: StraightThrough.apply(s * 1e6) / 1e6)
 
 
 FEATURES = torch.randn(101, 3)

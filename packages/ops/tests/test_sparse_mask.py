@@ -44,7 +44,7 @@ def random_mask(rng, shape):
 
 
 def blocks_in(mask, lists, other_len):
-    """What the lists of blocks say: 0, PARTIAL or FULL for each token and each of the other axis."""
+    """What the lists of blocks say: 0, PARTIAL or FULL for each pair of tokens."""
     kinds = torch.zeros(*lists.shape[:3], other_len, dtype=torch.int32)
     for first, end in lists.flatten(0, 2).unique(dim=0).tolist():
         row = torch.zeros(other_len, dtype=torch.int32)

@@ -17,6 +17,7 @@ from attnfuse_ops import (
     SparseMask,
     attention,
     explain,
+    flex_attention,
     scaled_dot_product_attention,
 )
 from attnfuse_te import DotProductAttention, InferenceParams
@@ -38,6 +39,7 @@ __all__ = [
     "attention",
     "context_parallel_attention",
     "explain",
+    "flex_attention",
     "fuse_attention",
     "register_transformers",
     "report",

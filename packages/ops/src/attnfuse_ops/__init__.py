@@ -7,6 +7,7 @@ from attnfuse_ops.arguments import draw_seed
 from attnfuse_ops.backends import installed_backends
 from attnfuse_ops.cache import KVCache
 from attnfuse_ops.drop_in import scaled_dot_product_attention
+from attnfuse_ops.flex_drop_in import flex_attention
 from attnfuse_ops.functional import attention, explain
 from attnfuse_ops.plans import register_backend
 from attnfuse_ops.route import explain_call
@@ -28,6 +29,7 @@ __all__ = [
     "explain",
     "explain_call",
     "explain_problem",
+    "flex_attention",
     "installed_backends",
     "kernels_in_profile",
     "register_backend",

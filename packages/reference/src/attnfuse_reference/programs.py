@@ -9,11 +9,8 @@ from attnfuse_core import Tensors, require
 from attnfuse_core.contents import is_readable
 from attnfuse_core.score_analysis import CHECKS, steps_for
 
-_ALIKE = (
-    "abs exp expm1 log log1p sqrt tanh sigmoid sin cos atan erf floor round add sub mul div pow"
-)
+# The others are torch's functions of the same name.
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
-    **{name: getattr(torch, name) for name in _ALIKE.split()},
     "less": lambda a, b: (a < b).long(),
     "less_equal": lambda a, b: (a <= b).long(),
     "equal": lambda a, b: (a == b).long(),
@@ -89,7 +86,8 @@ class Evaluation:
             return value.detach() if name == "number" else value
         if name in ("score", "to_float"):
             return operands[0].to(self.scores.dtype) if operands else self.scores
-        return _FUNCTIONS[name.removeprefix("int_")](*operands)
+        name = name.removeprefix("int_")
+        return (_FUNCTIONS.get(name) or getattr(torch, name))(*operands)
 
 
 def _within(places: Tensor, pool: Tensor) -> Tensor:

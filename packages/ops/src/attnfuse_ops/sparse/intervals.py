@@ -1,5 +1,6 @@
 """Each way to state a mask, as the intervals that `sparse_from_intervals` takes."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -12,16 +13,23 @@ from attnfuse_ops.sparse.runs import ceil_div
 _CHUNK = 2**22
 
 
-def of_ranges(starts: Tensor, ends: Tensor, q_len: int, each: int = 1) -> Tensor:
-    """Both are [B, H, units, ranges]. A unit is `each` queries, which must divide a group."""
-    batch, heads, units, _ = starts.shape
-    first = torch.arange(units, device=starts.device)[:, None] * each
-    # The last query fills the rest of its group, which then needs no care.
-    stop = torch.where(first + each < q_len, first % GROUP + each, GROUP)
-    words = 2**stop - 2 ** (first % GROUP)
-    planes = torch.arange(batch * heads, device=starts.device).view(batch, heads, 1, 1)
-    rows = planes * ceil_div(q_len, GROUP) + first // GROUP
-    return torch.stack(torch.broadcast_tensors(rows, starts.long(), ends.long(), words)).flatten(1)
+def of_ranges(starts: Tensor, ends: Tensor) -> Tensor:
+    """Both are [B, H, Sq]."""
+    batch, heads, q_len = starts.shape
+    planes = torch.arange(batch * heads, device=starts.device).view(batch, heads, 1)
+    rows, words = _of_queries(planes, torch.arange(q_len, device=starts.device), 1, q_len)
+    return _stacked(rows, starts.long(), ends.long(), words)
+
+
+def of_blocks(seen: Tensor, height: int, width: int, q_len: int, kv_len: int) -> Tensor:
+    """`seen` has a boolean for each block of `height` queries and `width` keys, in four axes."""
+    changes = _changes(seen.flatten(0, 1).long())
+    plane, row, column = changes.nonzero()[..., None].unbind(1)
+    each = math.gcd(height, GROUP)
+    first = row * height + torch.arange(0, min(height, q_len), each, device=seen.device)
+    rows, words = _of_queries(plane, first.clamp(max=q_len - 1), each, q_len)
+    words = words * changes[plane, row, column] * (first < q_len)
+    return _stacked(rows, column * width, torch.full_like(column, kv_len), words)
 
 
 def of_dense(
@@ -36,12 +44,27 @@ def of_dense(
         count = min(step, groups - first)
         queries = torch.arange(first * GROUP, (first + count) * GROUP, device=device)
         words = _words(rows_at(queries.clamp(max=q_len - 1))).flatten(0, 2)
-        # A change of the word holds from its key to the end.
-        changes = words.diff(prepend=words.new_zeros(len(words), 1))
+        changes = _changes(words)
         row, key = changes.nonzero().unbind(1)
         rows = row // count * groups + first + row % count
-        found.append(torch.stack([rows, key, torch.full_like(key, kv_len), changes[row, key]]))
+        found.append(_stacked(rows, key, torch.full_like(key, kv_len), changes[row, key]))
     return torch.cat(found, dim=1)
+
+
+def _of_queries(planes: Tensor, first: Tensor, count: int, q_len: int) -> tuple[Tensor, Tensor]:
+    """The row and the word of `count` queries of one group, from each of `first` on."""
+    # The last query fills the rest of its group, which then needs no care.
+    stop = torch.where(first + count < q_len, first % GROUP + count, GROUP)
+    return planes * ceil_div(q_len, GROUP) + first // GROUP, (1 << stop) - (1 << first % GROUP)
+
+
+def _changes(x: Tensor) -> Tensor:
+    """Along the keys. Each change is then an interval from its key to the end."""
+    return x.diff(prepend=x.new_zeros(*x.shape[:-1], 1))
+
+
+def _stacked(*fields: Tensor) -> Tensor:
+    return torch.stack(torch.broadcast_tensors(*fields)).flatten(1)
 
 
 def _words(mask: Tensor) -> Tensor:

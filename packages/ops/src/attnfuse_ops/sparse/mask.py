@@ -50,12 +50,13 @@ class SparseMask:
             got = " and ".join([f"{tuple(x.shape)} on {x.device}" for x in (starts, ends)])
             raise ValueError(f"starts and ends must broadcast together on one device, got {got}")
         kv_len = _size("kv_len", kv_len)
-        starts, ends = [_with_axes(x, 3) for x in torch.broadcast_tensors(starts, ends)]
         require(starts >= 0, "starts must be at least 0", starts)
         require(ends <= kv_len, "ends must be at most kv_len", ends)
         require(starts <= ends, "ends - starts must be at least 0", ends - starts)
-        found = intervals.of_ranges(starts[..., None], ends[..., None], starts.shape[2])
-        return cls(*sparse_from_intervals(found, [*starts.shape, kv_len]))
+        starts, ends = [with_axes(x, 3) for x in torch.broadcast_tensors(starts, ends)]
+        return cls(
+            *sparse_from_intervals(intervals.of_ranges(starts, ends), [*starts.shape, kv_len])
+        )
 
     @classmethod
     def from_function(
@@ -100,7 +101,7 @@ class SparseMask:
         if mask.dim() > 4:
             got = tuple(mask.shape)
             raise ValueError(f"mask must broadcast to [B, H, Sq, Skv], got shape {got}")
-        mask = _with_axes(mask, 4)
+        mask = with_axes(mask, 4)
         found = intervals.of_dense(lambda i: mask.index_select(2, i), mask.shape, mask.device)
         return cls(*sparse_from_intervals(found, mask.shape))
 
@@ -163,7 +164,7 @@ def _size(name: str, n: Any) -> int:
     return size
 
 
-def _with_axes(x: Tensor, count: int) -> Tensor:
+def with_axes(x: Tensor, count: int) -> Tensor:
     return x[(None,) * (count - x.dim())]
 
 

@@ -3,6 +3,8 @@
 That is plain Python, so it takes microseconds, and Dynamo can trace it in turn.
 """
 
+import contextlib
+
 import torch
 from torch import Tensor
 
@@ -11,7 +13,10 @@ from attnfuse_core.layout import out_dtype
 from attnfuse_ops.backends import installed_backends
 from attnfuse_ops.tracing import functions  # noqa: F401  (It teaches them to `Value`.)
 from attnfuse_ops.tracing.trace import Trace, Untraceable
-from attnfuse_ops.tracing.value import Value
+from attnfuse_ops.tracing.value import TupleIndices, Value
+
+# It then fails on `~` of a stand-in, among others, in a way that nobody can catch.
+_DYNAMO_STUMBLES = torch.__version__ < (2, 14)  # type: ignore[operator]
 
 
 def with_program(tensors: Tensors, options: Options) -> tuple[Tensors, Options]:
@@ -31,10 +36,13 @@ def with_program(tensors: Tensors, options: Options) -> tuple[Tensors, Options]:
 
 
 def _traced(score_mod: ScoreMod, device: torch.device) -> tuple[str, Tensor, Tensor]:
+    if _DYNAMO_STUMBLES and torch.compiler.is_dynamo_compiling():
+        raise Untraceable("torch.compile before torch 2.14")
     trace = Trace(device)
     score = Value(trace, trace.add("score"), torch.float32)
     indices = [Value(trace, trace.add(x), torch.int64) for x in ("batch", "head", "query", "key")]
-    result = score_mod(score, *indices)  # type: ignore[arg-type]
+    with TupleIndices() if torch.compiler.is_dynamo_compiling() else contextlib.nullcontext():
+        result = score_mod(score, *indices)  # type: ignore[arg-type]
     if not isinstance(result, (Value, Tensor)):
         raise Untraceable("a result that is not one score")
     trace.add("result", score.like(result).float().position)

@@ -25,14 +25,19 @@ class _Pool:
         self.starts: list[int] = []  # which of the integers says where each tensor starts
 
     def flattened(self, device: torch.device) -> Tensor:
-        numbers = torch.tensor(self.numbers, dtype=self.dtype, device=device)
-        return torch.cat([numbers, *[x.reshape(-1).to(self.dtype) for x in self.tensors]])
+        if self.dtype.is_floating_point and self.numbers:
+            # torch.compile keeps a float symbolic only if it goes into arithmetic with a tensor.
+            one = torch.ones(1, dtype=self.dtype, device=device)
+            numbers = [one * x for x in self.numbers]
+        else:
+            numbers = [torch.tensor(self.numbers, dtype=self.dtype, device=device)]
+        return torch.cat([*numbers, *[x.reshape(-1).to(self.dtype) for x in self.tensors]])
 
 
 class Trace(Steps):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self.device = device
+        self.device, self.is_differentiated = device, torch.is_grad_enabled()
         self._floats, self._ints = _Pool(torch.float32), _Pool(torch.int64)
 
     def number(self, x: Any, is_float: bool) -> int:

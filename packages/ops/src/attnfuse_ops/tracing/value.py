@@ -1,11 +1,14 @@
 """The stand-in for a 0-dim tensor, with torch's operators and its rules for mixing dtypes."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
+from attnfuse_ops.torch_private import run_while_tracing
 from attnfuse_ops.tracing.trace import Trace, Untraceable
 
 # By the name that each has in torch, as a function or as a method.
@@ -17,6 +20,28 @@ _WIDENED = {
     **dict.fromkeys((torch.int64, torch.int32), torch.int64),
     torch.bool: torch.bool,
 }
+_REFLECTED = {
+    f"r{name}": name
+    for name in (
+        "add",
+        "sub",
+        "mul",
+        "div",
+        "truediv",
+        "floordiv",
+        "mod",
+        "pow",
+        "and",
+        "or",
+        "xor",
+    )
+}
+
+
+@run_while_tracing
+def _name_of(function: Callable[..., Any]) -> str:
+    name = "Tensor.where" if function is Tensor.where else function.__name__
+    return name.strip("_") if name.startswith("_") else name
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
@@ -33,10 +58,12 @@ class _StandIn:
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        name = function.__name__.strip("_") if function.__name__[0] == "_" else function.__name__
+        name = _name_of(function)
         if name == "getitem":
             indices = args[1] if isinstance(args[1], tuple) else (args[1],)
             return _Elements(_first_value(indices).trace, args[0])[indices]
+        if name in _REFLECTED:
+            return call(_REFLECTED[name], args[::-1], {})
         return call(name, args, kwargs or {})
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
@@ -138,9 +165,21 @@ class _Elements(_StandIn):
             if index.dtype != torch.int64:
                 raise Untraceable(f"an index of {index.dtype}")
             offset = index.step("index", torch.int64, place.like(shape[axis]))
-            place = place + (offset * shape[axis + 1 :].numel() if shape[axis + 1 :] else offset)
+            place = place + (offset * math.prod(shape[axis + 1 :]) if shape[axis + 1 :] else offset)
         dtype = _WIDENED[self.tensor.dtype]
         return place.step("element" if dtype == torch.float32 else "integer", dtype)
+
+
+class TupleIndices(TorchFunctionMode):
+    """Unlike torch, Dynamo does not look for stand-ins in a tuple of indices unless a mode is on."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        last = args[-1] if args else None
+        if isinstance(last, tuple) and any(isinstance(x, _StandIn) for x in last):
+            return _StandIn.__torch_function__(function, types, args, kwargs)
+        return function(*args, **(kwargs or {}))
 
 
 def call(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -152,6 +191,8 @@ def call(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     if not args or any(isinstance(x, _Elements) for x in args):
         raise Untraceable(f"`{short}` of more than one element of a tensor")
     first = _first_value([*args, *kwargs.values()]).like(args[0])
+    if first.trace.is_differentiated and not torch.is_grad_enabled():
+        raise Untraceable("a gradient of its own, or `no_grad`")
     try:
         return function(first, *args[1:], **kwargs)
     except TypeError:

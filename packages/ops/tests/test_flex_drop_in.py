@@ -1,0 +1,145 @@
+import inspect
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.nn.attention import flex_attention as flex
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask
+
+import attnfuse
+from attnfuse_ops.sparse.block_masks import listed_blocks
+
+pytestmark = [
+    pytest.mark.filterwarnings("error::attnfuse.FallbackWarning"),
+    pytest.mark.filterwarnings("ignore:flex_attention called without"),
+]
+DOCUMENTS = torch.arange(300) // torch.tensor([[70], [160]])
+MASK_MODS = {
+    "causal": lambda b, h, i, j: i >= j,
+    "documents": lambda b, h, i, j: DOCUMENTS[b, i] == DOCUMENTS[b, j],
+    "joined": flex.or_masks(
+        flex.and_masks(lambda b, h, i, j: i >= j, lambda b, h, i, j: i - j < 40 * (h + 1)),
+        lambda b, h, i, j: ~(j >= 4),
+    ),
+    "everything": flex.noop_mask,
+}
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+
+
+def qkv(q_len=270, kv_len=300):
+    shapes = (2, q_len, 4, 16), (2, kv_len, 2, 16), (2, kv_len, 2, 8)
+    return [torch.randn(shape).transpose(1, 2) for shape in shapes]
+
+
+def relative(table):
+    return lambda score, b, h, i, j: score + table[h, i - j]
+
+
+def test_it_has_torchs_signature():
+    ours, theirs = (inspect.signature(x.flex_attention).parameters for x in (attnfuse, flex))
+    assert [(x.name, x.kind, x.default) for x in ours.values()] == [
+        (x.name, x.kind, x.default) for x in theirs.values()
+    ]
+
+
+@pytest.mark.parametrize("name", MASK_MODS)
+def test_it_gives_what_torch_does(name):
+    blocks = create_block_mask(MASK_MODS[name], 2, 4, 270, 300, "cpu")
+    call = *qkv(), relative(torch.randn(4, 300)), blocks, 0.3, True
+    ours, theirs = attnfuse.flex_attention(*call), flex.flex_attention(*call)
+    torch.testing.assert_close(ours, theirs)
+    assert ours.transpose(1, 2).is_contiguous()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("name", ["documents", "joined"])
+def test_it_trains(name, compiled):
+    *inputs, table = leaves = [x.requires_grad_() for x in (*qkv(), torch.randn(4, 300))]
+    blocks = create_block_mask(MASK_MODS[name], 2, 4, 270, 300, "cpu")
+    attend = attnfuse.flex_attention
+    attend = torch.compile(attend, fullgraph=True, backend="aot_eager") if compiled else attend
+    request = AuxRequest(lse=True)
+    out, aux = attend(*inputs, relative(table), blocks, enable_gqa=True, return_aux=request)
+
+    q, k, v = (x.repeat_interleave(4 // x.shape[1], dim=1) for x in inputs)
+    scores = q @ k.mT / 4 + table[:, torch.arange(270)[:, None] - torch.arange(300)]
+    scores = scores.where(flex.create_mask(MASK_MODS[name], 2, 4, 270, 300, "cpu"), -torch.inf)
+    results = (out, aux.lse), (scores.softmax(-1) @ v, scores.logsumexp(-1))
+    upstream = [torch.randn_like(x) for x in results[0]]
+    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*(torch.autograd.grad(x, leaves, upstream) for x in results))
+
+
+@pytest.mark.parametrize("size", [128, (16, 50), (48, 1), (7, 64), 1024])
+def test_only_listed_blocks_are_seen_whatever_their_size(size):
+    height, width = size if isinstance(size, tuple) else (size, size)
+    seen = torch.rand(2, 1, -(-270 // height), -(-300 // width)) < 0.5
+    indices = seen.int().argsort(descending=True).int()
+    blocks = BlockMask.from_kv_blocks(
+        seen.sum(-1).int(), indices, BLOCK_SIZE=size, seq_lengths=(270, 300)
+    )
+    dense = seen[:, :, torch.arange(270)[:, None] // height, torch.arange(300) // width]
+    assert torch.equal(listed_blocks(blocks).to_dense(), dense)
+    inputs = qkv()
+    torch.testing.assert_close(
+        attnfuse.flex_attention(*inputs, block_mask=blocks, enable_gqa=True, return_lse=True),
+        attnfuse.attention(*inputs, mask=dense, return_lse=True),
+    )
+
+
+def test_a_block_mask_is_converted_once_and_may_change_in_place():
+    offset, (q, k, v) = torch.tensor(0), qkv()
+    blocks = create_block_mask(flex.noop_mask, None, None, 270, 300, "cpu")
+    blocks.mask_mod = lambda b, h, i, j: j <= i + offset
+    with torch.inference_mode():
+        assert listed_blocks(blocks) is listed_blocks(blocks)
+    offset += 30
+    out = attnfuse.flex_attention(q.requires_grad_(), k, v, None, blocks, enable_gqa=True)
+    torch.testing.assert_close(out, attnfuse.attention(q, k, v, causal=True))
+    blocks.kv_num_blocks.zero_(), blocks.full_kv_num_blocks.zero_()
+    assert not attnfuse.flex_attention(q, k, v, None, blocks, enable_gqa=True).any()
+
+
+def test_it_takes_a_sparse_mask_and_shared_keys():
+    (q, k, v), dense = qkv(), torch.rand(270, 300) < 0.5
+    mask = attnfuse.SparseMask.from_dense(dense)
+    torch.testing.assert_close(
+        attnfuse.flex_attention(q, k[:1], v[:1], block_mask=mask, enable_gqa=True),
+        attnfuse.attention(q, k[[0, 0]], v[[0, 0]], mask=dense),
+    )
+
+
+def test_on_a_gpu_it_is_torchs():
+    graphs = []
+
+    def record(graph, inputs):
+        graphs.append(graph)
+        return lambda *inputs: inputs[:1]
+
+    with FakeTensorMode():
+        x = torch.empty(2, 4, 200, 64, device="cuda")
+        torch.compile(attnfuse.flex_attention, fullgraph=True, backend=record)(x, x, x)
+    assert "higher_order.flex_attention" in graphs[0].code
+
+
+def test_bad_input_names_its_cause():
+    q, k, v = qkv()
+    short = create_block_mask(MASK_MODS["causal"], None, None, 200, 300, "cpu")
+    wild = create_block_mask(MASK_MODS["causal"], None, None, 270, 300, "cpu")
+    wild.kv_indices += 3
+    for message, call in {
+        "unless enable_gqa=True, got 4 and 2": {"enable_gqa": False},
+        "query must have 4 dimensions": {"query": q[0]},
+        "block_mask must be a BlockMask": {"block_mask": torch.ones(1)},
+        r"mask must broadcast to .*got shape \(1, 1, 200, 300\)": {"block_mask": short},
+        "blocks that lie within its keys": {"block_mask": wild},
+        "exclude each other": {"return_lse": True, "return_aux": AuxRequest()},
+        "does not give max_scores": {"return_aux": AuxRequest(max_scores=True)},
+    }.items():
+        with pytest.raises((ValueError, TypeError, attnfuse.UnsupportedError), match=message):
+            attnfuse.flex_attention(**{"query": q, "key": k, "value": v, "enable_gqa": True} | call)
