@@ -10,7 +10,7 @@ from pathlib import Path
 import rich
 import torch
 
-from attnfuse_cli.benchmark import growth, tables
+from attnfuse_cli.benchmark import growth, programmable, tables
 from attnfuse_cli.benchmark.contenders import PEERS, cpu_kernel_and_peers
 from attnfuse_cli.benchmark.measure import check
 from attnfuse_cli.benchmark.tables import Result
@@ -19,9 +19,12 @@ from attnfuse_cli.benchmark.workloads import SUITES, Workload
 from attnfuse_cli.common import DTYPES, CommandError, check_output_file, progress
 from attnfuse_cpu import current_instruction_set, measure_ceiling
 
+# Suites that are no list of workloads. Each module has `count()` and `measure(dtype, peers)`.
+_OTHER_SUITES = {"programmable": programmable, "growth": growth}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add, suites = parser.add_argument, [*SUITES, "growth"]
+    add, suites = parser.add_argument, [*SUITES, *_OTHER_SUITES]
     add("--suite", nargs="+", choices=suites, default=suites, help="default: all")
     add("--dtype", nargs="+", choices=DTYPES, default=["float32", "bfloat16"])
     add("--peers", nargs="*", choices=PEERS, default=[*PEERS], help="default: all installed")
@@ -36,14 +39,12 @@ def run(args: argparse.Namespace) -> None:
 
     results = []
     with progress() as bar:
-        steps = [
-            growth.count() if suite == "growth" else len(SUITES[suite]) for suite in args.suite
-        ]
+        steps = [len(SUITES[x]) if x in SUITES else _OTHER_SUITES[x].count() for x in args.suite]
         task = bar.add_task("", total=len(args.dtype) * sum(steps))
         for suite in args.suite:
             for dtype in args.dtype:
                 bar.update(task, description=f"{suite}, {dtype}")
-                measure = _run_growth if suite == "growth" else _run_suite
+                measure = _run_suite if suite in SUITES else _run_other
                 results.append(measure(suite, dtype, args.peers, lambda: bar.advance(task)))
                 if not args.json:
                     bar.stop()
@@ -93,10 +94,12 @@ def _run_suite(
     return {"suite": suite, "dtype": dtype_name, **limits, "rows": rows, "geometric_mean": means}
 
 
-def _run_growth(suite: str, dtype_name: str, _: list[str], advance: Callable[[], None]) -> Result:
+def _run_other(
+    suite: str, dtype_name: str, peers: list[str], advance: Callable[[], None]
+) -> Result:
     rows = []
-    for row in growth.measure(DTYPES[dtype_name]):
-        rows.append(row._asdict())
+    for row in _OTHER_SUITES[suite].measure(DTYPES[dtype_name], peers):
+        rows.append(row)
         advance()
     return {"suite": suite, "dtype": dtype_name, "rows": rows, "geometric_mean": {}}
 

@@ -1,14 +1,14 @@
 """Each feature at its usual size and at ten times that along one axis, to find hidden squares."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from attnfuse_cli.benchmark.timing import best_times, peak_bytes
-from attnfuse_ops import KVCache, attention
+from attnfuse_ops import KVCache, SparseMask, attention
 
 FACTOR = 10
 _CPU = torch.device("cpu")
@@ -29,8 +29,8 @@ class Size:
         return torch.randn(shape, dtype=self.dtype, requires_grad=True)
 
 
-def _trained(qkv: list[torch.Tensor], **options: Any) -> Call:
-    leaves = [x for x in (*qkv, *options.values()) if getattr(x, "requires_grad", False)]
+def _trained(qkv: list[torch.Tensor], *captured: torch.Tensor, **options: Any) -> Call:
+    leaves = [x for x in (*qkv, *captured, *options.values()) if getattr(x, "requires_grad", False)]
 
     def call() -> object:
         out = attention(*qkv, **options)
@@ -43,6 +43,25 @@ def _windowed(options: Callable[[Size], dict[str, Any]], size: Size) -> Call:
     """Under a window, the work grows only as fast as each axis does."""
     qkv = [size.noise(size.batch, size.heads, size.tokens, size.dim) for _ in "qkv"]
     return _trained(qkv, **_WINDOW, **options(size))
+
+
+def _sparse(size: Size) -> Call:
+    """Each query sees its latest keys and the first four. Building the mask is part of the call."""
+    qkv = [size.noise(size.batch, size.heads, size.tokens, size.dim) for _ in "qkv"]
+    ends = torch.arange(size.tokens) + 1
+
+    def call() -> object:
+        latest = SparseMask.from_ranges((ends - 64).clamp(min=0), ends, size.tokens)
+        first = SparseMask.from_ranges(ends * 0, ends.clamp(max=4), size.tokens)
+        return _trained(qkv, mask=latest | first)()
+
+    return call
+
+
+def _relative_bias(size: Size) -> Call:
+    qkv = [size.noise(size.batch, size.heads, size.tokens, size.dim) for _ in "qkv"]
+    table = size.noise(size.heads, size.tokens)
+    return _trained(qkv, table, **_WINDOW, score_mod=lambda s, b, h, i, j: s + table[h, i - j])
 
 
 def _packed(size: Size) -> Call:
@@ -92,6 +111,8 @@ _EVERY_AXIS = ("batch", "heads", "tokens", "dim")
 # Each feature's call, and the axes that it grows along.
 FEATURES: dict[str, tuple[Callable[[Size], Call], tuple[str, ...]]] = {
     **{name: (functools.partial(_windowed, x), _EVERY_AXIS) for name, x in _TERMS.items()},
+    "sparse mask": (_sparse, _EVERY_AXIS),
+    "score_mod": (_relative_bias, _EVERY_AXIS),
     "packed, skewed": (_packed, _EVERY_AXIS[1:]),
     "paged decode": (_decode, _EVERY_AXIS),
     "cache step with slots": (lambda size: _cache_step(size, 250 * size.batch), ("batch",)),
@@ -105,21 +126,16 @@ FEATURES: dict[str, tuple[Callable[[Size], Call], tuple[str, ...]]] = {
 }
 
 
-class Growth(NamedTuple):
-    feature: str
-    axis: str
-    seconds: list[float]  # at the usual size, and at the larger one
-    peak_bytes: list[int]
-
-
-def measure(dtype: torch.dtype) -> Iterator[Growth]:
+def measure(dtype: torch.dtype, peers: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
+    """Each row has its figures at the usual size, and at the larger one."""
     usual = Size(dtype=dtype)
     for feature, (make, axes) in FEATURES.items():
         for axis in axes:
             larger = replace(usual, **{axis: FACTOR * getattr(usual, axis)})
             calls = {"usual": make(usual), "larger": make(larger)}
             peaks = [peak(call) for call in calls.values()]
-            yield Growth(feature, axis, [*best_times(calls, _CPU, rounds=1).values()], peaks)
+            seconds = [*best_times(calls, _CPU, rounds=1).values()]
+            yield {"feature": feature, "axis": axis, "seconds": seconds, "peak_bytes": peaks}
 
 
 def count() -> int:

@@ -13,12 +13,17 @@ Result = dict[str, Any]
 
 
 def table_of(result: Result) -> Table:
-    kinds = {"tiny": _speed_ups, "everyday": _speed_ups, "growth": _growth}
+    kinds = {
+        "tiny": _speed_ups,
+        "everyday": _speed_ups,
+        "programmable": _speed_ups,
+        "growth": _growth,
+    }
     return kinds.get(result["suite"], _shares)(result)
 
 
 def _contenders(result: Result) -> list[str]:
-    return list({name: None for row in result["rows"] for name in row["share"]})
+    return list({name: None for row in result["rows"] for name in row["seconds"]})
 
 
 def _shares(result: Result) -> Table:
