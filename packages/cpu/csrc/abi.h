@@ -55,7 +55,7 @@ struct Instruction {
 
 // As attnfuse_cpu/programs.py writes it. The instructions follow in memory.
 struct Program {
-  int64_t narrow_registers, wide_registers;
+  int64_t narrow_registers, wide_registers, reads_scores;
   int64_t keyless, size;  // The first `keyless` instructions give the same for every key.
 
   const Instruction* code() const { return reinterpret_cast<const Instruction*>(this + 1); }

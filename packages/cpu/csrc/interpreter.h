@@ -40,7 +40,9 @@ class Interpreter {
   }
 
  private:
-  static constexpr int kChunkKeys = min(16, kTileWidth);
+  static constexpr int kChunkKeys = kLanes == 16 ? 8 : kTileWidth;  // A few wide registers fit L1.
+  // The two wide registers that lie in a block.
+  static constexpr int64_t kScores = -1, kResult = -2;
   using Int = int64_t;
   using Row = Int[kTileWidth];  // Floats take half as much.
 
@@ -55,7 +57,10 @@ class Interpreter {
   template <class T>
   Register<T> at(int64_t number) const {
     if (number >= 0) return {reinterpret_cast<T*>(narrow_ + number), 0};
-    return {reinterpret_cast<T*>(wide_ + ~number * kChunkKeys), kPerRow<T>};
+    void* const rows = number == kScores   ? (void*)incoming_
+                       : number == kResult ? (void*)scores_
+                                           : wide_ + (kResult - 1 - number) * kChunkKeys;
+    return {static_cast<T*>(rows), kPerRow<T>};
   }
   template <class T>
   static constexpr int kPerRow = sizeof(T) == sizeof(Floats) ? kTileVectors : kTileWidth;
@@ -72,15 +77,23 @@ class Interpreter {
       keys_ =
           block.keys & KeyRange{block.keys.begin + first, block.keys.begin + first + kChunkKeys};
       scores_ = block.data + first, first_ = first;
-      if (is_new) for_each_vector([&](int n, int v) { inputs_[first + n][v] = scores_[n][v]; });
+      incoming_ = mod_.second->reads_scores ? inputs_ + first : scores_;
+      if (is_new && incoming_ != scores_) {
+        for_each_vector([from = scores_, to = incoming_](int n, int v) { to[n][v] = from[n][v]; });
+      }
       for (const Instruction* next = code + program.keyless; next < end; ++next) execute(*next);
     }
   }
 
-  ATTNFUSE_INLINE void for_each_vector(auto use) const {
-    for (int n = 0, keys = keys_.size(), vectors = tile_->vectors; n < keys; ++n) {
+  // Calls `use(key, vector)` for all that is in use of a wide register, or of a narrow one.
+  ATTNFUSE_INLINE void for_each_vector(auto use, bool is_wide = true) const {
+    const int rows = is_wide ? keys_.size() : 1, vectors = is_wide ? tile_->vectors : kTileVectors;
+    for (int n = 0; n < rows; ++n) {
       for (int v = 0; v < vectors; ++v) use(n, v);
     }
+  }
+  ATTNFUSE_INLINE void for_each_vector_of(auto to, auto use) const {
+    for_each_vector(use, to.stride);
   }
 
   // result = function(operands), for types that are all scalars or all vectors.
@@ -103,15 +116,11 @@ class Interpreter {
   template <class Result>
   ATTNFUSE_INLINE void apply(Register<Result> to, auto function, auto... from) const {
     constexpr int kEach = kPerRow<Result> / kTileVectors;
-    const int rows = to.stride ? keys_.size() : 1,
-              vectors = to.stride ? tile_->vectors : kTileVectors;
-    for (int n = 0; n < rows; ++n) {
-      for (int v = 0; v < vectors; ++v) {
-        _Pragma("GCC ivdep") for (int lane = 0; lane < kEach; ++lane) {
-          (to.row(n) + v * kEach)[lane] = function((from.row(n) + v * kEach)[lane]...);
-        }
+    for_each_vector_of(to, [=](int n, int v) __attribute__((always_inline)) {
+      _Pragma("GCC ivdep") for (int lane = 0; lane < kEach; ++lane) {
+        (to.row(n) + v * kEach)[lane] = function((from.row(n) + v * kEach)[lane]...);
       }
-    }
+    });
   }
 
   // A narrow result, from each lane's number.
@@ -131,9 +140,30 @@ class Interpreter {
   }
 
   template <class T>
-  void gather(const Instruction& instruction, const T* pool, uint64_t count) const {
-    map<T, Int>(instruction, [=](uint64_t place) { return place < count ? pool[place] : 0; });
+  static T element_of(const T* pool, uint64_t count, uint64_t place) {
+    return place < count ? pool[place] : 0;
   }
+
+  // Adjacent queries mostly read adjacent floats, as of a table of relative positions.
+  void gather_floats(const Instruction& instruction) const {
+    const Register<Int> places = at<Int>(instruction.operands[0]);
+    const Register<float> to = at<float>(instruction.result);
+    for_each_vector_of(to, [=, pool = mod_.floats, count = mod_.float_count](int n, int v) {
+      const Int* const place = places.row(n) + v * kLanes;
+      float* const values = to.row(n) + v * kLanes;
+      const Int first = min(place[0], place[kLanes - 1]);
+      const WordPairs low = load<WordPairs>(place) - first,
+                      high = load<WordPairs>(place + kLanes / 2) - first;
+      if (first >= 0 && first <= count - kLanes && !any((Ints)((low | high) / kLanes))) {
+        const Ints picks = (Ints)shuffle<LowWords>((Floats)low, (Floats)high);
+        return store(values, permute(load<Floats>(pool + first), picks));
+      }
+      for (int lane = 0; lane < kLanes; ++lane) values[lane] = element_of(pool, count, place[lane]);
+    });
+  }
+  struct LowWords {
+    static constexpr int lane(int n) { return 2 * n; }
+  };
 
   void execute(const Instruction& i) {
     const auto of_lane = [&](const IntStrip& x) {
@@ -150,10 +180,7 @@ class Interpreter {
     // clang-format off
     switch (i.operation) {
       using enum Operation;
-      case score:
-        return for_each_vector([&, to = at<Floats>(i.result)](int n, int v) {
-          to.row(n)[v] = inputs_[first_ + n][v];
-        });
+      case score: return;  // Its register is `kScores`.
       case batch: return generate<Int>(i, [&](int) { return tile_->batch; });
       case head: return of_lane(tile_->head);
       case query: return of_lane(tile_->position);
@@ -161,8 +188,9 @@ class Interpreter {
         return generate<Int>(i, [keys = keys_](int n) { return min(keys.begin + n, keys.end - 1); });
       case real: return generate<float>(i, [x = load<double>(&i.literal)](int) { return x; });
       case whole: return generate<Int>(i, [x = i.literal](int) { return x; });
-      case number: case element: return gather(i, mod_.floats, mod_.float_count);
-      case integer: return gather(i, mod_.ints, mod_.int_count);
+      case number: case element: return gather_floats(i);
+      case integer: 
+        return map<Int, Int>(i, [mod = mod_](Int n) { return element_of(mod.ints, mod.int_count, n); });
       case spread: return this->spread<float>(i);
       case int_spread: return this->spread<Int>(i);
 
@@ -209,6 +237,7 @@ class Interpreter {
       case index: return wrap_indices(i);
 
       case result:
+        if (i.operands[0] == kResult) return;
         return for_each_vector([first, to = scores_](int n, int v) { to[n][v] = first.row(n)[v]; });
       case slope:
         return for_each_vector([first, to = slopes_ + first_](int n, int v) { to[n][v] *= first.row(n)[v]; });
@@ -227,13 +256,19 @@ class Interpreter {
 
   // A position that is out of bounds may belong to a hidden score, so `check` has the last word.
   void wrap_indices(const Instruction& instruction) {
-    uint64_t outside = 0;
-    map<Int, Int, Int>(instruction, [&outside](Int position, uint64_t size) {
-      const uint64_t wrapped = position + (position < 0 ? size : 0);
-      outside |= wrapped | (size - 1 - wrapped);  // One of them is then negative.
-      return wrapped;
+    const Register<Int> to = at<Int>(instruction.result), from = at<Int>(instruction.operands[0]),
+                        sizes = at<Int>(instruction.operands[1]);
+    WordPairs outside = {};
+    for_each_vector_of(to, [&](int n, int v) {
+      for (int lane = v * kLanes; lane < (v + 1) * kLanes; lane += kLanes / 2) {
+        const WordPairs position = load<WordPairs>(from.row(n) + lane),
+                        size = load<WordPairs>(sizes.row(n) + lane);
+        const WordPairs wrapped = position + (size & -(position >> 63));
+        outside |= wrapped | (size - 1 - wrapped);  // One of them is then negative.
+        store(to.row(n) + lane, wrapped);
+      }
     });
-    is_suspect_ |= Int(outside) < 0;
+    is_suspect_ |= any((Ints)(outside >> 63));
   }
 
   void report(const Instruction& instruction, Fault::Kind kind) const {
@@ -279,7 +314,7 @@ class Interpreter {
 
   const ScoreMod& mod_;
   Row *const narrow_, *const wide_;
-  Strip* const inputs_;  // [key]: the block's scores, as they came
+  Strip* const inputs_;  // [key]: the block's scores as they came, if the second program needs them
   Strip* slopes_ = nullptr;
   double* sums_ = nullptr;
   bool is_suspect_ = false;  // whether any index or divisor was bad, if only for a hidden score
@@ -288,7 +323,7 @@ class Interpreter {
   const QueryTile* tile_ = nullptr;
   KeyRange keys_ = {};
   int64_t first_ = 0;  // of its keys, within the block
-  Strip* scores_ = nullptr;
+  Strip *scores_ = nullptr, *incoming_ = nullptr;
 };
 
 }  // namespace

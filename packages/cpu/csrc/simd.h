@@ -247,6 +247,19 @@ ATTNFUSE_INLINE Floats shuffle(Floats a, Floats b) {
   }
 }
 
+// Lane n of the result is lane `picks[n]` of x.
+ATTNFUSE_INLINE Floats permute(Floats x, Ints picks) {
+#if defined(__AVX512F__)
+  return _mm512_permutexvar_ps((__m512i)picks, x);
+#elif defined(__AVX2__)
+  return _mm256_permutevar8x32_ps(x, (__m256i)picks);
+#else
+  Floats result;
+  ATTNFUSE_UNROLL for (int n = 0; n < kLanes; ++n) result[n] = x[picks[n]];
+  return result;
+#endif
+}
+
 // One of the two rows that result from swapping the off-diagonal blocks of kSize lanes.
 template <int kSize, bool kLower>
 struct BlockSwap {

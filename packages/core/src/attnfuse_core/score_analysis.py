@@ -55,7 +55,6 @@ def _sign(x: _Float) -> _Float:
 # From the derivative g by a step's value y, and its operands, to the derivative by each of those.
 # `floor` and `round` have none. At a kink, these give what torch does.
 _RULES: dict[str, Callable[..., tuple[_Float | None, ...]]] = {
-    "result": lambda g, y, a: (g,),
     "add": lambda g, y, a, b: (g, g),
     "sub": lambda g, y, a, b: (g, 0 - g),
     "mul": lambda g, y, a, b: (g * b, g * a),
@@ -81,16 +80,17 @@ _RULES: dict[str, Callable[..., tuple[_Float | None, ...]]] = {
 def steps_for(text: str, outputs: Collection[str]) -> Program:
     """The steps that it takes to give these outputs, such as "result", "slope" or `CHECKS`."""
     program = parse(text)
-    steps = Steps(program)
+    steps = Steps(program[:-1])
     _add_derivatives(steps, program)
     _add_checks(steps, program)
+    steps.add("result", *program[-1].operands)  # Last, so that it can take the scores' place.
     return _pruned(steps.steps, outputs)
 
 
 def _add_derivatives(steps: Steps, program: Program) -> None:
-    result = _Float(steps, len(program) - 1)
+    result = _Float(steps, *program[-1].operands)
     derivatives, slope = {result.position: result.like(1)}, result.like(0)
-    for position, step in reversed([*enumerate(program)]):
+    for position, step in reversed([*enumerate(program[:-1])]):
         if (g := derivatives.get(position)) is None:
             continue
         if step.name == "score":

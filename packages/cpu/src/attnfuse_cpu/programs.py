@@ -27,6 +27,8 @@ _OF_INPUTS = {
     "query": _Varies.BY_QUERY,
     "key": _Varies.BY_KEY,
 }
+# Two wide registers lie in the block of scores itself. They may be the same memory.
+_SCORES, _RESULT = -1, -2
 
 
 @functools.lru_cache(maxsize=256)
@@ -45,8 +47,8 @@ def _lowered(text: str, outputs: tuple[str, ...]) -> bytes:
     registers = _registers(steps, varies)
     keyless = [n for n, how in enumerate(varies) if _Varies.BY_KEY not in how]
     order = keyless + [n for n, how in enumerate(varies) if _Varies.BY_KEY in how]
-    counts = max([-1, *registers]) + 1, -min([0, *registers])
-    words = [struct.pack("4q", *counts, len(keyless), len(steps))]
+    counts = max([-1, *registers]) + 1, _RESULT - min([_RESULT, *registers])
+    words = [struct.pack("5q", *counts, _SCORES in registers, len(keyless), len(steps))]
     for n in order:
         name, operands, literal = steps[n]
         numbers = [_native.OPERATIONS.index(name), registers[n], *(registers[x] for x in operands)]
@@ -82,16 +84,21 @@ def _with_spreads(program: Program, outputs: tuple[str, ...]) -> tuple[list[Step
 
 
 def _registers(steps: list[Step], varies: list[_Varies]) -> list[int]:
-    """Wide ones are used again, so that they stay in cache. No step writes one that it reads."""
+    """Wide ones are used again, so that they stay in cache."""
     last_use = {n: position for position, step in enumerate(steps) for n in step.operands}
-    narrow, wide = itertools.count(), itertools.count(-1, -1)
+    narrow, wide = itertools.count(), itertools.count(_RESULT - 1, -1)
     registers: list[int] = []
     free: list[int] = []
     for position, step in enumerate(steps):
         if varies[position] is not _Varies.BY_SCORE:
             registers.append(next(narrow))
             continue
-        registers.append(free.pop() if free else next(wide))
+        if step.name == "score":
+            registers.append(_SCORES)
+        elif steps[position + 1 :] == [Step("result", (position,))]:  # The scores are done with.
+            registers.append(_RESULT)
+        else:
+            registers.append(free.pop() if free else next(wide))
         done = [n for n in {*step.operands, position} if last_use.get(n, position) == position]
-        free += [registers[n] for n in sorted(done) if registers[n] < 0]
+        free += [registers[n] for n in sorted(done) if registers[n] < _RESULT]
     return registers
