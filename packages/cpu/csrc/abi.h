@@ -104,6 +104,7 @@ struct Call {
   const MaskRun* sparse_runs;
   int64_t sparse_run_count;
   ScoreMod score_mod;
+  bool is_on_zen4;
 };
 
 // What backward reads and writes besides the `Call`.

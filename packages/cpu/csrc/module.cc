@@ -34,6 +34,14 @@ unsigned cpu_features() {
   return features;
 }
 
+bool is_zen4() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amdfam19h") && __builtin_cpu_supports("avx512f");
+#else
+  return false;
+#endif
+}
+
 bool runs_here(const Build& build) { return (build.needs & ~cpu_features()) == 0; }
 
 // The best build for this CPU, or the one that ATTNFUSE_CPU_ISA names.
@@ -62,7 +70,7 @@ py::tuple forward(py::tuple problem, py::tuple tensors, py::handle programs) {
   shape['d'] = call.v_head_dim;
   const Output out(shape, call.q.dtype, ATTNFUSE_FIELD(problem, out_order));
   const Output lse(shape.reordered(bound.lse_axes()), DType::kFloat32);
-  call.out = out.view, call.lse = lse.view;
+  call.out = out.view, call.lse = lse.view, call.is_on_zen4 = is_zen4();
   {
     py::gil_scoped_release released;
     if (bound.pads_queries) out.fill_with_zeros(), lse.fill(-INFINITY);

@@ -54,7 +54,7 @@ class RowProducts {
   void load_block(Block block, Block next) {
     const HeadRows keys = {call_, call_.k, block.batch, block.kv_head},
                    values = {call_, call_.v, block.batch, block.kv_head};
-    order_ = SlotOrder(block.keys.size());
+    order_ = SlotOrder(block.keys.size(), row_streams(call_));
     k_.locate(keys, block.keys, order_);
     v_.locate(values, block.keys, order_);
     k_.precede(values, block.keys);
@@ -217,10 +217,10 @@ class RowProducts {
   template <class Type, int kQueries>
   __attribute__((noinline)) void weigh(KeyRange slots, int first) const {
     constexpr int kWidth = kQueries == kGroup ? kTileVectors : 4;
-    // Rows to add between a load and a store of the sums. More rows save those, but with several
-    // streams that pays only where arithmetic, not memory, is the limit: for a whole group of
+    // Rows to add between a load and a store of the sums. More rows save those, but with narrow
+    // vectors that pays only where arithmetic, not memory, is the limit: for a whole group of
     // queries on 16-bit values.
-    constexpr int kRun = kRowStreams == 1 || (kQueries == kGroup && kSize<Type> == 2) ? 8 : 4;
+    constexpr int kRun = kLanes == 16 || (kQueries == kGroup && kSize<Type> == 2) ? 8 : 4;
     const int64_t pitch = out_pitch_, width = width_;
     float* const out = block_out_ + first * pitch;
     const float* weights = scores_at(slots.begin) + first;

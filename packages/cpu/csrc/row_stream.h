@@ -8,27 +8,32 @@
 namespace attnfuse {
 namespace {
 
-// Zen 5 is quickest on one stream that is prefetched far ahead, and Zen 3 on several side by side.
-constexpr int kRowStreams = kLanes == 16 ? 1 : kStreams;
-constexpr int64_t kAheadBytes = kRowStreams == 1 ? 8192 : 512;  // in each stream
+// Zen 5 is quickest on one stream that is prefetched far ahead, and Zen 3 and 4 on several side by
+// side. Other CPUs go by the width of their vectors.
+inline int row_streams(const Call& call) {
+#if defined(__AVX512F__)
+  if (call.is_on_zen4) return kStreams;
+#endif
+  return kLanes == 16 ? 1 : kStreams;
+}
 
-// The order in which a block's keys are read. The block is cut into `kRowStreams` equal parts, and
+// The order in which a block's keys are read. The block is cut into `streams` equal parts, and
 // successive "slots" take a key from each part in turn. Spare slots pad it to a multiple of kStep.
 struct SlotOrder {
   static constexpr int kStep = 16;
-  static_assert(kBlockKeys % kStep == 0 && kStep % kLanes == 0 && kStep % kRowStreams == 0);
+  static_assert(kBlockKeys % kStep == 0 && kStep % kLanes == 0 && kStep % kStreams == 0);
 
-  explicit SlotOrder(int64_t keys = 0) : keys(keys), slots(round_up(keys, kStep)) {}
+  explicit SlotOrder(int64_t keys = 0, int streams = 1)
+      : keys(keys), slots(round_up(keys, kStep)), streams(streams), per_stream(slots / streams) {}
 
-  int64_t per_stream() const { return uint64_t(slots) / kRowStreams; }
   int64_t key_at(uint64_t slot) const {
-    return slot % kRowStreams * per_stream() + slot / kRowStreams;
+    return streams == 1 ? slot : slot % kStreams * per_stream + slot / kStreams;
   }
   void for_each_spare(auto use) const {
-    for (int64_t n = keys; n < slots; ++n) use(n % per_stream() * kRowStreams + n / per_stream());
+    for (int64_t n = keys; n < slots; ++n) use(n % per_stream * streams + n / per_stream);
   }
 
-  int64_t keys, slots;
+  int64_t keys, slots, streams, per_stream;
 };
 
 // A place in a `RowStream`. A product reads a run of rows from here, a piece of each at a time.
@@ -44,7 +49,7 @@ struct RowCursor {
     const auto ask = [](const char* from, int bytes) __attribute__((always_inline)) {
       ATTNFUSE_UNROLL for (int n = 0; n < bytes; n += kCacheLine) __builtin_prefetch(from + n);
     };
-    if (kRowStreams == 1 && adjacent) {
+    if (kLanes == 16 && adjacent) {
       return ask(rows[ahead] + offset * kRun + first * kBytes, count * kBytes);
     }
     ATTNFUSE_UNROLL for (int n = 0; n < count; ++n) ask(rows[ahead + first + n] + offset, kBytes);
@@ -60,7 +65,8 @@ class RowStream {
       : dims_(dims),
         in_place_(dims % (view.dtype == DType::kBFloat16 ? 2 * kLanes : kLanes) == 0 &&
                   view.strides[3] == (view.dtype == DType::kFloat32 ? 4 : 2)),
-        adjacent_(view.strides[2] == dims * view.strides[3] &&
+        streams_(row_streams(call)),
+        adjacent_(streams_ == 1 && view.strides[2] == dims * view.strides[3] &&
                   call.page_size % SlotOrder::kStep == 0),
         dtype_(in_place_ ? view.dtype : DType::kFloat32),
         ahead_(slots_ahead(max<int64_t>(dims * view.strides[3], kCacheLine))),
@@ -69,13 +75,13 @@ class RowStream {
 
   // Spare slots repeat the first key, and must get no weight.
   void locate(const HeadRows& head, KeyRange keys, SlotOrder order) {
-    const int64_t pitch = padded_pitch(dims_), length = order.per_stream();
+    const int64_t pitch = padded_pitch(dims_), length = order.per_stream;
     if (!in_place_) head.read(keys, dims_, copy_, pitch);
-    for (int stream = 0; stream < kRowStreams; ++stream) {
+    for (int stream = 0; stream < streams_; ++stream) {
       const int64_t first = stream * length;
       const KeyRange part = keys & KeyRange{keys.begin + first, keys.begin + first + length};
-      const auto place = [to = rows_ + stream](int64_t n, const void* row) {
-        to[n * kRowStreams] = static_cast<const char*>(row);
+      const auto place = [to = rows_ + stream, streams = streams_](int64_t n, const void* row) {
+        to[n * streams] = static_cast<const char*>(row);
       };
       if (in_place_) {
         head.for_each(part, place);
@@ -99,13 +105,16 @@ class RowStream {
 
  private:
   // A lone stream looks whole steps ahead, so that a later run lies within one page too.
-  static int64_t slots_ahead(int64_t row_bytes) {
-    const int64_t rows = ceil_div(kAheadBytes, row_bytes);
-    return kRowStreams == 1 ? round_up(rows, SlotOrder::kStep) : rows * kRowStreams;
+  int64_t slots_ahead(int64_t row_bytes) const {
+    constexpr int64_t kBytesAlone = 8192, kBytesEach = 512;
+    if (streams_ == 1) return round_up(ceil_div(kBytesAlone, row_bytes), SlotOrder::kStep);
+    return ceil_div(kBytesEach, row_bytes) * streams_;
   }
 
   const int64_t dims_;
-  const bool in_place_, adjacent_;
+  const bool in_place_;
+  const int streams_;
+  const bool adjacent_;
   const DType dtype_;
   const int64_t ahead_;
   const char** const rows_;  // [slot]

@@ -171,7 +171,7 @@ class _Elements(_StandIn):
 
 
 class TupleIndices(TorchFunctionMode):
-    """Unlike torch, Dynamo does not look for stand-ins in a tuple of indices unless a mode is on."""
+    """Unless a mode is on, Dynamo does not look for stand-ins in a tuple of indices."""
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
