@@ -15,12 +15,12 @@ EDITS = {
         '    SINKS = "sinks"\n': '    GAIN = "gain"\n    GAIN_GRADIENT = "the gradient of gain"\n',
     },
     "attnfuse_core/call.py": {
-        "(torch.int64,))] = None\n\n": "    gain: Annotated[Tensor | None, "
+        "(torch.float32,))] = None\n\n": "    gain: Annotated[Tensor | None, "
         'TensorRow("h", FLOATS, Feature.GAIN, Feature.GAIN_GRADIENT)] = None\n',
     },
     "attnfuse_ops/functional.py": {
         "    backward: str | None = None,\n": "    gain: Tensor | None = None,\n",
-        "seed, scales,": " gain=gain,",
+        "page_table, seed,": " gain=gain,",
     },
 }
 

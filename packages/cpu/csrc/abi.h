@@ -9,7 +9,7 @@
 
 namespace attnfuse {
 
-enum class DType : int { kFloat32, kBFloat16, kFloat16, kBool, kInt64, kInt32 };
+enum class DType : int { kFloat32, kBFloat16, kFloat16, kBool, kInt64, kInt32, kInt8, kFloat8 };
 
 // A tensor of up to four axes, with strides in bytes. A broadcast axis has stride 0, and an absent
 // tensor has no data.
@@ -17,6 +17,7 @@ struct View {
   char* data;
   DType dtype;
   int64_t strides[4];
+  const View* scales;  // For 8-bit keys and values: a float32 factor for each row.
 };
 
 // One sequence of the batch. The starts are 0 unless sequences are packed.

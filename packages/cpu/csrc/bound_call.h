@@ -25,14 +25,14 @@ namespace attnfuse {
 inline int32_t code_of(DType dtype) {
   static const auto codes = [] {
     const auto code = [](std::string name) { return TorchAbi::get().code("dtype_" + name); };
-    return std::array{code("float32"), code("bfloat16"), code("float16"),
-                      code("bool"),    code("int64"),    code("int32")};
+    return std::array{code("float32"), code("bfloat16"), code("float16"), code("bool"),
+                      code("int64"),   code("int32"),    code("int8"),    code("float8_e4m3fn")};
   }();
   return codes[int(dtype)];
 }
 
 inline DType dtype_of(const TorchTensor& tensor) {
-  for (int n = 0, code = tensor.dtype(); n <= int(DType::kInt32); ++n) {
+  for (int n = 0, code = tensor.dtype(); n <= int(DType::kFloat8); ++n) {
     if (code_of(DType(n)) == code) return DType(n);
   }
   throw py::type_error("the CPU kernel was given a dtype that it refuses");
@@ -101,6 +101,10 @@ struct BoundCall {
     call.group = call.kv_heads ? call.q_heads / call.kv_heads : 1;
     if (!call.q_heads || !call.max_q_len) call.batch = 0;  // An empty call may have any batch.
     read_sequences(tensors);
+    if (!ATTNFUSE_FIELD(tensors, k_scale).is_none()) {
+      call.k.scales = &(k_scales = to_view(ATTNFUSE_FIELD(tensors, k_scale), kv_layout));
+      call.v.scales = &(v_scales = to_view(ATTNFUSE_FIELD(tensors, v_scale), kv_layout));
+    }
     if (!ATTNFUSE_FIELD(tensors, sparse_runs).is_none()) read_sparse_mask(tensors);
     if (!programs.is_none()) read_score_mod(tensors, programs);
   }
@@ -123,6 +127,7 @@ struct BoundCall {
   std::vector<View> biases;
   std::vector<Sequence> sequences;
   Call call;
+  View k_scales, v_scales;
   Fault fault = {};
   // Whether there may be rows that belong to no sequence, which the kernel does not write.
   bool pads_queries, pads_keys;

@@ -28,7 +28,8 @@ using FormatForBFloat16 = Float32Format;
 #endif
 
 void forward_any(const Call& call, const Pool& pool) {
-  if (call.q.dtype == DType::kBFloat16) return forward<FormatForBFloat16>(call, pool);
+  if (call.q.dtype == DType::kBFloat16 && !call.k.scales)
+    return forward<FormatForBFloat16>(call, pool);
   forward<Float32Format>(call, pool);
 }
 

@@ -25,8 +25,7 @@ class FaintKeys {
     if (bias.lowest <= kSwallowsAll) return !softmax.is_above(kOutweighsSwallowed, tiles_[t]);
     // The last factor leaves room for the rounding of the sum.
     const float threshold = bias.sum * 0.999f + kNoWeight;
-    if (call_.alibi.data || call_.score_mod.main || !softmax.is_above(threshold, tiles_[t]))
-      return true;
+    if (has_no_bound() || !softmax.is_above(threshold, tiles_[t])) return true;
     return !softmax.is_above(threshold + 1.001f * largest_score(block), tiles_[t]);
   }
 
@@ -35,6 +34,8 @@ class FaintKeys {
   static constexpr float kSwallowsAll = -1e30f, kOutweighsSwallowed = -1e20f;
   // This far below a query's peak, exp gives 0 in float32.
   static constexpr float kNoWeight = 110;
+
+  bool has_no_bound() const { return call_.alibi.data || call_.score_mod.main || call_.k.scales; }
 
   // |q . k| is at most the sum of q's magnitudes times the largest of k's. NaN carries through.
   float largest_score(KeyRange block) {

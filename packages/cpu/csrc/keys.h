@@ -90,6 +90,7 @@ struct HeadRows {
   // Copies the range, for a sum over its dims.
   template <class Format = Float32Format>
   void read(KeyRange keys, int64_t dims, float* to, int64_t pitch) const {
+    if (view.scales) return read_scaled(keys, dims, to, pitch);
     for_each(keys, [=, view = view](int64_t n, const char* row) {
       Format::read(view, row, dims, to + n * pitch);
     });
@@ -98,6 +99,7 @@ struct HeadRows {
   // Copies the range, for a sum over its keys.
   template <class Format>
   void read_across(KeyRange keys, int64_t dims, float* to, int64_t pitch) const {
+    if (view.scales) return read_scaled(keys, dims, to, pitch);
     const char* rows[Format::kDepth] = {};
     for_each(keys, [&, view = view](uint64_t n, const char* row) {
       rows[Format::kDepth - 1] = nullptr;
@@ -105,6 +107,21 @@ struct HeadRows {
       if (rows[Format::kDepth - 1] || int64_t(n) + 1 == keys.size()) {
         Format::read_across(view, rows, dims, to + n / Format::kDepth * pitch);
       }
+    });
+  }
+
+  HeadRows scales() const { return {call, *view.scales, batch, kv_head}; }
+
+ private:
+  // Always as float32.
+  __attribute__((noinline)) void read_scaled(KeyRange keys, int64_t dims, float* to,
+                                             int64_t pitch) const {
+    if (dims == 0) return;
+    // Each scale waits at the start of its row.
+    scales().for_each(keys,
+                      [=](int64_t n, const char* scale) { to[n * pitch] = load<float>(scale); });
+    for_each(keys, [&](int64_t n, const char* row) {
+      read_scaled_row(view, row, to[n * pitch], dims, to + n * pitch);
     });
   }
 };

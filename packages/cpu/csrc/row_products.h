@@ -67,6 +67,7 @@ class RowProducts {
       for_each_group(
           k_, [&]<class Type, int kQueries>(int first) { dot<Type, kQueries>(slots, first); });
     }
+    k_.scale(floats(dense_), order_.slots, width_);
     apply_softcap(call_.softcap, dense_, dense_strips(), kTileVectors);
   }
 
@@ -95,6 +96,7 @@ class RowProducts {
   }
 
   void multiply_values(int64_t, const QueryTile&, KeyRange, const Strip& decay, Prefetcher&) {
+    v_.scale(floats(dense_), order_.slots, width_);
     for (KeyRange slots = first_slots(); !slots.empty(); slots = slots_after(slots)) {
       __builtin_memset(block_out_, 0, round_up(queries_, kGroup) * out_pitch_ * sizeof(float));
       for_each_group(
@@ -156,6 +158,8 @@ class RowProducts {
     };
     if (rows.dtype() == DType::kBFloat16) return with_type.template operator()<BFloat16>();
     if (rows.dtype() == DType::kFloat16) return with_type.template operator()<Float16>();
+    if (rows.dtype() == DType::kInt8) return with_type.template operator()<Int8>();
+    if (rows.dtype() == DType::kFloat8) return with_type.template operator()<Float8>();
     with_type.template operator()<Float32>();
   }
 
@@ -220,7 +224,7 @@ class RowProducts {
     // Rows to add between a load and a store of the sums. More rows save those, but with narrow
     // vectors that pays only where arithmetic, not memory, is the limit: for a whole group of
     // queries on 16-bit values.
-    constexpr int kRun = kLanes == 16 || (kQueries == kGroup && kSize<Type> == 2) ? 8 : 4;
+    constexpr int kRun = kLanes == 16 || (kQueries == kGroup && kSize<Type> <= 2) ? 8 : 4;
     const int64_t pitch = out_pitch_, width = width_;
     float* const out = block_out_ + first * pitch;
     const float* weights = scores_at(slots.begin) + first;

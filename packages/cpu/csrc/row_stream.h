@@ -64,13 +64,15 @@ class RowStream {
   RowStream(const Call& call, const View& view, int64_t dims, Arena& arena)
       : dims_(dims),
         in_place_(dims % (view.dtype == DType::kBFloat16 ? 2 * kLanes : kLanes) == 0 &&
-                  view.strides[3] == (view.dtype == DType::kFloat32 ? 4 : 2)),
+                  view.strides[3] == size_of_float(view.dtype)),
         streams_(row_streams(call)),
         adjacent_(streams_ == 1 && view.strides[2] == dims * view.strides[3] &&
                   call.page_size % SlotOrder::kStep == 0),
         dtype_(in_place_ ? view.dtype : DType::kFloat32),
         ahead_(slots_ahead(max<int64_t>(dims * view.strides[3], kCacheLine))),
         rows_(arena.take<const char*>(kMaxKeys + ahead_)),
+        scales_(arena.take<float>(in_place_ && view.scales ? kMaxKeys + kLanes : 0)),
+        is_scaled_(in_place_ && view.scales),
         copy_(arena.take<float>(in_place_ ? 0 : kMaxKeys * padded_pitch(dims))) {}
 
   // Spare slots repeat the first key, and must get no weight.
@@ -83,13 +85,22 @@ class RowStream {
       const auto place = [to = rows_ + stream, streams = streams_](int64_t n, const void* row) {
         to[n * streams] = static_cast<const char*>(row);
       };
+      if (is_scaled_) {
+        head.scales().for_each(
+            part, [to = scales_ + stream, streams = streams_](int64_t n, const char* scale) {
+              to[n * streams] = load<float>(scale);
+            });
+      }
       if (in_place_) {
         head.for_each(part, place);
       } else {
         for (int64_t n = 0; n < part.size(); ++n) place(n, copy_ + (first + n) * pitch);
       }
     }
-    order.for_each_spare([&](int64_t slot) { rows_[slot] = rows_[0]; });
+    order.for_each_spare([&](int64_t slot) {
+      rows_[slot] = rows_[0];
+      if (is_scaled_) scales_[slot] = 0;
+    });
     beyond_ = rows_ + order.slots;
     for (int64_t n = 0; n < ahead_; ++n) beyond_[n] = rows_[0];
   }
@@ -98,6 +109,16 @@ class RowStream {
   void precede(const HeadRows& head, KeyRange keys) {
     head.for_each(keys & KeyRange{0, keys.begin + ahead_},
                   [to = beyond_](int64_t n, const char* row) { to[n] = row; });
+  }
+
+  // Multiplies [slot][width] scores or weights by the scales, which spares each row's elements
+  // that.
+  void scale(float* dense, int64_t slots, int width) const {
+    if (!is_scaled_) return;
+    const Ints owners = lane_numbers() >> __builtin_ctz(width);
+    for (int64_t slot = 0; slot < slots; slot += kLanes / width, dense += kLanes) {
+      store(dense, load<Floats>(dense) * permute(load<Floats>(scales_ + slot), owners));
+    }
   }
 
   DType dtype() const { return dtype_; }
@@ -118,6 +139,8 @@ class RowStream {
   const DType dtype_;
   const int64_t ahead_;
   const char** const rows_;  // [slot]
+  float* const scales_;      // [slot]
+  const bool is_scaled_;     // whether the rows have yet to be multiplied by those
   float* const copy_;
   const char** beyond_ = nullptr;
 };

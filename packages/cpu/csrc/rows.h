@@ -29,6 +29,14 @@ struct Float16 {
   static Floats decode(Stored x) { return from_float16(x); }
   static Stored encode(Floats x) { return to_float16(x); }
 };
+struct Int8 {
+  using Stored = Bytes;
+  static Floats decode(Stored x) { return from_int8(x); }
+};
+struct Float8 {
+  using Stored = Bytes;
+  static Floats decode(Stored x) { return from_float8(x); }
+};
 struct Bool {
   using Stored = Bytes;
   static Floats decode(Stored x) { return __builtin_convertvector((Ints)widen(x), Floats); }
@@ -66,10 +74,22 @@ ATTNFUSE_INLINE void read_row(const View& view, const char* from, int64_t count,
       return read_as<Float16>(from, view.strides[3], count, to);
     case DType::kBool:
       return read_as<Bool>(from, view.strides[3], count, to);
-    case DType::kInt64:  // only lengths and page tables, which are not read as rows
-    case DType::kInt32:
+    default:  // Lengths and page tables are not read as rows, and 8-bit floats come with scales.
       __builtin_unreachable();
   }
+}
+
+inline void read_scaled_row(const View& view, const char* from, float scale, int64_t count,
+                            float* to) {
+  view.dtype == DType::kInt8 ? read_as<Int8>(from, view.strides[3], count, to)
+                             : read_as<Float8>(from, view.strides[3], count, to);
+  for (int64_t n = 0; n < count; n += kLanes) store(to + n, load<Floats>(to + n) * scale);
+}
+
+inline int64_t size_of_float(DType dtype) {
+  return dtype == DType::kFloat32                                ? 4
+         : dtype == DType::kBFloat16 || dtype == DType::kFloat16 ? 2
+                                                                 : 1;
 }
 
 template <class Type>

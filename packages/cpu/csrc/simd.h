@@ -185,6 +185,17 @@ ATTNFUSE_INLINE Words widen(Bytes x) {
 #endif
 }
 
+ATTNFUSE_INLINE Floats from_int8(Bytes x) {
+#if defined(__AVX512F__)
+  const Ints wide = (Ints)_mm512_cvtepi8_epi32((__m128i)x);
+#elif defined(__AVX2__)
+  const Ints wide = (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((int64_t)x));
+#else
+  const Ints wide = (Ints)(widen(x) << 24) >> 24;
+#endif
+  return __builtin_convertvector(wide, Floats);
+}
+
 ATTNFUSE_INLINE Floats from_bfloat16(Halves x) { return (Floats)(widen(x) << 16); }
 
 ATTNFUSE_INLINE Halves to_bfloat16(Floats x) {
@@ -212,6 +223,17 @@ ATTNFUSE_INLINE Floats from_float16(Halves x) {
   const Words finite = size < 0x400 ? subnormal : (size << 13) + kFloat16Rebias;
   return (Floats)((size < 0x7c00 ? finite : size << 13 | 0x7f800000) | (bits & 0x8000) << 16);
 #endif
+}
+
+// E4M3 is float16 with a bit less of exponent, and so 2^8 times as large. Its last value is NaN.
+ATTNFUSE_INLINE Floats from_float8(Bytes x) {
+#if defined(__AVX512F__)
+  const Halves wide = (Halves)_mm256_cvtepu8_epi16((__m128i)x);
+#else
+  const Halves wide = __builtin_convertvector(x, Halves);
+#endif
+  const Halves size = (wide & 0x7f) << 7, is_nan = (size + 0x80) & 0x4000;
+  return from_float16(size | is_nan | (wide & 0x80) << 8) * 256;
 }
 
 ATTNFUSE_INLINE Halves to_float16(Floats x) {

@@ -14,6 +14,8 @@ from torch import Tensor
 from attnfuse_core.features import Feature
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+HALVES = (torch.bfloat16, torch.float16)
+QUANTIZED = (torch.int8, torch.float8_e4m3fn)
 INTEGERS = (torch.int32, torch.int64)
 
 ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -85,6 +87,10 @@ class Tensors(NamedTuple):
         Tensor | None, TensorRow("n", (torch.float32,), None, Feature.CAPTURED_GRADIENT)
     ] = None
     score_ints: Annotated[Tensor | None, TensorRow("n", (torch.int64,))] = None
+    # k and v then hold 8 bits, and each row stands for its values times its scale. These have the
+    # shapes of k and v, but for a last axis of 1.
+    k_scale: Annotated[Tensor | None, TensorRow("K", (torch.float32,), Feature.QUANTIZED_KV)] = None
+    v_scale: Annotated[Tensor | None, TensorRow("K", (torch.float32,))] = None
 
     def has_terms(self) -> bool:
         """Whether there is a bias or a mask, whose shape must fit the lengths."""
@@ -154,6 +160,8 @@ class Options(NamedTuple):
     untraced: Annotated[str | None, OptionRow(None)] = None
     # A `score_mod` in a form that an op can take (score_program.py).
     score_program: Annotated[str | None, OptionRow("str?")] = None
+    # Lets k and v have this 16-bit dtype under a float32 q. Pools of pages need no leave.
+    kv_dtype: Annotated[torch.dtype | None, OptionRow("ScalarType?")] = None
 
 
 class Outputs(NamedTuple):

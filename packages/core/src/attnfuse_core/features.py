@@ -22,6 +22,8 @@ class Feature(enum.Enum):
     PAGED = "paged keys and values"
     DROPOUT = "dropout"
     FP8 = "FP8 inputs"
+    QUANTIZED_KV = "8-bit keys and values with scales"
+    NARROW_KV = "16-bit keys and values with float32 queries"
     SCORE_MOD = "score_mod"
     SCORE_PROGRAM = "score_mod as a program"
     LSE = "returning lse"

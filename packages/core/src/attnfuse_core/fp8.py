@@ -8,7 +8,10 @@ FP8 = torch.float8_e4m3fn
 
 
 def dequantized(tensors: Tensors, dtype: torch.dtype) -> Tensors:
-    """The call that an FP8 call stands for. Any other stands for itself."""
+    """The call that one with scales stands for. Any other stands for itself."""
+    if tensors.k_scale is not None and tensors.v_scale is not None:
+        k, v = tensors.k.to(dtype) * tensors.k_scale, tensors.v.to(dtype) * tensors.v_scale
+        return tensors._replace(k=k, v=v, k_scale=None, v_scale=None)
     if (descale := tensors.descale) is None:
         return tensors
     q, k, v = (x.float().mul_(descale[n]).to(dtype) for n, x in enumerate(tensors[:3]))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attnfuse_core.call import TENSORS, Options, ScoreMod, Tensors, argument_of
+from attnfuse_core.call import HALVES, TENSORS, Options, ScoreMod, Tensors, argument_of
 from attnfuse_core.features import Feature
 from attnfuse_core.gpu import Gpu, gpu_of
 from attnfuse_core.layout import bhsd_shape, kv_layout, out_dtype, token_axis
@@ -86,6 +86,7 @@ class Problem(NamedTuple):
     gradient_order: str | None = None
     untraced: str | None = None
     score_program: str | None = None
+    kv_dtype: torch.dtype | None = None  # if it is not q's
 
     @classmethod
     def of(
@@ -129,6 +130,7 @@ class Problem(NamedTuple):
             score_mod=options.score_mod,
             out_order=options.out_order,
             gradient_order=options.gradient_order,
+            kv_dtype=None if tensors.k.dtype == tensors.q.dtype else tensors.k.dtype,
             untraced=options.untraced,
             score_program=options.score_program,
             others=tuple([name for name in _OTHERS if getattr(tensors, name) is not None]),
@@ -180,6 +182,7 @@ class Problem(NamedTuple):
             Feature.RESET: self.reset_after is not None,
             Feature.PACKED: self.layout == "thd",
             Feature.DROPOUT: self.dropout > 0,
+            Feature.NARROW_KV: self.kv_dtype in HALVES,
             Feature.SCORE_MOD: self.score_mod is not None,
             Feature.SCORE_PROGRAM: self.score_program is not None,
             Feature.LSE: self.return_lse,

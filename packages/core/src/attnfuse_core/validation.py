@@ -3,7 +3,16 @@
 import torch
 from torch import Tensor
 
-from attnfuse_core.call import FLOATS, TENSORS, Options, TensorRow, Tensors, argument_of
+from attnfuse_core.call import (
+    FLOATS,
+    HALVES,
+    QUANTIZED,
+    TENSORS,
+    Options,
+    TensorRow,
+    Tensors,
+    argument_of,
+)
 from attnfuse_core.errors import UnsupportedError
 from attnfuse_core.fp8 import FP8
 from attnfuse_core.layout import LAYOUTS, bhsd_shape, kv_layout, lse_dtype, output_shapes
@@ -27,8 +36,9 @@ def check_call(tensors: Tensors, options: Options) -> None:
     """Checks all that needs no tensor's contents, so it also runs on fake tensors."""
     _check_options(options)
     _check_fp8(tensors, options)
-    _check_dtypes_and_devices(tensors)
+    _check_dtypes_and_devices(tensors, options)
     _check_qkv(tensors, options.layout)
+    _check_stored_keys(tensors, options)
     _check_packing(tensors, options)
     _check_sparse_mask(tensors)
     _check_score_program(tensors, options)
@@ -89,8 +99,8 @@ def check_outputs(tensors: Tensors, layout: str, **given: Tensor | None) -> None
             )
 
 
-def check_descale(descale: object, device: torch.device) -> None:
-    """Checks the three scales as `attention` takes them."""
+def check_descale(descale: object, device: torch.device, by_row: bool = False) -> None:
+    """Checks the three scales as `attention` takes them. `by_row`, k's and v's may be many."""
     if not isinstance(descale, (tuple, list)) or len(descale) != 3:
         got = (
             f"{len(descale)} scales"
@@ -98,11 +108,15 @@ def check_descale(descale: object, device: torch.device) -> None:
             else type(descale).__name__
         )
         raise TypeError(f"descale must be (q's scale, k's scale, v's scale), got {got}")
-    for x in descale:
+    for name, x in zip("qkv", descale, strict=True):
         if isinstance(x, Tensor):
-            if x.numel() != 1 or not x.is_floating_point() or x.device != device:
+            may_be_many = by_row and name != "q"
+            if not (
+                x.is_floating_point() and x.device == device and (may_be_many or x.numel() == 1)
+            ):
                 raise ValueError(
-                    f"descale's tensors must each hold one float on q's device, {device}, "
+                    f"descale's tensors must each hold {'floats' if may_be_many else 'one float'} "
+                    f"on q's device, {device}, "
                     f"got shape {tuple(x.shape)} and {x.dtype} on {x.device}"
                 )
         elif isinstance(x, bool) or not isinstance(x, (int, float)):
@@ -157,14 +171,40 @@ def _check_options(options: Options) -> None:
         raise ValueError(f"window bounds must be at least 0, or None for no bound, got {window}")
 
 
-def _check_dtypes_and_devices(tensors: Tensors) -> None:
-    q = tensors.q
+def _check_stored_keys(tensors: Tensors, options: Options) -> None:
+    """Of k and v that have fewer bits than q, as a cache may store them."""
+    if tensors.k_scale is not None or tensors.v_scale is not None:
+        if tensors.descale is not None:
+            raise ValueError("k_scale and v_scale need float queries, got FP8 ones with descale")
+        for name, x, scale in (
+            ("k", tensors.k, tensors.k_scale),
+            ("v", tensors.v, tensors.v_scale),
+        ):
+            shape, got = (*x.shape[:-1], 1), None if scale is None else tuple(scale.shape)
+            if got is None or not _fits(got, shape, broadcasts=False):
+                raise ValueError(f"{name}'s scales must have shape {shape}, got {got}")
+    if options.gradients and tensors.k.dtype != tensors.q.dtype:
+        raise UnsupportedError(
+            f"attention over keys stored in {tensors.k.dtype} has no gradients, but "
+            f"{options.gradients} requires grad: use torch.no_grad()"
+        )
+
+
+def _check_dtypes_and_devices(tensors: Tensors, options: Options) -> None:
+    q, k = tensors[:2]
+    may_narrow = tensors.page_table is not None or options.kv_dtype == k.dtype
     for field, tensor in tensors.named().items():
         name, dtypes, why = label_of(field), TENSORS[argument_of(field)].dtypes, ""
         if name in ("q", "k", "v") and tensors.descale is not None:
             dtypes, why = (FP8,), " with descale"
+        elif name == "k" and tensors.k_scale is not None:
+            dtypes, why = QUANTIZED, " with scales"
+        elif name == "k" and may_narrow and q.dtype == torch.float32 and k.dtype in HALVES:
+            dtypes = HALVES
+        elif name == "v" and k.dtype != q.dtype:
+            dtypes, why = (k.dtype,), " like k"
         elif name in ("k", "v"):
-            dtypes, why = (q.dtype,), " like q"
+            dtypes, why = (q.dtype,), " like q" + ", or descale" * (tensor.dtype in QUANTIZED)
         elif name == "q" and q.dtype == FP8:
             why = " without descale"
         if tensor.dtype not in dtypes:

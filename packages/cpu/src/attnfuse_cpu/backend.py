@@ -29,6 +29,8 @@ SUPPORT = Support(
         Feature.PAGED,
         Feature.DROPOUT,
         Feature.SCORE_PROGRAM,
+        Feature.QUANTIZED_KV,
+        Feature.NARROW_KV,
         Feature.LSE,
         Feature.BACKWARD,
         Feature.BIAS_GRADIENT,

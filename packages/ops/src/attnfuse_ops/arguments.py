@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfuse_core import Options, Tensors, check_descale
-from attnfuse_core.call import OPTIONS, TENSORS, argument_of
+from attnfuse_core import Options, Tensors, UnsupportedError, check_descale
+from attnfuse_core.call import FLOATS, OPTIONS, QUANTIZED, TENSORS, argument_of
+from attnfuse_core.symbols import can_broadcast
 from attnfuse_core.validation import label_of
 
 _DEFAULTS = Options._field_defaults
@@ -28,24 +29,51 @@ def pack(arguments: dict[str, Any]) -> tuple[Tensors, dict[str, Any]]:
     named = {name: settings.pop(name) for name in Tensors._fields if name in settings}
     bias = settings.pop("bias", None)
     q, k, v = autocast(named.pop("q"), named.pop("k"), named.pop("v"))
-    if named.get("descale") is not None:
-        named["descale"], settings["out_dtype"] = fp8_arguments(named["descale"], q)
+    descale = named.pop("descale", None)
     tensors = Tensors(q, k, v, [] if bias is None else [bias], **named)
+    if descale is not None:
+        scales, settings["out_dtype"] = with_scales(descale, q, k, v)
+        tensors = tensors._replace(**scales)
     settings["window_left"], settings["window_right"] = window_sides(settings.pop("window", None))
     return tensors, op_settings(tensors, Options(**settings))
 
 
-def fp8_arguments(descale: Any, q: Tensor) -> tuple[Tensor, torch.dtype]:
-    """The three scales as one tensor, and the output's dtype."""
-    check_is_tensor("q", q)
-    check_descale(descale, device := q.device)
+def with_scales(descale: Any, q: Tensor, k: Tensor, v: Tensor) -> tuple[dict[str, Any], Any]:
+    """What `descale` means, as fields of `Tensors`, and the output's dtype if q is FP8 too."""
+    for name, x in zip("qkv", (q, k, v), strict=True):
+        check_is_tensor(name, x)
+    by_row = q.dtype in FLOATS and k.dtype in QUANTIZED
+    check_descale(descale, q.device, by_row)
     scales = [
-        x.reshape(()).float()
+        x.float()
         if isinstance(x, Tensor)
-        else torch.full((), x, dtype=torch.float32, device=device)
+        else torch.full((), x, dtype=torch.float32, device=q.device)
         for x in descale
     ]
-    return torch.stack(scales), _autocast_dtype(q) or torch.bfloat16
+    if not by_row:
+        stacked = torch.stack([x.reshape(()) for x in scales])
+        return {"descale": stacked}, _autocast_dtype(q) or torch.bfloat16
+    if isinstance(descale[0], Tensor) or descale[0] != 1:
+        q = q * scales[0].reshape(())
+    if torch.is_grad_enabled() and any(x.requires_grad for x in scales[1:]):
+        raise UnsupportedError("the scales of k and v have no gradients: use torch.no_grad()")
+    return {
+        "q": q,
+        "k_scale": _by_row("k", scales[1], k),
+        "v_scale": _by_row("v", scales[2], v),
+    }, None
+
+
+def _by_row(name: str, scale: Tensor, x: Tensor) -> Tensor:
+    """One scale, or one for each row, whose last axis of 1 may be left out."""
+    shape = (*x.shape[:-1], 1)
+    if scale.numel() == 1:
+        return scale.reshape(()).expand(shape)
+    full = scale[..., None] if scale.dim() == x.dim() - 1 else scale
+    if full.dim() != x.dim() or not all(map(can_broadcast, full.shape, shape)):
+        got = tuple(scale.shape)
+        raise ValueError(f"descale's scales of {name} must broadcast to {shape}, got shape {got}")
+    return full.expand(shape)
 
 
 def _invoke(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

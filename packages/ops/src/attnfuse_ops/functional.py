@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from attnfuse_core import Options, Tensors
-from attnfuse_ops.arguments import autocast, draw_seed, fp8_arguments, pack, window_sides
+from attnfuse_ops.arguments import autocast, draw_seed, pack, window_sides, with_scales
 from attnfuse_ops.cache import KVCache, attend_cached, explain_cached
 from attnfuse_ops.route import attend, explain_call
 from attnfuse_ops.selection import Explanation
@@ -82,7 +82,8 @@ def attention(
         score_mod: `(score, batch, head, q_idx, kv_idx) -> score`, as for FlexAttention. It acts
             after `scale` and `softcap`, and before any bias or mask.
         descale: The scales of float8_e4m3fn q, k and v, each a float or a one-element tensor. The
-            output is bfloat16, or autocast's dtype. For inference.
+            output is bfloat16, or autocast's dtype. Or, under a float q, those of int8 or
+            float8_e4m3fn k and v, which may have one for each token and head. For inference.
         backward: "flash" takes gradients from the FlashAttention-2 in torch, whichever backend
             runs forward.
 
@@ -91,18 +92,20 @@ def attention(
     """
     q, k, v = autocast(q, k, v)
     left, right = window_sides(window)
-    scales, out_dtype = (None, None) if descale is None else fp8_arguments(descale, q)
+    scales, out_dtype = (None, None) if descale is None else with_scales(descale, q, k, v)
     seed = draw_seed(q.device) if dropout and isinstance(q, Tensor) else None
     sparse, mask = (mask, None) if isinstance(mask, SparseMask) else (None, mask)
     # Both in the order of the table: keywords would cost a small call a tenth of its time.
     tensors = Tensors(
         q, k, v, [] if bias is None else [bias], alibi, sinks, mask, q_lens, kv_lens,
-        cu_seqlens_q, cu_seqlens_kv, page_table, seed, scales,
+        cu_seqlens_q, cu_seqlens_kv, page_table, seed,
     )  # fmt: skip
     options = Options(
         layout, scale, causal, left, right, align, softcap, dropout, max_seqlen_q, max_seqlen_kv,
         None, return_lse, backend, "", False, backward, out_dtype, score_mod,
     )  # fmt: skip
+    if scales is not None:
+        tensors = tensors._replace(**scales)
     if sparse is not None:
         tensors = tensors._replace(**sparse._arguments())
     if score_mod is not None:

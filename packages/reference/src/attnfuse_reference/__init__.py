@@ -28,6 +28,8 @@ SUPPORT = Support(
         Feature.FP8,
         Feature.SCORE_MOD,
         Feature.SCORE_PROGRAM,
+        Feature.QUANTIZED_KV,
+        Feature.NARROW_KV,
         Feature.LSE,
         Feature.BACKWARD,
         Feature.BIAS_GRADIENT,
