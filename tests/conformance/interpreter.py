@@ -1,6 +1,7 @@
 """Fixtures for tests that run the Triton kernels in Triton's interpreter."""
 
 import dataclasses
+import functools
 import types
 
 import pytest
@@ -47,5 +48,13 @@ def hurry(monkeypatch):
     monkeypatch.setattr(interpreter, "_convert_float", convert_quickly)
 
 
+def use_tiles(monkeypatch, tile_for):
+    from attnfuse_triton import direct, launch
+
+    monkeypatch.setattr(launch, "tile_for", tile_for)
+    # Plans hold their tiles, so these get a cache of their own.
+    monkeypatch.setattr(direct, "_planned", functools.cache(direct._planned.__wrapped__))
+
+
 def use_tile(monkeypatch, tile):
-    monkeypatch.setattr("attnfuse_triton.launch.tile_for", lambda problem, stage: tile)
+    use_tiles(monkeypatch, lambda problem, stage: tile)

@@ -72,14 +72,13 @@ def fenced(monkeypatch):
     """Fails any load or store outside the tensors that a launch was given."""
     from triton.runtime.interpreter import interpreter_builder as builder
 
-    from attnfuse_triton.launch import Launch
+    from attnfuse_triton import direct
 
-    storages, start = [], Launch.start
+    storages, run = [], direct.run
 
-    def fenced_start(launch):
-        leaves = torch.utils._pytree.tree_leaves(launch.arguments)
-        storages[:] = [x.untyped_storage() for x in leaves if isinstance(x, torch.Tensor)]
-        return start(launch)
+    def fenced_run(device, plan, constants, tensors):
+        storages[:] = [x.untyped_storage() for x in tensors if x is not None]
+        run(device, plan, constants, tensors)
 
     def fence(name, mask_at):
         access = getattr(builder, name)
@@ -94,7 +93,7 @@ def fenced(monkeypatch):
 
         monkeypatch.setattr(builder, name, checked)
 
-    monkeypatch.setattr(Launch, "start", fenced_start)
+    monkeypatch.setattr(direct, "run", fenced_run)
     fence("create_masked_load", 1)
     fence("create_masked_store", 2)
     interpreter.use_tile(monkeypatch, Tile(32, 32, 4, 1))

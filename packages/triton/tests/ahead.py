@@ -52,8 +52,8 @@ def launches(arch, tensors, options, choose=tile_for):
     problem = Problem.of(tensors, options)._replace(gpu=Gpu(arch, None, present=False))
     found = []
 
-    def record(problem, stage, plan):
-        found.append(plan(choose(problem, stage)))
+    def record(problem, stage, plan, tensors, *own):
+        found.extend(plan(problem, choose(problem, stage), tensors, *own))
 
     outputs = passes.forward(problem, tensors, record)
     if problem.training:

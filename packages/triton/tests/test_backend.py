@@ -1,21 +1,19 @@
-"""The host's side: refusals, the table of tiles, the fall to smaller tiles, and the tuner."""
+"""The host's side: refusals, the table of tiles, and the tuner."""
 
 import math
 import subprocess
 import sys
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
 import triton
-from triton.runtime.errors import OutOfResources
 
 import attnfuse_triton
-from attnfuse_core import Gpu, Problem, UnsupportedError, refusals_of
-from attnfuse_triton import launch, tile_table, tune, versions
+from attnfuse_core import Gpu, Problem, refusals_of
+from attnfuse_triton import tile_table, tune, versions
 from attnfuse_triton.kernels.blocks import part_widths
-from attnfuse_triton.tiles import STAGES, TILES, Row, Tile, row_for, tile_for
+from attnfuse_triton.tiles import STAGES, TILES, Row, Tile, row_for
 
 H100 = Problem(
     torch.device("cuda"), torch.bfloat16, 2, 8, 2, 512, 512, 128, 128, 0.1, gpu=Gpu(90, None, False)
@@ -94,41 +92,6 @@ def test_every_chip_has_tiles(arch, rows):
             row = row_for(H100._replace(gpu=gpu, dtype=dtype, head_dim=dim, v_head_dim=dim))
             assert row.arch == rows
             assert tuple(TILES[row]) == (STAGES if dim <= 256 else STAGES[:2])
-
-
-class Kernel:
-    """Stands for a kernel on a chip with room for so many rows of keys."""
-
-    def __init__(self, room):
-        self.room, self.tried = room, []
-
-    def __getitem__(self, grid):
-        def start(call, tile, **options):
-            self.tried.append(tile)
-            if tile.step * tile.stages > self.room:
-                raise OutOfResources(tile.step * tile.stages, self.room, "shared memory")
-
-        return start
-
-    def plan(self, tile):
-        call = mock.Mock()
-        return launch.Launch(self, (1,), (call, tile), tile.warps, tile.stages)
-
-
-def test_a_tile_that_does_not_fit_is_tried_once():
-    problem, kernel = H100._replace(gpu=None), Kernel(room=64)
-    launch.run(problem, "prefill", kernel.plan)
-    first, *_, fitting = kernel.tried
-    assert first == tile_for(problem, "prefill")
-    assert (fitting.step, fitting.stages) == (32, 2)
-    kernel.tried.clear()
-    launch.run(problem, "prefill", kernel.plan)
-    assert kernel.tried == [fitting]
-
-
-def test_an_error_when_no_tile_fits():
-    with pytest.raises(UnsupportedError, match="shared memory"):
-        launch.run(H100._replace(gpu=None), "prefill", Kernel(room=0).plan)
 
 
 def test_the_tuner_writes_the_table_as_it_is():

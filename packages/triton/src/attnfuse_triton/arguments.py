@@ -1,4 +1,7 @@
-"""Turns a call into the records that the kernels take."""
+"""Turns a call into the records that the kernels take.
+
+It reads only what a `direct.Operand` can tell of a tensor, since it is given those.
+"""
 
 from collections.abc import Sequence
 
@@ -7,7 +10,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from attnfuse_core import Problem, Tensors, as_bhsd, kv_layout
+from attnfuse_core import Problem, Tensors, kv_layout
+from attnfuse_core.layout import bhsd_shape
+from attnfuse_triton.direct import ALIGNMENT
 from attnfuse_triton.kernels.blocks import part_widths
 from attnfuse_triton.kernels.records import (
     Dropout,
@@ -21,8 +26,6 @@ from attnfuse_triton.kernels.records import (
     sealed,
 )
 from attnfuse_triton.tiles import Tile
-
-_DESCRIPTOR_ALIGNMENT = 16
 
 
 def variant_of(problem: Problem) -> Variant:
@@ -46,9 +49,9 @@ def kernel_inputs(problem: Problem, tensors: Tensors) -> KernelInputs:
     q, k, mask = tensors.q, tensors.k, tensors.mask
     pages, kv_len = None, problem.kv_len
     if (table := tensors.page_table) is not None:
-        pages = Pages(table.contiguous(), sealed(table.shape[1]), sealed(len(k)))
+        pages = Pages(table, sealed(table.shape[1]), sealed(k.shape[0]))
         # Kernels clamp page numbers into the pool, so they must read nothing from an empty one.
-        kv_len = kv_len if len(k) else 0
+        kv_len = kv_len if k.shape[0] else 0
     scoring = Scoring(problem.scale, problem.scale, None)
     if problem.softcap is not None:
         scoring = Scoring(problem.scale, problem.softcap, problem.scale / problem.softcap)
@@ -68,7 +71,7 @@ def kernel_inputs(problem: Problem, tensors: Tensors) -> KernelInputs:
         right=problem.right,
         scoring=scoring,
         biases=tuple(_term(bias, "bhsd") for bias in tensors.biases),
-        mask=None if mask is None else _term(mask.view(torch.uint8), "bhsd"),
+        mask=None if mask is None else _term(mask, "bhsd"),
         alibi=None if tensors.alibi is None else _term(tensors.alibi, "bh"),
         sinks=None if tensors.sinks is None else _term(tensors.sinks, "h"),
         dropout=dropout,
@@ -85,32 +88,24 @@ def descriptor(x: Tensor, layout: str, tile: Tile) -> TensorDescriptor | None:
     """Loads one step of a walk over x. None where the tile or the copy engine won't have it."""
     if not tile.descriptors:
         return None
-    x = as_bhsd(x, layout)
-    widths = part_widths(x.shape[3], 8 * x.element_size())
+    shape, size = bhsd_shape(x, layout), x.element_size()
+    *strides, step = _strides(x, layout.replace("t", "s"))
+    widths = part_widths(shape[3], 8 * size)
     # The stride of an axis of size 1 is arbitrary, and yet checked.
-    strides = [
-        stride if size > 1 else _DESCRIPTOR_ALIGNMENT
-        for size, stride in zip(x.shape[:3], x.stride(), strict=False)
-    ]
-    in_bytes = [stride * x.element_size() for stride in strides]
+    strides = [stride if n > 1 else ALIGNMENT for n, stride in zip(shape, strides, strict=False)]
     if (
         len(widths) > 1
-        or x.stride(3) != 1
-        or x.data_ptr() % _DESCRIPTOR_ALIGNMENT
-        or not all(0 < size < 2**31 for size in x.shape)
-        or not all(0 < n < 2**40 and n % _DESCRIPTOR_ALIGNMENT == 0 for n in in_bytes)
+        or step != 1
+        or x.data_ptr() % ALIGNMENT
+        or not all(0 < n < 2**31 for n in shape)
+        or not all(0 < n * size < 2**40 and n * size % ALIGNMENT == 0 for n in strides)
     ):
         return None
-    return TensorDescriptor(x, list(x.shape), [*strides, 1], [1, 1, tile.step, widths[0]])
+    return TensorDescriptor(x, list(shape), [*strides, 1], [1, 1, tile.step, widths[0]])
 
 
 def _side(x: Tensor, longest: int, lens: Tensor | None, offsets: Tensor | None) -> Side:
-    return Side(
-        longest=sealed(longest),
-        tokens=sealed(longest if offsets is None else len(x)),
-        lens=None if lens is None else lens.contiguous(),
-        offsets=None if offsets is None else offsets.contiguous(),
-    )
+    return Side(sealed(longest), sealed(longest if offsets is None else x.shape[0]), lens, offsets)
 
 
 def _term(x: Tensor, axes: str) -> Term:

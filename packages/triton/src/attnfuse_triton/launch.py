@@ -1,70 +1,55 @@
-"""Starts kernels, on the problem's device and that device's current stream."""
+"""Runs a plan with the tile that suits its problem and the device."""
 
 import functools
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import torch
-from triton.runtime.errors import OutOfResources
+from torch import Tensor
 
-from attnfuse_core import Problem, UnsupportedError
-from attnfuse_triton.tiles import Stage, Tile, tile_for
+from attnfuse_core import Problem, Tensors, UnsupportedError
+from attnfuse_triton import direct
+from attnfuse_triton.direct import Launch
+from attnfuse_triton.tiles import MOST_REGISTERS, Stage, Tile, tile_for
 
 # What to take for the multiprocessors of a GPU that is not here.
 _NOMINAL_MULTIPROCESSORS = 4
 
-_too_large: set[Hashable] = set()
+TiledPlan = Callable[..., Sequence[Launch]]
+"""Takes a problem, any tile, the call's `Tensors` and then a stage's own buffers."""
 
 
-class Launch(NamedTuple):
-    kernel: Any
-    grid: tuple[int, ...]
-    arguments: tuple[Any, ...]  # the first is a `KernelInputs`
-    warps: int
-    stages: int
+class Runner(Protocol):
+    """Chooses a plan's tile and acts on it. `run` is one; the tuner has another."""
 
-    @property
-    def options(self) -> dict[str, int]:
-        return {
-            "num_warps": self.warps,
-            "num_stages": self.stages,
-            # Without a stated limit, ptxas may spill to stay under a lower one of its own.
-            "maxnreg": 255,
-            # Left to fuse multiply-adds where it likes, the compiler would round one score
-            # differently from kernel to kernel. Only float32 is fine enough to show that.
-            "enable_fp_fusion": self.arguments[0].q.data.dtype != torch.float32,
-        }
-
-    def start(self) -> Any:
-        """Returns the compiled kernel, if there was anything to do."""
-        return self.kernel[self.grid](*self.arguments, **self.options) if all(self.grid) else None
+    def __call__(
+        self, problem: Problem, stage: Stage, plan: TiledPlan, tensors: Tensors, *own: Tensor | None
+    ) -> None: ...
 
 
-Plan = Callable[[Tile], Launch]
-"""One kernel's work, for any tile."""
+def run(
+    problem: Problem, stage: Stage, plan: TiledPlan, tensors: Tensors, *own: Tensor | None
+) -> None:
+    constants = problem, stage, plan, len(own)
+    direct.run(problem.device, _fitted, constants, own + tensors.flattened())
 
-Runner = Callable[[Problem, Stage, Plan], None]
-"""Chooses a plan's tile and acts on it. `run` is one; the tuner has another."""
 
+def _fitted(constants: tuple[Problem, Stage, TiledPlan, int], *operands: Any) -> Sequence[Launch]:
+    """With the table's tile, or the nearest to it that the device has room for.
 
-def run(problem: Problem, stage: Stage, plan: Plan) -> None:
-    """With the table's tile, or the largest below it that the device has shared memory for.
-
-    The table can't foresee how many biases a call brings, and each needs buffers of its own.
+    The table can't foresee every mix of features, and each wants memory and registers of its own.
     """
+    problem, stage, plan, own = constants
     tile: Tile | None = tile_for(problem, stage)
-    with torch.cuda.device(problem.device if problem.gpu else -1):
-        if problem.gpu:  # A new thread has no context yet, and making a descriptor needs one.
-            torch.cuda.set_device(problem.device)
-        while tile is not None:
-            launch = plan(tile)
-            if not _too_large or _footprint(problem, launch, tile) not in _too_large:
-                try:
-                    launch.start()
-                    return
-                except OutOfResources:
-                    _too_large.add(_footprint(problem, launch, tile))
+    while tile is not None:
+        planned = plan(problem, tile, Tensors.unflattened(operands[own:]), *operands[:own])
+        launches = [launch for launch in planned if all(launch.grid)]
+        if not all(launch.fits() for launch in launches):
             tile = tile.smaller()
+        elif tile.registers < MOST_REGISTERS and any(map(spills, launches)):
+            tile = tile._replace(registers=MOST_REGISTERS)
+        else:
+            return launches
     raise UnsupportedError(
         f"triton has no tile that fits the shared memory of {problem.device} for head dims "
         f"{problem.head_dim} and {problem.v_head_dim} in {problem.dtype}, "
@@ -72,11 +57,23 @@ def run(problem: Problem, stage: Stage, plan: Plan) -> None:
     )
 
 
-def _footprint(problem: Problem, launch: Launch, tile: Tile) -> Hashable:
-    """What decides how much shared memory a launch needs."""
-    terms = tuple(term.dtype for term in (*problem.biases, problem.mask) if term)
-    inputs = (problem.dtype, problem.head_dim, problem.v_head_dim, terms, bool(problem.dropout))
-    return launch.kernel, tile, problem.gpu, inputs
+def spills(launch: Launch) -> bool:
+    """For a launch that `fits`."""
+    return launch.compiled is not None and launch.compiled.n_spills > 0
+
+
+def options(
+    problem: Problem, warps: int, stages: int = 1, registers: int = MOST_REGISTERS
+) -> dict[str, Any]:
+    return {
+        "num_warps": warps,
+        "num_stages": stages,
+        # Without a stated limit, ptxas may spill to stay under a lower one of its own.
+        "maxnreg": registers,
+        # Left to fuse multiply-adds where it likes, the compiler would round one score
+        # differently from kernel to kernel. Only float32 is fine enough to show that.
+        "enable_fp_fusion": problem.dtype != torch.float32,
+    }
 
 
 def multiprocessors(problem: Problem) -> int:

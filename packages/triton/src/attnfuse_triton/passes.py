@@ -1,4 +1,4 @@
-"""Forward and backward on the host: their buffers, and which kernels fill them in what order."""
+"""Forward and backward on the host: their buffers, and which plans fill them in what order."""
 
 import math
 
@@ -6,53 +6,30 @@ import torch
 from torch import Tensor
 
 from attnfuse_core import Gradients, Outputs, Problem, ScoreTerm, Tensors, empty_outputs
-from attnfuse_triton.arguments import descriptor, kernel_inputs, tokens, variant_of
-from attnfuse_triton.kernels.backward import grad_keys, grad_queries
-from attnfuse_triton.kernels.forward import attend, merge_splits
-from attnfuse_triton.kernels.records import Partials, Statistics, sealed
-from attnfuse_triton.kernels.statistics import prepare
-from attnfuse_triton.kernels.terms import grad_term
-from attnfuse_triton.launch import Launch, Runner, multiprocessors
-from attnfuse_triton.tiles import Tile, is_decode, keys_share_a_pass
+from attnfuse_triton import plans
+from attnfuse_triton.arguments import variant_of
+from attnfuse_triton.launch import Runner, TiledPlan, multiprocessors
+from attnfuse_triton.tiles import Stage, is_decode, keys_share_a_pass, tile_for
 
 # How many programs a multiprocessor should have, where work can be split at will.
 _OCCUPANCY = 2
-_MAX_SPLITS = 128
 _FEWEST_KEYS_A_SPLIT = 256
-_MERGED_COLUMNS = 32
+# Kernels take these without their strides.
+_INDICES = ("q_lens", "kv_lens", "cu_seqlens_q", "cu_seqlens_kv", "page_table")
 
 
 def forward(problem: Problem, tensors: Tensors, run: Runner) -> Outputs:
-    if not is_decode(problem) and problem.page_size is None:
-        tensors = _with_dense_rows(tensors)
+    decodes = is_decode(problem)
+    tensors = _readable(problem, tensors, reads_once=decodes or problem.page_size is not None)
     out, lse = outputs = empty_outputs(tensors, problem.layout)
     if _has_padding(problem.has_q_lens, problem):
         out.zero_()
         lse.fill_(-torch.inf)
-    call, variant = kernel_inputs(problem, tensors), variant_of(problem)
-    pack = max(problem.group, 1) if is_decode(problem) else 1
-    packs = problem.batch * problem.q_heads // pack
-    partials = None
-    if splits := _splits(problem, packs):
-        sums = lse.new_empty(lse.numel(), splits, problem.v_head_dim)
-        peaks, totals = (lse.new_empty(lse.numel(), splits) for _ in range(2))
-        partials = Partials(sums, peaks, totals, sealed(splits))
-    common = (call, tokens(out, problem.layout), lse, partials)
-
-    def plan_attend(tile: Tile) -> Launch:
-        grid = (packs * _ceil_div(problem.q_len * pack, tile.owned), splits or 1)
-        descriptors = _kv_descriptors(problem, tensors, tile)
-        arguments = (*common, *descriptors, variant, pack, tile.owned, tile.step)
-        return Launch(attend, grid, arguments, tile.warps, tile.stages)
-
-    def plan_merge(tile: Tile) -> Launch:
-        queries = problem.batch * problem.q_heads * problem.q_len
-        grid = (queries, _ceil_div(problem.v_head_dim, _MERGED_COLUMNS) or 1)
-        return Launch(merge_splits, grid, (*common, variant, _MAX_SPLITS, _MERGED_COLUMNS), 4, 1)
-
-    run(problem, "decode" if is_decode(problem) else "prefill", plan_attend)
-    if splits:
-        run(problem, "decode", plan_merge)
+    partials: tuple[Tensor, ...] = ()
+    if decodes and (splits := _splits(problem)):
+        rows = lse.numel()
+        partials = lse.new_empty(rows, splits, problem.v_head_dim), lse.new_empty(rows, splits, 2)
+    run(problem, "decode" if decodes else "prefill", plans.attend, tensors, out, lse, *partials)
     return outputs
 
 
@@ -64,20 +41,20 @@ def backward(
     grad_lse: Tensor | None,
     run: Runner,
 ) -> Gradients:
-    step = _Backward(problem, _with_dense_rows(tensors), _dense_rows(grad_out), run)
-    return step.gradients(outputs, grad_lse)
+    tensors = _readable(problem, tensors, reads_once=False)
+    return _Backward(problem, tensors, _dense_rows(grad_out), run).gradients(outputs, grad_lse)
 
 
 class _Backward:
     def __init__(self, problem: Problem, tensors: Tensors, grad_out: Tensor, run: Runner) -> None:
         self.problem, self.tensors, self.grad_out, self.run = problem, tensors, grad_out, run
-        self.call, self.variant = kernel_inputs(problem, tensors), variant_of(problem)
 
     def gradients(self, outputs: Outputs, grad_lse: Tensor | None) -> Gradients:
         wanted = self.problem.gradients
         gradients = self._prepare(outputs, grad_lse)
         if "q" in wanted:
-            gradients |= self._queries()
+            gradients["q"] = self._new_gradient(self.tensors.q, self.problem.has_q_lens)
+            self._run("grad_queries", plans.grad_queries, gradients["q"])
         for names in ("kv",) if keys_share_a_pass(self.problem) else ("k", "v"):
             if any(name in wanted for name in names):
                 gradients |= self._keys(names)
@@ -88,95 +65,66 @@ class _Backward:
             gradients["alibi"] = self._term(alibi[..., None, None], None).view(alibi.shape)
         return gradients
 
+    def _run(self, stage: Stage, plan: TiledPlan, *own: Tensor | None) -> None:
+        self.run(self.problem, stage, plan, self.tensors, self.grad_out, *self.statistics, *own)
+
     def _prepare(self, outputs: Outputs, grad_lse: Tensor | None) -> Gradients:
         """Works out the statistics, and with them the gradient of the sinks."""
         problem, lse = self.problem, outputs.lse.contiguous()
-        correction = None if self.variant.folded else torch.empty_like(lse)
-        statistics = Statistics(torch.empty_like(lse), correction, torch.empty_like(lse))
-        self.common = (self.call, tokens(self.grad_out, problem.layout), statistics)
+        correction = None if variant_of(problem).folded else torch.empty_like(lse)
+        self.statistics = torch.empty_like(lse), correction, torch.empty_like(lse)
         grad_sinks = torch.zeros_like(lse) if "sinks" in problem.gradients else None
         grad_lse = None if grad_lse is None else grad_lse.contiguous()
-        own = (tokens(outputs.out, problem.layout), lse, grad_lse, grad_sinks)
-
-        def plan(tile: Tile) -> Launch:
-            grid = (problem.batch * problem.q_heads * _ceil_div(problem.q_len, tile.owned),)
-            arguments = (*self.common, *own, self.variant, tile.owned, tile.step)
-            return Launch(prepare, grid, arguments, tile.warps, 1)
-
-        self.run(problem, "grad_queries", plan)
+        self._run("grad_queries", plans.prepare, outputs.out, lse, grad_lse, grad_sinks)
         if grad_sinks is None or self.tensors.sinks is None:
             return {}
         other_axes = -1 if problem.layout == "thd" else (0, -1)
         return {"sinks": grad_sinks.sum(other_axes).to(self.tensors.sinks.dtype)}
 
-    def _queries(self) -> Gradients:
-        problem = self.problem
-        grad_q = self._new_gradient(self.tensors.q, problem.has_q_lens)
-
-        def plan(tile: Tile) -> Launch:
-            grid = (problem.batch * problem.q_heads * _ceil_div(problem.q_len, tile.owned),)
-            own = (tokens(grad_q, problem.layout), *_kv_descriptors(problem, self.tensors, tile))
-            arguments = (*self.common, *own, self.variant, tile.owned, tile.step)
-            return Launch(grad_queries, grid, arguments, tile.warps, tile.stages)
-
-        self.run(problem, "grad_queries", plan)
-        return {"q": grad_q}
-
     def _keys(self, names: str) -> Gradients:
-        problem, layout = self.problem, self.problem.layout
         gradients = {
-            name: self._new_gradient(x, problem.has_kv_lens)
+            name: self._new_gradient(x, self.problem.has_kv_lens)
             for name, x in (("k", self.tensors.k), ("v", self.tensors.v))
-            if name in names and name in problem.gradients
+            if name in names and name in self.problem.gradients
         }
-        own = [tokens(gradients[name], layout) if name in gradients else None for name in "kv"]
-
-        def plan(tile: Tile) -> Launch:
-            grid = (problem.batch * problem.kv_heads * _ceil_div(problem.kv_len, tile.owned),)
-            descriptors = [descriptor(x, layout, tile) for x in (self.tensors.q, self.grad_out)]
-            arguments = (*self.common, *own, *descriptors, self.variant, tile.owned, tile.step)
-            return Launch(grad_keys, grid, arguments, tile.warps, tile.stages)
-
-        self.run(problem, "grad_keys", plan)
+        self._run("grad_keys", plans.grad_keys, gradients.get("k"), gradients.get("v"))
         return gradients
 
     def _term(self, term: Tensor, bias: int | None) -> Tensor:
         """The gradient of bias number `bias`, or of the slopes."""
-        problem, shape = self.problem, ScoreTerm.of(term).shape
-        shares = term
-
-        def plan(tile: Tile) -> Launch:
-            nonlocal shares
-            tiles = _ceil_div(problem.q_len, tile.owned), _ceil_div(problem.kv_len, tile.step)
-            axes = list(zip(shape, (problem.batch, problem.q_heads, *tiles), strict=True))
-            owned = [1 if size == 1 else extent for size, extent in axes]
-            summed = [extent if size == 1 else 1 for size, extent in axes]
-            # A small term has too few tiles to fill the GPU, so several programs share each sum.
-            room = _OCCUPANCY * multiprocessors(problem) // max(math.prod(owned), 1)
-            count = max(min(room, math.prod(summed)), 1)
-            dtype = term.dtype if math.prod(summed) == 1 else torch.float32
-            shares = term.new_empty((count, *term.shape), dtype=dtype)
-            extents = tuple(map(sealed, owned)), tuple(map(sealed, summed))
-            constants = (self.variant, bias, shape[2] != 1, shape[3] != 1, tile.owned, tile.step)
-            arguments = (*self.common, shares, *extents, *constants)
-            return Launch(grad_term, (math.prod(owned), count), arguments, tile.warps, 1)
-
-        self.run(problem, "grad_queries", plan)
-        return (shares[0] if len(shares) == 1 else shares.sum(0)).to(term.dtype)
+        problem, plan = self.problem, plans.GradTerm(bias, ScoreTerm.of(term).shape)
+        owned, summed = map(math.prod, plan.extents(problem, tile_for(problem, "grad_queries")))
+        # A small term has too few tiles to fill the GPU, so several programs share each sum.
+        count = max(min(_OCCUPANCY * multiprocessors(problem) // max(owned, 1), summed), 1)
+        dtype = term.dtype if count == 1 else torch.float32
+        shares = term.new_empty((count, *term.shape), dtype=dtype)
+        self._run("grad_queries", plan, shares)
+        return shares[0] if count == 1 else shares.sum(0).to(term.dtype)
 
     def _new_gradient(self, x: Tensor, has_lens: bool) -> Tensor:
         padded = _has_padding(has_lens, self.problem)
         return x.new_zeros(x.shape) if padded else x.new_empty(x.shape)
 
 
+def _readable(problem: Problem, tensors: Tensors, reads_once: bool) -> Tensors:
+    """The tensors in the form that kernels take. Most calls have it already."""
+    changes = {}
+    if not reads_once:
+        for name, x in zip("qkv", tensors, strict=False):
+            if (dense := _dense_rows(x)) is not x:
+                changes[name] = dense
+    if problem.uneven or problem.page_size:
+        for name in _INDICES:
+            if (x := getattr(tensors, name)) is not None and not x.is_contiguous():
+                changes[name] = x.contiguous()
+    if tensors.mask is not None:
+        changes["mask"] = tensors.mask.view(torch.uint8)
+    return tensors._replace(**changes) if changes else tensors
+
+
 def _dense_rows(x: Tensor) -> Tensor:
     """Kernels take any strides. But for rows that they read many times, one copy is far cheaper."""
-    return x if x.stride(-1) == 1 else x.contiguous()
-
-
-def _with_dense_rows(tensors: Tensors) -> Tensors:
-    q, k, v = map(_dense_rows, tensors[:3])
-    return tensors._replace(q=q, k=k, v=v)
+    return x if x.stride()[-1] == 1 else x.contiguous()
 
 
 def _has_padding(has_lens: bool, problem: Problem) -> bool:
@@ -184,25 +132,16 @@ def _has_padding(has_lens: bool, problem: Problem) -> bool:
     return has_lens or problem.layout == "thd"
 
 
-def _splits(problem: Problem, packs: int) -> int:
+def _splits(problem: Problem) -> int:
     """Into how many splits decode cuts each sequence's keys, or 0 if it writes the output itself.
 
     Which of the two does not depend on the keys' length, so a growing cache compiles nothing.
     """
+    packs = problem.batch * problem.q_heads // plans.heads_a_tile(problem)
     room = _OCCUPANCY * multiprocessors(problem) // max(packs, 1)
-    if not is_decode(problem) or room < 2:
+    if room < 2:
         return 0
     seen = problem.kv_len
     if problem.left is not None and problem.right is not None:
         seen = min(seen, problem.left + problem.q_len + problem.right)
-    return max(min(room, seen // _FEWEST_KEYS_A_SPLIT, _MAX_SPLITS), 1)
-
-
-def _kv_descriptors(problem: Problem, tensors: Tensors, tile: Tile) -> list[object]:
-    if problem.page_size is not None:
-        return [None, None]
-    return [descriptor(x, problem.layout, tile) for x in (tensors.k, tensors.v)]
-
-
-def _ceil_div(size: int, divisor: int) -> int:
-    return -(-size // divisor)
+    return max(min(room, seen // _FEWEST_KEYS_A_SPLIT, plans.MAX_SPLITS), 1)

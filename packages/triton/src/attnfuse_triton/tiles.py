@@ -7,6 +7,7 @@ from attnfuse_core import Problem
 from attnfuse_triton.tile_table import TABLE
 
 SMALLEST_TILE = 16  # what a tensor core takes, along every axis
+MOST_REGISTERS = 255  # that a thread can have
 
 # With more queries than this, a head has enough of them to be worth tiles of its own.
 _MOST_DECODE_QUERIES = 32
@@ -23,14 +24,18 @@ class Tile(NamedTuple):
     warps: int
     stages: int  # the depth of the pipeline of loads
     descriptors: bool = False  # whether to load through tensor descriptors, where strides allow
+    # A thread's limit. A lower one lets a further program share the multiprocessor.
+    registers: int = MOST_REGISTERS
 
     def __str__(self) -> str:
-        return f"{self.owned}x{self.step},w{self.warps},s{self.stages}" + ",d" * self.descriptors
+        limit = f",r{self.registers}" * (self.registers < MOST_REGISTERS)
+        sizes = f"{self.owned}x{self.step},w{self.warps},s{self.stages}"
+        return sizes + limit + ",d" * self.descriptors
 
     @classmethod
     def parse(cls, text: str) -> "Tile":
-        owned, step, warps, stages = map(int, re.findall(r"\d+", text))
-        return cls(owned, step, warps, stages, text.endswith(",d"))
+        owned, step, warps, stages, *limit = map(int, re.findall(r"\d+", text))
+        return cls(owned, step, warps, stages, text.endswith(",d"), *limit)
 
     def smaller(self) -> "Tile | None":
         """The next tile to try if this one needs too much shared memory."""

@@ -9,22 +9,40 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
+from torch import Tensor
 from triton.runtime.errors import OutOfResources
 from triton.testing import do_bench
 
 from attnfuse_core import Options, Problem, Tensors
 from attnfuse_triton import launch, passes, tile_table
 from attnfuse_triton.backend import refusals
-from attnfuse_triton.tiles import SMALLEST_TILE, STAGES, TILES, Row, Stage, Table, Tile, row_for
+from attnfuse_triton.direct import Launch
+from attnfuse_triton.launch import TiledPlan
+from attnfuse_triton.tiles import (
+    MOST_REGISTERS,
+    SMALLEST_TILE,
+    STAGES,
+    TILES,
+    Row,
+    Stage,
+    Table,
+    Tile,
+    row_for,
+)
 
 # A tile must win by more than the noise of a measurement.
 _MARGIN = 0.98
 _WIDEST_WITHOUT_SPILLS = 128
+# The most with which a multiprocessor holds 16, 12 and 8 warps.
+_REGISTER_LIMITS = (128, 168, MOST_REGISTERS)
 
 
 def neighbours(tile: Tile, row: Row) -> Iterator[Tile]:
     """The tiles that differ from this one in one choice."""
+    limits = [tile._replace(registers=n) for n in _REGISTER_LIMITS if n != tile.registers]
+    tile = tile._replace(registers=MOST_REGISTERS)  # A limit suits only the sizes that it was for.
     changes = [
+        *limits,
         tile._replace(step=tile.step * 2),
         tile._replace(step=tile.step // 2),
         tile._replace(stages=tile.stages + 1),
@@ -62,15 +80,18 @@ def workload(row: Row, stage: Stage, device: str) -> tuple[Problem, Tensors]:
     return Problem.of(tensors, Options(causal=True, gradients=gradients)), tensors
 
 
-def milliseconds(problem: Problem, tensors: Tensors, stage: Stage, tile: Tile) -> float:
+def milliseconds(problem: Problem, tensors: Tensors, tuned: Stage, tile: Tile) -> float:
     """The time of one stage's kernels. Infinite for a tile that does not fit, or that spills."""
-    timed, compiled = [], []
+    timed: list[Launch] = []
 
-    def run(problem: Problem, current: Stage, plan: launch.Plan) -> None:
-        if current != stage:
-            return launch.run(problem, current, plan)
-        timed.append(plan(tile))
-        compiled.append(timed[-1].start())
+    def run(
+        problem: Problem, stage: Stage, plan: TiledPlan, tensors: Tensors, *own: Tensor | None
+    ) -> None:
+        if stage != tuned:
+            return launch.run(problem, stage, plan, tensors, *own)
+        for each in plan(problem, tile, tensors, *own):
+            each.starter()(*each.arguments)
+            timed.append(each)
 
     try:
         outputs = passes.forward(problem, tensors, run)
@@ -78,9 +99,10 @@ def milliseconds(problem: Problem, tensors: Tensors, stage: Stage, tile: Tile) -
             passes.backward(problem, tensors, outputs, torch.randn_like(outputs.out), None, run)
     except OutOfResources:
         return math.inf
-    if problem.head_dim <= _WIDEST_WITHOUT_SPILLS and any(kernel.n_spills for kernel in compiled):
+    if problem.head_dim <= _WIDEST_WITHOUT_SPILLS and any(map(launch.spills, timed)):
         return math.inf
-    return float(do_bench(lambda: [each.start() for each in timed], return_mode="median"))
+    starts = [functools.partial(each.starter(), *each.arguments) for each in timed]
+    return float(do_bench(lambda: [start() for start in starts], return_mode="median"))
 
 
 def source_of(table: Table) -> str:
@@ -88,7 +110,7 @@ def source_of(table: Table) -> str:
     lines = [("arch", "bits", "dim", *STAGES)]
     for row, tiles in sorted(table.items()):
         lines.append((*map(str, row), *(str(tiles.get(stage, "-")) for stage in STAGES)))
-    widths = [5, 5, 5] + [18] * len(STAGES)
+    widths = [5, 5, 5] + [22] * len(STAGES)
     text = "\n".join("".join(map(str.ljust, line, widths)).rstrip() for line in lines)
     return Path(tile_table.__file__).read_text().replace(tile_table.TABLE, f"\n{text}\n")
 

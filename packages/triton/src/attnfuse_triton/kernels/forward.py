@@ -82,8 +82,8 @@ def attend(
         slot = query * tl.num_programs(1) + tl.program_id(1)
         starts = partials.sums + slot * VARIANT.v_head_dim
         blocks.store(starts, 1, real, sums, VARIANT.v_head_dim, call.v.data.dtype.element_ty)
-        tl.store(partials.peaks + slot, state.peak, real)
-        tl.store(partials.totals + slot, state.total, real)
+        tl.store(partials.softmaxes + 2 * slot, state.peak, real)
+        tl.store(partials.softmaxes + 2 * slot + 1, state.total, real)
 
 
 @triton.jit
@@ -106,10 +106,10 @@ def merge_splits(
     split = tl.arange(0, MAX_SPLITS)
     used = split < unsealed(partials.splits)
     slots = query * unsealed(partials.splits) + split
-    peaks = tl.load(partials.peaks + slots, used, -INFINITY)
+    peaks = tl.load(partials.softmaxes + 2 * slots, used, -INFINITY)
     peak = tl.max(peaks)
     decays = exp(peaks - softmax.finite_or_zero(peak))
-    total = tl.sum(decays * tl.load(partials.totals + slots, used, 0.0))
+    total = tl.sum(decays * tl.load(partials.softmaxes + 2 * slots + 1, used, 0.0))
     factor, row_lse = softmax.finish(call, sequence, head, Softmax(peak, total))
     tl.store(lse + query, row_lse, tl.program_id(1) == 0)
 

@@ -117,8 +117,7 @@ class Partials(NamedTuple):
     """The softmax of each query over each split of its keys, in float32."""
 
     sums: tl.tensor  # [queries, splits, v's head dim], not yet normalised
-    peaks: tl.tensor  # [queries, splits]
-    totals: tl.tensor  # [queries, splits]
+    softmaxes: tl.tensor  # [queries, splits, 2]: the peak and the total
     splits: int  # sealed
 
 
