@@ -108,8 +108,9 @@ def check_bindings(plan, tensors):
 
 
 class ModelPlan:
-    def __init__(self, graph):
-        self.graph = graph
+    def __init__(self, graph, tile=None):
+        """With `tile`, it reads keys only to the end of the last tile that a length enters."""
+        self.graph, self.tile = graph, tile
 
     def workspace_size(self):
         return 0
@@ -122,7 +123,7 @@ class ModelPlan:
             grad_bias = _memory(*bound["grad_bias"], bound["grad_bias"][0].dims)
             total = torch.zeros(grad_bias.shape)
         for b in range(batch):
-            sequence = _Sequence(self.graph, bound, b)
+            sequence = _Sequence(self.graph, bound, b, self.tile)
             grad_scores = sequence.backward() if self.graph.backward else sequence.forward()
             if grad_bias is not None and grad_scores is not None:
                 total[b % len(total)] += grad_scores.sum_to_size(total.shape[1:])
@@ -144,7 +145,7 @@ def _memory(operand, address, dims, start=0):
 class _Sequence:
     """One sequence, as [H, S, D] with all its padding."""
 
-    def __init__(self, graph, bound, b):
+    def __init__(self, graph, bound, b, tile):
         self.graph, self.bound, self.b = graph, bound, b
         self.q_len, self.kv_len = (
             int(self[lens]) if lens in bound else bound[name][0].dims[2]
@@ -153,8 +154,19 @@ class _Sequence:
         assert (self.q_len == 0) == (self.kv_len == 0), "old cuDNN skips only a wholly empty one"
         self.group = len(self["q"]) // len(self["k"])
         self.q = self["q"].float()
-        self.k, self.v = (self[x].float().repeat_interleave(self.group, dim=0) for x in "kv")
+        self.k, self.v = (self.keys(x).repeat_interleave(self.group, dim=0) for x in "kv")
+        if tile:
+            self.k, self.v = (x[:, : -(-self.kv_len // tile) * tile] for x in (self.k, self.v))
         self.values = {}
+
+    def keys(self, name):
+        if f"{name}_pages" not in self.bound:
+            return self[name].float()
+        operand, address = self.bound[name]
+        pages = self[f"{name}_pages"].flatten()
+        assert pages.min() >= 0 and len(pages) == -(-self.graph.kv_len // operand.dims[2])
+        pool = _memory(operand, address, operand.dims).float()
+        return pool[pages].transpose(0, 1).flatten(1, 2)[:, : self.graph.kv_len]
 
     def __getitem__(self, name):
         operand, address = self.bound[name]

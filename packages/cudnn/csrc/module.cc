@@ -47,6 +47,7 @@ Graph to_graph(py::handle record) {
     Field{item, "offsets"} >> operand.offsets;
   }
   Field{record, "backward"} >> graph.backward;
+  Field{record, "kv_len"} >> graph.kv_len;
   Field{record, "scale"} >> graph.scale;
   Field{record, "dropout"} >> graph.dropout;
   Field{record, "left_bound"} >> graph.left_bound;
@@ -101,6 +102,7 @@ PYBIND11_MODULE(_native, module) {
         const py::gil_scoped_release released;
         return std::make_unique<Plan>(graph, arch, target);
       }))
+      .def("engines", &Plan::engines)
       .def("build", &Plan::build, WithoutGil())
       .def("execute", &Plan::execute, WithoutGil())
       .def("engine", &Plan::engine)

@@ -93,6 +93,11 @@ class Lowering {
  private:
   void forward() {
     auto attributes = shared<fe::graph::SDPA_attributes>().set_generate_stats(has("stats"));
+    if (has("k_pages")) {
+      attributes.set_paged_attention_k_table(input("k_pages"))
+          .set_paged_attention_v_table(input("v_pages"))
+          .set_paged_attention_max_seq_len_kv(spec_.kv_len);
+    }
     if (!spec_.score_steps.empty()) {  // The unified node takes no padding mask in a modifier.
       attributes.set_implementation(fe::AttentionImplementation_t::COMPOSITE);
     }
@@ -155,8 +160,8 @@ class Lowering {
     const Value kv_lens = has("q_lens") ? input("kv_lens") : nullptr;
     if (q_lens) scores = masks::padding_mask(graph, scores, kv_lens, q_lens);
     return masks::sliding_window_mask(graph, scores, alignment(), spec_.left_bound,
-                                      spec_.right_bound, operand("q").dims[2], operand("k").dims[2],
-                                      q_lens, kv_lens);
+                                      spec_.right_bound, operand("q").dims[2], spec_.kv_len, q_lens,
+                                      kv_lens);
   }
 
   Value apply(const std::vector<Step>& steps, const Subgraph& graph, Value last) {
@@ -263,11 +268,20 @@ Plan::~Plan() {
   state_.reset();
 }
 
-void Plan::build() {
+std::vector<std::string> Plan::engines() const {
+  std::vector<std::string> names(state_->graph.get_execution_plan_count());
+  for (size_t index = 0; index < names.size(); ++index) {
+    require<std::runtime_error>(state_->graph.get_plan_name_at_index(index, names[index]));
+  }
+  return names;
+}
+
+void Plan::build(int64_t index) {
   const OutsideCapture outside;
   std::optional<Lease> lease;
   if (state_->device) lease.emplace(*state_->device);
-  require(state_->graph.build_plans());
+  require(state_->graph.build_plan_at_index(index));
+  require(state_->graph.build_plans());  // It keeps the plan just built, and lays out its operands.
   if (state_->graph.get_variant_pack_uids_sorted() != state_->uids) {
     throw std::logic_error("the tensors that cuDNN wants bound are not the graph's operands");
   }

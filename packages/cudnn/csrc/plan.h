@@ -29,6 +29,7 @@ struct Step {
 struct Graph {
   bool backward;
   std::vector<Operand> operands;
+  int64_t kv_len;
   float scale, dropout;
   std::optional<int64_t> left_bound, right_bound;
   bool bottom_right, deterministic;
@@ -46,12 +47,15 @@ class Plan {
   // A device's index, or cuDNN's JSON description of a GPU that need not be present.
   using Target = std::variant<int, std::string>;
 
-  // Finds an engine for the graph, or throws `Rejected`. It compiles nothing yet.
+  // Finds engines for the graph, or throws `Rejected`. It compiles nothing yet.
   Plan(const Graph& graph, int arch, const Target& target);
   ~Plan();
 
-  // Compiles the engine's kernels, or throws `Rejected`.
-  void build();
+  // cuDNN's names for those engines and their knobs, such as "eng8_k38=1", its favourite first.
+  std::vector<std::string> engines() const;
+
+  // Compiles the kernels of one of `engines`, or throws `Rejected`.
+  void build(int64_t index);
 
   // One address for each of the graph's operands, in order. Any thread may call it.
   void execute(const std::vector<uintptr_t>& addresses, uintptr_t workspace, uintptr_t stream);

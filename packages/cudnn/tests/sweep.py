@@ -23,6 +23,8 @@ FEATURES = {
     "lengths": {"has_q_lens": True, "has_kv_lens": True},
     "packed": {"layout": "thd", "batch": 3},
     "paged": {"page_size": 16, "has_kv_lens": True},
+    "cached": {"has_kv_lens": True, "finite_padding": True},
+    "cached_pages": {"page_size": 16, "has_kv_lens": True, "finite_padding": True},
     "softcap": {"softcap": 30.0},
     "alibi": {"has_alibi": True},
     "sinks": {"has_sinks": True, "gradients": ("sinks",)},

@@ -75,6 +75,15 @@ def test_fused_qkv_is_read_in_place(layout):
     assert bound == 2 * [[x.data_ptr() for x in qkv]]
 
 
+def test_a_packed_gradient_gets_the_strides_of_the_output():
+    """Or sm80's backward is wrong."""
+    x, starts = noise(30, 2, 16).requires_grad_(), torch.tensor([0, 9, 30])
+    with modelled_gpu(arch=80) as graphs:
+        out = attend(x, x, x, layout="thd", cu_seqlens_q=starts, cu_seqlens_kv=starts)
+        out.backward(noise(30, 4, 16)[:, :2])
+    assert {x.strides[2] for graph in graphs for x in graph.operands if "out" in x.name} == {32}
+
+
 def test_a_plain_call_launches_only_cudnn():
     qkv = [x.requires_grad_() for x in noise(3, 1, 2, 128, 16)]
     with modelled_gpu(), mock.patch.object(graph_call, "Sequences", side_effect=AssertionError):

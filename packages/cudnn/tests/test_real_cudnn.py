@@ -55,7 +55,7 @@ def test_cudnn_accepts_and_compiles_fp8(arch):
     accepted = [problem for problem in problems if not support.refusals(problem)]
     assert len(accepted) > 15
     assert [why for problem in accepted if (why := rejection(problem))] == []
-    plan_for(problem_with(["fp8", "causal", "grouped"], arch, cudnn_version(), False)).build()
+    plan_for(problem_with(["fp8", "causal", "grouped"], arch, cudnn_version(), False)).build(0)
 
 
 # For each rule that is cuDNN's rather than ours, and that binds today, a problem that breaks it.
@@ -102,6 +102,8 @@ def test_cudnn_refuses_to_train_the_head_dims_that_the_table_lacks(arch, dims):
         (90, False, "packed one_query grouped"),
         (90, True, "256/256 causal"),
         (90, True, "bias_gradient softcap top_left lengths dropout"),
+        (90, False, "cached_pages one_query grouped causal"),
+        (90, False, "cached_pages packed causal softcap"),
         (100, False, "one_query grouped 256/256"),
         (100, True, "192/128 causal packed"),
     ],
@@ -111,7 +113,7 @@ def test_cudnn_compiles(arch, training, features):
     problem = problem_with(features.split(), arch, cudnn_version(), training)
     assert support.refusals(problem) == []
     plan = plan_for(problem)
-    plan.build()
+    plans.build_first_sound(plan, ())
     assert plan.engine().startswith("eng")
     assert plan.workspace_size() > 0 or not training
 
@@ -122,7 +124,7 @@ def test_an_operand_that_cudnn_does_not_read_is_an_error():
     spare = graph.operands[0]._replace(name="spare")
     plan = checked_plan(graph._replace(operands=(*graph.operands, spare)), 80)
     with pytest.raises(RuntimeError, match="not the graph's operands"):
-        plan.build()
+        plan.build(0)
 
 
 def vetted_model(graph, form):

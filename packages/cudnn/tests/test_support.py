@@ -79,6 +79,13 @@ def test_a_short_step_of_a_large_cache_is_left_to_kernels_that_read_in_place():
     assert attnfuse_cudnn.refusals(step._replace(q_len=4096)) == []
 
 
+@pytest.mark.parametrize("page_size", [None, 1, 16, 48])
+def test_a_cache_decodes_in_place_unless_its_pages_are_no_power_of_two(page_size):
+    step = problem_on(90, 92400, has_kv_lens=True, page_size=page_size, q_len=1, kv_len=2**20)
+    assert attnfuse_cudnn.refusals(step)
+    assert bool(attnfuse_cudnn.refusals(step._replace(finite_padding=True))) == (page_size == 48)
+
+
 def test_without_the_extension_only_a_real_gpu_is_refused(monkeypatch):
     monkeypatch.setattr(backend, "HAS_EXTENSION", False)
     absent = problem_on(90, 92400)

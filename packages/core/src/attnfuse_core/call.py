@@ -162,6 +162,8 @@ class Options(NamedTuple):
     score_program: Annotated[str | None, OptionRow("str?")] = None
     # Lets k and v have this 16-bit dtype under a float32 q. Pools of pages need no leave.
     kv_dtype: Annotated[torch.dtype | None, OptionRow("ScalarType?")] = None
+    # What a cache's step promises about its own keys and values: see `Problem`.
+    finite_padding: Annotated[bool, OptionRow(None)] = False
 
 
 class Outputs(NamedTuple):

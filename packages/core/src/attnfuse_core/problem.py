@@ -11,6 +11,8 @@ from attnfuse_core.features import Feature
 from attnfuse_core.gpu import Gpu, gpu_of
 from attnfuse_core.layout import bhsd_shape, kv_layout, out_dtype, token_axis
 
+PADDING_TILE = 128
+
 # The tensors that a `Problem` has a field for. Any other is only named, in `Problem.others`.
 _FIELDS = {
     "biases": "biases",
@@ -87,6 +89,9 @@ class Problem(NamedTuple):
     untraced: str | None = None
     score_program: str | None = None
     kv_dtype: torch.dtype | None = None  # if it is not q's
+    # A promise to a backend that `READS_PADDING`: k and v are finite past each of `kv_lens`, up to
+    # the next multiple of `PADDING_TILE`, and every entry of the page table names a page.
+    finite_padding: bool = False
 
     @classmethod
     def of(
@@ -133,6 +138,7 @@ class Problem(NamedTuple):
             kv_dtype=None if tensors.k.dtype == tensors.q.dtype else tensors.k.dtype,
             untraced=options.untraced,
             score_program=options.score_program,
+            finite_padding=options.finite_padding,
             others=tuple([name for name in _OTHERS if getattr(tensors, name) is not None]),
         )
 

@@ -28,7 +28,9 @@ def refusals(problem: Problem) -> list[str]:
 
 
 def priority(problem: Problem) -> int:
-    return Priority.VENDOR
+    # A cache's step of a few queries needs the keys split, and cuDNN does that for one query only.
+    is_short_step = problem.has_kv_lens and 1 < problem.q_len <= support.DECODE_QUERIES
+    return Priority.TUNED - 1 if is_short_step else Priority.VENDOR
 
 
 def kernel_name(problem: Problem) -> str:

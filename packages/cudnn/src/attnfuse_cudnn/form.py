@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 
 from attnfuse_core import Gpu, Problem, ScoreTerm
+from attnfuse_cudnn.faults import Engines, barred_engines
+from attnfuse_cudnn.terms import band, copies_keys, reads_pages
 
 TILE = 128
 
@@ -45,14 +47,16 @@ class Form(NamedTuple):
     bias_gradient: bool
     deterministic: bool
     fp8: bool
+    page_size: int | None  # if cuDNN itself follows a page table
+    # Engines that get its forward graph wrong, each with the reason.
+    barred: tuple[tuple[Engines, str], ...] = ()
 
 
 class Recipe(NamedTuple):
     """A problem's form, and the work around cuDNN's kernels that it takes."""
 
     form: Form
-    # Inputs are copied if they must grow to the form's size, or may hold NaN in their padding:
-    # cuDNN multiplies whole tiles, and 0 * NaN is NaN.
+    # Inputs are copied if they must grow to the form's size, or may hold NaN in their padding.
     stage_queries: bool
     stage_keys: bool
     # Rows that may see nothing, or be seen by nothing. cuDNN leaves them unwritten or NaN.
@@ -66,28 +70,17 @@ def bucket(length: int) -> int:
     return length if length == 1 else _round_up(length, step)
 
 
-def band(problem: Problem) -> tuple[int | None, bool]:
-    """The right bound, and whether the diagonal is bottom-right, in their simplest spelling."""
-    right = problem.right
-    if problem.align == "top_left":
-        return right, False
-    if problem.q_len == 1:  # The only query sees the last key.
-        right = None
-    matters = problem.left is not None or right is not None or problem.has_alibi
-    return right, matters and (problem.uneven or problem.q_len != problem.kv_len)
-
-
 @functools.lru_cache(maxsize=1024)
 def recipe_for(problem: Problem) -> Recipe:
     """The same for a problem every time: a dropout mask depends on the form's sizes."""
-    form = _sized(_sizeless(problem), problem)
+    form = _sized(_sizeless(problem), problem)._replace(barred=barred_engines(problem))
     padded_queries = form.layout != "thd" and form.q_len != problem.q_len
     padded_keys = form.kv_layout != "thd" and form.kv_len != problem.kv_len
     offset = problem.kv_len - problem.q_len if problem.align == "bottom_right" else 0
     return Recipe(
         form,
         stage_queries=padded_queries or problem.has_q_lens,
-        stage_keys=padded_keys or problem.has_kv_lens,
+        stage_keys=padded_keys or copies_keys(problem),
         idle_queries=form.uneven
         or bool(problem.biases)
         or _misses(problem.q_len, problem.kv_len, offset, problem.left, problem.right),
@@ -107,6 +100,8 @@ def _sizeless(problem: Problem) -> Form:
     assert problem.gpu is not None
     right, bottom_right = band(problem)
     packed = problem.layout == "thd"
+    gathers = problem.page_size is not None and not reads_pages(problem)
+    kv_layout = "bshd" if packed and gathers else problem.layout
     bias = None
     for shape, dtype in problem.biases:
         bias = ScoreTerm((*shape[:2], min(shape[2], 2), min(shape[3], 2)), dtype)
@@ -115,11 +110,9 @@ def _sizeless(problem: Problem) -> Form:
         gpu=problem.gpu,
         dtype=problem.dtype,
         layout=problem.layout,
-        kv_layout="bshd" if packed and problem.page_size else problem.layout,
+        kv_layout="bhsd" if reads_pages(problem) else kv_layout,
         # More sequences cost a packed batch no copy, as they are empty.
-        batch=1 << (problem.batch - 1).bit_length()
-        if packed and not problem.page_size
-        else problem.batch,
+        batch=1 << (problem.batch - 1).bit_length() if packed and not gathers else problem.batch,
         q_heads=problem.q_heads,
         kv_heads=problem.kv_heads,
         q_len=0,
@@ -141,12 +134,15 @@ def _sizeless(problem: Problem) -> Form:
         bias_gradient="bias0" in problem.gradients,
         deterministic=problem.deterministic and problem.training,
         fp8=problem.fp8,
+        page_size=problem.page_size if reads_pages(problem) else None,
     )
 
 
 def _sized(family: Form, problem: Problem) -> Form:
     q_len = _planned_length(family, "q", family.layout, problem.q_len)
-    kv_len = _planned_length(family, "kv", family.kv_layout, problem.kv_len)
+    kv_len = problem.kv_len  # The room of a cache that is read in place does not change.
+    if copies_keys(problem) or not problem.has_kv_lens:
+        kv_len = _planned_length(family, "kv", family.kv_layout, kv_len)
     bias = family.bias
     if bias is not None:
         kv_len = _round_up(kv_len, 8)  # So that each row of the bias is aligned.

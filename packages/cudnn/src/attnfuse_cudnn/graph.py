@@ -10,6 +10,8 @@ from attnfuse_cudnn.form import Form
 
 Strides = tuple[int, ...]
 
+PAGE_TABLES = ("k_pages", "v_pages")
+
 # One float each. The "s" are for the probabilities, and cuDNN writes the last two.
 FP8_SCALARS = (
     *("descale_q", "descale_k", "descale_v"),
@@ -40,6 +42,7 @@ class Step(NamedTuple):
 class Graph(NamedTuple):
     backward: bool
     operands: tuple[Operand, ...]  # Offsets come last.
+    kv_len: int
     scale: float
     dropout: float
     # Keys from `left_bound - 1` before the diagonal to `right_bound` after it are visible.
@@ -63,6 +66,7 @@ class Variant(NamedTuple):
     strides: tuple[tuple[str, Strides], ...] = ()
     # Bounds on the packed queries and keys, if those are below batch * length.
     tokens: tuple[int, int] | None = None
+    pool: int | None = None  # How many pages k and v have, if not just enough for the batch.
 
 
 def has_packed_stats(form: Form) -> bool:
@@ -103,6 +107,7 @@ def describe(form: Form, variant: Variant) -> Graph:
     return Graph(
         backward=variant.backward,
         operands=tuple(operands),
+        kv_len=form.kv_len,
         scale=form.scale,
         dropout=form.dropout,
         left_bound=None if form.left is None else form.left + 1,
@@ -120,6 +125,9 @@ def _rows(form: Form, variant: Variant) -> Iterator[Operand]:
     """The operands that have a row for each token."""
     queries = ("q", form.layout, (form.batch, form.q_heads, form.q_len))
     keys = ("kv", form.kv_layout, (form.batch, form.kv_heads, form.kv_len))
+    if form.page_size is not None:
+        pool = variant.pool or form.batch * _pages(form, form.page_size)
+        keys = ("kv", form.kv_layout, (pool, form.kv_heads, form.page_size))
     tensors = {
         "q": (*queries, form.head_dim),
         "k": (*keys, form.head_dim),
@@ -167,6 +175,9 @@ def _extras(form: Form, variant: Variant) -> Iterator[Operand]:
     if form.lengths:
         yield _dense("q_lens", torch.int32, (form.batch, 1, 1, 1))
         yield _dense("kv_lens", torch.int32, (form.batch, 1, 1, 1))
+    if form.page_size is not None:
+        for name in PAGE_TABLES:
+            yield _dense(name, torch.int32, (form.batch, 1, _pages(form, form.page_size), 1))
     if form.dropout:
         yield _dense("seed", torch.int64, (1, 1, 1, 1))
         yield _dense("seed_offset", torch.int64, (1, 1, 1, 1))
@@ -216,6 +227,10 @@ def _gradient_steps(form: Form) -> Iterator[Step]:
         yield Step("grad_unit", "mul", ("gradient", float(form.softcap)))
         yield Step("grad_uncapped", "tanh_gradient", ("grad_unit", "uncapped"))
         yield Step("grad_scores", "div", ("grad_uncapped", float(form.softcap)))
+
+
+def _pages(form: Form, page_size: int) -> int:
+    return -(-form.kv_len // page_size)
 
 
 def _dense(name: str, dtype: torch.dtype, dims: tuple[int, ...]) -> Operand:

@@ -8,7 +8,13 @@ from torch import Tensor
 from attnfuse_core import Gradients, Outputs, Problem, Tensors, empty_outputs
 from attnfuse_cudnn import plans
 from attnfuse_cudnn.form import bucket, recipe_for
-from attnfuse_cudnn.graph import Variant, has_packed_stats, shift_shape, split_offsets_name
+from attnfuse_cudnn.graph import (
+    PAGE_TABLES,
+    Variant,
+    has_packed_stats,
+    shift_shape,
+    split_offsets_name,
+)
 from attnfuse_cudnn.sequences import Sequences
 from attnfuse_cudnn.torch_private import current_stream
 
@@ -50,6 +56,8 @@ class GraphCall:
         """The graph has no sinks: given the lse and `out` that include them, it needs none."""
         tensors, shifts = self.tensors, self.operands.get("shifts")
         out, grad_out = (_addressable(x, self.form.layout) for x in (outputs.out, grad_out))
+        if self.form.layout == "thd" and out.stride() != grad_out.stride():  # See faults.py.
+            out, grad_out = out.contiguous(), grad_out.contiguous()
         self.operands["out"] = self._input(False, out)
         self.operands["grad_out"] = self._input(False, grad_out)
         if self.recipe.idle_queries or self.recipe.stage_queries:
@@ -90,10 +98,11 @@ class GraphCall:
             return
         strides = tuple([(n, x.stride()) for n, x in inputs.items() if not x.is_contiguous()])
         tokens = self._token_bounds() if backward and has_packed_stats(self.form) else None
-        plan = plans.find(self.form, Variant(backward, strides, tokens))
+        pool = self.form.page_size and len(inputs["k"])
+        plan = plans.find(self.form, Variant(backward, strides, tokens, pool))
         if isinstance(plan, str):  # `refusals` vouched for contiguous tensors only.
             inputs = {name: x.contiguous() for name, x in inputs.items()}
-            plan = plans.find(self.form, Variant(backward))
+            plan = plans.find(self.form, Variant(backward, pool=pool))
         if isinstance(plan, str):
             raise RuntimeError(f"cuDNN rejects a graph that it accepted before: {plan}")
         operands = inputs | results
@@ -144,6 +153,11 @@ class GraphCall:
         form, tensors, operands = self.form, self.tensors, self.operands
         if form.lengths:
             operands["q_lens"], operands["kv_lens"] = self.sequences.lengths(form.batch)
+        if form.page_size is not None and tensors.page_table is not None:
+            table = tensors.page_table.int()
+            if spare := form.batch - len(table):
+                table = torch.nn.functional.pad(table, (0, 0, 0, spare))
+            operands |= dict.fromkeys(PAGE_TABLES, _aligned(table)[:, None, :, None])
         if form.dropout and tensors.seed is not None:
             operands["seed"] = _aligned(tensors.seed)
             operands["seed_offset"] = torch.zeros_like(tensors.seed)

@@ -2,12 +2,13 @@
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from attnfuse_cudnn import _native
+from attnfuse_cudnn.faults import Engines
 from attnfuse_cudnn.form import Form
 from attnfuse_cudnn.graph import Graph, Variant, describe
 
@@ -17,8 +18,22 @@ CACHED_PLANS = 256
 def build(graph: Graph, form: Form) -> _native.Plan:
     with torch.cuda.device(form.device):
         plan = _native.Plan(graph, form.gpu.arch, torch.cuda.current_device())
-        plan.build()
+        build_first_sound(plan, () if graph.backward else form.barred)
     return plan
+
+
+def build_first_sound(plan: _native.Plan, barred: Sequence[tuple[Engines, str]]) -> None:
+    """Builds cuDNN's favourite among the engines that compile and have no known fault."""
+    reasons: list[str] = []
+    for index, name in enumerate(plan.engines()):
+        if faults := [reason for engines, reason in barred if engines.include(name)]:
+            reasons += faults
+            continue
+        try:
+            return plan.build(index)
+        except _native.Rejected as rejection:
+            reasons.append(summary(str(rejection)))
+    raise _native.Rejected("; ".join(dict.fromkeys(reasons)))
 
 
 class Plan:

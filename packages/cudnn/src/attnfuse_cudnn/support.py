@@ -6,7 +6,17 @@ from typing import NamedTuple
 import torch
 
 from attnfuse_core import Feature, Problem, Support, Trait
-from attnfuse_cudnn.form import band
+from attnfuse_cudnn import faults
+from attnfuse_cudnn.terms import (
+    AMPERE,
+    ANY_VERSION,
+    BLACKWELL,
+    EVERY,
+    HOPPER,
+    RTX_BLACKWELL,
+    band,
+    copies_keys,
+)
 
 # cuDNN takes any width in forward, but its documentation stops here.
 _MAX_HEAD_DIM = 256
@@ -15,7 +25,7 @@ SUPPORT = Support(
     device_types=("cuda",),
     dtypes=(torch.float16, torch.bfloat16),
     max_head_dim=_MAX_HEAD_DIM,
-    traits={Trait.VENDOR_KERNELS, Trait.UNORDERED_SUMS, Trait.TRUSTS_LSE},
+    traits={Trait.VENDOR_KERNELS, Trait.UNORDERED_SUMS, Trait.TRUSTS_LSE, Trait.READS_PADDING},
     features={
         Feature.GROUPED_HEADS,
         Feature.UNEQUAL_HEAD_DIMS,
@@ -36,10 +46,6 @@ SUPPORT = Support(
         Feature.SINKS_GRADIENT,
     },
 )
-
-# Architectures, by their major version.
-AMPERE, HOPPER, BLACKWELL, RTX_BLACKWELL = 8, 9, 10, 12
-EVERY = (AMPERE, HOPPER, BLACKWELL, RTX_BLACKWELL)
 
 
 class HeadDims(NamedTuple):
@@ -92,19 +98,14 @@ class Rule(NamedTuple):
     reason: str
     applies: Callable[[Problem], object]
     archs: Collection[int] = EVERY
-    versions: range = range(10**6)
+    versions: range = ANY_VERSION
     # If set, cuDNN's `check_support` would accept such a problem, and this says why we do not.
     ours: str = ""
 
 
-_DECODE_QUERIES = 16
+DECODE_QUERIES = 16
 
 RULES = (
-    Rule(
-        "cuDNN 9.10.0 and 9.10.1 have known faults in attention",
-        lambda p: True,
-        versions=range(91000, 91002),
-    ),
     Rule(
         "head dims must be multiples of 8",
         lambda p: p.head_dim % 8 or p.v_head_dim % 8,
@@ -146,28 +147,23 @@ RULES = (
     ),
     Rule(
         "leaves decoding with kv_lens to kernels that read the cache in place",
-        lambda p: p.has_kv_lens and p.q_len <= _DECODE_QUERIES,
+        lambda p: copies_keys(p) and p.q_len <= DECODE_QUERIES,
         ours="Keeping NaN in unused slots from cuDNN takes a copy, which costs more than decoding.",
     ),
     Rule(
         "would gather pages into more than 256 MiB; backend='cudnn' runs it anyway",
-        lambda p: p.page_size and p.backend != "cudnn" and _kv_bytes(p) > 2**28,
+        lambda p: p.page_size and copies_keys(p) and p.backend != "cudnn" and _kv_bytes(p) > 2**28,
         ours="The copy gives each sequence room for the longest, which can be many times the pool.",
     ),
     Rule(
         "would copy all of a cache's room for a few queries; backend='cudnn' runs it anyway",
         lambda p: (
-            p.has_kv_lens
+            copies_keys(p)
             and not p.training
             and p.backend != "cudnn"
-            and _DECODE_QUERIES < p.q_len < p.kv_len / 8
+            and DECODE_QUERIES < p.q_len < p.kv_len / 8
         ),
         ours="A step's time must follow the tokens held, which only the device knows.",
-    ),
-    Rule(
-        "does not support one query with grouped heads and a top-left causal or right bound",
-        lambda p: p.q_len == 1 and p.group > 1 and band(p)[0] is not None,
-        ours="cuDNN 9.18.1 lists this among its known issues.",
     ),
     Rule(
         "does not support training on one query",
@@ -273,11 +269,6 @@ RULES = (
         lambda p: p.layout == "thd" or band(p)[1],
         versions=range(90600),
     ),
-    Rule(
-        "cuDNN 9.14.0 has a known fault in windows with no right bound",
-        lambda p: p.left is not None and band(p)[0] is None,
-        versions=range(91400, 91401),
-    ),
 )
 
 
@@ -305,7 +296,7 @@ def _refusals(problem: Problem) -> list[str]:
         return [f"runs on sm8x, sm90, sm10x and sm12x, not on sm{problem.gpu.arch}"]
     if _widest(problem) <= _MAX_HEAD_DIM:
         reasons += _head_dim_refusals(problem, problem.gpu.arch, problem.gpu.cudnn)
-    return reasons + [rule.reason for rule in broken_rules(problem)]
+    return reasons + [rule.reason for rule in broken_rules(problem)] + faults.refusals(problem)
 
 
 def broken_rules(problem: Problem) -> list[Rule]:
