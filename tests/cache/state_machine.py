@@ -26,7 +26,9 @@ class Machine:
         self.held = [torch.empty(2, HEADS, 0, DIM)] * BATCH  # keys and values, stacked
         self.refused = collections.Counter()
 
-    def run(self, steps):
+    def run(self, steps, observe=lambda cache: None):
+        """Returns what `observe` made of the cache after each step."""
+        history = []
         addresses = [x.data_ptr() for x in self.cache.buffers()]
         actions = [self.append, self.free, self.reorder, self.rollback]
         for action in self.random.choices(actions, [10, 1, 2, 2], k=steps):
@@ -35,9 +37,11 @@ class Machine:
             assert self.cache.lengths.tolist() == self.lengths()
             for slot, expected in enumerate(self.held):
                 assert torch.equal(torch.stack(self.cache.read(slot)).cpu(), expected)
+            history.append(observe(self.cache))
         assert [x.data_ptr() for x in self.cache.buffers()] == addresses
         self.cache.reset()
         assert not self.cache.page_size or self.cache.free_pages() == self.cache.num_pages
+        return history
 
     def lengths(self):
         return [x.shape[2] for x in self.held]

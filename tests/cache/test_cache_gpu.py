@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import attnfuse
-from tests.cache.harness import SDPA_VARIANTS, VARIANTS, check_decoding, over_the_kinds
+from attnfuse_ops import bookkeepers
+from tests.cache.harness import SDPA_VARIANTS, VARIANTS, check_decoding, over_the_kinds, poison
 from tests.cache.state_machine import Machine
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -26,6 +27,43 @@ def test_equals_a_full_pass(backend, variant, paging):
 @over_the_kinds
 def test_agrees_with_a_list(paging):
     Machine(0, device="cuda", **paging).run(100)
+
+
+@pytest.mark.parametrize("page_size", [None, 16, 256])
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_cudnn_reads_no_further_than_a_step_clears(tokens, page_size):
+    new = {"dtype": torch.bfloat16, "device": "cuda"}
+    cache = attnfuse.KVCache(4, 2048, 2, 128, page_size=page_size, **new)
+    q, (k, v) = torch.randn(4, 8, tokens, 128, **new), torch.randn(2, 4, 2, 1100, 128, **new)
+    lens = torch.tensor([0, 127, 128, 1100], device="cuda")
+    attnfuse.attention(q[:, :, :0], k, v, cache=cache, kv_lens=lens)
+    poison(cache)
+    twin, step = copy.deepcopy(cache), (q, k[:, :, :tokens], v[:, :, :tokens])
+    try:
+        kernel = attnfuse.explain(*step, causal=True, cache=cache, backend="cudnn").kernel
+    except attnfuse.UnsupportedError as refusal:
+        pytest.skip(str(refusal))
+    assert "copies" not in kernel
+    out = attnfuse.attention(*step, causal=True, cache=cache, backend="cudnn")
+    expected = attnfuse.attention(*step, causal=True, cache=twin, backend="reference")
+    allowed = 2 * torch.finfo(out.dtype).eps * expected.abs().max().item()
+    torch.testing.assert_close(out, expected, rtol=0, atol=allowed)
+
+
+def test_the_kernels_take_the_pages_that_torch_takes_in_a_large_batch():
+    """The interpreter has no threads, so only here could a missing barrier show."""
+    ours = attnfuse.KVCache(600, 512, 1, 8, dtype=torch.float16, device="cuda", page_size=2)
+    theirs = copy.deepcopy(ours)
+    for count in (301, 1, 1, 2, 5, 1):
+        k = torch.randn(500, 1, count, 8, dtype=torch.float16, device="cuda")
+        slots, parents = torch.randperm(600)[:500].cuda(), torch.randint(600, (600,))
+        for cache, backend in ((ours, None), (theirs, "-triton")):
+            attnfuse.attention(k[:, :, :0], k, k, cache=cache, slots=slots, backend=backend)
+            cache.reorder(parents)
+        assert all(bookkeepers._verdicts.values()) and bookkeepers._verdicts
+        assert torch.equal(ours.lengths, theirs.lengths) and torch.equal(ours.table, theirs.table)
+    for slot in range(0, 600, 7):
+        assert all(map(torch.equal, ours.read(slot), theirs.read(slot)))
 
 
 @over_the_kinds

@@ -60,6 +60,7 @@ class Backend(Protocol):
     Inputs are checked, but may be empty or have any strides. A backend may also have:
 
     - `refusals(problem) -> list[str]`, its reasons not to run a problem that `SUPPORT` covers;
+    - `bookkeeper(device) -> Bookkeeper | None`, its kernels for checks and for a cache's appends;
     - `BACKWARDS`, a dict from a value of `backward=` to a backend that gives those gradients.
 
     `priority` and `refusals` must depend on the problem alone, which is how backward finds

@@ -15,6 +15,12 @@ def has_values_to_check(problem: Problem) -> bool:
 
 def check_values(problem: Problem, tensors: Tensors) -> None:
     """Checks lengths, offsets, pages and scales."""
+    check_longest(problem, tensors)
+    check_contents(problem, tensors)
+
+
+def check_longest(problem: Problem, tensors: Tensors) -> None:
+    """The host's part: the longest sequences, which the problem may have had to look up."""
     if max(problem.q_len, problem.kv_len) > MAX_LENGTH:
         got = f"{problem.q_len} queries and {problem.kv_len} keys"
         rule = f"max_seqlen_q, max_seqlen_kv and page_table may span {MAX_LENGTH} tokens"
@@ -22,6 +28,10 @@ def check_values(problem: Problem, tensors: Tensors) -> None:
     # Only now are the longest lengths sure to be known.
     if problem.layout == "thd" and (problem.biases or problem.mask or problem.others):
         check_shapes(tensors, problem.batch, problem.q_heads, problem.q_len, problem.kv_len)
+
+
+def check_contents(problem: Problem, tensors: Tensors) -> None:
+    """The part that reads tensors. On a GPU, a backend's `Bookkeeper` does it in one launch."""
     for side, x, offsets, lens, longest in (
         ("q", tensors.q, tensors.cu_seqlens_q, tensors.q_lens, problem.q_len),
         ("kv", tensors.k, tensors.cu_seqlens_kv, tensors.kv_lens, problem.kv_len),

@@ -16,13 +16,12 @@ from attnfuse_core import (
     Tensors,
     check_call,
     check_outputs,
-    check_values,
 )
 from attnfuse_core.call import RESULTS, TENSORS, argument_of
 from attnfuse_core.layout import axes_of
 from attnfuse_core.validation import MAX_LENGTH, label_of
-from attnfuse_core.values import has_values_to_check
-from attnfuse_ops import _native, backends, selection
+from attnfuse_core.values import check_longest, has_values_to_check
+from attnfuse_ops import _native, backends, bookkeepers, selection
 from attnfuse_ops.arguments import typed
 from attnfuse_ops.lengths import Reach, decide_with_reach
 from attnfuse_ops.selection import Choice
@@ -74,32 +73,36 @@ class _Kind:
         return choice
 
 
-def prepare(tensors: Tensors, options: Options, results: Results = ()) -> Plan:
-    """Raises on bad input. It takes arguments of any type."""
+def prepare(
+    tensors: Tensors, options: Options, results: Results = (), contents: bool = True
+) -> Plan:
+    """Raises on bad input, of any type. Without `contents`, the caller checks what tensors hold."""
     plan: Plan | None = _MEMO.find(tensors, options, results)
     if plan is None:
-        return _first_plan(tensors, options, results)
+        return _first_plan(tensors, options, results, contents)
     if plan.checks_values:
         if Problem.reads_values(tensors, options):
             plan = plan.resized(tensors, options)
-        check_values(plan.problem, tensors)
+        _check_values(plan.problem, tensors, contents)
     return plan
 
 
 def prepare_own(tensors: Tensors, options: Options) -> Plan:
     """`prepare` for a call whose lengths, offsets and pages we worked out or checked ourselves."""
-    return _MEMO.find(tensors, options, ()) or _first_plan(tensors, options, (), own=True)
+    return _MEMO.find(tensors, options, ()) or _first_plan(tensors, options, (), contents=False)
 
 
 def register_backend(name: str, backend: Backend) -> None:
     """Adds a backend that no installed package lists as an entry point."""
     backends.add(name, backend)
+    bookkeepers.offered_on.cache_clear()
     _MEMO.clear()
 
 
 def forget() -> None:
     """Makes every call a first one again, and so every warning."""
     _MEMO.clear()
+    bookkeepers.offered_on.cache_clear()
     selection.warn_once.cache_clear()
 
 
@@ -113,7 +116,7 @@ def check_memory(named: dict[str, Tensor]) -> None:
             )
 
 
-def _first_plan(tensors: Tensors, given: Options, results: Results, own: bool = False) -> Plan:
+def _first_plan(tensors: Tensors, given: Options, results: Results, contents: bool) -> Plan:
     options = typed(tensors, given)
     check_call(tensors, options)
     backends.check_backend_name(options.backend)
@@ -123,12 +126,17 @@ def _first_plan(tensors: Tensors, given: Options, results: Results, own: bool = 
     is_typed = all(type(x) is type(y) for x, y in zip(options, given, strict=True))
     problem = Problem.of(tensors, options)
     plan = Plan(problem, _Kind(has_values_to_check(problem), is_typed))
-    if not own:
-        check_values(plan.problem, tensors)
+    _check_values(problem, tensors, contents and plan.checks_values)
     check_outputs(tensors, options.layout, **of_forward)
     guards = functools.partial(_guards, tensors, given, of_forward, plan.problem)
     _MEMO.keep(tensors, given, results, plan, guards)
     return plan
+
+
+def _check_values(problem: Problem, tensors: Tensors, contents: bool) -> None:
+    check_longest(problem, tensors)
+    if contents:
+        bookkeepers.check_contents(problem, tensors)
 
 
 def _guards(

@@ -6,7 +6,18 @@ import os
 import torch
 from torch import Tensor
 
-from attnfuse_core import Feature, Gradients, Outputs, Priority, Problem, Support, Tensors, Trait
+from attnfuse_core import (
+    Feature,
+    Gradients,
+    Outputs,
+    Priority,
+    Problem,
+    Support,
+    Tensors,
+    Trait,
+    gpu_of,
+)
+from attnfuse_core.bookkeeping import Bookkeeper
 from attnfuse_triton import versions
 from attnfuse_triton.tiles import SMALLEST_TILE, is_decode
 
@@ -86,6 +97,15 @@ def backward(
     from attnfuse_triton import launch, passes
 
     return passes.backward(problem, tensors, outputs, grad_out, grad_lse, launch.run)
+
+
+def bookkeeper(device: torch.device) -> Bookkeeper | None:
+    gpu = gpu_of(device)
+    if gpu is None or gpu.arch < _OLDEST_ARCH or interpreting() or versions.refusals(False):
+        return None
+    from attnfuse_triton import bookkeeping
+
+    return bookkeeping
 
 
 def _most_programs(problem: Problem) -> int:

@@ -21,11 +21,6 @@ class Placement(NamedTuple):
     longest: int | None  # the largest of `ends`, where the host knows it
     claim: pages.Claim | None = None
 
-    @property
-    def is_even(self) -> bool:
-        """Whether the tokens go in as one block, which leaves the sequences equally long."""
-        return isinstance(self.offsets, slice)
-
 
 def place(
     store: Store,

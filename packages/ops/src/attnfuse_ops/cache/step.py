@@ -5,29 +5,32 @@ A step that fails must leave the cache as it was, so it has three stages:
 1. Work out where the tokens go, and prepare the attention. All checks happen here.
 2. Write the tokens past the ends of their sequences, where they do not count yet, and attend.
 3. Store the new lengths and pages, which makes them count.
+
+On a GPU, a backend's `Bookkeeper` does each stage in one launch.
 """
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeGuard
 
-import torch
 from torch import Tensor
 
 from attnfuse_core import (
     Options,
     Problem,
     Tensors,
+    Trait,
     UnsupportedError,
-    as_bhsd,
     empty_outputs,
     from_bhsd,
 )
-from attnfuse_core.contents import is_readable
+from attnfuse_core.bookkeeping import Append
+from attnfuse_core.values import check_contents
 from attnfuse_ops import score_mod, selection
 from attnfuse_ops.arguments import typed
-from attnfuse_ops.cache.placement import Placement, place
-from attnfuse_ops.cache.store import Store, block, pages_for
-from attnfuse_ops.cache.writes import write_together
+from attnfuse_ops.bookkeepers import bookkeeper_for
+from attnfuse_ops.cache.placement import place
+from attnfuse_ops.cache.store import Store, block
+from attnfuse_ops.cache.torch_append import TorchAppend
 from attnfuse_ops.plans import prepare, prepare_own
 from attnfuse_ops.running import forward_on
 
@@ -51,7 +54,7 @@ class Step(NamedTuple):
     new: Tensors
     options: Options
     alone: Problem  # the new tokens, as if there were no cache
-    placement: Placement
+    append: Append
     limit: int  # No sequence may grow past this: it is all the keys that a mask or a bias spans.
 
     @classmethod
@@ -66,8 +69,12 @@ class Step(NamedTuple):
         """Raises on bad input."""
         new, options = completed(new, options)
         checked, plain = without_terms(new, options)
+        keeper = None
         if options.score_mod is None:  # Never traced, whatever another thread may be compiling.
-            alone = prepare(checked, plain).problem
+            plan = prepare(checked, plain, contents=False)
+            keeper = bookkeeper_for(alone := plan.problem, checked)
+            if keeper is None and plan.checks_values:
+                check_contents(alone, checked)
         else:
             alone, checked = score_mod.checked(checked, plain)
         store.check(new, alone.layout, slots)
@@ -77,27 +84,34 @@ class Step(NamedTuple):
             checked = checked._replace(**{name: getattr(new, name) for name in _NO_TERMS})
             terms = new.mask, new.sparse_keys, *new.biases
             limit = min([limit, *[x.shape[-1] for x in terms if _spans_keys(x)]])
-        placement = place(store, slots, alone, checked, limit, promised)
-        return cls(store, slots, checked, options, alone, placement, limit)
+        append: Append
+        if keeper is None:
+            placement = place(store, slots, alone, checked, limit, promised)
+            append = TorchAppend(store, alone, checked, placement)
+        else:
+            append = keeper.place(store, slots, alone, checked, limit)
+        return cls(store, slots, checked, options, alone, append, limit)
 
     def attention(self) -> Attention:
         """Raises if no backend takes it."""
-        store, slots, new, options, alone, placement, limit = self
+        store, slots, new, options, alone, append, limit = self
         layout = alone.layout
         # Where only a GPU knows the lengths, attention is handed all the room that they might use.
-        span = limit if placement.longest is None else placement.longest
+        span = limit if (longest := append.longest) is None else longest
+        if append.can_clear:
+            options = options._replace(finite_padding=True)
         if store.table is None and slots is None and layout != "thd":
             held = slice(0, alone.batch), slice(0, span)
             k = from_bhsd(block(store.keys, *held), layout)
             v = from_bhsd(block(store.values, *held), layout)
             # Sequences that are equally long need no lengths, and more kernels take them so.
-            lengths = None if placement.is_even else placement.ends
+            lengths = None if append.is_even else append.ends
             tensors = new._replace(k=k, v=v, kv_lens=lengths)
         else:
             k, v = store[:2] if store.table is not None else [x[:, :, :-1] for x in store[:2]]
-            table = _table(store, placement, span)
+            table = append.page_table(span)
             tensors = new._replace(
-                k=k, v=v, kv_lens=placement.ends, cu_seqlens_kv=None, page_table=table
+                k=k, v=v, kv_lens=append.ends, cu_seqlens_kv=None, page_table=table
             )
             options = options._replace(max_seqlen_kv=span)
             if layout == "thd" and options.max_seqlen_q is None:
@@ -125,17 +139,13 @@ class Step(NamedTuple):
 
     def write(self) -> Attention | None:
         """Returns the attention that is then to be run, if there is any."""
-        store, new, alone, placement = self.store, self.new, self.alone, self.placement
+        new, alone = self.new, self.alone
         only_appends = alone.q_len == 0 and alone.layout != "thd" and not new.has_terms()
         attention = None if only_appends else self.attention()
-
-        claim = placement.claim
-        for pool, x in ((store.keys, new.k), (store.values, new.v)):
-            if claim is not None and claim.copies is not None:
-                sources, targets = claim.copies
-                pool[targets] = pool[sources]
-            if alone.batch:
-                _write(pool, placement, x, alone.layout)
+        reads_padding = (
+            attention is not None and Trait.READS_PADDING in attention.choice.backend.traits
+        )
+        self.append.write(clear=reads_padding and self.append.can_clear)
         return attention
 
     def attend(self, attention: Attention | None) -> tuple[Tensor, Tensor]:
@@ -145,22 +155,12 @@ class Step(NamedTuple):
         return forward_on(*attention)
 
     def commit(self) -> None:
-        store, placement = self.store, self.placement
-        rows, claim = placement.rows, placement.claim
-        if claim is not None:
-            entries = rows, slice(claim.table.shape[1])
-            write_together(
-                [(store.table, entries, claim.table), (store.lengths, rows, placement.ends)]
-            )
-        elif rows is None:
-            store.lengths.copy_(placement.ends)
-        else:
-            store.lengths[rows] = placement.ends
+        self.append.commit()
 
     def promised(self) -> Tensor:
         """The pages that it writes to, although they look free until it commits."""
-        claim = self.placement.claim
-        return self.store.lengths[:0] if claim is None else claim.table[claim.fresh]
+        assert isinstance(self.append, TorchAppend), "steps run side by side only on the CPU"
+        return self.append.promised()
 
 
 def completed(new: Tensors, options: Options) -> tuple[Tensors, Options]:
@@ -189,36 +189,6 @@ def without_terms(new: Tensors, options: Options) -> tuple[Tensors, Options]:
     if not new.has_terms():
         return new, options
     return new._replace(**_NO_TERMS), options._replace(reset_after=None)
-
-
-def _write(pool: Tensor, placement: Placement, x: Tensor, layout: str) -> None:
-    pages, offsets = placement.pages, placement.offsets
-    if isinstance(pages, slice) and isinstance(offsets, slice):
-        block(pool, pages, offsets).copy_(as_bhsd(x, layout))
-    elif layout in ("bshd", "thd"):
-        pool[pages, :, offsets] = x
-    else:
-        pool[pages, :, offsets] = from_bhsd(as_bhsd(x, layout), "bshd")
-
-
-def _table(store: Store, placement: Placement, span: int) -> Tensor:
-    """The page table of the step's sequences, as far as `span` tokens."""
-    rows = placement.rows
-    if store.table is None:
-        if not isinstance(rows, Tensor):
-            rows = torch.arange(len(placement.ends), device=store.keys.device)
-        return rows[:, None]
-    table = store.table[:, : pages_for(span, store.page_size)]
-    if (claim := placement.claim) is None:
-        table = table if rows is None else table[rows]
-    else:
-        missing = table.shape[1] - claim.table.shape[1]
-        table = torch.nn.functional.pad(claim.table, (0, missing)) if missing else claim.table
-    if is_readable(table) and table.numel():  # A GPU's kernels clamp page numbers.
-        lowest, highest = map(int, table.aminmax())
-        if lowest < 0 or highest > store.last_page:
-            raise ValueError(f"the cache's table must name its own pages, got {table}")
-    return table
 
 
 def _spans_keys(term: Tensor | None) -> TypeGuard[Tensor]:

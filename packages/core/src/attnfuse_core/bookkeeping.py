@@ -1,0 +1,71 @@
+"""The work around attention that looks into lengths and pages: checking them, and appending.
+
+In torch's operators that is dozens of small launches, which on a GPU take longer than decoding
+does. So a backend may offer kernels for it, whichever backend then attends.
+"""
+
+from typing import Protocol
+
+from torch import Tensor
+
+from attnfuse_core.call import Tensors
+from attnfuse_core.problem import Problem
+
+
+class Pools(Protocol):
+    """A cache's state. `Store` in attnfuse_ops says what each part holds."""
+
+    @property
+    def keys(self) -> Tensor: ...
+    @property
+    def values(self) -> Tensor: ...
+    @property
+    def lengths(self) -> Tensor: ...
+    @property
+    def table(self) -> Tensor | None: ...
+    @property
+    def max_len(self) -> int: ...
+
+
+class Append(Protocol):
+    """New tokens that have their places in a cache. Making one changes nothing."""
+
+    @property
+    def ends(self) -> Tensor:
+        """The lengths of the step's sequences after it."""
+
+    @property
+    def longest(self) -> int | None:
+        """The largest of `ends`, where the host knows it."""
+
+    @property
+    def is_even(self) -> bool:
+        """Whether the host knows that they are all equal."""
+
+    @property
+    def can_clear(self) -> bool:
+        """Whether `write` can keep the promise of `Problem.finite_padding`."""
+
+    def page_table(self, span: int) -> Tensor:
+        """That of the step's sequences, as far as `span` tokens. It is ready after `write`."""
+
+    def write(self, clear: bool) -> None:
+        """Puts the tokens past the ends of their sequences, where they do not count yet."""
+
+    def commit(self) -> None:
+        """Stores the new lengths and pages: all of them, or if it is stopped, none."""
+
+
+class Bookkeeper(Protocol):
+    """What a backend's `bookkeeper(device)` returns. Nothing here may wait for the device."""
+
+    def check_contents(self, problem: Problem, tensors: Tensors) -> None:
+        """Asserts on the device what `attnfuse_core.values.check_contents` requires."""
+
+    def place(
+        self, cache: Pools, slots: Tensor | None, step: Problem, new: Tensors, limit: int
+    ) -> Append:
+        """`step` describes the new tokens alone, and no sequence may grow past `limit`.
+
+        It checks their contents too. A step that fails an assertion adds nothing.
+        """

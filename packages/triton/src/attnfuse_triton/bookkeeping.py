@@ -1,0 +1,175 @@
+"""An `attnfuse_core.bookkeeping.Bookkeeper`: one launch checks a call, and three append."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnfuse_core import Problem, Tensors
+from attnfuse_core.bookkeeping import Pools
+from attnfuse_core.problem import PADDING_TILE
+from attnfuse_triton import direct
+from attnfuse_triton.arguments import tokens
+from attnfuse_triton.direct import Launch
+from attnfuse_triton.kernels import append, contents, placement
+from attnfuse_triton.kernels.contents import Contents
+from attnfuse_triton.kernels.placement import Cache, Placed
+from attnfuse_triton.kernels.records import Side, sealed
+
+# `debug` keeps a kernel's assertions, and would add one to each sum of integers.
+_ASSERTING = {"debug": True, "sanitize_overflow": False}
+_CHECKED_ROWS, _CHECKED_COLUMNS = 16, 128
+_MOST_WRITERS = 256  # programs for one head of one sequence
+
+
+class _Sizes(NamedTuple):
+    """All that the checks need to know of a call, besides its `_indices`."""
+
+    batch: int
+    q_len: int
+    q_tokens: int
+    kv_len: int
+    kv_tokens: int
+
+    @classmethod
+    def of(cls, problem: Problem, tensors: Tensors) -> "_Sizes":
+        q, k = tensors[:2]
+        return cls(problem.batch, problem.q_len, q.shape[0], problem.kv_len, k.shape[0])
+
+    def contents(self, *indices: Any) -> Contents:
+        q_lens, q_offsets, kv_lens, kv_offsets, descale = indices
+        batch, q_len, q_tokens, kv_len, kv_tokens = map(sealed, self)
+        queries = Side(q_len, q_tokens, q_lens, q_offsets)
+        return Contents(batch, queries, Side(kv_len, kv_tokens, kv_lens, kv_offsets), descale)
+
+
+def _indices(x: Tensors) -> list[Tensor | None]:
+    return _dense(x.q_lens, x.cu_seqlens_q, x.kv_lens, x.cu_seqlens_kv, x.descale)
+
+
+def _dense(*tensors: Tensor | None) -> list[Tensor | None]:
+    return [None if x is None else x.contiguous() for x in tensors]
+
+
+def check_contents(problem: Problem, tensors: Tensors) -> None:
+    constants = _Sizes.of(problem, tensors), problem.page_size or 0
+    operands = _dense(tensors.page_table) + _indices(tensors)
+    direct.run(problem.device, _plan_check, constants, operands)
+
+
+def _plan_check(constants: tuple[_Sizes, int], table: Any, *indices: Any) -> list[Launch]:
+    sizes, page_size = constants
+    paging = map(sealed, (0 if table is None else table.shape[1], sizes.kv_tokens, page_size))
+    arguments = (sizes.contents(*indices), table, *paging, _CHECKED_ROWS, _CHECKED_COLUMNS)
+    grid = (_ceil_div(sizes.batch, _CHECKED_ROWS) or 1,)
+    return [Launch(contents.check_contents, grid, arguments, _ASSERTING)]
+
+
+class _Room(NamedTuple):
+    """What a cache's lengths and table do not tell of it."""
+
+    max_len: int
+    page_size: int | None
+    pool: int
+
+    def cache(self, lengths: Any, table: Any) -> Cache:
+        counts = lengths.shape[0], self.max_len, 0 if table is None else table.shape[1], self.pool
+        return Cache(lengths, table, *map(sealed, counts))
+
+
+class KernelAppend:
+    """An `attnfuse_core.bookkeeping.Append`."""
+
+    longest, is_even = None, False
+
+    def __init__(
+        self, cache: Pools, slots: Tensor | None, step: Problem, new: Tensors, limit: int
+    ) -> None:
+        self._cache, self._step, self._new = cache, step, new
+        lengths, table, (pages, _, page_size, _) = cache.lengths, cache.table, cache.keys.shape
+        if not (lengths.is_contiguous() and (table is None or table.is_contiguous())):
+            raise ValueError("the cache's lengths and table must be contiguous")
+        self._room = _Room(cache.max_len, None if table is None else page_size, pages - 1)
+        self._table: Tensor | None = None
+        # A sequence that has queries, but adds no token, may end in a page that others go on in.
+        self.can_clear = table is None or (
+            new.q_lens is new.kv_lens and new.cu_seqlens_q is new.cu_seqlens_kv and step.kv_len > 0
+        )
+
+        self.ends = self._integers(step.batch)
+        fresh = scratch = None
+        if table is not None:
+            fresh = self._integers(min(step.batch * (_ceil_div(step.kv_len, page_size) + 1), pages))
+        if table is not None or slots is not None:
+            scratch = lengths.new_empty(max(len(lengths), pages))
+        entries = self._integers(step.batch * placement.ENTRY_SIZE.value)
+        self._state = [lengths, table, entries, self.ends, fresh]
+        self._indices = _indices(new)
+        operands = [*self._state, scratch, *_dense(slots), *self._indices]
+        direct.run(step.device, _plan_place, (self._room, _Sizes.of(step, new), limit), operands)
+
+    def page_table(self, span: int) -> Tensor:
+        size = self._room.page_size
+        self._table = self._integers(self._step.batch, 1 if size is None else _ceil_div(span, size))
+        return self._table
+
+    def write(self, clear: bool) -> None:
+        step, new = self._step, self._new
+        data = [self._cache.keys, self._cache.values, new.k, new.v]
+        if new.k.itemsize == 1:  # Triton knows some kinds of FP8 only on some chips.
+            data = [x.view(torch.uint8) for x in data]
+        constants = self._room, step.layout, step.kv_len, clear
+        operands = [*self._state, self._table, self._indices[3], *data]
+        direct.run(step.device, _plan_write, constants, operands)
+
+    def commit(self) -> None:
+        direct.run(self._step.device, _plan_commit, self._room, self._state)
+
+    def _integers(self, *shape: int) -> Tensor:
+        return self._cache.lengths.new_empty(shape, dtype=torch.int32)
+
+
+place = KernelAppend
+
+
+def _state(room: _Room, operands: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The operands, with the leading ones in their two records."""
+    lengths, table, entries, ends, fresh, *others = operands
+    return room.cache(lengths, table), Placed(entries, ends, fresh), *others
+
+
+def _plan_place(constants: tuple[_Room, _Sizes, int], *operands: Any) -> list[Launch]:
+    room, sizes, limit = constants
+    cache, placed, scratch, slots, *indices = _state(room, operands)
+    full = "the cache is full: a sequence may hold max_len tokens"
+    if limit < room.max_len:
+        full = "a mask or bias must span the cached keys too"
+    step = sizes.contents(*indices)
+    arguments = (cache, step, slots, sealed(limit), placed, scratch, full, room.page_size)
+    return [
+        Launch(placement.place, (min(sizes.batch, 1),), arguments, _ASSERTING | {"num_warps": 8})
+    ]
+
+
+def _plan_write(constants: tuple[_Room, str, int, bool], *operands: Any) -> list[Launch]:
+    room, layout, longest, clear = constants
+    cache, placed, table, offsets, keys, values, k, v = _state(room, operands)
+    heads, width = keys.shape[1], 0 if table is None else table.shape[1]
+    arguments = (
+        *(cache, placed),
+        (tokens(keys, "bhsd"), tokens(values, "bhsd")),
+        (tokens(k, layout), tokens(v, layout)),
+        *(offsets, sealed(heads), table, sealed(width)),
+        *(keys.shape[3], values.shape[3], room.page_size, PADDING_TILE if clear else None),
+    )
+    writers = min(_ceil_div(longest, append.TOKENS.value), _MOST_WRITERS) or 1
+    return [Launch(append.write, (placed.ends.shape[0] * heads, writers), arguments, {})]
+
+
+def _plan_commit(room: _Room, *operands: Any) -> list[Launch]:
+    cache, placed = _state(room, operands)
+    return [Launch(append.commit, (placed.ends.shape[0],), (cache, placed, room.page_size), {})]
+
+
+def _ceil_div(size: int, divisor: int) -> int:
+    return -(-size // divisor)

@@ -1,0 +1,38 @@
+"""Lets the Triton backend keep the books of CPU tensors, in Triton's interpreter."""
+
+import contextlib
+import dataclasses
+
+import pytest
+import torch
+
+import attnfuse_triton
+from attnfuse_ops import bookkeepers
+from attnfuse_ops.plans import forget
+from tests.conformance import interpreter
+
+
+@contextlib.contextmanager
+def bookkeeping_kernels():
+    """Yields the list in which failed assertions are noted. Unlike a GPU's, they stop nothing."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    from attnfuse_triton import bookkeeping
+
+    failures = []
+
+    def note(holds, rule):
+        if not holds.data.all():
+            failures.append(rule)
+
+    with pytest.MonkeyPatch.context() as patch:
+        interpreter.hurry(patch)
+        patch.setattr(builder, "options", dataclasses.replace(builder.options, debug=True))
+        patch.setattr(builder, "create_assert", note)
+        patch.setattr(attnfuse_triton, "bookkeeper", lambda device: bookkeeping)
+        patch.setitem(bookkeepers._verdicts, (bookkeeping, torch.device("cpu")), True)
+        forget()
+        try:
+            yield failures
+        finally:
+            forget()

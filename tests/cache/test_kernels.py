@@ -1,0 +1,277 @@
+"""The kernels that check a call and append to a cache, against torch's operators doing the same."""
+
+import copy
+import random
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import attnfuse
+import attnfuse_triton
+from attnfuse_core import Options, Problem, Tensors, empty_outputs, values
+from attnfuse_ops import bookkeepers
+from attnfuse_ops.cache import op, step
+from tests.cache.harness import KINDS, over_the_kinds, poison
+from tests.cache.kernels import bookkeeping_kernels
+from tests.cache.state_machine import Machine
+from tests.conformance import interpreter
+
+pytestmark = interpreter.MARKS
+T = torch.tensor
+
+
+def state(cache):
+    """What counts: the lengths, and the pages that they reach."""
+    lengths = cache.lengths.tolist()
+    if cache.table is None:
+        return lengths
+    held = [-(-n // cache.page_size) for n in lengths]
+    return lengths, [cache.table[row, :n].tolist() for row, n in enumerate(held)]
+
+
+def assert_same(cache, expected, slots=None):
+    assert state(cache) == state(expected)
+    for slot in slots or range(cache.batch):
+        torch.testing.assert_close(cache.read(slot), expected.read(slot), rtol=0, atol=0)
+
+
+def filled(paging, lengths=(5, 5, 0), dtype=torch.float32):
+    cache = attnfuse.KVCache(len(lengths), 12, 2, 8, dtype=dtype, **paging)
+    k = torch.randn(len(lengths), 2, max(lengths), 8).to(dtype)
+    attnfuse.attention(k[:, :, :0], k, k, cache=cache, kv_lens=T(lengths))
+    return cache
+
+
+PAGINGS = KINDS | {"dry_pool": {"page_size": 4, "num_pages": 9}, "odd_pages": {"page_size": 3}}
+
+
+@pytest.mark.sweep(each=["paging"])
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("paging", PAGINGS.values(), ids=PAGINGS)
+def test_random_work_takes_the_pages_that_torch_takes(paging, seed):
+    def history(failures):
+        machine = Machine(seed, failures, **paging)
+        return machine.run(50, state), machine.refused
+
+    with bookkeeping_kernels() as failures:
+        actual = history(failures)
+    assert actual == history(None)
+
+
+def test_more_sequences_and_pages_than_one_block_holds():
+    paging = {"page_size": 2, "num_pages": 4000}
+    cache = attnfuse.KVCache(270, 2600, 1, 1, dtype=torch.float32, **paging)
+    k = torch.randn(2, 1, 2201, 1)
+    attnfuse.attention(k[:, :, :0], k, k, cache=cache, slots=[3, 269])
+    cache.reorder([269 if row in (0, 260) else row for row in range(270)])
+    expected, slots = copy.deepcopy(cache), torch.arange(270).flip(0)
+    added = torch.zeros(270, dtype=torch.int64).index_put_(
+        (T([0, 9, 266, 269]),), T([1, 2, 3, 300])
+    )
+    k, offsets = torch.randn(306, 1, 1), torch.cat([T([0]), added.cumsum(0)])
+    call = {"layout": "thd", "cu_seqlens_q": offsets * 0, "cu_seqlens_kv": offsets, "slots": slots}
+    attnfuse.attention(k[:0], k, k, cache=expected, **call)
+    with bookkeeping_kernels() as failures:
+        attnfuse.attention(k[:0], k, k, cache=cache, **call)
+    assert not failures
+    assert_same(cache, expected, [0, 3, 260, 269])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.float8_e4m3fn], ids=str)
+def test_any_dtype_width_and_strides(dtype):
+    cache = attnfuse.KVCache(2, 9, 2, 136, v_head_dim=3, dtype=dtype, page_size=4)
+    k, v = (torch.randn(n, 5, 2, 2).to(dtype).permute(3, 2, 1, 0) for n in (136, 3))
+    call = {"descale": (1.0, 1.0, 1.0)} if dtype.itemsize == 1 else {}
+    with bookkeeping_kernels() as failures:
+        attnfuse.attention(k[:, :, :0], k, v, cache=cache, slots=T([1, 7, 0, 7])[::2], **call)
+    assert not failures
+    for held, given in zip(cache.read(1), (k, v), strict=True):
+        assert torch.equal(held.double(), given[0].double())
+
+
+PACKED = {"layout": "thd", "max_seqlen_q": 2}
+BAD_STEPS = {
+    "full": ((2, 2, 8, 8), {}, "the cache is full"),
+    "same_slot": ((2, 2, 1, 8), {"slots": T([1, 1])}, "slots must"),
+    "high_slot": ((2, 2, 1, 8), {"slots": T([0, 2**40])}, "slots must"),
+    "low_slot": ((2, 2, 1, 8), {"slots": T([-1, 1])}, "slots must"),
+    "short_mask": ((2, 2, 1, 8), {"mask": torch.ones(3, dtype=torch.bool)}, "a mask or bias"),
+    "lens": ((2, 2, 1, 8), {"kv_lens": T([2**40, -1])}, "q_lens must"),
+    "offsets": ((4, 2, 8), PACKED | {"cu_seqlens_q": T([0, 2**40, 3])}, "cu_seqlens_q must"),
+}
+
+
+@over_the_kinds
+@pytest.mark.parametrize("name", BAD_STEPS)
+def test_a_bad_step_asserts_and_adds_nothing(name, paging):
+    cache, (shape, call, rule) = filled(paging), BAD_STEPS[name]
+    before = copy.deepcopy(cache)
+    with bookkeeping_kernels() as failures, no_attention():
+        attnfuse.attention(*torch.randn(3, *shape), cache=cache, **call)
+    assert failures[0].startswith(rule)
+    torch.testing.assert_close(list(cache.buffers()), list(before.buffers()), rtol=0, atol=0)
+
+
+@over_the_kinds
+def test_a_step_that_is_explained_refused_or_stopped_does_not_count(paging):
+    cache, new = filled(paging), torch.randn(3, 2, 2, 4, 8)
+    cache.reorder([0, 0, 2])
+    before = copy.deepcopy(cache)
+    with bookkeeping_kernels():
+        attnfuse.explain(*new, cache=cache)
+        with pytest.raises(attnfuse.UnsupportedError):
+            attnfuse.attention(*new, cache=cache, backend="sdpa", softcap=1.0)
+        assert all(map(torch.equal, cache.buffers(), before.buffers()))
+        with (
+            mock.patch.object(step, "forward_on", side_effect=MemoryError),
+            pytest.raises(MemoryError),
+        ):
+            attnfuse.attention(*new, cache=cache)
+    assert_same(cache, before)
+
+
+def test_a_step_writes_its_tokens_and_copies_only_what_it_must_move():
+    cache = filled({"page_size": 4}, (6, 5, 0))
+    cache.reorder([0, 1, 0])
+    poison(cache)
+    with bookkeeping_kernels():
+        attnfuse.attention(*torch.randn(3, 3, 2, 1, 8), cache=cache)
+    # 11 were held and 3 are new. Of the two that shared a page, one took its 2 tokens along.
+    assert cache.keys[:, 0, :, 0].isfinite().sum() == 11 + 3 + 2
+
+
+def no_attention():
+    def nothing(choice, problem, tensors):
+        return empty_outputs(tensors, problem.layout)
+
+    return mock.patch.object(step, "forward_on", nothing)
+
+
+def launches(call):
+    """The names of Triton's kernels, and of torch's operators that are more than views."""
+    from triton.runtime.interpreter import GridExecutor
+
+    names, run = [], GridExecutor.__call__
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if not (function.is_view or "empty" in function.name()):
+                names.append(function.name())
+            return function(*args, **kwargs or {})
+
+    def counted(executor, *args, **kwargs):
+        before = len(names)
+        run(executor, *args, **kwargs)
+        names[before:] = [executor.fn.__name__]  # The interpreter itself uses torch.
+
+    with (
+        bookkeeping_kernels() as failures,
+        mock.patch.object(GridExecutor, "__call__", counted),
+        mock.patch.object(op, "can_skip_dispatcher", lambda _: True),  # Or the mode sees one op.
+        no_attention(),
+        Counting(),
+    ):
+        call()
+    assert not failures
+    return names
+
+
+STEPS = {
+    "decode": ((3, 2, 1, 8), {}),
+    "slots": ((2, 2, 1, 8), {"slots": T([2, 0])}),
+    "ragged": ((2, 3, 2, 8), {"layout": "bshd", "q_lens": T([3, 1]).int(), "slots": T([2, 0])}),
+    "packed": ((3, 2, 8), PACKED | {"cu_seqlens_q": T([0, 1, 3]), "slots": T([1, 2])}),
+}
+
+
+@over_the_kinds
+@pytest.mark.parametrize("name", STEPS)
+def test_a_step_is_three_launches_besides_attention(name, paging):
+    cache, (shape, call) = filled(paging), STEPS[name]
+    new = torch.randn(3, *shape)
+    names = launches(lambda: attnfuse.attention(*new, cache=cache, **call))
+    assert names == ["place", "write", "commit"]
+
+
+def uneven_call(draw):
+    """A valid packed or paged call of 20 sequences, and the names of its tensors to spoil."""
+    lens = T([draw.randint(0, 3) for _ in range(20)])
+    offsets = torch.cat([T([0]), (lens + 1).cumsum(0)])
+    x = torch.empty(int(offsets[-1]), 1, 8)
+    given = {"q_lens": lens, "cu_seqlens_q": offsets.int(), "descale": torch.ones(3)}
+    if draw.random() < 0.5:
+        tensors = Tensors(x, x, x, **given, cu_seqlens_kv=offsets, kv_lens=lens.int())
+        return tensors, Options("thd", max_seqlen_q=4, max_seqlen_kv=4)
+    pool, table = torch.empty(4, 1, 2, 8), torch.zeros(20, 140, dtype=torch.int32)
+    tensors = Tensors(x, pool, pool, **given, kv_lens=lens * 90, page_table=table)
+    return tensors, Options("thd", max_seqlen_q=4)
+
+
+def test_a_call_is_checked_in_one_launch():
+    tensors, options = uneven_call(random.Random(0))
+    problem = Problem.of(tensors, options)
+    assert launches(lambda: bookkeepers.check_contents(problem, tensors)) == ["check_contents"]
+
+
+@pytest.mark.sweep(each=[])
+@pytest.mark.parametrize("seed", range(8))
+def test_the_kernel_rejects_what_torch_rejects(seed):
+    draw, verdicts = random.Random(seed), set()
+    with bookkeeping_kernels() as failures:
+        for _ in range(60):
+            tensors, options = uneven_call(draw)
+            name, x = draw.choice(list(tensors.named().items())[3:])
+            wild = [torch.nan, torch.inf, 0, 2] if name == "descale" else [-(2**31), -1, 0, 4, 281]
+            x.view(-1)[draw.choice([0, -1, draw.randrange(x.numel())])] = draw.choice(wild)
+            problem, expected = Problem.of(tensors, options), []
+            try:
+                values.check_contents(problem, tensors)
+            except ValueError as error:
+                expected = [str(error)]
+            failures.clear()
+            bookkeepers.check_contents(problem, tensors)
+            assert bool(failures) == bool(expected), (failures, expected)
+            assert all(name in rule for rule in failures[:1]), (failures, name)
+            verdicts.add(bool(expected))
+    assert verdicts == {False, True}
+
+
+def test_ruling_the_backend_out_rules_its_kernels_out():
+    with bookkeeping_kernels():
+        assert bookkeepers.offered_on(torch.device("cpu"), "sdpa")
+        assert not bookkeepers.offered_on(torch.device("cpu"), "-triton")
+    assert attnfuse_triton.bookkeeper(torch.device("cpu")) is None
+
+
+@pytest.mark.parametrize(
+    ("broken", "effect", "warning"),
+    [
+        ("page_table", None, None),
+        ("write", RuntimeError("no C compiler"), "RuntimeError: no C compiler"),
+        ("write", lambda *_, **__: None, "tokens in the wrong places"),
+        ("commit", lambda *_: None, "tokens in the wrong places"),
+    ],
+)
+def test_kernels_that_fail_their_trial_leave_the_work_to_torch(broken, effect, warning, recwarn):
+    from attnfuse_triton.bookkeeping import KernelAppend
+
+    cache, new = filled({"page_size": 4}), torch.randn(3, 2, 2, 4, 8)
+    expected, seed = copy.deepcopy(cache), torch.get_rng_state()
+    with (
+        bookkeeping_kernels() as failures,
+        mock.patch.dict(bookkeepers._verdicts, clear=True),
+        mock.patch.object(
+            KernelAppend, broken, autospec=True, side_effect=effect or getattr(KernelAppend, broken)
+        ) as method,
+    ):
+        for _ in range(2):
+            attnfuse.attention(*new[..., :2, :], cache=cache)
+    assert method.call_count == (1 if warning else 3) and not failures
+    warned = [str(x.message) for x in recwarn if x.category is attnfuse.FallbackWarning]
+    assert [warning in message for message in warned] == [True] * bool(warning)
+    assert torch.equal(torch.get_rng_state(), seed)
+    for _ in range(2):
+        attnfuse.attention(*new[..., :2, :], cache=expected)
+    assert_same(cache, expected)
