@@ -146,6 +146,21 @@ def test_cudnn_accepts_the_strides_of_real_calls(arch):
     assert len(graphs) > 20
 
 
+@pytest.mark.parametrize("arch", [*ARCHS, 120])
+@pytest.mark.parametrize("page_size", [None, 16, 512], ids=["contiguous", "paged", "slots"])
+def test_cudnn_accepts_a_cache_as_it_lies(arch, page_size):
+    """Or the backend would copy it. A contiguous one has room for a token more than it shows."""
+    rows = 16 if page_size == 16 else 513
+    strides = tuple((name, (4 * rows * 64, rows * 64, 64, 1)) for name in "kv")
+    for queries in (["one_query"], ["causal"], ["packed", "window"]):
+        problem = problem_with(["cached", *queries], arch, cudnn_version(), False)
+        if page_size or "packed" not in queries:
+            shape = form.recipe_for(problem._replace(page_size=page_size)).form
+            assert shape.page_size == page_size
+            graph = describe(shape, Variant(False, strides, pool=page_size and 77))
+            assert checked_plan(graph, arch).engines()
+
+
 def test_a_rejection_carries_cudnns_own_words():
     problem = problem_with(["softcap"], 80, cudnn_version(), training=True)
     assert rejection(problem).startswith("Backward activations are not supported in Ampere")
