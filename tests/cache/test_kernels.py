@@ -47,7 +47,7 @@ def filled(paging, lengths=(5, 5, 0), dtype=torch.float32):
 PAGINGS = KINDS | {"dry_pool": {"page_size": 4, "num_pages": 9}, "odd_pages": {"page_size": 3}}
 
 
-@pytest.mark.sweep(each=["paging"])
+@pytest.mark.sweep(each=[], always=lambda paging, seed: seed == 0 and paging != KINDS["paged"])
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("paging", PAGINGS.values(), ids=PAGINGS)
 def test_random_work_takes_the_pages_that_torch_takes(paging, seed):
@@ -60,23 +60,33 @@ def test_random_work_takes_the_pages_that_torch_takes(paging, seed):
     assert actual == history(None)
 
 
-def test_more_sequences_and_pages_than_one_block_holds():
-    paging = {"page_size": 2, "num_pages": 4000}
-    cache = attnfuse.KVCache(270, 2600, 1, 1, dtype=torch.float32, **paging)
-    k = torch.randn(2, 1, 2201, 1)
-    attnfuse.attention(k[:, :, :0], k, k, cache=cache, slots=[3, 269])
-    cache.reorder([269 if row in (0, 260) else row for row in range(270)])
-    expected, slots = copy.deepcopy(cache), torch.arange(270).flip(0)
-    added = torch.zeros(270, dtype=torch.int64).index_put_(
-        (T([0, 9, 266, 269]),), T([1, 2, 3, 300])
-    )
-    k, offsets = torch.randn(306, 1, 1), torch.cat([T([0]), added.cumsum(0)])
+@pytest.mark.sweep(each=[], always=lambda rows, tokens: rows == 12)
+@pytest.mark.parametrize(("rows", "tokens"), [(12, 21), (270, 2201)])
+def test_more_sequences_and_pages_than_one_block_holds(rows, tokens, monkeypatch):
+    import triton.language as tl
+
+    if rows == 12:  # Small blocks reach the same loops sooner.
+        for name in (
+            "placement._BLOCK",
+            "placement._ROWS",
+            "placement._COLUMNS",
+            "append._COLUMNS",
+        ):
+            monkeypatch.setattr(f"attnfuse_triton.kernels.{name}", tl.constexpr(2))
+    cache = attnfuse.KVCache(rows, tokens + 40, 1, 1, dtype=torch.float32, page_size=2)
+    k, holders = torch.randn(2, 1, tokens, 1), [0, 3, rows - 4, rows - 1]
+    attnfuse.attention(k[:, :, :0], k, k, cache=cache, slots=holders[1::2])
+    cache.reorder([rows - 1 if row in holders[::2] else row for row in range(rows)])
+    expected, slots = copy.deepcopy(cache), torch.arange(rows).flip(0)
+    added = torch.zeros(rows, dtype=torch.int64)
+    added[holders] = T([1, 2, 3, 39])
+    k, offsets = torch.randn(45, 1, 1), torch.cat([T([0]), added.cumsum(0)])
     call = {"layout": "thd", "cu_seqlens_q": offsets * 0, "cu_seqlens_kv": offsets, "slots": slots}
     attnfuse.attention(k[:0], k, k, cache=expected, **call)
     with bookkeeping_kernels() as failures:
         attnfuse.attention(k[:0], k, k, cache=cache, **call)
     assert not failures
-    assert_same(cache, expected, [0, 3, 260, 269])
+    assert_same(cache, expected, holders)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.float8_e4m3fn], ids=str)

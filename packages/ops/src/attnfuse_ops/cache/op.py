@@ -100,8 +100,9 @@ def _autograd(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
 
 def _refuse_derivatives(new: Tensors) -> None:
     if training := training_settings(new):
+        culprits = training["gradients"].replace("score_floats", "a tensor in score_mod")
         raise UnsupportedError(
-            f"attention with a cache has no gradients, but {training['gradients']} require grad: "
+            f"attention with a cache has no gradients, but {culprits} requires grad: "
             "call it under torch.no_grad() or torch.inference_mode()"
         )
     if any_tangent(new.differentiable().values()):
