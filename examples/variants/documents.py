@@ -35,5 +35,5 @@ q, k, v = torch.randn(3, 1, 4, tokens, 32)
 out = attnfuse.attention(q, k, v, mask=mask)
 
 documents = zip(*(x.split(lengths.tolist(), dim=2) for x in (q, k, v)), strict=True)
-one_by_one = [F.scaled_dot_product_attention(*each, is_causal=True) for each in documents]
+one_by_one = [F.scaled_dot_product_attention(q, k, v, is_causal=True) for q, k, v in documents]
 torch.testing.assert_close(out, torch.cat(one_by_one, dim=2))

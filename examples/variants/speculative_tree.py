@@ -32,5 +32,5 @@ attnfuse.attention(*(x[:, :, :PROMPT] for x in (q, k, v)), causal=True, cache=ca
 out = attnfuse.attention(*(x[:, :, PROMPT:] for x in (q, k, v)), mask=mask, cache=cache)
 
 deepest = [*range(PROMPT), *(PROMPT + node for node in (0, 1, 3, 6))]
-alone = F.scaled_dot_product_attention(*(x[:, :, deepest] for x in (q, k, v)), is_causal=True)
-torch.testing.assert_close(out[:, :, -1], alone[:, :, -1])
+alone = F.scaled_dot_product_attention(q[:, :, -1:], k[:, :, deepest], v[:, :, deepest])
+torch.testing.assert_close(out[:, :, -1:], alone)

@@ -155,6 +155,36 @@ def composed():
     return torch.export.export(Composed(), (), inputs), inputs
 
 
+class Programmable(torch.nn.Module):
+    """Sparse masks, both stored and built, a traced score_mod, and int8 keys and values."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Parameter(torch.randn(2, 70))
+        self.register_buffer("documents", torch.arange(70) // 30)
+        near = attnfuse.SparseMask.from_function(lambda b, h, i, j: i - j < 9, 1, 1, 70, 70)
+        for n, x in enumerate(near._tensors()):
+            self.register_buffer(f"near{n}", x.clone())
+
+    def score_mod(self, score, b, h, i, j):
+        bias = torch.where(self.documents[i] == self.documents[j], self.table[h, i - j], j // 7 / 9)
+        return 3 * (score / 3).tanh() + bias
+
+    def forward(self, q, k, v, ends):
+        near = attnfuse.SparseMask(self.near0, self.near1, self.near2)
+        mask = near & attnfuse.SparseMask.from_ranges(ends // 2, ends, 70)
+        eights = [(x.detach() * 30).to(torch.int8) for x in (k, v)]
+        return (
+            attnfuse.attention(q, k, v, mask=mask, score_mod=self.score_mod),
+            attnfuse.attention(q.detach(), *eights, descale=(1, ends.view(1, 1, 70) / 999, 0.03)),
+        )
+
+
+def programmable():
+    inputs = {name: torch.randn(1, 2, 70, 8) for name in "qkv"} | {"ends": torch.arange(70) + 1}
+    return torch.export.export(Programmable(), (), inputs), inputs
+
+
 class RngTracker:
     def fork(self):
         return contextlib.nullcontext()

@@ -6,7 +6,15 @@ from torch.utils._pytree import tree_flatten
 
 from tests.compatibility.replay import FOLDER, load, replay
 
-FIXTURES = ["variants", "cached", "softmax_offset", "fp8_and_checks", "pickled", "composed"]
+FIXTURES = [
+    "variants",
+    "cached",
+    "softmax_offset",
+    "fp8_and_checks",
+    "pickled",
+    "composed",
+    "programmable",
+]
 
 
 def tolerance_for(x):

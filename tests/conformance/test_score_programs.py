@@ -156,7 +156,7 @@ def random_function(rng):
         if depth == 0:
             return rng.choice([
                 lambda x: x[0], lambda x: x[0] * c, lambda x: x[5], lambda x: x[6][m(x) % 7 - 7],
-                lambda x: x[7][m(x) % 5, n(x) % 11], lambda x: x[7][x[2]][n(x).clamp(-11, 10)],
+                lambda x: x[7][m(x) % 5, n(x) % 11], lambda x: x[7][x[2], n(x).clamp(-11, 10)],
                 lambda x: (m(x) % 13) * (c / 8) + x[5],
             ])  # fmt: skip
         a, b, name = real(depth - 1), real(rng.randrange(depth)), rng.choice(SMOOTH)

@@ -33,10 +33,12 @@ VARIANTS = {
     "ALiBi": "--alibi --causal",
     "Bias": "--bias",
     "Boolean mask": "--mask",
+    "`SparseMask`": "--sparse",
     "Lengths": "--lengths",
     "Packed": "--layout thd",
     "Paged": "--page-size 16",
     "Paged, one query": "--page-size 16 --q-len 1",
+    "int8 keys and values": "--int8",
     "Dropout of 0.1": "--dropout 0.1",
     "`return_lse`": "--lse",
     "Deterministic": "--deterministic",
@@ -80,7 +82,7 @@ def _refusal(flags: str) -> str | None:
         contextlib.redirect_stderr(io.StringIO()) as why,
     ):
         refused = cli.main(["explain", *flags.split()])
-    return why.getvalue().split(" refuses: ")[1].strip() if refused else None
+    return why.getvalue().split(" refuses: ")[-1].strip() if refused else None
 
 
 if __name__ == "__main__":

@@ -312,12 +312,12 @@ ATTNFUSE_INLINE Floats sum_each(Floats (&rows)[kLanes]) {
   return rows[0];
 }
 
-// Whether a comparison holds in any lane.
+// Whether any lane is not 0.
 ATTNFUSE_INLINE bool any(Ints flags) {
 #if defined(__AVX512F__)
   return _mm512_test_epi32_mask((__m512i)flags, (__m512i)flags);
 #elif defined(__AVX2__)
-  return _mm256_movemask_ps((__m256)flags);
+  return !_mm256_testz_si256((__m256i)flags, (__m256i)flags);
 #else
   int32_t found = 0;
   ATTNFUSE_UNROLL for (int n = 0; n < kLanes; ++n) found |= flags[n];

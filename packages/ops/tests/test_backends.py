@@ -84,7 +84,7 @@ def test_it_may_take_a_score_mod(compiled):
         return 2 * out, lse
 
     def attend(x):
-        return attnfuse.attention(x, x, x, score_mod=lambda score, *_: score)
+        return attnfuse.attention(x, x, x, score_mod=lambda score, *_: score, backend="-cpu")
 
     register_backend("throwaway", throwaway([Feature.SCORE_MOD], forward=doubled))
     attend = torch.compile(attend, fullgraph=True, backend="eager") if compiled else attend

@@ -45,6 +45,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--bias": "a [1, Hq, Sq, Skv] bias",
         "--bias-gradient": "a bias that is trained; implies --bias and --training",
         "--mask": "a boolean mask",
+        "--sparse": "a SparseMask",
+        "--int8": "int8 k and v, with a scale for each token and head",
         "--alibi": "ALiBi slopes",
         "--sinks": "a sink for each head",
         "--lengths": "q_lens and kv_lens",
@@ -60,6 +62,8 @@ def run(args: argparse.Namespace) -> None:
     device, gpu = _where(args)
     tensors = _tensors(args)
     options = _options(args)
+    if args.int8 and options.gradients:
+        raise CommandError("--int8 is for inference, so it can't go with gradients")
     try:
         check_call(tensors, options)
     except ValueError as error:
@@ -112,7 +116,7 @@ def _tensors(args: argparse.Namespace) -> Tensors:
     else:
         k, v = (tokens(kv_heads, args.kv_len, width) for width in widths)
     scores = (args.q_len, args.kv_len)
-    return Tensors(
+    tensors = Tensors(
         tokens(heads, args.q_len, args.head_dim),
         k,
         v,
@@ -127,6 +131,17 @@ def _tensors(args: argparse.Namespace) -> Tensors:
         page_table=integers(batch, pages) if paged else None,
         seed=empty(dtype=torch.int64),
     )
+    if args.sparse:
+        tensors = tensors._replace(
+            sparse_queries=integers(1, 1, args.q_len, 5),
+            sparse_keys=integers(1, 1, 2, args.kv_len),
+            sparse_runs=integers(2, 4),
+        )
+    if args.int8:
+        scales = empty(*k.shape[:-1], 1, dtype=torch.float32)
+        k, v = k.to(torch.int8), v.to(torch.int8)
+        tensors = tensors._replace(k=k, v=v, k_scale=scales, v_scale=scales)
+    return tensors
 
 
 def _options(args: argparse.Namespace) -> Options:

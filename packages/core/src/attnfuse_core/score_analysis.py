@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 from attnfuse_core.score_program import OPERATIONS, Program, Step, Steps, parse
@@ -77,7 +77,7 @@ _RULES: dict[str, Callable[..., tuple[_Float | None, ...]]] = {
 
 
 @functools.lru_cache(maxsize=256)
-def steps_for(text: str, outputs: Collection[str]) -> Program:
+def steps_for(text: str, outputs: tuple[str, ...]) -> Program:
     """The steps that it takes to give these outputs, such as "result", "slope" or `CHECKS`."""
     program = parse(text)
     steps = Steps(program[:-1])
@@ -117,7 +117,7 @@ def _add_checks(steps: Steps, program: Program) -> None:
             steps.add("bad_index", steps.add("int_or", below, above), position, size)
 
 
-def _pruned(steps: list[Step], outputs: Collection[str]) -> Program:
+def _pruned(steps: list[Step], outputs: tuple[str, ...]) -> Program:
     needed = {position for position, step in enumerate(steps) if step.name in outputs}
     for position in reversed(range(len(steps))):
         if position in needed:

@@ -83,6 +83,8 @@ def label_of(name: str) -> str:
     """What the caller calls one of `Tensors.flattened_names`."""
     if name.startswith("sparse_"):
         return "mask"
+    if name.startswith("score_"):
+        return "a tensor in score_mod"
     return "bias" if argument_of(name) == "biases" else name
 
 

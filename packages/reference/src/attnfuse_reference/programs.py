@@ -1,6 +1,6 @@
 """What each operation of a score program means."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -62,7 +62,7 @@ class Evaluation:
                     f"score_mod's index {position} is out of bounds for an axis of size {size}"
                 )
 
-    def _outputs(self, names: Collection[str]) -> list[list[Tensor]]:
+    def _outputs(self, names: tuple[str, ...]) -> list[list[Tensor]]:
         """The operands of each step that has one of these names."""
         values: list[Tensor] = []
         found = []

@@ -19,6 +19,7 @@ MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 Row = dict[str, Any]
 
 _CPU = torch.device("cpu")
+_DROP_IN: Callable[..., Any] = attnfuse_ops.flex_attention
 _HEADS, _DIM = 8, 64
 _MASKED_TOKENS, _SCORED_TOKENS, _PACKED_TOKENS = 4096, 2048, 64_000
 _DRAFTS = 63  # a binary tree of guesses, at the end of the keys
@@ -89,7 +90,7 @@ def measure(dtype: torch.dtype, peers: Sequence[str]) -> Iterator[Row]:
         if "flex" not in peers:
             return {}
         torch.compiler.reset()
-        compiled = torch.compile(flex.flex_attention, dynamic=False, fullgraph=True)
+        compiled: Any = torch.compile(flex.flex_attention, dynamic=False, fullgraph=True)
         return {"flex": functools.partial(compiled, *qkv, **call)}
 
     torch.manual_seed(0)
@@ -98,7 +99,7 @@ def measure(dtype: torch.dtype, peers: Sequence[str]) -> Iterator[Row]:
         blocks = flex.create_block_mask(*sizes, _CPU)
         calls: dict[str, Callable[[], Any]] = {
             "attnfuse": functools.partial(attention, *qkv, mask=SparseMask.from_function(*sizes)),
-            "drop-in": functools.partial(attnfuse_ops.flex_attention, *qkv, block_mask=blocks),
+            "drop-in": functools.partial(_DROP_IN, *qkv, block_mask=blocks),
         }
         yield _race(name, qkv, calls | with_flex(qkv, block_mask=blocks))
 

@@ -43,8 +43,7 @@ class SparseMask:
             if x.dtype not in INTEGERS:
                 raise TypeError(f"{name} must have dtype torch.int32 or torch.int64, got {x.dtype}")
             if not 1 <= x.dim() <= 3:
-                got = tuple(x.shape)
-                raise ValueError(f"{name} must broadcast to [B, H, Sq], got shape {got}")
+                raise ValueError(f"{name} must broadcast to [B, H, Sq], got {tuple(x.shape)}")
         sizes = zip(reversed(starts.shape), reversed(ends.shape), strict=False)
         if starts.device != ends.device or any(m != n and 1 not in (m, n) for m, n in sizes):
             got = " and ".join([f"{tuple(x.shape)} on {x.device}" for x in (starts, ends)])

@@ -29,7 +29,7 @@ def ceil_div(n: int, divisor: int) -> int:
     return (n + divisor - 1) // divisor
 
 
-def added(*terms: Runs, join: Callable[..., Tensor] = lambda *totals: sum(totals)) -> Runs:
+def added(*terms: Runs, join: Callable[..., Tensor] = torch.positive) -> Runs:
     """Adds up each term's values where they overlap, and gives the runs of `join(*totals)`."""
     places = torch.cat([place_of(x.row, edge) for x in terms for edge in (x.begin, x.end)])
     places, order = places.sort()
@@ -108,7 +108,7 @@ def _by_block(runs: Runs, groups: int, q_blocks: int, k_blocks: int) -> Runs:
 def _transposed(runs: Runs, rows: int, columns: int) -> Runs:
     """Only where a row differs from the one above it can a column's run begin or end."""
     padded = runs.row + runs.row // max(rows, 1)  # Each head gains an empty row at its end.
-    steps = added(runs._replace(row=padded), runs._replace(row=padded + 1, value=-runs.value))
+    steps = added(runs._replace(row=padded), runs._replace(row=padded + 1), join=torch.sub)
     owner, column = _each_in(steps.begin, steps.end)
     plane, row = steps.row[owner] // (rows + 1), steps.row[owner] % (rows + 1)
     ends = torch.full_like(row, rows)
