@@ -19,6 +19,11 @@ def hurry(monkeypatch):
     """Spares the interpreter work that changes no result, and that is most of its time."""
     from triton.runtime import interpreter
 
+    from attnfuse_triton import direct
+
+    # A plan holds its tile, and each test may choose others.
+    monkeypatch.setattr(direct, "_planned", functools.cache(direct._planned.__wrapped__))
+
     # It rebinds all of triton.language at each call of each function. Once a launch is enough.
     patch_language, patched = interpreter._patch_lang, {}
 
@@ -48,13 +53,5 @@ def hurry(monkeypatch):
     monkeypatch.setattr(interpreter, "_convert_float", convert_quickly)
 
 
-def use_tiles(monkeypatch, tile_for):
-    from attnfuse_triton import direct, launch
-
-    monkeypatch.setattr(launch, "tile_for", tile_for)
-    # Plans hold their tiles, so these get a cache of their own.
-    monkeypatch.setattr(direct, "_planned", functools.cache(direct._planned.__wrapped__))
-
-
 def use_tile(monkeypatch, tile):
-    use_tiles(monkeypatch, lambda problem, stage: tile)
+    monkeypatch.setattr("attnfuse_triton.launch.tile_for", lambda problem, stage: tile)

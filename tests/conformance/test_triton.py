@@ -25,7 +25,7 @@ def test_triton(row, dtype, monkeypatch):
     interpreter.hurry(monkeypatch)
     # float16 crosses the edges of tiles: those of sm90, but for the many small ones of a bias.
     if dtype != torch.float16:
-        interpreter.use_tiles(monkeypatch, whole_sequences)
+        monkeypatch.setattr("attnfuse_triton.launch.tile_for", whole_sequences)
     elif row.bias:
         interpreter.use_tile(monkeypatch, Tile(128, 128, 4, 1, descriptors=True))
     # Training runs the same forward kernel as inference, and checks its outputs too.

@@ -28,8 +28,8 @@ def call(q_len, kv_len, page_size=None):
 def microseconds(calls):
     """Of a forward, going round these calls."""
     turns = itertools.cycle(calls)
-    times = timeit.repeat(lambda: attnfuse_triton.forward(*next(turns)), number=200, repeat=30)
-    return 1e6 * min(times) / 200
+    times = timeit.repeat(lambda: attnfuse_triton.forward(*next(turns)), number=20, repeat=500)
+    return 1e6 * min(times) / 20
 
 
 if __name__ == "__main__":

@@ -90,50 +90,62 @@ def run(
     with torch.cuda.device(index):
         if index >= 0:  # A new thread has no context yet, and making a descriptor needs one.
             torch.cuda.set_device(index)
-        for start, bind in _planned(index, plan, constants, *facts):
-            start(*bind(tensors))
-
-
-_Binder = Callable[[Sequence[Tensor | None]], Any]
+        _planned(index, plan, constants, *facts).start(tensors)
 
 
 @functools.lru_cache(_KEPT_PLANS)
-def _planned(
-    device_index: int, plan: Plan, constants: Hashable, *facts: Any
-) -> list[tuple[Callable[..., object], Any]]:
+def _planned(device_index: int, plan: Plan, constants: Hashable, *facts: Any) -> "_Script":
     operands = [None if x is None else Operand(n, *x) for n, x in enumerate(facts)]
-    launches = [launch for launch in plan(constants, *operands) if all(launch.grid)]
-    return [(x.starter(), _binder(x.arguments)) for x in launches]
+    return _Script([x for x in plan(constants, *operands) if all(x.grid)], len(operands))
 
 
-def _binder(argument: Any) -> _Binder | None:
-    """What rebuilds an argument around real tensors, or None if it holds no operand."""
-    if isinstance(argument, Operand):
-        return itemgetter(argument.position)
-    if isinstance(argument, TensorDescriptor):
-        return _descriptor_binder(argument)
-    return _record_binder(argument) if isinstance(argument, tuple) else None
+class _Script:
+    """Rebuilds the arguments of some launches around real tensors, and starts the launches.
+
+    It works on one list of values: the tensors, and then each constant, record and descriptor.
+    """
+
+    def __init__(self, launches: list[Launch], tensors: int) -> None:
+        self._tensors = tensors
+        self._others: list[Any] = []
+        # Each puts a value in a slot, made from values that are already there.
+        self._steps: list[tuple[int, Callable[[Any], Any], Callable[[Any], Any]]] = []
+        self._slots: dict[int, int] = {}  # by `id`, so that a shared record is built once
+        self._launches = [(x.starter(), self._getter(x.arguments)) for x in launches]
+
+    def start(self, tensors: Sequence[Tensor | None]) -> None:
+        values = [*tensors, *self._others]
+        for slot, make, get in self._steps:
+            values[slot] = make(get(values))
+        for start, get in self._launches:
+            start(*get(values))
+
+    def _getter(self, fields: tuple[Any, ...]) -> Callable[[Any], Any]:
+        first, *rest = map(self._slot, fields)
+        return itemgetter(first, *rest) if rest else itemgetter(slice(first, first + 1))
+
+    def _slot(self, value: Any) -> int:
+        if isinstance(value, Operand):
+            return value.position
+        if id(value) not in self._slots:
+            slot = self._slots[id(value)] = self._tensors + len(self._others)
+            self._others.append(value)
+            if isinstance(value, TensorDescriptor):
+                make = functools.partial(_descriptor_of, vars(value))
+                self._steps.append((slot, make, itemgetter(value.base.position)))
+            elif isinstance(value, tuple) and _holds_operand(value):
+                make = functools.partial(tuple.__new__, type(value))
+                self._steps.append((slot, make, self._getter(value)))
+        return self._slots[id(value)]
 
 
-def _record_binder(record: tuple[Any, ...]) -> _Binder | None:
-    binders = [(n, bind) for n, field in enumerate(record) if (bind := _binder(field))]
-    kind, new = type(record), tuple.__new__
-
-    def bind_record(tensors: Sequence[Tensor | None]) -> tuple[Any, ...]:
-        fields = [*record]
-        for n, bind in binders:
-            fields[n] = bind(tensors)
-        return new(kind, fields)
-
-    return bind_record if binders else None
+def _holds_operand(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return any(map(_holds_operand, value))
+    return isinstance(value, Operand | TensorDescriptor)
 
 
-def _descriptor_binder(planned: TensorDescriptor) -> _Binder:
-    fields, position = vars(planned), planned.base.position
-
-    def bind_descriptor(tensors: Sequence[Tensor | None]) -> TensorDescriptor:
-        descriptor = object.__new__(TensorDescriptor)  # Its constructor would check it all again.
-        descriptor.__dict__ = {**fields, "base": tensors[position]}
-        return descriptor
-
-    return bind_descriptor
+def _descriptor_of(planned: dict[str, Any], base: Tensor) -> TensorDescriptor:
+    descriptor = object.__new__(TensorDescriptor)  # Its constructor would check it all again.
+    descriptor.__dict__ = {**planned, "base": base}
+    return descriptor

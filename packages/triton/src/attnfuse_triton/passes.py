@@ -1,6 +1,7 @@
 """Forward and backward on the host: their buffers, and which plans fill them in what order."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -108,9 +109,9 @@ class _Backward:
 
 def _readable(problem: Problem, tensors: Tensors, reads_once: bool) -> Tensors:
     """The tensors in the form that kernels take. Most calls have it already."""
-    changes = {}
+    changes: dict[str, Any] = {}
     if not reads_once:
-        for name, x in zip("qkv", tensors, strict=False):
+        for name, x in (("q", tensors.q), ("k", tensors.k), ("v", tensors.v)):
             if (dense := _dense_rows(x)) is not x:
                 changes[name] = dense
     if problem.uneven or problem.page_size:
