@@ -70,3 +70,12 @@ def disassemble(kernel):
         text = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", text).groups()
     return Code(int(registers), int(stack), text)
+
+
+def occupancy(kernel, code, arch):
+    """How many programs a multiprocessor has registers, shared memory and tensor memory for."""
+    about = kernel.metadata
+    registers = 32 * about.num_warps * 8 * -(-code.registers // 8)
+    # The driver keeps 1 KiB for each program.
+    shared = (SHARED_MEMORY[arch] + 1) * 1024 // (about.shared + 1024)
+    return min(2**16 // registers, shared, 512 // (about.tmem_size or 1))

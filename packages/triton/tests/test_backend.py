@@ -99,7 +99,7 @@ def test_the_tuner_writes_the_table_as_it_is():
 
 
 def test_the_tuner_finds_the_cheapest_tile():
-    best = Tile(128, 32, 8, 4, descriptors=True)
+    best = Tile(128, 32, 8, 4, descriptors=True, registers=168)
 
     def cost(tile):
         apart = sum(abs(math.log2((a + 1) / (b + 1))) for a, b in zip(tile, best, strict=True))

@@ -5,12 +5,20 @@ Set ATTNFUSE_COMPILE_ALL=1 to compile every variant for every architecture.
 
 import os
 import re
+from dataclasses import replace
 
 import pytest
 import torch
 
 from attnfuse_core import Options, Tensors
-from packages.triton.tests.ahead import SHARED_MEMORY, compile_launch, disassemble, launches
+from attnfuse_triton.tiles import MOST_REGISTERS, STAGES
+from packages.triton.tests.ahead import (
+    SHARED_MEMORY,
+    compile_launch,
+    disassemble,
+    launches,
+    occupancy,
+)
 
 TRAIN = "q,k,v"
 
@@ -98,6 +106,9 @@ def test_machine_code(name, arch):
     for launch in launches(arch, tensors, options):
         kernel = compile_launch(launch, arch)
         code = disassemble(kernel)
+        if code.stack and launch.options["maxnreg"] < MOST_REGISTERS:  # As `launch.run` would.
+            unlimited = replace(launch, options=launch.options | {"maxnreg": MOST_REGISTERS})
+            code = disassemble(kernel := compile_launch(unlimited, arch))
         if kernel.metadata.shared > 1024 * SHARED_MEMORY[arch]:
             faults.append(f"{kernel.name} needs {kernel.metadata.shared} bytes of shared memory")
         if (kernel.metadata.tmem_size or 0) > 512:
@@ -115,6 +126,30 @@ def test_machine_code(name, arch):
         # With no atomics, backward is deterministic.
         assert "tt.atomic" not in kernel.asm["ttir"]
     assert not faults
+
+
+# For an architecture and a head dim, how many programs of each of `STAGES` share a multiprocessor.
+OCCUPANCY = {
+    (80, 64): (2, 4, 1, 1),
+    (80, 128): (1, 2, 1, 1),
+    (90, 64): (2, 4, 2, 1),
+    (90, 128): (1, 2, 1, 1),
+    (100, 64): (1, 4, 2, 1),
+    (100, 128): (1, 2, 1, 1),
+}
+
+
+@pytest.mark.sweep(each=[], always=lambda arch, dim, stage: (arch, dim) == (90, 64))
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize(("arch", "dim"), OCCUPANCY)
+def test_occupancy(arch, dim, stage):
+    lengths, gradients = ((1, 4096), "") if stage == "decode" else ((1024, 1024), TRAIN)
+    found = launches(arch, *call(BF16, (dim, dim), lengths, causal=True, gradients=gradients))
+    name = stage if stage.startswith("grad") else "attend"
+    kernel = compile_launch(next(x for x in found if x.kernel.__name__ == name), arch)
+    code = disassemble(kernel)
+    assert not code.stack
+    assert occupancy(kernel, code, arch) >= OCCUPANCY[arch, dim][STAGES.index(stage)]
 
 
 def test_sm90_loads_through_descriptors():

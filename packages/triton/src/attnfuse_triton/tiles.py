@@ -93,6 +93,7 @@ def tile_for(problem: Problem, stage: Stage) -> Tile:
         step = tile.step // 2 if stage == "prefill" else min(tile.step, 32)
         step = max(step if extra <= 4 else step // 2, SMALLEST_TILE)
         tile = tile._replace(step=step, warps=8 if tile.owned >= 128 else tile.warps)
+        tile = tile._replace(registers=MOST_REGISTERS)
     if tile.descriptors and (problem.layout == "thd" or problem.has_q_lens or problem.has_kv_lens):
         # Edges then come through pointers, which need registers of their own.
         if stage == "grad_keys":

@@ -39,10 +39,7 @@ _REGISTER_LIMITS = (128, 168, MOST_REGISTERS)
 
 def neighbours(tile: Tile, row: Row) -> Iterator[Tile]:
     """The tiles that differ from this one in one choice."""
-    limits = [tile._replace(registers=n) for n in _REGISTER_LIMITS if n != tile.registers]
-    tile = tile._replace(registers=MOST_REGISTERS)  # A limit suits only the sizes that it was for.
     changes = [
-        *limits,
         tile._replace(step=tile.step * 2),
         tile._replace(step=tile.step // 2),
         tile._replace(stages=tile.stages + 1),
@@ -61,11 +58,12 @@ def neighbours(tile: Tile, row: Row) -> Iterator[Tile]:
 
 def descend(tile: Tile, row: Row, cost: Callable[[Tile], float]) -> Tile:
     """Moves to the best neighbour until none is better. A full search would compile for hours."""
-    while True:
-        best = min(neighbours(tile, row), key=cost)
-        if not cost(best) < _MARGIN * cost(tile):
-            return tile
-        tile = best
+    # A limit on registers suits only the sizes that it was chosen for, so it comes last.
+    found = tile._replace(registers=MOST_REGISTERS)
+    while cost(best := min(neighbours(found, row), key=cost)) < _MARGIN * cost(found):
+        found = best
+    found = min((found._replace(registers=limit) for limit in _REGISTER_LIMITS), key=cost)
+    return found if cost(found) < _MARGIN * cost(tile) else tile
 
 
 def workload(row: Row, stage: Stage, device: str) -> tuple[Problem, Tensors]:
@@ -110,7 +108,7 @@ def source_of(table: Table) -> str:
     lines = [("arch", "bits", "dim", *STAGES)]
     for row, tiles in sorted(table.items()):
         lines.append((*map(str, row), *(str(tiles.get(stage, "-")) for stage in STAGES)))
-    widths = [5, 5, 5] + [22] * len(STAGES)
+    widths = [5, 5, 5] + [21] * len(STAGES)
     text = "\n".join("".join(map(str.ljust, line, widths)).rstrip() for line in lines)
     return Path(tile_table.__file__).read_text().replace(tile_table.TABLE, f"\n{text}\n")
 
