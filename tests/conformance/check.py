@@ -51,7 +51,7 @@ def check(row, dtype, training, backend, device="cpu", draws=DRAWS):
     expected, plain = _yardsticks(row, dtype, device, tuple(trained), draws)
     for name in expected:
         assert (actual[name].shape, actual[name].dtype) == (plain[name].shape, plain[name].dtype)
-        _assert_accurate(name, actual[name], plain[name], expected[name], dtype)
+        assert_accurate(name, actual[name], plain[name], expected[name], dtype)
 
 
 @functools.lru_cache(maxsize=1)  # A backend's builds run a row one after another.
@@ -114,7 +114,7 @@ def _gradients(outputs, leaves, generator, dtype, retain_graph):
     return torch.autograd.grad(outputs, leaves, upstream, retain_graph=retain_graph)
 
 
-def _assert_accurate(name, actual, plain, expected, dtype):
+def assert_accurate(name, actual, plain, expected, dtype):
     finite = expected.isfinite()
     assert not expected.isnan().any(), f"the reference has NaN in {name}"
     assert torch.equal(actual[~finite].double(), expected[~finite]), f"{name} misses an infinity"

@@ -1,7 +1,6 @@
 """The cuDNN backend on a GPU. `tools/gpu_check --rehearse` runs what it can of it on the model."""
 
 import contextlib
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -19,12 +18,10 @@ from tests.conformance.cudnn_cases import (
     over_the_rows,
 )
 from tests.conformance.cudnn_model import forget, modelled_gpu
+from tests.conformance.devices import DEVICE, REHEARSAL, needs_gpu, needs_gpu_or_rehearsal
 from tests.conformance.table import arguments
 
-REHEARSAL = "ATTNFUSE_REHEARSAL" in os.environ
-DEVICE = "cpu" if REHEARSAL else "cuda"
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-pytestmark = [] if REHEARSAL else [needs_gpu]
+pytestmark = needs_gpu_or_rehearsal
 
 # One with only cuDNN's kernels, and two with ours around them.
 BUSY_ROWS = pytest.mark.parametrize("name", ["whole_tiles", "sbhd_lengths", "packed_causal"])

@@ -6,9 +6,10 @@ import torch
 import attnfuse
 import attnfuse_triton
 from attnfuse_core import Options, Problem, Tensors
-from attnfuse_triton.tiles import Tile
+from attnfuse_triton.tiles import Tile, tile_for
 from tests.conformance import interpreter
 from tests.conformance.check import check
+from tests.conformance.long_cases import LONG_ROWS, trains
 from tests.conformance.table import CAUSAL, Row
 
 pytestmark = interpreter.MARKS
@@ -35,6 +36,33 @@ def _hurry(monkeypatch):
 def test_smallest_tiles(row, monkeypatch):
     interpreter.use_tile(monkeypatch, Tile(16, 16, 4, 1, descriptors=True))
     check(row, torch.float16, True, "triton", draws=4)
+
+
+@pytest.mark.sweep(each=[], always=lambda name: name == "causal")
+@pytest.mark.parametrize("name", LONG_ROWS)
+def test_long_rows_fill_the_pipeline_of_sm90s_tiles(name, monkeypatch):
+    from attnfuse_triton import launch, passes
+    from attnfuse_triton.kernels import ranges
+
+    interiors, steps, run = [], ranges.steps, launch.run
+
+    def counted_steps(walk, edge):
+        count = steps(walk, edge)
+        interiors.append(0 if edge else count.handle.data.item())
+        return count
+
+    def checked_run(problem, stage, *rest):
+        interiors.clear()
+        run(problem, stage, *rest)
+        if interiors:  # Not every kernel walks.
+            walks.append(max(interiors) > tile_for(problem, stage).stages)
+
+    walks = []
+    monkeypatch.setattr(ranges, "steps", counted_steps)
+    monkeypatch.setattr(launch, "run", checked_run)
+    monkeypatch.setattr(passes, "multiprocessors", lambda problem: 132)
+    check(LONG_ROWS[name], torch.float16, trains(LONG_ROWS[name]), "triton", draws=2)
+    assert walks and all(walks)
 
 
 def test_splits_keep_their_weights_under_a_bias_of_finfo_min():
