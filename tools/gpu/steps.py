@@ -1,9 +1,11 @@
-"""The steps of a run. Each works in child processes, ends by a deadline, and returns rows.
+"""The steps of a run. Each works in child processes, ends by a deadline, and logs rows as it goes.
 
-Every row has a "name", and an "outcome": passed, skipped, failed or unfinished.
+Every row has a "name", and an "outcome": passed, skipped, failed or unfinished. A step runs twice:
+`first` for the few cases that give a verdict and a speed for each backend, and then for the rest.
 """
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -38,6 +40,20 @@ class Run:
     def site(self) -> Path:
         return self.scratch / "site"
 
+    def log(self, step: str) -> Path:
+        return self.out / f"{step}.jsonl"
+
+    def note(self, step: str, name: str, outcome: str, detail: str) -> None:
+        with self.log(step).open("a") as file:
+            print(json.dumps({"name": name, "outcome": outcome, "detail": detail}), file=file)
+
+    def rows(self, step: str) -> list[Row]:
+        """A case gets a line whenever more is known of it. The last one counts."""
+        log = self.log(step)
+        lines = log.read_text().splitlines(keepends=True) if log.exists() else []
+        rows = map(json.loads, (line for line in lines if line.endswith("\n")))
+        return list({row["name"]: row for row in rows}.values())
+
     @contextlib.contextmanager
     def child(self, module: str, *arguments: object) -> Iterator[subprocess.Popen[str]]:
         """Runs `python -m module`, and on leaving ends it with all that it started."""
@@ -45,6 +61,8 @@ class Run:
         env["PYTHONPATH"] = os.pathsep.join([str(self.site), str(ROOT), env.get("PYTHONPATH", "")])
         if self.rehearse:
             env |= {"ATTNFUSE_REHEARSAL": "1", "CUDA_VISIBLE_DEVICES": ""}
+            if module == "pytest":  # The interpreter is too slow for a benchmark.
+                env["TRITON_INTERPRET"] = "1"
         command = [sys.executable, "-B", "-m", module, *map(str, arguments)]
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with (
@@ -66,12 +84,7 @@ def _finish(process: subprocess.Popen[str], deadline: float) -> str | None:
         return None
 
 
-def _rows(log: Path) -> dict[str, Row]:
-    """A worker writes a line for a case whenever it knows more. The last one counts."""
-    lines = log.read_text().splitlines(keepends=True) if log.exists() else []
-    return {row["name"]: row for row in map(json.loads, (x for x in lines if x.endswith("\n")))}
-
-
+@functools.cache
 def _ask(run: Run, module: str, *arguments: str) -> Any:
     """The JSON that a module prints. This process imports no torch, and has no attnfuse."""
     with run.child(module, *arguments) as process:
@@ -85,9 +98,12 @@ def machine(run: Run) -> Row:
     return _ask(run, "tools.gpu.machine")
 
 
-def tests(run: Run, deadline: float) -> list[Row]:
+def tests(run: Run, deadline: float, first: bool) -> None:
     """Runs the cases of each GPU test on `jobs` of pytest-xdist's workers."""
-    log = run.scratch / "tests.jsonl"
+    files = [x for x in gpu_test_files(ROOT) if ("verdict" in x.stem.split("_")) == first]
+    if not files:
+        return
+    log, known = run.log("tests"), len(run.rows("tests"))
     flags = [
         *("-q", "--tb=short", "--continue-on-collection-errors"),
         *("-p", "tools.gpu.pytest_plugin", f"--case-log={log}", f"--case-regex={run.filter}"),
@@ -95,27 +111,30 @@ def tests(run: Run, deadline: float) -> list[Row]:
         "--maxschedchunk=1",  # Cases that are dealt to a worker which hangs never start.
         f"--max-worker-restart={sys.maxsize}",
     ]
-    with run.child("pytest", *flags, *gpu_test_files(ROOT)) as process:
+    with run.child("pytest", *flags, *files) as process:
         output = _finish(process, deadline)
-    rows = [row for _, row in sorted(_rows(log).items())]
-    if output is None:
-        return rows or [{"name": "pytest", "outcome": "unfinished", "detail": "out of time"}]
-    if process.returncode not in _PYTEST_RAN:
-        detail = output[-2000:].strip() or "see stderr.log"
-        rows.append({"name": "pytest", "outcome": "failed", "detail": detail})
-    return rows
+    if output is None and len(run.rows("tests")) == known:
+        run.note("tests", "pytest", "unfinished", "out of time")
+    elif output is not None and process.returncode not in _PYTEST_RAN:
+        run.note("tests", "pytest", "failed", output[-2000:].strip() or "see stderr.log")
 
 
-def benchmarks(run: Run, deadline: float) -> list[Row]:
+def benchmarks(run: Run, deadline: float, first: bool) -> None:
     """`jobs` groups at a time compile side by side. Then each has the machine to itself."""
-    chosen = [
-        names
-        for group in _ask(run, "tools.gpu.run_benchmarks", "--list")
-        if (names := [name for name in group if re.search(run.filter, name)])
+    rounds = [
+        [names for group in groups if (names := [x for x in group if re.search(run.filter, x)])]
+        for groups in _ask(run, "tools.gpu.run_benchmarks", "--list")
     ]
-    log = run.scratch / "benchmarks.jsonl"
+    chosen, log = rounds[0 if first else 1], run.log("benchmarks")
+    if first:  # Those of the second round too, so that no target looks met before they have run.
+        for name in (name for groups in rounds for names in groups for name in names):
+            run.note("benchmarks", name, "unfinished", "not started")
     for start in range(0, len(chosen), run.jobs):
+        if time.monotonic() > deadline:
+            return
         wave = chosen[start : start + run.jobs]
+        for name in (name for names in wave for name in names):
+            run.note("benchmarks", name, "unfinished", "it crashed or ran out of time")
         with contextlib.ExitStack() as stack:
             workers = [
                 stack.enter_context(run.child("tools.gpu.run_benchmarks", log, *names))
@@ -129,9 +148,6 @@ def benchmarks(run: Run, deadline: float) -> list[Row]:
                     os.killpg(worker.pid, signal.SIGKILL)
             for worker in ready:
                 _finish(worker, deadline)  # Closing its stdin tells it to start.
-    rows = _rows(log)
-    unfinished = {"outcome": "unfinished", "detail": "it crashed or ran out of time"}
-    return [rows.get(name, {"name": name, **unfinished}) for names in chosen for name in names]
 
 
 def _is_ready(worker: subprocess.Popen[str], deadline: float) -> bool:
@@ -140,10 +156,12 @@ def _is_ready(worker: subprocess.Popen[str], deadline: float) -> bool:
     return bool(has_output)
 
 
-def tune(run: Run, deadline: float) -> list[Row]:
+def tune(run: Run, deadline: float, first: bool) -> None:
     """Searches for Triton's tiles. The last search that it starts needs time to end."""
+    if first:
+        return
     table, seconds = run.out / "tile_table.py", 0.7 * (deadline - time.monotonic())
     with run.child("attnfuse_triton.tune", "--output", table, "--seconds", seconds) as process:
         output = _finish(process, deadline)
     outcome = "unfinished" if output is None else "failed" if process.returncode else "passed"
-    return [{"name": "attnfuse_triton.tune", "outcome": outcome, "detail": "see stderr.log"}]
+    run.note("tune", "attnfuse_triton.tune", outcome, "see stderr.log")

@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -43,7 +44,7 @@ def test_only_right_results_are_timed_and_only_our_bugs_are_faults():
     assert race.seconds(WORK.inputs(torch.float32, CPU), lambda *_: 1.0) == {"right": 1.0}
 
 
-@pytest.mark.parametrize(("wrong", "queries"), [(0, None), (1, None), (2, None), (0, 8)])
+@pytest.mark.parametrize(("wrong", "queries"), [*itertools.product(range(3), [None, 16])])
 def test_a_wrong_gradient_is_not_timed(wrong, queries):
     right = contenders.sdpa(WORK, torch.float32, CPU)
 
@@ -51,7 +52,42 @@ def test_a_wrong_gradient_is_not_timed(wrong, queries):
         return right.attend(*(2 * x - x.detach() if i == wrong else x for i, x in enumerate(qkv)))
 
     entrants = {"right": right, "wrong": Contender(attend)}
-    assert checked(replace(WORK, checked_queries=queries), entrants).passed.keys() == {"right"}
+    assert checked(replace(WORK, checked_at_a_time=queries), entrants).passed.keys() == {"right"}
+
+
+def test_large_first_tokens_hide_no_error_in_later_ones():
+    work = Workload(2, 1, 1, 2048, 16, causal=True, checked_at_a_time=256)
+    right, factors = contenders.sdpa(work, torch.bfloat16, CPU), torch.ones(2048, 1)
+    factors[1000:1100] = 0.7
+    entrants = {"right": right, "wrong": Contender(lambda *qkv: factors * right.attend(*qkv))}
+    assert checked(work, entrants, torch.bfloat16).passed.keys() == {"right"}
+
+
+@pytest.mark.parametrize("host_ms", [0.2, 3])
+def test_a_gpus_time_leaves_out_the_hosts(host_ms, monkeypatch):
+    """On a model of a queue, whose clocks count milliseconds."""
+    clock = {"host": 0.0, "gpu": 0.0}
+
+    def enqueue(ms):
+        clock["gpu"] = max(clock.values()) + ms
+
+    class Event:
+        def __init__(self, enable_timing):
+            self.query = lambda: self.time <= clock["host"]
+            self.synchronize = lambda: clock.update(host=max(clock["host"], self.time))
+            self.elapsed_time = lambda end: end.time - self.time
+
+        def record(self):
+            self.time = max(clock.values())
+
+    def call():
+        clock["host"] += host_ms
+        enqueue(0.09)
+
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: clock.update(host=max(clock.values())))
+    monkeypatch.setattr(timing, "stall_gpu", lambda cycles: enqueue(cycles / 2e6))
+    assert timing.device_time(call, torch.device("cuda")) == pytest.approx(90e-6)
 
 
 def test_only_a_contender_that_says_so_may_omit_the_sinks():
@@ -88,7 +124,7 @@ def test_every_installed_backend_but_the_reference_enters(monkeypatch):
 
 
 def test_the_gpu_workloads_pass_their_check_on_the_cpu_kernel():
-    for (work,) in groups(tiny=True):
+    for (work,) in itertools.chain(*groups(tiny=True)):
         entrants = {"it": contenders.ours(work, torch.bfloat16, CPU, "cpu")}
         assert not checked(work, entrants, torch.bfloat16).not_timed, work
 

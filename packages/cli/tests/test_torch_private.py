@@ -1,7 +1,7 @@
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from attnfuse_cli.torch_private import fused_sdpa_kernels
+from attnfuse_cli.torch_private import fused_sdpa_kernels, stall_gpu
 
 
 def test_a_profile_names_each_fused_call_and_no_other():
@@ -11,3 +11,10 @@ def test_a_profile_names_each_fused_call_and_no_other():
             with sdpa_kernel(kernel):
                 torch.nn.functional.scaled_dot_product_attention(x, x, x)
     assert list(fused_sdpa_kernels(profile)) == ["flash_attention_for_cpu"] * 2
+
+
+def test_a_stall_reaches_torchs_spinning_kernel(monkeypatch):
+    stalls = []
+    monkeypatch.setattr(torch._C, "_cuda_sleep", stalls.append)
+    stall_gpu(7)
+    assert stalls == [7]

@@ -13,3 +13,8 @@ def fused_sdpa_kernels(profile: torch.profiler.profile) -> Iterator[str]:
     for event in profile.events():
         if event.name.startswith(_SDPA_KERNEL) and "math" not in event.name:
             yield event.name.removeprefix(_SDPA_KERNEL)
+
+
+def stall_gpu(cycles: int) -> None:
+    """Keeps the current stream busy. Any public way would heat the chip or change its caches."""
+    torch.cuda._sleep(cycles)

@@ -5,11 +5,12 @@ from typing import Any
 
 from attnfuse_cli.benchmark.workloads import Workload
 
-_HEAD_DIMS = [(64, 64), (128, 128), (192, 128), (256, 256)]
+_USUAL = (128, 128)
+_HEAD_DIMS = [(64, 64), _USUAL, (192, 128), (256, 256)]
 
 
-def groups(tiny: bool = False) -> list[list[Workload]]:
-    """A group shares most of its compiled kernels. The most telling come first.
+def groups(tiny: bool = False) -> tuple[list[list[Workload]], list[list[Workload]]]:
+    """Those that give each backend a first speed, and the rest. A group shares compiled kernels.
 
     With `tiny`, each has one workload, of a size that a CPU runs at once.
     """
@@ -25,22 +26,34 @@ def groups(tiny: bool = False) -> list[list[Workload]]:
             "window": {"causal": True, "window": length // 8},
             "sinks": {"causal": True, "sinks": True},
         }
+        features["gemma"] = features["softcap"] | features["window"] | features["sinks"]
         work = Workload(batch, heads, kv_heads, length, dims[0], **features[variant])
-        return replace(work, v_head_dim=dims[1], variant=variant, checked_queries=64)
+        return replace(work, v_head_dim=dims[1], variant=variant, checked_at_a_time=256)
 
-    host = workload("host", (1, 2, 2, 128), (64, 64))
-    every = [
+    def prefill(variant: str, dims: tuple[int, int], *lengths: int) -> list[list[Workload]]:
+        heads = 2048 // dims[1]
+        forward = [workload(variant, (16384 // n, heads, heads, n), dims) for n in lengths]
+        return [forward, [replace(work, training=True) for work in forward]]
+
+    host = workload("host", (1, 2, 2, 128), _USUAL)
+    first = [
+        *prefill("causal", _USUAL, 4096),
+        *prefill("gemma", _USUAL, 8192),
+        [workload("decode", (32, 32, 8, 8192), _USUAL)],
         [host, replace(host, training=True)],
+    ]
+    rest = [
         [
-            workload("decode", (1, 32, 8, 65536), (128, 128)),
-            workload("decode", (32, 32, 8, 8192), (128, 128)),
             workload("decode", (64, 16, 16, 2048), (64, 64)),
+            workload("decode", (1, 32, 8, 65536), _USUAL),
         ],
     ]
-    for variant in ("causal", "softcap", "window", "sinks", "plain"):
-        is_common = variant in ("causal", "plain")
-        for dims in _HEAD_DIMS if is_common else [(128, 128)]:
-            heads, lengths = 2048 // dims[1], [1024, 4096, 16384] if is_common else [8192]
-            forward = [workload(variant, (16384 // n, heads, heads, n), dims) for n in lengths]
-            every += [forward, [replace(work, training=True) for work in forward]]
-    return [group[:1] for group in every] if tiny else every
+    for variant in ("causal", "plain"):
+        for dims in _HEAD_DIMS:
+            rest += prefill(variant, dims, 1024, 4096, 16384)
+    for variant in ("softcap", "window", "sinks"):
+        rest += prefill(variant, _USUAL, 8192)
+    if tiny:
+        first, rest = ([group[:1] for group in some] for some in (first, rest))
+    rest = [[work for work in group if [work] not in first] for group in rest]
+    return first, [group for group in rest if group]

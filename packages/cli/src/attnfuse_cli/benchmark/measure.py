@@ -56,7 +56,7 @@ def check(work: Workload, entrants: Mapping[str, Contender], inputs: Inputs) -> 
             is_fault &= not isinstance(raised, UnsupportedError)
             why = f"raises {type(raised).__name__}: {' '.join(str(raised).split())[:300]}"
         else:
-            error = _error(results, expected[work.sinks and not contender.omits_sinks])
+            error = _error(work, results, expected[work.sinks and not contender.omits_sinks])
             if error <= tolerance:
                 race.passed[name] = contender
                 continue
@@ -77,22 +77,30 @@ def _results(contender: Contender, inputs: Inputs) -> list[Tensor]:
 
 
 def _expected(work: Workload, inputs: Inputs) -> list[Tensor]:
-    """For the last queries of the first sequence, which keeps the reference's memory in bounds."""
-    rows = min(work.checked_queries or work.q_len, work.q_len)
-    q, k, v = (
-        x[:1].detach().float().requires_grad_(work.training)
-        for x in (inputs.q[:, :, -rows:], inputs.k, inputs.v)
-    )
-    grad_out = None if inputs.grad_out is None else inputs.grad_out[:1, :, -rows:].float()
+    """For the last sequence. A run of queries at a time keeps the reference's memory in bounds."""
+    q, k, v = (x[-1:].detach().float().requires_grad_(work.training) for x in inputs[:3])
     reference = ours(replace(work, as_mask=False), q.dtype, q.device, REFERENCE)
-    results = _results(reference, Inputs(q, k, v, grad_out))
-    return results if rows == work.q_len else results[:2]  # Every query adds to k's and v's.
+    outs, run = [], work.checked_at_a_time or work.q_len
+    for first in range(0, work.q_len, run):
+        rows = slice(first, first + run)
+        keys = slice(work.length - work.q_len + rows.stop if work.causal else None)
+        out = reference.attend(q[:, :, rows], k[:, :, keys], v[:, :, keys])
+        if inputs.grad_out is not None:
+            torch.autograd.backward(out, inputs.grad_out[-1:, :, rows].float())
+        outs.append(out.detach())
+    return [torch.cat(outs, 2), *(x.grad for x in (q, k, v) if x.grad is not None)]
 
 
-def _error(results: list[Tensor], expected: list[Tensor]) -> float:
-    """The largest difference, as a share of its tensor's largest value. NaN carries through."""
+def _error(work: Workload, results: list[Tensor], expected: list[Tensor]) -> float:
+    """The largest difference, as a share of the largest value in its run of tokens.
+
+    Under a causal mask the first tokens' values would dwarf any error in the last ones'. NaN
+    carries through.
+    """
+    run = work.checked_at_a_time or max(work.length, work.q_len)
     errors = [
-        (results[i][:1, :, -right.shape[2] :] - right).abs().max() / right.abs().max()
-        for i, right in enumerate(expected)
+        (actual - right).abs().max() / right.abs().max()
+        for result, whole in zip(results, expected, strict=True)
+        for actual, right in zip(result[-1:].split(run, 2), whole.split(run, 2), strict=True)
     ]
     return torch.stack(errors).max().item()

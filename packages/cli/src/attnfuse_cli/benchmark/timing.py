@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from attnfuse_cli.torch_private import stall_gpu
+
 # Takes one turn with a warm call, and returns the seconds that a call takes.
 Clock = Callable[[Callable[[], object], torch.device], float]
 
@@ -23,9 +25,26 @@ def latency(call: Callable[[], object], device: torch.device) -> float:
 
 
 def device_time(call: Callable[[], object], device: torch.device) -> float:
-    """The mean of about 30 ms of calls in a row, so that launches overlap with work."""
+    """The mean of up to 30 ms of calls in a row. On a GPU, the host's time is no part of it."""
     _in_a_row(call, device, 2)  # Another contender has just had the caches and the allocator.
-    return _in_a_row(call, device, max(3, int(0.03 / _in_a_row(call, device, 1))))
+    count = max(3, int(0.03 / _in_a_row(call, device, 1)))
+    if device.type != "cuda":
+        return _in_a_row(call, device, count)
+
+    # The GPU is held back until every call is in its queue, which has room for about 1,000 kernels.
+    count = min(count, 20)
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    for cycles in (2 * 10**7, 2 * 10**8, 2 * 10**9):
+        stall_gpu(cycles)
+        start.record()
+        for _ in range(count):
+            call()
+        end.record()
+        was_held = not start.query()
+        end.synchronize()
+        if was_held:  # Never so for a call that waits for the GPU. Its host time then counts.
+            break
+    return start.elapsed_time(end) / 1e3 / count
 
 
 def host_time(call: Callable[[], object], device: torch.device) -> float:

@@ -37,7 +37,7 @@ class Workload:
     gain: float = 1.0  # the scores' standard deviation
     mask_fill: float | None = None  # with `as_mask`, if not finfo.min
     variant: str = ""  # the heading that a report puts it under
-    checked_queries: int | None = None  # if the reference has no room for them all
+    checked_at_a_time: int | None = None  # tokens, if the reference has no room for them all
 
     @property
     def q_len(self) -> int:
