@@ -15,6 +15,7 @@ LONG_ROWS = {
     "causal_256": _row((256, 256), (520, 520), options=CAUSAL),
     "softcap_window_sinks": _row(gain=2.0, options=GEMMA, sinks=True),
     "bias_and_mask": _row((64, 64), (400, 600), bias="1hqk", mask="b1qk"),
+    "sparse": _row((64, 64), (1500, 1500), mask="11qk", sparse="documents"),
     "dropout": _row(lengths=(400, 600), options={"dropout": 0.1}),
     "packed": _row(layout="thd", batch=3, rooms=((700, 0, 130), (700, 5, 450)), options=CAUSAL),
     "paged_prefill": _row(lengths=(300, 1100), kv_lens=(1001,), page_size=16, options=CAUSAL),

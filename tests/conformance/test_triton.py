@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from attnfuse_core.sparse import BLOCK
 from attnfuse_triton.tiles import Tile
 from tests.conformance import interpreter
 from tests.conformance.check import DTYPES, check
@@ -14,7 +15,8 @@ pytestmark = interpreter.MARKS
 def whole_sequences(problem, stage):
     """The interpreter's time goes by the number of tiles, and hardly by their size."""
     rows = problem.q_len * (problem.group if stage == "decode" else 1)
-    rows, keys = (1 << (min(max(n, 16), 1024) - 1).bit_length() for n in (rows, problem.kv_len))
+    most = BLOCK if problem.has("sparse_queries") else 1024
+    rows, keys = (1 << (min(max(n, 16), most) - 1).bit_length() for n in (rows, problem.kv_len))
     return Tile(keys, rows, 4, 1) if stage == "grad_keys" else Tile(rows, keys, 4, 1)
 
 

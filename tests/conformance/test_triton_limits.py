@@ -20,6 +20,8 @@ SMALL_TILES = {
     "fewer_keys": Row(**ONE_HEAD, lengths=(70, 37), options=CAUSAL),
     "dropout": Row(**ONE_HEAD, lengths=(35, 37), options={"dropout": 0.4}),
     "bias_per_head": Row(batch=1, dims=(16, 16), lengths=(33, 20), bias="1h11", sinks=True),
+    "sparse": Row(**ONE_HEAD, lengths=(140, 40), mask="11qk", sparse="blocks", bias="111k"),
+    "sparse_decode": Row(batch=1, heads=(3, 1), lengths=(9, 140), mask="11qk", sparse="noise"),
     "decode_strided": Row(**ONE_HEAD, lengths=(3, 40), storage="reversed"),
     "decode_over_tiles": Row(
         batch=1, heads=(7, 1), dims=(16, 16), lengths=(5, 40), options=CAUSAL, alibi="h"
@@ -72,7 +74,9 @@ def test_splits_keep_their_weights_under_a_bias_of_finfo_min():
     torch.testing.assert_close(out, v.mean(2, keepdim=True))
 
 
-def test_walks_visit_what_is_visible_and_mask_only_what_is_cut(monkeypatch):
+@pytest.fixture
+def visits(monkeypatch):
+    """For each tile that a walk visits, whether it is masked."""
     from attnfuse_triton.kernels import ranges
 
     visits, tile_at = [], ranges.tile_at
@@ -83,6 +87,10 @@ def test_walks_visit_what_is_visible_and_mask_only_what_is_cut(monkeypatch):
         return tile
 
     monkeypatch.setattr(ranges, "tile_at", spy)
+    return visits
+
+
+def test_walks_visit_what_is_visible_and_mask_only_what_is_cut(visits, monkeypatch):
     interpreter.use_tile(monkeypatch, Tile(16, 16, 4, 1))
     q, k = (torch.randn(1, 1, length, 16, requires_grad=True) for length in (64, 128))
     call = {"causal": True, "window": (40, None), "kv_lens": torch.tensor([96])}
@@ -93,6 +101,35 @@ def test_walks_visit_what_is_visible_and_mask_only_what_is_cut(monkeypatch):
     whole, cut = (tiles == 256).sum(), ((tiles > 0) & (tiles < 256)).sum()
     # Forward walks once, and backward twice.
     assert (visits.count(False), visits.count(True)) == (3 * whole, 3 * cut)
+
+
+def test_a_sparse_mask_skips_hidden_blocks_and_masks_only_partial_ones(visits, monkeypatch):
+    interpreter.use_tile(monkeypatch, Tile(128, 128, 4, 1))
+    document = (torch.arange(640) >= 300).int()
+    dense = torch.stack([document[:, None] == document, document[:, None] < document])
+    q, k = (torch.randn(1, heads, 640, 16, requires_grad=True) for heads in (2, 1))
+    mask = attnfuse.SparseMask.from_dense(dense)
+    attnfuse.attention(q, k, k, mask=mask, backend="triton").sum().backward()
+
+    blocks = dense.view(2, 5, 128, 5, 128).sum((2, 4)) / 128**2
+    whole, cut = (blocks == 1).sum(), ((blocks > 0) & (blocks < 1)).sum()
+    assert (visits.count(False), visits.count(True)) == (3 * whole, 3 * cut)
+
+
+def test_a_sparse_mask_under_a_bias_of_finfo_min():
+    """Backward then counts each query's keys again."""
+    mask = {"mask": "11qk", "sparse": "blocks", "bias": "11qk", "bias_fill": "min"}
+    check(Row(**ONE_HEAD, lengths=(40, 300), **mask), torch.bfloat16, True, "triton")
+
+
+def test_a_sparse_masks_tensors_may_have_any_strides():
+    x = torch.randn(2, 2, 40, 16)
+    mask = attnfuse.SparseMask.from_dense(torch.rand(2, 2, 40, 40) < 0.5)
+    strided = attnfuse.SparseMask(*[x.mT.contiguous().mT for x in mask._tensors()])
+    torch.testing.assert_close(
+        attnfuse.attention(x, x, x, mask=strided, backend="triton"),
+        torch.nn.functional.scaled_dot_product_attention(x, x, x, mask.to_dense()),
+    )
 
 
 @pytest.fixture
@@ -130,7 +167,7 @@ def fenced(monkeypatch):
 WILD = torch.tensor([-5, 2**40, 7, -(2**40)])
 
 
-@pytest.mark.parametrize("wild", ["lengths", "offsets", "pages"])
+@pytest.mark.parametrize("wild", ["lengths", "offsets", "pages", "sparse"])
 def test_bad_lengths_stay_inside_the_tensors(wild, fenced):
     """On a GPU, only an assertion on the device stands between these and the kernels."""
     x, bias = torch.randn(3, 1, 20, 16), torch.randn(3, 1, 20, 20)
@@ -143,6 +180,17 @@ def test_bad_lengths_stay_inside_the_tensors(wild, fenced):
     elif wild == "pages":
         tensors = Tensors(x, x, x, kv_lens=WILD[:3], page_table=WILD.expand(3, 4))
         options = Options()
+    elif wild == "sparse":
+        values = torch.tensor([-(2**31), -5, 0, 0, 1, 2, 3, 128, 2**31 - 1], dtype=torch.int32)
+        shapes = {
+            "sparse_queries": (3, 1, 20, 5),
+            "sparse_keys": (3, 1, 2, 20),
+            "sparse_runs": (4, 4),
+        }
+        lists = {name: values[torch.randint(9, shape)] for name, shape in shapes.items()}
+        lists["sparse_queries"][0, ..., 3:] = lists["sparse_keys"][0].mT[:] = values[[0, -1]]
+        lists["sparse_runs"][-1] = values[[0, 0, -1, 4]]  # So that the first sequence has an edge.
+        tensors = Tensors(x, x, x, [bias], **lists)
     problem = Problem.of(tensors, options)
     outputs = attnfuse_triton.forward(problem, tensors)
     if problem.training:

@@ -41,6 +41,9 @@ def call(dtype, dims, lengths=(1024, 1024), terms=(), batch=1, **options):
         "cu_seqlens_q": empty(5, dtype=torch.int32),
         "cu_seqlens_kv": empty(5, dtype=torch.int32),
         "page_table": empty(batch, -(-kv_len // 16), dtype=torch.int32),
+        "sparse_queries": empty(batch, 1, q_len, 5, dtype=torch.int32),
+        "sparse_keys": empty(batch, 1, 2, kv_len, dtype=torch.int32),
+        "sparse_runs": empty(q_len + 1, 4, dtype=torch.int32),
         "seed": empty(dtype=torch.int64),
     }
     if "page_table" in terms:
@@ -64,6 +67,7 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 GEMMA = {"causal": True, "window_left": 255, "softcap": 30.0}
 PACKED = ("cu_seqlens_q", "cu_seqlens_kv")
 PAGED = ("page_table", "kv_lens")
+SPARSE = ("sparse_queries", "sparse_keys", "sparse_runs")
 EVERY_TERM = ("biases", "mask", "alibi", "sinks", "kv_lens", "seed")
 
 # Each variant, and the architectures that it is compiled for by default.
@@ -77,6 +81,19 @@ VARIANTS = {
         call(BF16, (64, 64), terms=EVERY_TERM, **GEMMA, dropout=0.1, gradients=TRAIN + ",bias0"),
         (90,),
     ),
+    "sparse": (call(BF16, (128, 128), terms=SPARSE, causal=True, gradients=TRAIN), (80, 90, 100)),
+    "sparse_everything": (
+        call(
+            FP16,
+            (64, 64),
+            terms=(*SPARSE, "biases", "alibi", "sinks", "kv_lens", "seed"),
+            **GEMMA,
+            dropout=0.1,
+            gradients=TRAIN + ",bias0",
+        ),
+        (80, 90, 100),
+    ),
+    "sparse_decode": (call(BF16, (128, 128), (4, 4096), (*SPARSE, *PAGED)), (80, 90, 100)),
     "two_biases": (call(FP16, (128, 128), terms=("biases",)), (80, 100)),
     "dropout_dim_80": (call(FP16, (80, 80), terms=("seed",), dropout=0.1, gradients=TRAIN), (80,)),
     "dim_256": (call(BF16, (256, 256), **GEMMA, gradients=TRAIN), (90,)),
@@ -162,8 +179,9 @@ def test_sm90_loads_through_descriptors():
     [
         ((1024, 1024), [(33, 1), (1001, 77), (48, 2**20)], {"causal": True, "gradients": TRAIN}),
         ((1, 4096), [(1, 257), (7, 1001), (32, 2**20)], {"terms": (*PAGED, "sinks"), **GEMMA}),
+        ((1024, 1024), [(33, 1), (1001, 77)], {"terms": SPARSE, "batch": 2}),
     ],
-    ids=["training", "decode"],
+    ids=["training", "decode", "sparse"],
 )
 def test_a_new_length_compiles_nothing(lengths, others, settings):
     def kernels(lengths):

@@ -17,9 +17,11 @@ from attnfuse_triton.kernels.blocks import part_widths
 from attnfuse_triton.kernels.records import (
     Dropout,
     KernelInputs,
+    Lists,
     Pages,
     Scoring,
     Side,
+    Sparse,
     Term,
     Tokens,
     Variant,
@@ -72,6 +74,7 @@ def kernel_inputs(problem: Problem, tensors: Tensors) -> KernelInputs:
         scoring=scoring,
         biases=tuple(_term(bias, "bhsd") for bias in tensors.biases),
         mask=None if mask is None else _term(mask, "bhsd"),
+        sparse=_sparse(tensors),
         alibi=None if tensors.alibi is None else _term(tensors.alibi, "bh"),
         sinks=None if tensors.sinks is None else _term(tensors.sinks, "h"),
         dropout=dropout,
@@ -106,6 +109,17 @@ def descriptor(x: Tensor, layout: str, tile: Tile) -> TensorDescriptor | None:
 
 def _side(x: Tensor, longest: int, lens: Tensor | None, offsets: Tensor | None) -> Side:
     return Side(sealed(longest), sealed(longest if offsets is None else x.shape[0]), lens, offsets)
+
+
+def _sparse(tensors: Tensors) -> Sparse | None:
+    queries, keys, runs = tensors.sparse_queries, tensors.sparse_keys, tensors.sparse_runs
+    if queries is None or keys is None or runs is None:
+        return None
+    return Sparse(_lists(queries, "bhsd"), _lists(keys, "bhds"), runs, sealed(runs.shape[0]))
+
+
+def _lists(x: Tensor, axes: str) -> Lists:
+    return Lists(x, *map(sealed, _strides(x, axes)))
 
 
 def _term(x: Tensor, axes: str) -> Term:

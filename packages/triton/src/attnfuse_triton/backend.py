@@ -46,6 +46,7 @@ SUPPORT = Support(
         Feature.BIAS,
         Feature.ALIBI,
         Feature.MASK,
+        Feature.SPARSE_MASK,
         Feature.RESET,
         Feature.SINKS,
         Feature.LENGTHS,

@@ -16,7 +16,7 @@ from attnfuse_triton.tiles import Stage, is_decode, keys_share_a_pass, tile_for
 _OCCUPANCY = 2
 _FEWEST_KEYS_A_SPLIT = 256
 # Kernels take these without their strides.
-_INDICES = ("q_lens", "kv_lens", "cu_seqlens_q", "cu_seqlens_kv", "page_table")
+_INDICES = ("q_lens", "kv_lens", "cu_seqlens_q", "cu_seqlens_kv", "page_table", "sparse_runs")
 
 
 def forward(problem: Problem, tensors: Tensors, run: Runner) -> Outputs:
@@ -27,7 +27,7 @@ def forward(problem: Problem, tensors: Tensors, run: Runner) -> Outputs:
         out.zero_()
         lse.fill_(-torch.inf)
     partials: tuple[Tensor, ...] = ()
-    if decodes and (splits := _splits(problem)):
+    if decodes and (splits := _splits(problem, tensors)):
         rows = lse.numel()
         partials = lse.new_empty(rows, splits, problem.v_head_dim), lse.new_empty(rows, splits, 2)
     run(problem, "decode" if decodes else "prefill", plans.attend, tensors, out, lse, *partials)
@@ -114,7 +114,7 @@ def _readable(problem: Problem, tensors: Tensors, reads_once: bool) -> Tensors:
         for name, x in (("q", tensors.q), ("k", tensors.k), ("v", tensors.v)):
             if (dense := _dense_rows(x)) is not x:
                 changes[name] = dense
-    if problem.uneven or problem.page_size:
+    if problem.uneven or tensors.sparse_runs is not None:  # Pages come with lengths.
         for name in _INDICES:
             if (x := getattr(tensors, name)) is not None and not x.is_contiguous():
                 changes[name] = x.contiguous()
@@ -133,12 +133,12 @@ def _has_padding(has_lens: bool, problem: Problem) -> bool:
     return has_lens or problem.layout == "thd"
 
 
-def _splits(problem: Problem) -> int:
+def _splits(problem: Problem, tensors: Tensors) -> int:
     """Into how many splits decode cuts each sequence's keys, or 0 if it writes the output itself.
 
     Which of the two does not depend on the keys' length, so a growing cache compiles nothing.
     """
-    packs = problem.batch * problem.q_heads // plans.heads_a_tile(problem)
+    packs = problem.batch * problem.q_heads // plans.heads_a_tile(problem, tensors)
     room = _OCCUPANCY * multiprocessors(problem) // max(packs, 1)
     if room < 2:
         return 0

@@ -31,7 +31,7 @@ def attend(
     splits = 1 if sums is None else sums.shape[1]
     partials = None if sums is None else Partials(sums, softmaxes, sealed(splits))
     common = (kernel_inputs(problem, tensors), tokens(out, problem.layout), lse, partials)
-    variant, pack = variant_of(problem), heads_a_tile(problem)
+    variant, pack = variant_of(problem), heads_a_tile(problem, tensors)
     packs = problem.batch * problem.q_heads // pack
     grid = (packs * _ceil_div(problem.q_len * pack, tile.owned), splits)
     arguments = (*common, *_kv_descriptors(problem, tensors, tile), variant, pack)
@@ -44,8 +44,14 @@ def attend(
     return launches
 
 
-def heads_a_tile(problem: Problem) -> int:
-    return max(problem.group, 1) if is_decode(problem) else 1
+def heads_a_tile(problem: Problem, tensors: Tensors) -> int:
+    return _heads_a_walk(problem, tensors) if is_decode(problem) else 1
+
+
+def _heads_a_walk(problem: Problem, tensors: Tensors) -> int:
+    """The heads of a group visit the same tiles, unless a sparse mask tells them apart."""
+    lists = tensors.sparse_queries
+    return 1 if lists is not None and lists.shape[1] > 1 else max(problem.group, 1)
 
 
 # Each plan of backward takes `grad_out` and the three buffers of `Statistics`, and then its own.
@@ -74,7 +80,8 @@ def grad_keys(problem: Problem, tile: Tile, tensors: Tensors, *buffers: Any) -> 
     layout, grad_out = problem.layout, buffers[0]
     own = [None if x is None else tokens(x, layout) for x in buffers[4:]]
     descriptors = [descriptor(x, layout, tile) for x in (tensors.q, grad_out)]
-    arguments = (*_backward(problem, tensors, buffers), *own, *descriptors, variant_of(problem))
+    constants = variant_of(problem), _heads_a_walk(problem, tensors)
+    arguments = (*_backward(problem, tensors, buffers), *own, *descriptors, *constants)
     grid = (problem.batch * problem.kv_heads * _ceil_div(problem.kv_len, tile.owned),)
     return [_walk(backward.grad_keys, grid, arguments, problem, tile)]
 

@@ -4,13 +4,15 @@ import re
 from typing import Literal, NamedTuple, get_args
 
 from attnfuse_core import Problem
+from attnfuse_core.sparse import BLOCK, GROUP
 from attnfuse_triton.tile_table import TABLE
 
 SMALLEST_TILE = 16  # what a tensor core takes, along every axis
 MOST_REGISTERS = 255  # that a thread can have
 
-# With more queries than this, a head has enough of them to be worth tiles of its own.
-_MOST_DECODE_QUERIES = 32
+# With more queries than this, a head has enough of them to be worth tiles of its own. Decode
+# also counts on its queries lying in one group of a sparse mask.
+_MOST_DECODE_QUERIES = GROUP
 
 Stage = Literal["prefill", "decode", "grad_queries", "grad_keys"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
@@ -100,6 +102,8 @@ def tile_for(problem: Problem, stage: Stage) -> Tile:
             tile = tile._replace(step=min(tile.step, 32), descriptors=False)
         else:
             tile = tile._replace(step=min(tile.step, 64))
+    if problem.has("sparse_queries"):
+        tile = tile._replace(owned=min(tile.owned, BLOCK), step=min(tile.step, BLOCK))
     if problem.page_size is not None:  # Looking pages up takes every other stage of the pipeline.
         tile = tile._replace(stages=2 * tile.stages - 1)
     return tile

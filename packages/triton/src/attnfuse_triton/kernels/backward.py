@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from attnfuse_triton.kernels import blocks, dropout, ranges, scores, softmax
+from attnfuse_triton.kernels import blocks, dropout, ranges, scores, softmax, sparse
 from attnfuse_triton.kernels.records import KernelInputs, Statistics, Tokens
 from attnfuse_triton.kernels.scores import Cells
 from attnfuse_triton.kernels.sequences import (
@@ -102,22 +102,52 @@ def grad_queries(
     walk = ranges.keys_seen_by(call, sequence, first_row, first_row + ROWS - 1, KEYS)
 
     sums = blocks.zeros(call.q, ROWS, VARIANT.head_dim)
-    for EDGE in tl.static_range(2):
-        for step in range(ranges.steps(walk, EDGE)):
-            first = ranges.tile_at(walk, step, EDGE) * KEYS
-            k, v = blocks.load_keys(
-                call, k_descriptor, v_descriptor, sequence, kv_head, first, KEYS, EDGE, VARIANT
-            )
-            cells = Cells(sequence, head, i[:, None], first + tl.arange(0, KEYS)[None, :])
-            capped = scores.capped(call, blocks.products(q, k))
-            p = rebuild(call, cells, rows, capped, EDGE, VARIANT)
-            kept = dropout.kept(call, sequence, head, cells.i, first, KEYS)
-            grad_logits = through_softmax(call, rows, p, blocks.products(grad, v), kept)
-            grad_products = scores.grad_products(call, cells, capped, grad_logits, VARIANT)
-            sums = blocks.add_weighted(sums, grad_products, k)
+    first_run, end_run = sparse.runs_seen_by(call, sequence, head, first_row)
+    for run in range(first_run, end_run):
+        part = sparse.part_of(call, walk, run, KEYS)
+        for EDGE in tl.static_range(2):
+            for step in range(ranges.steps(part, EDGE)):
+                first = ranges.tile_at(part, step, EDGE) * KEYS
+                k, v = blocks.load_keys(
+                    call, k_descriptor, v_descriptor, sequence, kv_head, first, KEYS, EDGE, VARIANT
+                )
+                shown = sparse.shown(call, sequence, head, first_row, first, ROWS, KEYS, EDGE)
+                cells = Cells(
+                    sequence, head, i[:, None], first + tl.arange(0, KEYS)[None, :], shown
+                )
+                capped = scores.capped(call, blocks.products(q, k))
+                p = rebuild(call, cells, rows, capped, EDGE, VARIANT)
+                kept = dropout.kept(call, sequence, head, cells.i, first, KEYS)
+                grad_logits = through_softmax(call, rows, p, blocks.products(grad, v), kept)
+                grad_products = scores.grad_products(call, cells, capped, grad_logits, VARIANT)
+                sums = blocks.add_weighted(sums, grad_products, k)
 
     sums = blocks.scaled(sums, call.scoring.scale)
     blocks.store_tokens(grad_q, sequence.queries, head, i, sums, VARIANT.head_dim)
+
+
+@triton.jit
+def _load_queries(
+    call: KernelInputs,
+    grad_out: Tokens,
+    q_descriptor: tl.tensor,
+    grad_descriptor: tl.tensor,
+    sequence: Sequence,
+    head: tl.tensor,
+    first: tl.tensor,
+    ROWS: tl.constexpr,
+    EDGE: tl.constexpr,
+    VARIANT: tl.constexpr,
+) -> tl.tuple:
+    """A tile of queries, and the gradient of their output."""
+    span = sequence.queries
+    q = blocks.load_tile(
+        call.q, q_descriptor, call.queries, span, head, first, ROWS, VARIANT.head_dim, EDGE
+    )
+    grad = blocks.load_tile(
+        grad_out, grad_descriptor, call.queries, span, head, first, ROWS, VARIANT.v_head_dim, EDGE
+    )
+    return q, grad
 
 
 @triton.jit
@@ -130,12 +160,14 @@ def grad_keys(
     q_descriptor: tl.tensor,
     grad_descriptor: tl.tensor,
     VARIANT: tl.constexpr,
+    PACK: tl.constexpr,
     KEYS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     """One tile of keys walks over the queries that see it, in every head of its group.
 
-    Its scores are [keys, queries], so they feed the next products without being transposed.
+    `PACK` heads share a walk. Its scores are [keys, queries], so they feed the next products
+    without being transposed.
     """
     kv_heads = call.heads // VARIANT.group
     index, kv_head, tile = split_program_id(tile_count(call.keys, KEYS), kv_heads)
@@ -149,40 +181,44 @@ def grad_keys(
     v = blocks.load_tokens(call.v, sequence.keys, kv_head, j, VARIANT.v_head_dim)
     walk = ranges.queries_that_see(call, sequence, first_key, first_key + KEYS - 1, ROWS)
 
-    span = sequence.queries
     k_sums = blocks.zeros(call.k, KEYS, VARIANT.head_dim)
     v_sums = blocks.zeros(call.v, KEYS, VARIANT.v_head_dim)
-    for EDGE in tl.static_range(1, -1, -1):  # With edges first, their masks cost fewer registers.
-        for step in range(ranges.steps(walk, EDGE) * VARIANT.group):
-            head = kv_head * VARIANT.group + step % VARIANT.group
-            first = ranges.tile_at(walk, step // VARIANT.group, EDGE) * ROWS
-            i = first + tl.arange(0, ROWS)
-            q = blocks.load_tile(
-                call.q, q_descriptor, call.queries, span, head, first, ROWS, VARIANT.head_dim, EDGE
-            )
-            grad = blocks.load_tile(
-                grad_out,
-                grad_descriptor,
-                call.queries,
-                span,
-                head,
-                first,
-                ROWS,
-                VARIANT.v_head_dim,
-                EDGE,
-            )
-            rows = load_rows(call, statistics, sequence, head, i, KEY_AXIS=0, EDGE=EDGE)
-            cells = Cells(sequence, head, i[None, :], j[:, None])
-            capped = scores.capped(call, blocks.products(k, q, SWAPPED=True))
-            p = rebuild(call, cells, rows, capped, EDGE, VARIANT)
-            kept = tl.trans(dropout.kept(call, sequence, head, i[:, None], first_key, KEYS))
-            if grad_v is not None:
-                v_sums = blocks.add_weighted(v_sums, tl.where(kept, p, 0.0), grad)
-            if grad_k is not None:
-                grad_weights = blocks.products(v, grad, SWAPPED=True)
-                grad_logits = through_softmax(call, rows, p, grad_weights, kept)
-                grad_products = scores.grad_products(call, cells, capped, grad_logits, VARIANT)
-                k_sums = blocks.add_weighted(k_sums, grad_products, q)
+    for pack in range(VARIANT.group // PACK):
+        lead = kv_head * VARIANT.group + pack * PACK
+        first_run, end_run = sparse.runs_that_see(call, sequence, lead, first_key)
+        for run in range(first_run, end_run):
+            part = sparse.part_of(call, walk, run, ROWS)
+            # With edges first, their masks cost fewer registers.
+            for EDGE in tl.static_range(1, -1, -1):
+                for step in range(ranges.steps(part, EDGE) * PACK):
+                    head = lead + step % PACK
+                    first = ranges.tile_at(part, step // PACK, EDGE) * ROWS
+                    i = first + tl.arange(0, ROWS)
+                    q, grad = _load_queries(
+                        call,
+                        grad_out,
+                        q_descriptor,
+                        grad_descriptor,
+                        sequence,
+                        head,
+                        first,
+                        ROWS,
+                        EDGE,
+                        VARIANT,
+                    )
+                    rows = load_rows(call, statistics, sequence, head, i, KEY_AXIS=0, EDGE=EDGE)
+                    shown = sparse.shown(call, sequence, head, first, first_key, ROWS, KEYS, EDGE)
+                    cells = Cells(sequence, head, i[None, :], j[:, None], tl.trans(shown))
+                    capped = scores.capped(call, blocks.products(k, q, SWAPPED=True))
+                    p = rebuild(call, cells, rows, capped, EDGE, VARIANT)
+                    kept = tl.trans(dropout.kept(call, sequence, head, i[:, None], first_key, KEYS))
+                    if grad_v is not None:
+                        v_sums = blocks.add_weighted(v_sums, tl.where(kept, p, 0.0), grad)
+                    if grad_k is not None:
+                        grad_weights = blocks.products(v, grad, SWAPPED=True)
+                        grad_logits = through_softmax(call, rows, p, grad_weights, kept)
+                        grad_qk = scores.grad_products(call, cells, capped, grad_logits, VARIANT)
+                        k_sums = blocks.add_weighted(k_sums, grad_qk, q)
 
     if grad_k is not None:
         k_sums = blocks.scaled(k_sums, call.scoring.scale)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from attnfuse_triton.kernels import blocks, dropout, ranges, scores, softmax
+from attnfuse_triton.kernels import blocks, dropout, ranges, scores, softmax, sparse
 from attnfuse_triton.kernels.arithmetic import INFINITY, exp, narrow
 from attnfuse_triton.kernels.records import KernelInputs, Partials, Tokens, unsealed
 from attnfuse_triton.kernels.scores import Cells
@@ -43,9 +43,10 @@ def attend(
 
     rows = first_row + tl.arange(0, ROWS)
     i = rows // PACK
-    head = pack if PACK == 1 else pack * PACK + rows % PACK
+    lead = pack * PACK  # the tile's first head
+    head = lead if PACK == 1 else lead + rows % PACK
     head_column = head if PACK == 1 else head[:, None]
-    kv_head = pack * PACK // VARIANT.group
+    kv_head = lead // VARIANT.group
     q = blocks.load_tokens(call.q, sequence.queries, head, i, VARIANT.head_dim)
     walk = ranges.keys_seen_by(
         call, sequence, first_row // PACK, (first_row + ROWS - 1) // PACK, KEYS
@@ -55,20 +56,24 @@ def attend(
 
     state = softmax.start(ROWS)
     sums = blocks.zeros(call.v, ROWS, VARIANT.v_head_dim)
-    for EDGE in tl.static_range(2):
-        for step in range(ranges.steps(walk, EDGE)):
-            first = ranges.tile_at(walk, step, EDGE) * KEYS
-            j = first + tl.arange(0, KEYS)
-            k, v = blocks.load_keys(
-                call, k_descriptor, v_descriptor, sequence, kv_head, first, KEYS, EDGE, VARIANT
-            )
-            cells = Cells(sequence, head_column, i[:, None], j[None, :])
-            capped = scores.capped(call, blocks.products(q, k))
-            logits = scores.logits(call, cells, capped, EDGE, VARIANT)
-            state, weights, decay = softmax.absorb(call, state, logits, VARIANT)
-            kept = dropout.kept(call, sequence, head_column, cells.i, first, KEYS)
-            weights = tl.where(kept, weights, 0.0)
-            sums = blocks.add_weighted(blocks.scaled(sums, decay[:, None]), weights, v)
+    first_run, end_run = sparse.runs_seen_by(call, sequence, lead, first_row // PACK)
+    for run in range(first_run, end_run):
+        part = sparse.part_of(call, walk, run, KEYS)
+        for EDGE in tl.static_range(2):
+            for step in range(ranges.steps(part, EDGE)):
+                first = ranges.tile_at(part, step, EDGE) * KEYS
+                j = first + tl.arange(0, KEYS)
+                k, v = blocks.load_keys(
+                    call, k_descriptor, v_descriptor, sequence, kv_head, first, KEYS, EDGE, VARIANT
+                )
+                shown = sparse.shown(call, sequence, lead, first_row, first, ROWS, KEYS, EDGE, PACK)
+                cells = Cells(sequence, head_column, i[:, None], j[None, :], shown)
+                capped = scores.capped(call, blocks.products(q, k))
+                logits = scores.logits(call, cells, capped, EDGE, VARIANT)
+                state, weights, decay = softmax.absorb(call, state, logits, VARIANT)
+                kept = dropout.kept(call, sequence, head_column, cells.i, first, KEYS)
+                weights = tl.where(kept, weights, 0.0)
+                sums = blocks.add_weighted(blocks.scaled(sums, decay[:, None]), weights, v)
 
     real = i < sequence.queries.length
     query = query_index(call, sequence, head, i)

@@ -41,11 +41,12 @@ def _walk(
         some_end = clamp(last + after + 1, 0, length)
     begin = some_begin // TILE
     end = tl.where(some_begin < some_end, (some_end + (TILE - 1)) // TILE, begin)
-    return _within(Walk(begin, (all_begin + (TILE - 1)) // TILE, all_end // TILE, end), begin, end)
+    return within(Walk(begin, (all_begin + (TILE - 1)) // TILE, all_end // TILE, end), begin, end)
 
 
 @triton.jit
-def _within(walk: Walk, begin: tl.tensor, end: tl.tensor) -> Walk:
+def within(walk: Walk, begin: tl.tensor, end: tl.tensor) -> Walk:
+    """The walk with other ends, and what then remains of its interior."""
     interior_begin = clamp(walk.interior_begin, begin, end)
     return Walk(begin, interior_begin, clamp(walk.interior_end, interior_begin, end), end)
 
@@ -93,7 +94,7 @@ def share_of(walk: Walk, share: tl.tensor, shares: tl.tensor) -> Walk:
     """One of several equal runs of a walk."""
     size = (walk.end - walk.begin + shares - 1) // shares
     begin = tl.minimum(walk.begin + share * size, walk.end)
-    return _within(walk, begin, tl.minimum(begin + size, walk.end))
+    return within(walk, begin, tl.minimum(begin + size, walk.end))
 
 
 @triton.jit

@@ -77,6 +77,23 @@ class Pages(NamedTuple):
     pool: int  # sealed: how many pages there are
 
 
+class Lists(NamedTuple):
+    """What a sparse mask holds for each token of one side. Its strides are sealed, in elements."""
+
+    data: tl.tensor
+    batch: int
+    head: int
+    token: int
+    field: int
+
+
+class Sparse(NamedTuple):
+    queries: Lists
+    keys: Lists
+    runs: tl.tensor
+    count: int  # sealed: how many runs there are
+
+
 class Scoring(NamedTuple):
     """A score is `gain * tanh(cap_gain * q·k)`, or `gain * q·k` without a cap."""
 
@@ -106,6 +123,7 @@ class KernelInputs(NamedTuple):
     scoring: Scoring
     biases: tuple[Term, ...]
     mask: Term | None
+    sparse: Sparse | None
     alibi: Term | None
     sinks: Term | None
     dropout: Dropout | None

@@ -19,6 +19,7 @@ class Cells(NamedTuple):
     head: tl.tensor  # a scalar, or shaped like i
     i: tl.tensor
     j: tl.tensor
+    shown: tl.tensor  # by a sparse mask
 
 
 @triton.jit
@@ -100,5 +101,6 @@ def logits(
     if call.mask is not None and VARIANT.reset_after is None:
         scores = tl.where(_per_cell(call.mask, cells) != 0, scores, -INFINITY)
     if EDGE:
-        scores = tl.where(ranges.visible(call, cells.sequence, cells.i, cells.j), scores, -INFINITY)
+        visible = ranges.visible(call, cells.sequence, cells.i, cells.j)
+        scores = tl.where(visible & cells.shown, scores, -INFINITY)
     return scores

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from attnfuse_triton.kernels import blocks, ranges, scores, softmax
+from attnfuse_triton.kernels import blocks, ranges, scores, softmax, sparse
 from attnfuse_triton.kernels.arithmetic import INFINITY, LOG2_E, exp
 from attnfuse_triton.kernels.records import KernelInputs, Statistics, Tokens
 from attnfuse_triton.kernels.scores import Cells
@@ -84,11 +84,17 @@ def _recount(
     q = blocks.load_tokens(call.q, sequence.queries, head, i, VARIANT.head_dim)
     walk = ranges.keys_seen_by(call, sequence, first_row, first_row + ROWS - 1, KEYS)
     total = tl.full((ROWS,), 0, tl.float32)
-    for tile in range(walk.begin, walk.end):
-        j = tile * KEYS + tl.arange(0, KEYS)
-        k = blocks.load_tokens(call.k, sequence.keys, head // VARIANT.group, j, VARIANT.head_dim)
-        cells = Cells(sequence, head, i[:, None], j[None, :])
-        capped = scores.capped(call, blocks.products(q, k))
-        logits = scores.logits(call, cells, capped, True, VARIANT)
-        total += tl.sum(softmax.probabilities(call, logits, shift[:, None], None, VARIANT), 1)
+    first_run, end_run = sparse.runs_seen_by(call, sequence, head, first_row)
+    for run in range(first_run, end_run):
+        part = sparse.part_of(call, walk, run, KEYS)
+        for tile in range(part.begin, part.end):
+            j = tile * KEYS + tl.arange(0, KEYS)
+            k = blocks.load_tokens(
+                call.k, sequence.keys, head // VARIANT.group, j, VARIANT.head_dim
+            )
+            shown = sparse.shown(call, sequence, head, first_row, tile * KEYS, ROWS, KEYS, True)
+            cells = Cells(sequence, head, i[:, None], j[None, :], shown)
+            capped = scores.capped(call, blocks.products(q, k))
+            logits = scores.logits(call, cells, capped, True, VARIANT)
+            total += tl.sum(softmax.probabilities(call, logits, shift[:, None], None, VARIANT), 1)
     return total

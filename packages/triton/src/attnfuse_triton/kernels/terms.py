@@ -8,7 +8,7 @@ atomics, and no buffer the size of the scores.
 import triton
 import triton.language as tl
 
-from attnfuse_triton.kernels import backward, blocks, dropout, ranges, scores
+from attnfuse_triton.kernels import backward, blocks, dropout, ranges, scores, sparse
 from attnfuse_triton.kernels.arithmetic import narrow
 from attnfuse_triton.kernels.records import KernelInputs, Statistics, Tokens, unsealed
 from attnfuse_triton.kernels.scores import Cells
@@ -58,7 +58,11 @@ def grad_term(
         first_row = (own[2] + other[2]) * ROWS
         tile = own[3] + other[3]
         walk = ranges.keys_seen_by(call, sequence, first_row, first_row + ROWS - 1, KEYS)
-        if (first_row < sequence.queries.length) & (walk.begin <= tile) & (tile < walk.end):
+        is_seen = (first_row < sequence.queries.length) & (walk.begin <= tile) & (tile < walk.end)
+        if call.sparse is not None:  # noqa: SIM102  (Only this test is made as it compiles.)
+            if is_seen:
+                is_seen = sparse.sees_block(call.sparse, sequence, head, first_row, tile * KEYS)
+        if is_seen:
             i = first_row + tl.arange(0, ROWS)
             q = blocks.load_tokens(call.q, sequence.queries, head, i, VARIANT.head_dim)
             grad = blocks.load_tokens(grad_out, sequence.queries, head, i, VARIANT.v_head_dim)
@@ -66,7 +70,9 @@ def grad_term(
                 call, None, None, sequence, head // VARIANT.group, tile * KEYS, KEYS, True, VARIANT
             )
             rows = backward.load_rows(call, statistics, sequence, head, i, KEY_AXIS=1, EDGE=True)
-            cells = Cells(sequence, head, i[:, None], tile * KEYS + tl.arange(0, KEYS)[None, :])
+            j = tile * KEYS + tl.arange(0, KEYS)
+            shown = sparse.shown(call, sequence, head, first_row, tile * KEYS, ROWS, KEYS, True)
+            cells = Cells(sequence, head, i[:, None], j[None, :], shown)
             capped = scores.capped(call, blocks.products(q, k))
             p = backward.rebuild(call, cells, rows, capped, True, VARIANT)
             kept = dropout.kept(call, sequence, head, cells.i, tile * KEYS, KEYS)
