@@ -103,9 +103,9 @@ def grad_queries(
 
     sums = blocks.zeros(call.q, ROWS, VARIANT.head_dim)
     first_run, end_run = sparse.runs_seen_by(call, sequence, head, first_row)
-    for run in range(first_run, end_run):
-        part = sparse.part_of(call, walk, run, KEYS)
-        for EDGE in tl.static_range(2):
+    for EDGE in tl.static_range(2):
+        for run in range(first_run, end_run):
+            part = sparse.part_of(call, walk, run, KEYS)
             for step in range(ranges.steps(part, EDGE)):
                 first = ranges.tile_at(part, step, EDGE) * KEYS
                 k, v = blocks.load_keys(
@@ -183,13 +183,12 @@ def grad_keys(
 
     k_sums = blocks.zeros(call.k, KEYS, VARIANT.head_dim)
     v_sums = blocks.zeros(call.v, KEYS, VARIANT.v_head_dim)
-    for pack in range(VARIANT.group // PACK):
-        lead = kv_head * VARIANT.group + pack * PACK
-        first_run, end_run = sparse.runs_that_see(call, sequence, lead, first_key)
-        for run in range(first_run, end_run):
-            part = sparse.part_of(call, walk, run, ROWS)
-            # With edges first, their masks cost fewer registers.
-            for EDGE in tl.static_range(1, -1, -1):
+    for EDGE in tl.static_range(1, -1, -1):  # With edges first, their masks cost fewer registers.
+        for pack in range(VARIANT.group // PACK):
+            lead = kv_head * VARIANT.group + pack * PACK
+            first_run, end_run = sparse.runs_that_see(call, sequence, lead, first_key)
+            for run in range(first_run, end_run):
+                part = sparse.part_of(call, walk, run, ROWS)
                 for step in range(ranges.steps(part, EDGE) * PACK):
                     head = lead + step % PACK
                     first = ranges.tile_at(part, step // PACK, EDGE) * ROWS

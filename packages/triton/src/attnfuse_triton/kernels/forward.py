@@ -57,9 +57,9 @@ def attend(
     state = softmax.start(ROWS)
     sums = blocks.zeros(call.v, ROWS, VARIANT.v_head_dim)
     first_run, end_run = sparse.runs_seen_by(call, sequence, lead, first_row // PACK)
-    for run in range(first_run, end_run):
-        part = sparse.part_of(call, walk, run, KEYS)
-        for EDGE in tl.static_range(2):
+    for EDGE in tl.static_range(2):
+        for run in range(first_run, end_run):
+            part = sparse.part_of(call, walk, run, KEYS)
             for step in range(ranges.steps(part, EDGE)):
                 first = ranges.tile_at(part, step, EDGE) * KEYS
                 j = first + tl.arange(0, KEYS)
