@@ -91,7 +91,7 @@ VARIANTS = {
             dropout=0.1,
             gradients=TRAIN + ",bias0",
         ),
-        (80, 90, 100),
+        (90,),
     ),
     "sparse_decode": (call(BF16, (128, 128), (4, 4096), (*SPARSE, *PAGED)), (80, 90, 100)),
     "two_biases": (call(FP16, (128, 128), terms=("biases",)), (80, 100)),

@@ -104,6 +104,8 @@ def tile_for(problem: Problem, stage: Stage) -> Tile:
             tile = tile._replace(step=min(tile.step, 64))
     if problem.has("sparse_queries"):
         tile = tile._replace(owned=min(tile.owned, BLOCK), step=min(tile.step, BLOCK))
+        if stage != "decode" and _is_short_of_registers(problem):
+            tile = tile._replace(step=max(tile.step // 2, SMALLEST_TILE))
     if problem.page_size is not None:  # Looking pages up takes every other stage of the pipeline.
         tile = tile._replace(stages=2 * tile.stages - 1)
     return tile
@@ -112,7 +114,14 @@ def tile_for(problem: Problem, stage: Stage) -> Tile:
 def keys_share_a_pass(problem: Problem) -> bool:
     """Whether registers hold the gradients of k and v at once. If not, each gets a launch."""
     room = 256 if _extra_bytes(problem) else 512
+    if problem.has("sparse_queries") and (room < 512 or _is_short_of_registers(problem)):
+        room //= 2
     return (problem.head_dim + problem.v_head_dim) * problem.dtype.itemsize <= room
+
+
+def _is_short_of_registers(problem: Problem) -> bool:
+    """Before sm90, tensor cores take operands only from registers, which leaves few to spare."""
+    return row_for(problem).arch < 90
 
 
 def _extra_bytes(problem: Problem) -> int:
