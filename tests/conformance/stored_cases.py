@@ -6,7 +6,7 @@ import torch
 import attnfuse
 from attnfuse_ops import attention_forward, draw_seed
 from attnfuse_ops.arguments import pack
-from tests.conformance.check import _assert_accurate, plain_row, run
+from tests.conformance.check import assert_accurate, plain_row, run
 from tests.conformance.table import TABLE, Row, arguments
 
 # Each storage, and the dtypes of q that it is tried under.
@@ -63,4 +63,4 @@ def check_stored(row, storage, dtype, backend, device="cpu"):
     expected, plain = (run(lambda **x: plain_row(row, **x), c, [], dtype) for c in (exact, rounded))
     assert actual["out"].dtype == dtype
     for name in expected:
-        _assert_accurate(name, actual[name], plain[name], expected[name], dtype)
+        assert_accurate(name, actual[name], plain[name], expected[name], dtype)
