@@ -14,6 +14,8 @@ from tests.conformance.cudnn_cases import (
     over_the_rows,
 )
 from tests.conformance.cudnn_model import modelled_gpu
+from tests.conformance.first_use_cases import check_first_use
+from tests.conformance.table import arguments
 
 
 @over_the_rows
@@ -56,3 +58,19 @@ def test_fp8(row, arch, exact_lengths, monkeypatch):
 def test_views(name):
     with modelled_gpu():
         check_views(name, "cpu")
+
+
+@pytest.mark.sweep(each=["dtype", "training"], at_least=16)
+@over_the_rows
+def test_it_passes_its_check_at_first_use(row, dtype, training, tmp_path):
+    call = arguments(row, dtype)
+    with modelled_gpu():
+        check_first_use(call, call.keys() - row.frozen if training else (), "cudnn", tmp_path)
+
+
+@pytest.mark.sweep(each=["arch"], at_least=4)
+@pytest.mark.parametrize("arch", [90, 100])
+@pytest.mark.parametrize("row", fp8_cases.ROWS.values(), ids=fp8_cases.ROWS)
+def test_fp8_passes_its_check_at_first_use(row, arch, tmp_path):
+    with modelled_gpu(arch):
+        check_first_use(fp8_cases.quantized(row, "cpu")[0], (), "cudnn", tmp_path)

@@ -7,7 +7,8 @@ from attnfuse_core.sparse import BLOCK
 from attnfuse_triton.tiles import Tile
 from tests.conformance import interpreter
 from tests.conformance.check import DTYPES, check
-from tests.conformance.table import TABLE
+from tests.conformance.first_use_cases import check_first_use
+from tests.conformance.table import TABLE, arguments
 
 pytestmark = interpreter.MARKS
 
@@ -33,3 +34,13 @@ def test_triton(row, dtype, monkeypatch):
     # Training runs the same forward kernel as inference, and checks its outputs too.
     training = row.page_size is None and max(row.dims) <= 256
     check(row, dtype, training, "triton", draws=4)
+
+
+@pytest.mark.sweep(each=["dtype"])
+@pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
+@pytest.mark.parametrize("name", ["causal", "decode_everything", "packed", "dropout"])
+def test_it_passes_its_check_at_first_use(name, dtype, monkeypatch, tmp_path):
+    interpreter.hurry(monkeypatch)
+    monkeypatch.setattr("attnfuse_triton.launch.tile_for", whole_sequences)
+    call = arguments(TABLE[name], dtype)
+    check_first_use(call, call.keys(), "triton", tmp_path)

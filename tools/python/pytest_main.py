@@ -112,6 +112,8 @@ def isolate(scratch: Path) -> None:
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(scratch / "inductor"))
     os.environ.setdefault("TRITON_CACHE_DIR", str(scratch / "triton"))
+    # A wrong kernel must fail its test, and not be refused and so skipped.
+    os.environ.setdefault("ATTNFUSE_CHECK", "0")
     # With an empty cache, Inductor would compile a probe for each of the CPU's instruction sets.
     os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import pytest
@@ -42,3 +43,22 @@ def test_a_faulty_backend_fails_alone(fault, capsys, monkeypatch):
     status, _, on_cpu = doctor(capsys)
     assert status == 1
     assert (on_cpu["cpu"]["status"], on_cpu["reference"]["status"]) == ("failed", "ok")
+
+
+@pytest.mark.parametrize("wrong_at", [None, 128])
+def test_check_runs_the_checks_at_first_use_and_keeps_their_verdicts(
+    wrong_at, capsys, monkeypatch, tmp_path
+):
+    def forward(problem, tensors, forward=attnfuse_cpu.forward):
+        out, lse = forward(problem, tensors)
+        return Outputs(out.roll(1, -1) if problem.head_dim == wrong_at else out, lse)
+
+    support = dataclasses.replace(attnfuse_cpu.SUPPORT, checked_on=("cpu",), dtypes=[torch.half])
+    monkeypatch.setattr(attnfuse_cpu, "SUPPORT", support)
+    monkeypatch.setattr(attnfuse_cpu, "forward", forward)
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    assert main(["doctor", "--check", "--json"]) == (1 if wrong_at else 0)
+    ((name, tally),) = json.loads(capsys.readouterr().out)["devices"][0]["first_use"].items()
+    assert (name, tally["passed"]) == ("cpu", 10 if wrong_at else 20)
+    assert ["head dim 128" in x for x in tally["faults"]] == [True] * (20 - tally["passed"])
+    assert len(list(tmp_path.rglob("*.json"))) == 20

@@ -1,5 +1,6 @@
 """The table of rules, against the limits that NVIDIA publishes."""
 
+import itertools
 import re
 import tomllib
 from pathlib import Path
@@ -7,7 +8,9 @@ from pathlib import Path
 import pytest
 
 import attnfuse_cudnn
+from attnfuse_core import refusals_of
 from attnfuse_cudnn import backend
+from attnfuse_ops.first_use.small_case import small_case
 from packages.cudnn.tests.absent_gpu import problem_on
 from packages.cudnn.tests.sweep import FEATURES, problem_with
 
@@ -62,6 +65,16 @@ def test_dropout_has_one_backend_with_gradients_and_without(arch):
         inference, training = (problem_with([name, "dropout"], arch, 92400, x) for x in (0, 1))
         calls = inference._replace(deterministic=False), training
         assert len({bool(attnfuse_cudnn.refusals(call)) for call in calls}) == 1, name
+
+
+@pytest.mark.parametrize("arch", [80, 90, 100, 120])
+def test_it_takes_the_small_case_of_each_call_that_it_takes(arch):
+    """Or the check at first use would turn that call away."""
+    for *names, training in itertools.product(FEATURES, [*FEATURES, "fp8"], (False, True)):
+        problem = problem_with(names, arch, 92400, training and "fp8" not in names)
+        if not refusals_of(attnfuse_cudnn, problem):
+            case = small_case(problem)._replace(backend="cudnn")
+            assert refusals_of(attnfuse_cudnn, case) == [], (names, training)
 
 
 def test_a_large_pool_of_pages_is_gathered_only_on_request():

@@ -149,7 +149,9 @@ ANY = range(2**30 + 1)
         (lambda p: p.q_len == 20 and bool(p.kv_len), range(20, 21), ANY[1:]),
         (lambda p: f"{p.kv_len}", ANY, range(100, 101)),
         (lambda p: p.kv_len % 64, range(20, 21), range(100, 101)),
-        (lambda p: p.q_len < p.kv_len, range(20, 21), range(100, 101)),
+        (lambda p: p.q_len < p.kv_len, range(20, 21), ANY[21:]),
+        (lambda p: p.q_len == p.kv_len, range(20, 21), ANY[21:]),
+        (lambda p: p.kv_len <= p.q_len, range(100), range(100, 101)),
         (hash, range(20, 21), range(100, 101)),
     ],
 )

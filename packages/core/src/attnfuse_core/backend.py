@@ -19,6 +19,7 @@ class Priority(enum.IntEnum):
     LAST_RESORT = 0
     GENERAL = 100  # fused kernels that were tuned for other calls than this one
     TUNED = 200
+    PROVEN = 250  # in wide use for just this call; a kernel must be measured faster to pass it
     VENDOR = 300  # tuned by the device's maker
 
 
@@ -31,6 +32,10 @@ class Support:
     features: Collection[Feature]
     max_head_dim: int | None = None
     traits: Collection[Trait] = ()
+    # On these device types, it must match the reference on a small case of each new kind of call.
+    checked_on: Collection[str] = ()
+    # The modules besides torch that make its kernels. A new `__version__` voids those verdicts.
+    libraries: Collection[str] = ()
 
     def refusals(self, problem: Problem) -> list[str]:
         if self.device_types is not None and problem.device.type not in self.device_types:

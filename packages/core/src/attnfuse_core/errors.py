@@ -6,4 +6,4 @@ class UnsupportedError(NotImplementedError):
 
 
 class FallbackWarning(UserWarning):
-    """No fused kernel takes a call, so it runs on the reference, in quadratic memory."""
+    """A call runs on a slower path than it might, such as the reference. The message says why."""

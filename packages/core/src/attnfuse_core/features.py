@@ -41,6 +41,7 @@ class Trait(enum.Enum):
     """How a backend works, for the callers that need to know. Nobody tests a backend's name."""
 
     QUADRATIC = "holds every score in memory, so that falling back to it is worth a warning"
+    DEFINITION = "defines attention, so that other backends are checked against it"
     VENDOR_KERNELS = "runs the kernels of the device's maker"
     FLASH_ATTENTION = "runs GPU kernels in FlashAttention's style"
     FLASH_ATTENTION_2 = "runs the FlashAttention-2 library itself"

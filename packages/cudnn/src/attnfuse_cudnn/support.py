@@ -26,6 +26,7 @@ SUPPORT = Support(
     dtypes=(torch.float16, torch.bfloat16),
     max_head_dim=_MAX_HEAD_DIM,
     traits={Trait.VENDOR_KERNELS, Trait.UNORDERED_SUMS, Trait.TRUSTS_LSE, Trait.READS_PADDING},
+    checked_on=("cuda",),
     features={
         Feature.GROUPED_HEADS,
         Feature.UNEQUAL_HEAD_DIMS,

@@ -24,10 +24,18 @@ class Candidate:
     def __init__(self, backend: Backend) -> None:
         self.backend, self.traits = backend, backend.SUPPORT.traits
         self.arranges_results = Trait.ANY_MEMORY_ORDER in self.traits
+        self.checked_on = backend.SUPPORT.checked_on
 
     def put(self, problem: Problem) -> Problem:
         """The problem as the backend gets it."""
         return problem
+
+    def unwrapped(self, problem: Problem) -> tuple["Candidate", Problem]:
+        """The same kernels, without what we do around them."""
+        problem = self.put(problem)
+        if not self.arranges_results:
+            problem = problem._replace(out_order=None, gradient_order=None)
+        return Candidate(self.backend), problem
 
     def refusals(self, problem: Problem) -> list[str]:
         return refusals_of(self.backend, self.put(problem))
@@ -122,6 +130,9 @@ class WithOtherBackward(Candidate):
     def put(self, problem: Problem) -> Problem:
         """Inference, so that the first backend's limits on training do not bind, with an lse."""
         return problem._replace(gradients=(), return_lse=True, backward=None)
+
+    def unwrapped(self, problem: Problem) -> tuple[Candidate, Problem]:
+        return self, problem  # Only the pair shows that one's results suit the other.
 
     def refusals(self, problem: Problem) -> list[str]:
         reasons = ["is not installed"] if self.second is None else refusals_of(self.second, problem)

@@ -120,7 +120,7 @@ def attention(
 def explain(q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> Explanation:
     """Says which backend `attention` would use for the same arguments, and why others refuse.
 
-    It computes no attention, and leaves torch's generator as it was.
+    It leaves torch's generator as it was, and runs no kernel but in a check at first use.
     """
     cache, slots = arguments.pop("cache", None), arguments.pop("slots", None)
     given = inspect.signature(attention).bind(q, k, v, **arguments).arguments

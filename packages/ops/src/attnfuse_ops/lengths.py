@@ -48,7 +48,7 @@ def decide_with_reach(decide: Callable[[Problem], T], problem: Problem) -> tuple
 
 
 class _Length:
-    """A length that can be compared with integers. Any other use of it raises."""
+    """A length that can be compared with integers or the other one. Any other use of it raises."""
 
     def __init__(self, value: int) -> None:
         self.value = value
@@ -57,19 +57,21 @@ class _Length:
     def pin(self) -> None:
         self.alike = range(self.value, self.value + 1)
 
-    def __lt__(self, other: int) -> bool:
+    def __lt__(self, other: "int | _Length") -> bool:
+        if isinstance(other, _Length):
+            return other > self._pinned()
         bound, start, stop = operator.index(other), self.alike.start, self.alike.stop
         below = self.value < bound
         self.alike = range(start, min(stop, bound)) if below else range(max(start, bound), stop)
         return below
 
-    def __le__(self, other: int) -> bool:
-        return self < other + 1
+    def __le__(self, other: "int | _Length") -> bool:
+        return other >= self._pinned() if isinstance(other, _Length) else self < other + 1
 
-    def __gt__(self, other: int) -> bool:
+    def __gt__(self, other: "int | _Length") -> bool:
         return not self <= other
 
-    def __ge__(self, other: int) -> bool:
+    def __ge__(self, other: "int | _Length") -> bool:
         return not self < other
 
     def __eq__(self, other: Any) -> bool:
@@ -79,5 +81,8 @@ class _Length:
         return self > 0
 
     def __repr__(self) -> str:
+        return repr(self._pinned())
+
+    def _pinned(self) -> int:
         self.pin()
-        return repr(self.value)
+        return self.value

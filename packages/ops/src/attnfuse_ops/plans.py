@@ -46,7 +46,10 @@ class Plan:
     def choice(self) -> Choice:
         """Raises if every backend refuses."""
         if self._choice is None:
-            self._choice = self._kind.choice_for(self.problem)
+            choice = self._kind.choice_for(self.problem)
+            if not choice.is_final():
+                return choice
+            self._choice = choice
         return self._choice
 
     def resized(self, tensors: Tensors, options: Options) -> "Plan":
@@ -69,7 +72,8 @@ class _Kind:
                 return choice
         choice, reach = decide_with_reach(selection.select, problem)
         selection.announce(choice)
-        self._choices = [(choice, reach), *self._choices[: _CHOICES_OF_A_KIND - 1]]
+        if choice.is_final():
+            self._choices = [(choice, reach), *self._choices[: _CHOICES_OF_A_KIND - 1]]
         return choice
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from attnfuse_core import Backend, FallbackWarning, Problem, Trait, UnsupportedError
+from attnfuse_ops import first_use
 from attnfuse_ops.adapters import Candidate, InTheResultsLayout, OnWiderCopies, WithOtherBackward
 from attnfuse_ops.backends import check_backend_name, installed_backends
 from attnfuse_ops.torch_private import run_while_tracing
@@ -20,6 +21,10 @@ class Choice(NamedTuple):
     name: str
     backend: Candidate
     warnings: tuple[str, ...]  # for a call that runs, if this is not what its caller would expect
+
+    def is_final(self) -> bool:
+        """While a CUDA graph is captured, a better backend may still await its first check."""
+        return not (self.warnings and first_use.is_capturing())
 
 
 @dataclass(frozen=True)
@@ -35,9 +40,14 @@ class Explanation:
 
 
 def select(problem: Problem) -> Choice:
-    """A pure function of the problem, so backward always lands on forward's backend."""
-    name, backend, refused = _first_willing(problem, _candidates(problem))
+    """The same for a problem every time, so backward always lands on forward's backend."""
+    return _select(problem)[0]
+
+
+def _select(problem: Problem) -> tuple[Choice, Refusals]:
     warned: list[str] = []
+    name, backend, refused = _first_willing(problem, _candidates(problem), warned)
+    passed_over = refused
     if problem.fp8 and _is_fallback(problem, name, backend):
         # Where no kernel reads FP8, a fused one on wider copies still beats holding every score.
         copies = f"attnfuse is running FP8 attention on {problem.dtype} copies."
@@ -45,23 +55,32 @@ def select(problem: Problem) -> Choice:
         widened: dict[str, Candidate] = {
             each: OnWiderCopies(x) for each, x in installed_backends().items()
         }
-        name, backend, refused = _first_willing(problem, widened)
+        name, backend, refused = _first_willing(problem, widened, warned)
     if _is_fallback(problem, name, backend):
         warned.append(
             f"attnfuse is falling back to its {name} backend, whose memory grows with the square "
             f"of the length. Pass backend='{name}' to choose it without this warning."
             + _listing(refused)
         )
-    return Choice(name, backend, tuple(warned))
+    return Choice(name, backend, tuple(warned)), passed_over
 
 
 def explain_problem(problem: Problem) -> Explanation:
     """What `select` would do, with the reasons of every backend that refuses."""
-    choice = select(problem)
+    choice, passed_over = _select(problem)
     refused = {
-        name: why for name, x in _candidates(problem).items() if (why := x.refusals(problem))
+        name: why
+        for name, x in _candidates(problem).items()
+        if (why := passed_over.get(name) or x.refusals(problem))
     }
     return Explanation(choice.name, choice.backend.kernel_name(problem), refused)
+
+
+def check_ahead(problem: Problem) -> dict[str, first_use.Verdict]:
+    """Runs afresh the check at first use of each backend that takes the problem and wants one."""
+    willing = {name: x for name, x in _candidates(problem).items() if not x.refusals(problem)}
+    verdicts = {name: first_use.check_again(name, x, problem) for name, x in willing.items()}
+    return {name: verdict for name, verdict in verdicts.items() if verdict is not None}
 
 
 def announce(choice: Choice) -> None:
@@ -90,13 +109,19 @@ def _as_it_suits(problem: Problem, backend: Backend) -> Candidate:
 
 
 def _first_willing(
-    problem: Problem, candidates: dict[str, Candidate]
+    problem: Problem, candidates: dict[str, Candidate], warned: list[str]
 ) -> tuple[str, Candidate, Refusals]:
+    """It adds to `warned` what the checks at first use found."""
     check_backend_name(forced := problem.backend)
     refused: Refusals = {}
     for name in _in_order(problem, candidates):
         if not (reasons := candidates[name].refusals(problem)):
-            return name, candidates[name], refused
+            serves, remark = first_use.verdict_on(name, candidates[name], problem)
+            if remark:
+                warned.append(f"attnfuse's {name} backend {remark}")
+            if serves:
+                return name, candidates[name], refused
+            reasons = [remark]
         refused[name] = reasons
     who = "no backend can" if forced is None else f"backend={forced!r} can't"
     hint = "" if candidates else " none is installed. Install one, such as attnfuse-cpu."

@@ -38,7 +38,7 @@ SUPPORT = Support(
         Feature.CAPTURED_GRADIENT,
         Feature.LSE_GRADIENT,
     },
-    traits={Trait.QUADRATIC},
+    traits={Trait.QUADRATIC, Trait.DEFINITION},
 )
 
 

@@ -37,6 +37,8 @@ SUPPORT = Support(
     dtypes=(torch.float32, torch.bfloat16, torch.float16),
     max_head_dim=576,
     traits={Trait.FLASH_ATTENTION},
+    checked_on=("cuda",),
+    libraries=("triton",),
     features={
         Feature.GROUPED_HEADS,
         Feature.UNEQUAL_HEAD_DIMS,

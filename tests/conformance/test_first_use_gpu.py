@@ -1,0 +1,32 @@
+import pytest
+import torch
+
+import attnfuse
+from tests.conformance.first_use_cases import check_first_use, checked_strictly
+from tests.conformance.table import TABLE, arguments
+
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
+    pytest.mark.parametrize("backend", ["cudnn", "sdpa", "triton"]),
+]
+
+
+@pytest.mark.parametrize("name", ["causal", "decode", "packed", "dropout"])
+def test_a_right_backend_passes(name, backend, tmp_path):
+    call = arguments(TABLE[name], torch.bfloat16, "cuda")
+    check_first_use(call, () if name == "decode" else ("q", "k", "v"), backend, tmp_path, share=1)
+
+
+def test_no_check_runs_under_capture(backend, tmp_path):
+    x = torch.randn(1, 2, 128, 64, dtype=torch.bfloat16, device="cuda")
+    with checked_strictly(backend, "cuda", tmp_path, share=1) as found:
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            x.neg()
+            with pytest.raises(attnfuse.UnsupportedError, match="being captured"):
+                attnfuse.attention(x, x, x, backend=backend)
+        assert not found
+        expected = attnfuse.attention(x, x, x, backend=backend)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            out = attnfuse.attention(x, x, x, backend=backend)
+    graph.replay()
+    assert torch.equal(out, expected)
