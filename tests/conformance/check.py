@@ -8,8 +8,9 @@ import torch
 
 import attnfuse
 from attnfuse_core import Problem
+from attnfuse_core.dropout import keep_mask
 from attnfuse_ops import attention_forward, draw_seed
-from attnfuse_reference.dropout import keep_mask
+from attnfuse_ops.first_use import FAILED
 from tests.conformance.plain import plain_attention
 from tests.conformance.table import TABLE, arguments
 
@@ -46,6 +47,7 @@ def check(row, dtype, training, backend, device="cpu", draws=DRAWS):
         actual = run(functools.partial(attention, backend=backend), call, trained, dtype, draws)
     except attnfuse.UnsupportedError as refusal:
         assert f"{backend} refuses: " in str(refusal)
+        assert FAILED not in str(refusal)
         pytest.skip(str(refusal).splitlines()[-1].strip())
 
     expected, plain = _yardsticks(row, dtype, device, tuple(trained), draws)

@@ -9,12 +9,10 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 
 @over_the_table
 def test_sdpa(row, dtype, training):
-    if "dropout" in row.options:
-        pytest.skip("torch's kernels drop other elements than the reference")
     check(row, dtype, training, "sdpa", "cuda")
 
 
-@pytest.mark.parametrize("masked", [False, True], ids=["flash", "efficient"])
+@pytest.mark.parametrize("masked", [False, True], ids=["plain", "masked"])
 def test_backward_drops_what_forward_dropped(masked):
     """With v = I the output is the dropped probabilities, and with grad_out = I so is dvᵀ."""
     torch.manual_seed(0)

@@ -7,10 +7,11 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import attnfuse
+import attnfuse_reference
 import attnfuse_sdpa as sdpa
 from attnfuse_core import Gpu, Options, Outputs, Problem, ScoreTerm, Tensors, refusals_of
 from attnfuse_ops import backends, explain_problem
-from attnfuse_sdpa import backend, kernels
+from attnfuse_sdpa import backend, dropout, kernels
 
 BIAS = ScoreTerm((1, 1, 512, 512), torch.bfloat16)
 MASK = ScoreTerm((1, 1, 512, 512), torch.bool)
@@ -44,11 +45,38 @@ def qkv(length=40, dim=16, dtype=torch.float32):
         (True, {"dtype": torch.float16}, False),
         (True, {"q_len": 1}, False),
         (True, {"left": 100}, False),
+        (True, {"dropout": 0.1}, False),
     ],
 )
 def test_on_a_cpu_it_takes_only_what_ours_does_worse(amx, changes, takes, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": amx})
     assert explain_problem(problem(**changes)).backend == ("sdpa" if takes else "cpu")
+
+
+@pytest.mark.parametrize(
+    ("changes", "takes"),
+    [
+        ({}, True),
+        ({"right": 0, "gradients": TRAINING}, True),
+        ({"right": 0, "q_len": 1, "return_lse": True}, True),
+        ({"kv_heads": 8, "dtype": torch.float32}, True),
+        ({"kv_heads": 8, "mask": MASK}, True),
+        ({"kv_heads": 8, "biases": (BIAS,), "gradients": ("bias0",)}, True),
+        ({"kv_heads": 8, "biases": (BIAS,), "mask": MASK}, False),
+        ({"kv_heads": 8, "mask": MASK, "right": 0}, False),
+        ({"mask": MASK}, False),  # That kernel would need k and v repeated.
+        ({"left": 100, "right": 0}, False),
+        ({"has_kv_lens": True}, False),
+        ({"head_dim": 36, "v_head_dim": 36}, False),
+        ({"head_dim": 192, "v_head_dim": 128}, False),
+        ({"scale": -1.0}, False),
+        ({"dropout": 0.1}, False),
+        ({"softcap": 30.0}, False),
+    ],
+)
+def test_on_a_gpu_it_goes_ahead_of_triton_for_what_torch_fuses_as_it_is(changes, takes):
+    asked = problem("cuda", 90, backend="-cudnn", **changes)
+    assert explain_problem(asked).backend == ("sdpa" if takes else "triton")
 
 
 def test_it_takes_the_cpu_when_ours_is_not_installed(monkeypatch):
@@ -60,16 +88,17 @@ def test_it_takes_the_cpu_when_ours_is_not_installed(monkeypatch):
 @pytest.mark.parametrize(
     ("asked", "kernel"),
     [
-        (problem("cuda", 80, right=0, dropout=0.1, gradients=TRAINING), "flash"),
+        (problem("cuda", 80, right=0, gradients=TRAINING), "flash"),
+        (problem("cuda", 80, right=0, dropout=0.1), "efficient, on doubled keys"),
         (problem("cuda", 80, right=0, q_len=7), "flash"),
         (problem("cuda", 80, right=0, q_len=7, align="top_left"), "efficient"),
         (problem("cuda", 80, right=0, kv_len=7), "efficient"),
         (problem("cuda", 80, dtype=torch.float32), "efficient"),
         (problem("cuda", 75, dtype=torch.float16), "efficient"),
         (problem("cuda", 86, head_dim=256, gradients=TRAINING), "efficient"),
-        (problem("cuda", 90, mask=MASK, dropout=0.1), "efficient"),
+        (problem("cuda", 90, mask=MASK), "efficient"),
         (problem("cuda", 90, biases=(BIAS,), gradients=("bias0",)), "efficient"),
-        (problem("mps", mask=MASK, right=0, dropout=0.1, gradients=TRAINING), "torch's choice"),
+        (problem("mps", mask=MASK, right=0, gradients=TRAINING), "torch's choice"),
         (problem("xpu", biases=(BIAS,)), "torch's choice"),
     ],
 )
@@ -84,7 +113,6 @@ def test_common_sdpa_calls_have_a_kernel(asked, kernel):
         (problem("cuda", 90, dtype=torch.float64), "does not support torch.float64"),
         (problem("cuda", 90, biases=(BIAS._replace(dtype=torch.float32),)), "would round"),
         (problem("mps", return_lse=True), "returning lse"),
-        (problem(dropout=0.1, backend="sdpa"), "dropout"),
         (problem(biases=(BIAS,), gradients=("bias0",), backend="sdpa"), "gradient of a bias"),
     ],
 )
@@ -127,29 +155,39 @@ def test_a_kernel_gets_a_contiguous_lse(monkeypatch):
     assert spy.call_args.args[1].lse.is_contiguous()
 
 
-def test_dropout_elsewhere_follows_the_seed_and_spares_the_generator(monkeypatch):
-    """With v = I the output is the dropped probabilities, and with grad_out = I so is dvᵀ."""
-    monkeypatch.setattr(backend, "kernel_for", lambda problem: kernels.PUBLIC)
-    q, k, _ = (x.detach() for x in qkv())
-    eye = torch.eye(40).expand(2, 2, 40, 40)
-    tensors = Tensors(q, k, eye, seed=torch.tensor(7))
-    asked = Problem.of(tensors, Options(dropout=0.5, gradients="v"))
-    state = torch.get_rng_state()
-    outputs = sdpa.forward(asked, tensors)
+@pytest.mark.parametrize("kernel", [kernels.CPU_FLASH, kernels.PUBLIC], ids=["flash", "public"])
+def test_dropout_in_parts_is_the_references_and_never_touches_the_generator(kernel, monkeypatch):
+    monkeypatch.setattr(backend, "kernel_for", lambda problem: kernel)
+    monkeypatch.setattr(dropout, "_SCORES_AT_ONCE", 4 * 40 * 7)
+    for name in ("set_rng_state", "manual_seed"):
+        monkeypatch.setattr(torch.random, name, mock.Mock(side_effect=AssertionError))
+    q, k, v, grad_out = torch.randn(4, 2, 2, 40, 16, dtype=torch.float64)
+    biases = [torch.randn(shape, dtype=torch.float64) for shape in ((40, 40), (2, 1, 1, 40))]
+    tensors = Tensors(q, k, v, biases, seed=torch.tensor(7))
+    trained = "q,k,v,bias0,bias1" if kernel is kernels.PUBLIC else "q,k,v"
+    options = Options(causal=True, dropout=0.3, gradients=trained, backend="sdpa")
+    asked, state = Problem.of(tensors, options), torch.get_rng_state()
+
+    def results(module):
+        outputs = module.forward(asked, tensors)
+        return outputs.out, module.backward(asked, tensors, outputs, grad_out, None)
+
+    torch.testing.assert_close(results(sdpa), results(attnfuse_reference))
     assert torch.equal(torch.get_rng_state(), state)
-    assert 0.45 < (outputs.out == 0).float().mean() < 0.55
-
-    torch.manual_seed(1)
-    torch.testing.assert_close(
-        sdpa.backward(asked, tensors, outputs, eye, None)["v"].mT, outputs.out
-    )
-    other = sdpa.forward(asked, tensors._replace(seed=torch.tensor(8)))
-    assert not torch.equal(other.out, outputs.out)
 
 
-@pytest.mark.parametrize("kernel", [kernels.FLASH, kernels.EFFICIENT], ids=["flash", "efficient"])
-def test_gpu_kernels_are_called_as_their_schemas_ask(kernel, monkeypatch):
-    """On fake tensors: this checks arguments and shapes, and runs no kernel."""
+def test_dropout_that_nobody_asked_of_it_warns_that_it_is_slow():
+    with pytest.warns(attnfuse.FallbackWarning, match="no fused dropout"):
+        attnfuse.attention(*qkv(dtype=torch.float64), dropout=0.1)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "rate"),
+    [(kernels.FLASH, 0.0), (kernels.EFFICIENT, 0.0), (kernels.EFFICIENT, 0.1)],
+    ids=["flash", "efficient", "dropout"],
+)
+def test_gpu_kernels_are_called_as_their_schemas_ask(kernel, rate, monkeypatch):
+    """On fake tensors, which run no kernel, and which raise if anything waits for their values."""
     monkeypatch.setattr(backend, "kernel_for", lambda problem: kernel)
     with FakeTensorMode():
 
@@ -158,8 +196,9 @@ def test_gpu_kernels_are_called_as_their_schemas_ask(kernel, monkeypatch):
 
         biases = [empty(4, 1, 45), empty(33, 45)] if kernel is kernels.EFFICIENT else []
         tensors = Tensors(empty(2, 33, 4, 37), empty(2, 45, 2, 37), empty(2, 45, 2, 21), biases)
-        inputs = tensors.differentiable()
-        asked = Problem.of(tensors, Options("bshd", causal=True, gradients=",".join(inputs)))
+        tensors, inputs = tensors._replace(seed=empty().long()), tensors.differentiable()
+        options = Options("bshd", causal=True, dropout=rate, gradients=",".join(inputs))
+        asked = Problem.of(tensors, options._replace(backend="sdpa"))
         outputs = sdpa.forward(asked, tensors)
         gradients = sdpa.backward(asked, tensors, outputs, outputs.out, None)
     assert (outputs.out.shape, outputs.lse.shape) == ((2, 33, 4, 21), (2, 4, 33))

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from attnfuse_core import Gradients, Outputs, Problem, ScoreMod, Tensors, lse_dtype
+from attnfuse_core.dropout import keep_mask
 from attnfuse_core.fp8 import dequantized
 from attnfuse_core.scores import over_every_score
 from attnfuse_core.sparse import dense_mask
 from attnfuse_core.torch_private import no_autocast
-from attnfuse_reference.dropout import keep_mask
 from attnfuse_reference.programs import Evaluation
 from attnfuse_reference.sequences import Sequences
 

@@ -17,6 +17,7 @@ from attnfuse_core import (
 from attnfuse_core.torch_private import no_autocast
 from attnfuse_sdpa.bias import Rows, fold, has_band, needs_bias, real_tokens
 from attnfuse_sdpa.choice import kernel_for
+from attnfuse_sdpa.dropout import with_dropout
 from attnfuse_sdpa.kernels import Kernel, Operands, is_aligned
 
 
@@ -27,7 +28,7 @@ def forward(problem: Problem, tensors: Tensors) -> Outputs:
     kernel = kernel_for(problem)
     with no_autocast():
         call, rows = _translate(problem, tensors, kernel)
-        out, lse = kernel.forward(call)
+        out, lse = with_dropout(kernel, problem, tensors.seed).forward(call)
     if rows is not None:
         out, lse = out.masked_fill_(rows.blind, 0), rows.our_lse(lse)
     return Outputs(from_bhsd(_narrow(out, problem.v_head_dim), problem.layout), lse)
@@ -52,7 +53,8 @@ def backward(
                 overcount = rows.overcount(call.bias, problem.kv_len)
                 grad_out = (grad_out / overcount.to(lse.dtype)).to(problem.dtype)
         out, grad_out = (_fit(x, call.v.shape[-1], kernel) for x in (out, grad_out))
-        grad_q, grad_k, grad_v, *grad_bias = kernel.backward(call, Outputs(out, lse), grad_out)
+        passes = with_dropout(kernel, problem, tensors.seed)
+        grad_q, grad_k, grad_v, *grad_bias = passes.backward(call, Outputs(out, lse), grad_out)
 
         if problem.scale <= 0:
             grad_q = grad_q * _sign(problem)
@@ -97,8 +99,6 @@ def _translate(problem: Problem, tensors: Tensors, kernel: Kernel) -> tuple[Oper
         bias=bias,
         causal=bias is None and has_band(problem),
         scale=abs(problem.scale) or 1.0,
-        dropout=problem.dropout,
-        seed=tensors.seed,
         training=problem.training,
         trains_bias=problem.training and Feature.BIAS_GRADIENT in problem.features,
     )

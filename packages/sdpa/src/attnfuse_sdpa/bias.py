@@ -44,7 +44,7 @@ def has_band(problem: Problem) -> bool:
 
 def needs_bias(problem: Problem, kernel: Kernel) -> bool:
     """Whether the problem takes more than the kernel's causal flag."""
-    if problem.biases or problem.mask or Feature.LENGTHS in problem.features:
+    if problem.biases or problem.mask or problem.dropout or problem.uneven:
         return True
     if not has_band(problem):
         return False

@@ -7,7 +7,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from attnfuse_core import Feature, Priority, Problem, Support, Trait
 from attnfuse_core.call import FLOATS
-from attnfuse_sdpa.bias import needs_bias
+from attnfuse_sdpa.bias import has_band, needs_bias
 from attnfuse_sdpa.kernels import CPU_FLASH, EFFICIENT, FLASH, PUBLIC, Kernel
 
 # What `backend.py` can put in the terms of any kernel.
@@ -20,6 +20,7 @@ _TRANSLATED = (
     Feature.MASK,
     Feature.LENGTHS,
     Feature.PAGED,
+    Feature.DROPOUT,
     Feature.BACKWARD,
 )
 
@@ -30,6 +31,7 @@ SUPPORT = Support(
     features={*_TRANSLATED, *CPU_FLASH.features, *FLASH.features, *EFFICIENT.features},
     max_head_dim=65536,
     traits={Trait.FLASH_ATTENTION_2, Trait.UNORDERED_SUMS, Trait.TRUSTS_LSE},
+    checked_on=("cuda",),
 )
 
 # The instructions that let torch's CPU kernel outrun vector code, and how many queries it takes to
@@ -54,22 +56,41 @@ def refusals(problem: Problem) -> list[str]:
 
 
 def priority(problem: Problem) -> int:
+    if problem.device.type == "cuda":
+        return Priority.PROVEN if _is_fused_as_it_is(problem) else Priority.GENERAL
     amx = _AMX.get(problem.dtype) if problem.device.type == "cpu" else None
     if amx is None or not torch.cpu.get_capabilities().get(amx):
         return Priority.GENERAL
     # torch computes every score that a window or padding hides, where a tuned kernel skips them.
-    wastes = {Feature.WINDOW, Feature.LENGTHS}.intersection(problem.features)
+    wastes = {Feature.WINDOW, Feature.LENGTHS, Feature.DROPOUT}.intersection(problem.features)
     return Priority.GENERAL if wastes or problem.q_len < _AMX_QUERIES else Priority.VENDOR
 
 
 def kernel_name(problem: Problem) -> str:
-    return kernel_for(problem).name
+    return kernel_for(problem).name + (", on doubled keys" if problem.dropout else "")
 
 
 def kernel_for(problem: Problem) -> Kernel:
     if problem.device.type != "cuda":
         return CPU_FLASH if problem.device.type == "cpu" else PUBLIC
     return FLASH if not needs_bias(problem, FLASH) and _gpu_runs(FLASH, problem) else EFFICIENT
+
+
+def _is_fused_as_it_is(problem: Problem) -> bool:
+    """Whether the kernel needs no copy of q, k or v, and no mask but the caller's own."""
+    kernel, dims = kernel_for(problem), {problem.head_dim, problem.v_head_dim}
+    terms = len(problem.biases) + (problem.mask is not None)
+    if terms:
+        builds_mask = terms > 1 or has_band(problem) or problem.uneven or problem.dropout > 0
+    else:
+        builds_mask = needs_bias(problem, kernel)
+    copies = (
+        any(dim % kernel.alignment for dim in dims)
+        or (len(dims) > 1 and kernel.equal_head_dims)
+        or (problem.group > 1 and not kernel.groups_heads)
+        or problem.scale <= 0
+    )
+    return not (builds_mask or copies)
 
 
 def _gpu_runs(kernel: Kernel, problem: Problem) -> bool:

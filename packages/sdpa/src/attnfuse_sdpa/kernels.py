@@ -1,9 +1,8 @@
 """torch's kernels behind one interface. Every tensor here is [B, H, S, D]."""
 
 import abc
-import contextlib
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -23,8 +22,6 @@ class Operands(NamedTuple):
     bias: Tensor | None
     causal: bool
     scale: float
-    dropout: float
-    seed: Tensor | None
     training: bool
     trains_bias: bool
 
@@ -82,7 +79,7 @@ class Flash(Kernel):
 
     name = "flash"
     dtypes = (torch.bfloat16, torch.float16)
-    features = (Feature.LSE, Feature.DROPOUT)
+    features = (Feature.LSE,)
     alignment = 8
     equal_head_dims = groups_heads = True
     align = "bottom_right"
@@ -93,21 +90,20 @@ class Flash(Kernel):
     def backward(self, given: Operands, outputs: Outputs, grad_out: Tensor) -> Sequence[Tensor]:
         _, _, q_offsets, kv_offsets, _, _, *random_state, _ = self._launch(_one_token(given))
         extents = (q_offsets, kv_offsets, given.q.shape[2], given.k.shape[2])
-        settings = (given.dropout, given.causal, *random_state)
+        settings = (0.0, given.causal, *random_state)
         return torch_private.flash_backward(
             grad_out, *given[:3], *outputs, *extents, *settings, scale=given.scale
         )
 
     def _launch(self, given: Operands) -> Sequence[Tensor]:
-        with _seeded(given):
-            return torch_private.flash(*given[:3], given.dropout, given.causal, scale=given.scale)
+        return torch_private.flash(*given[:3], 0.0, given.causal, scale=given.scale)
 
 
 class Efficient(Kernel):
     """CUDA and ROCm: the memory-efficient kernel."""
 
     name = "efficient"
-    features = (Feature.LSE, Feature.DROPOUT, Feature.BIAS_GRADIENT)
+    features = (Feature.LSE, Feature.BIAS_GRADIENT)
     alignment = 8
     equal_head_dims = torch.version.hip is not None
 
@@ -120,17 +116,15 @@ class Efficient(Kernel):
         # The kernel takes it for granted that both are laid out as its forward left them.
         out = outputs.out.transpose(1, 2).contiguous().transpose(1, 2)
         lse = pad(outputs.lse, (0, -given.q.shape[2] % one_lse.shape[2]), value=torch.inf)
-        settings = (given.dropout, [True, True, True, given.trains_bias], given.causal)
+        settings = (0.0, [True, True, True, given.trains_bias], given.causal)
         bias = self._bias(given)
         return torch_private.efficient_backward(
             grad_out, *given[:3], bias, out, lse, *random_state, *settings, scale=given.scale
         )
 
     def _launch(self, given: Operands) -> Sequence[Tensor]:
-        with _seeded(given):
-            return torch_private.efficient(
-                *given[:3], self._bias(given), True, given.dropout, given.causal, scale=given.scale
-            )
+        bias = self._bias(given)
+        return torch_private.efficient(*given[:3], bias, True, 0.0, given.causal, scale=given.scale)
 
     def _bias(self, given: Operands) -> Tensor | None:
         """[B, Hq, Sq, Skv], with every row aligned."""
@@ -147,44 +141,34 @@ class Efficient(Kernel):
 class Public(Kernel):
     """Any other device: torch's public function, which picks its own kernel.
 
-    It has no backward op to given, so backward runs forward again under autograd.
+    It has no backward op to call, so backward runs forward again under autograd.
     """
 
     name = "torch's choice"
-    features = (Feature.DROPOUT, Feature.BIAS_GRADIENT)
+    features = (Feature.BIAS_GRADIENT,)
     groups_heads = True
 
     def forward(self, given: Operands) -> Outputs:
-        if given.q.is_mps and (given.training or given.dropout):
-            reason = "torch has no fused attention with gradients or dropout on mps"
+        if given.q.is_mps and given.training:
+            reason = "torch has no fused attention with gradients on mps"
             message = f"{reason}, so memory grows with the square of the length"
             warnings.warn(message, FallbackWarning, stacklevel=2)
-        # What needs gradients sways torch's choice, and two kernels drop different elements.
-        out = (
-            self._record(given)[0].detach()
-            if given.training and given.dropout
-            else self._run(given)
-        )
+        out = self._run(given)
         return Outputs(out, out.new_zeros(out.shape[:3], dtype=lse_dtype(out.dtype)))
 
     def backward(self, given: Operands, outputs: Outputs, grad_out: Tensor) -> Sequence[Tensor]:
-        out, leaves = self._record(given)
-        with torch_private.autograd_inside_an_op():
-            return torch.autograd.grad(out, leaves, grad_out)
-
-    def _record(self, given: Operands) -> tuple[Tensor, list[Tensor]]:
         names = ("q", "k", "v", "bias") if given.trains_bias else ("q", "k", "v")
         with torch_private.autograd_inside_an_op():
             leaves = {name: getattr(given, name).detach().requires_grad_() for name in names}
-            return self._run(given._replace(**leaves)), list(leaves.values())
+            out = self._run(given._replace(**leaves))
+            return torch.autograd.grad(out, list(leaves.values()), grad_out)
 
     def _run(self, given: Operands) -> Tensor:
         q, k, v, bias = given[:4]
         grouped = q.shape[1] != k.shape[1]
-        with _seeded(given):
-            return scaled_dot_product_attention(
-                q, k, v, bias, given.dropout, given.causal, scale=given.scale, enable_gqa=grouped
-            )
+        return scaled_dot_product_attention(
+            q, k, v, bias, 0.0, given.causal, scale=given.scale, enable_gqa=grouped
+        )
 
 
 CPU_FLASH, FLASH, EFFICIENT, PUBLIC = CpuFlash(), Flash(), Efficient(), Public()
@@ -198,27 +182,6 @@ def is_aligned(x: Tensor, alignment: int) -> bool:
 
 
 def _one_token(given: Operands) -> Operands:
-    """The least call with the same seed.
-
-    Backward wants the random state that forward returned, in a form that differs between builds
-    of torch. It depends on the seed alone, so running this call gives it back.
-    """
+    """The least call. Backward wants some results of forward, whose form varies by build."""
     q, k, v = (x[:1, :1, :1] for x in given[:3])
     return given._replace(q=q, k=k, v=v, bias=None, causal=False)
-
-
-@contextlib.contextmanager
-def _seeded(given: Operands) -> Iterator[None]:
-    """Lends torch's generator the call's seed: its kernels take no other. This waits for a GPU."""
-    if given.seed is None or not given.dropout:
-        yield
-        return
-    device = given.q.device
-    module = torch.random if given.q.is_cpu else torch.get_device_module(device)
-    where = () if given.q.is_cpu else (device,)
-    saved = module.get_rng_state(*where)
-    module.set_rng_state(torch.Generator(device).manual_seed(int(given.seed)).get_state(), *where)
-    try:
-        yield
-    finally:
-        module.set_rng_state(saved, *where)
