@@ -26,6 +26,7 @@ HEADER = f"# What every later release must keep. `{UPDATE}` writes it.\n"
 
 # All that these modules export is public.
 MODULES = ["attnfuse", "attnfuse.hf", "attnfuse_reference"]
+MODULES += [f"attnfuse.flash_attn{x}" for x in ("", ".bert_padding", ".layers.rotary")]
 # Of these, only the signatures are. It takes them to call the reference with no other package.
 CALLS = ["attnfuse_core.Options", "attnfuse_core.Problem.of", "attnfuse_core.Tensors"]
 

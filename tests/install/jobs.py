@@ -80,6 +80,12 @@ def te():
     torch.testing.assert_close(out, sdpa(q, k, v, is_causal=True).permute(2, 0, 1, 3).flatten(2))
 
 
+def flash():
+    importlib.import_module("attnfuse_flash").stand_in()
+    out = importlib.import_module("flash_attn").flash_attn_func(*(x.transpose(1, 2) for x in qkv))
+    torch.testing.assert_close(out, sdpa(q, k, v).transpose(1, 2))
+
+
 def inductor():
     from attnfuse_inductor import report
 

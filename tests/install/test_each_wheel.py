@@ -38,6 +38,7 @@ def install(tmp_path):
         ("ops cpu", "ops cpu"),
         ("inductor cpu", "inductor"),
         ("te cpu", "te"),
+        ("flash cpu", "flash"),
     ],
 )
 def test_a_wheel_does_its_job(install, packages, job):

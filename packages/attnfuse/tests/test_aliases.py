@@ -16,6 +16,8 @@ import attnfuse
         ("attnfuse.hf", "attnfuse_hf"),
         ("attnfuse.hf.cache", "attnfuse_hf.cache"),
         ("attnfuse.te.module", "attnfuse_te.module"),
+        ("attnfuse.flash_attn", "attnfuse_flash"),
+        ("attnfuse.flash_attn.bert_padding", "attnfuse_flash.bert_padding"),
         ("attnfuse.distributed", "attnfuse_distributed"),
         ("attnfuse.cli", "attnfuse_cli"),
         ("attnfuse.benchmark.ring", "attnfuse_cli.benchmark.ring"),

@@ -4,6 +4,7 @@ import sys
 from importlib import metadata
 
 import attnfuse_distributed as distributed  # noqa: F401
+import attnfuse_flash as flash_attn  # noqa: F401
 import attnfuse_hf as hf  # noqa: F401
 import attnfuse_te as te  # noqa: F401
 from attnfuse.aliases import Aliases

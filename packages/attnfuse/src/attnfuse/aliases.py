@@ -15,6 +15,7 @@ _HOMES = {
     "cli": "attnfuse_cli",
     "distributed": "attnfuse_distributed",
     "drop_in": "attnfuse_ops.drop_in",
+    "flash_attn": "attnfuse_flash",
     "functional": "attnfuse_ops.functional",
     "hf": "attnfuse_hf",
     "te": "attnfuse_te",

@@ -1,0 +1,1 @@
+from attnfuse_flash import *  # noqa: F403

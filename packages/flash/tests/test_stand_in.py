@@ -1,0 +1,108 @@
+"""Unedited code that looks for flash-attn."""
+
+import importlib
+import importlib.util
+import sys
+from importlib import metadata
+from types import ModuleType
+
+import pytest
+import torch
+import transformers
+from transformers.utils import import_utils
+
+import attnfuse
+import attnfuse_flash
+from attnfuse_ops import kernels_in_profile
+
+
+@pytest.fixture(autouse=True)
+def undone(monkeypatch):
+    monkeypatch.setattr(sys, "meta_path", [*sys.meta_path])
+    yield
+    for name in [name for name in sys.modules if name.partition(".")[0] == "flash_attn"]:
+        del sys.modules[name]
+    forget_what_transformers_found()
+
+
+def forget_what_transformers_found():
+    for name, function in vars(import_utils).items():
+        if ("flash_attn" in name or "distribution" in name) and hasattr(function, "cache_clear"):
+            function.cache_clear()
+
+
+def test_importing_attnfuse_stands_in_for_nothing():
+    assert importlib.util.find_spec("flash_attn") is None
+    with pytest.raises(metadata.PackageNotFoundError):
+        metadata.version("flash-attn")
+
+
+def test_imports_find_the_adapters():
+    attnfuse.flash_attn.stand_in()
+    attnfuse.flash_attn.stand_in()
+    assert importlib.util.find_spec("flash_attn").name == "flash_attn"
+    import flash_attn
+
+    assert flash_attn.flash_attn_func is attnfuse_flash.flash_attn_func
+    assert (
+        flash_attn.flash_attn_interface.flash_attn_with_kvcache
+        is flash_attn.flash_attn_with_kvcache
+    )
+    assert importlib.util.find_spec("flash_attn") is flash_attn.__spec__
+
+    from flash_attn.bert_padding import index_first_axis, pad_input, unpad_input  # noqa: F401
+    from flash_attn.flash_attn_interface import _wrapped_flash_attn_forward  # noqa: F401
+    from flash_attn.layers.rotary import apply_rotary_emb
+
+    assert apply_rotary_emb is attnfuse_flash.layers.rotary.apply_rotary_emb
+    for missing in ("flash_attn.cute", "flash_attn.ops", "flash_attn_interface"):
+        with pytest.raises(ModuleNotFoundError, match=missing):
+            importlib.import_module(missing)
+
+
+def test_version_checks_find_them_and_nothing_else():
+    attnfuse_flash.stand_in()
+    versions = {metadata.version(name) for name in ("flash_attn", "flash-attn", "Flash.Attn")}
+    assert versions == {importlib.import_module("flash_attn").__version__} == {"2.8.3"}
+    assert torch.__version__.startswith(metadata.version("torch"))
+    with pytest.raises(metadata.PackageNotFoundError):
+        metadata.version("flash-attn-3")
+
+
+def test_they_go_ahead_of_an_installed_one_unless_that_was_imported(tmp_path, monkeypatch):
+    (tmp_path / "flash_attn.py").write_text("raise ImportError('undefined symbol')")
+    monkeypatch.syspath_prepend(tmp_path)
+    sys.modules["flash_attn"] = ModuleType("flash_attn")
+    with pytest.raises(RuntimeError, match="must come before flash_attn is imported"):
+        attnfuse_flash.stand_in()
+    del sys.modules["flash_attn"]
+    attnfuse_flash.stand_in()
+    assert importlib.import_module("flash_attn").flash_attn_func is attnfuse_flash.flash_attn_func
+
+
+def test_transformers_runs_its_flash_attention_on_them(monkeypatch):
+    """transformers also asks for a GPU, which is the one thing that this pretends."""
+    attnfuse_flash.stand_in()
+    forget_what_transformers_found()
+    with monkeypatch.context() as pretending:
+        pretending.setattr(import_utils, "is_torch_cuda_available", lambda: True)
+        assert import_utils.is_flash_attn_2_available()
+    assert import_utils.is_flash_attn_greater_or_equal("2.6.0")
+
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "vocab_size": 50}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
+    scores = {"sliding_window": 5, "attn_logit_softcapping": 1.0, "initializer_range": 0.3}
+    torch.manual_seed(0)
+    model = transformers.Gemma2ForCausalLM(transformers.Gemma2Config(**sizes, **heads, **scores))
+    model, tokens = model.half(), torch.randint(3, 50, (2, 12))
+    padded = torch.arange(12) >= torch.tensor([[0], [4]])
+
+    def logits(implementation):
+        model.config._attn_implementation = implementation
+        with torch.no_grad():
+            return model(tokens).logits, model(tokens, padded.long()).logits[padded]
+
+    with torch.profiler.profile() as profile:
+        actual = logits("flash_attention_2")
+    assert sum(kernels_in_profile(profile).values()) == 4
+    torch.testing.assert_close(actual, logits("eager"), rtol=0, atol=0.02)
