@@ -80,6 +80,16 @@ def te():
     torch.testing.assert_close(out, sdpa(q, k, v, is_causal=True).permute(2, 0, 1, 3).flatten(2))
 
 
+def export():
+    from attnfuse_export import decompose
+    from attnfuse_ops import attention
+
+    model = type("Model", (torch.nn.Module,), {"forward": lambda self, *x: attention(*x)})()
+    inputs = tuple(x.clone() for x in qkv.detach())
+    plain = decompose(torch.export.export(model, inputs))
+    torch.testing.assert_close(plain.module()(*inputs), sdpa(*inputs))
+
+
 def flash():
     importlib.import_module("attnfuse_flash").stand_in()
     out = importlib.import_module("flash_attn").flash_attn_func(*(x.transpose(1, 2) for x in qkv))

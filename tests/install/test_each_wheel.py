@@ -39,6 +39,7 @@ def install(tmp_path):
         ("inductor cpu", "inductor"),
         ("te cpu", "te"),
         ("flash cpu", "flash"),
+        ("export", "export"),
     ],
 )
 def test_a_wheel_does_its_job(install, packages, job):

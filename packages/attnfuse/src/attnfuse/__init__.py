@@ -10,6 +10,7 @@ import attnfuse_te as te  # noqa: F401
 from attnfuse.aliases import Aliases
 from attnfuse_core import FallbackWarning, UnsupportedError
 from attnfuse_distributed import context_parallel_attention, shard_sequence, unshard_sequence
+from attnfuse_export import decompose
 from attnfuse_hf import register_transformers
 from attnfuse_inductor import Report, Site, fuse_attention, report
 from attnfuse_ops import (
@@ -39,6 +40,7 @@ __all__ = [
     "UnsupportedError",
     "attention",
     "context_parallel_attention",
+    "decompose",
     "explain",
     "flex_attention",
     "fuse_attention",

@@ -17,6 +17,8 @@ B, H, Sq and Skv may each be 1, and broadcast. Nobody checks what the tensors ho
 clamp what it indexes with.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -36,11 +38,17 @@ def shape_of(queries: Tensor, keys: Tensor) -> tuple[int, int, int, int]:
     return queries.shape[0], queries.shape[1], queries.shape[2], keys.shape[3]
 
 
-def dense_mask(queries: Tensor, runs: Tensor, kv_len: int) -> Tensor:
+def _search(rising: Tensor, values: Tensor) -> Tensor:
+    return torch.searchsorted(rising, values, right=True)
+
+
+def dense_mask(
+    queries: Tensor, runs: Tensor, kv_len: int, search: Callable[[Tensor, Tensor], Tensor] = _search
+) -> Tensor:
     """[..., kv_len] booleans, for any of the rows of `sparse_queries`."""
     first, end, bit = queries[..., None, :3].long().unbind(-1)
     lists, begins, ends, words = runs.long().unbind(-1)
     keys = torch.arange(kv_len, device=runs.device)
-    found = torch.searchsorted(place_of(lists, ends), place_of(first, keys), right=True)
+    found = search(place_of(lists, ends), place_of(first, keys))
     found = found.clamp(max=runs.shape[0] - 1)
     return (found < end) & (begins[found] <= keys) & (words[found] & bit != 0)

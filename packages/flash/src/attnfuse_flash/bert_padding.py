@@ -1,5 +1,7 @@
 """Between a padded batch, [B, S, ...], and its tokens laid end to end, [T, ...]."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -66,5 +68,6 @@ def _marks(name: str, mask: Tensor, padded: Tensor) -> Tensor:
 def _packed(padded: Tensor, kept: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor, int]:
     indices = kept.flatten().nonzero()[:, 0]
     lengths = torch.nn.functional.pad(lengths, (1, 0))
-    offsets, longest = lengths.cumsum(0, dtype=torch.int32), int(lengths.max().item())
+    offsets = lengths.cumsum(0, dtype=torch.int32)
+    longest: Any = lengths.max().item()  # `int` would stop torch.export, which has only a symbol.
     return index_first_axis(padded.flatten(0, 1), indices), indices, offsets, longest

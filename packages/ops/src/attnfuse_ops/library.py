@@ -44,7 +44,7 @@ def _backward_fake(*inputs: Any, **settings: Any) -> list[Tensor]:
     return [empty_in_order(named[name], running.order_of(name, options)) for name in wanted]
 
 
-def _fp8(descale: Tensor, dtype: torch.dtype, *inputs: Any, **settings: Any) -> Any:
+def fp8_as_forward(descale: Tensor, dtype: torch.dtype, *inputs: Any, **settings: Any) -> Any:
     names = (name for name in Tensors._fields if name != "descale")
     tensors = dict(zip(names, inputs, strict=False))
     return attention_forward(**tensors, descale=descale, out_dtype=dtype, **settings)
@@ -54,6 +54,6 @@ LIBRARY.impl("attention_forward", _forward, "CompositeExplicitAutograd")
 LIBRARY.impl("attention_backward", _backward, "CompositeExplicitAutograd")
 skip_dispatcher_for(attention_forward, (), lambda _, *call: running.forward(*call))
 skip_dispatcher_for(attention_backward, [*RESULTS], running.backward)
-LIBRARY.impl("attention_fp8", _fp8, "CompositeImplicitAutograd")
+LIBRARY.impl("attention_fp8", fp8_as_forward, "CompositeImplicitAutograd")
 torch.library.register_fake(attention_forward, _forward_fake, lib=LIBRARY)
 torch.library.register_fake(attention_backward, _backward_fake, lib=LIBRARY)

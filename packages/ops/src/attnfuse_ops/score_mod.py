@@ -79,10 +79,10 @@ def _indices(tensors: Tensors) -> dict[str, Tensor]:
 
 def _check(*inputs: Any, **settings: Any) -> list[Tensor]:
     prepare(Tensors(*inputs), Options(**settings))
-    return _copies(*inputs, **settings)
+    return index_copies(*inputs, **settings)
 
 
-def _copies(*inputs: Any, **settings: Any) -> list[Tensor]:
+def index_copies(*inputs: Any, **settings: Any) -> list[Tensor]:
     tensors = Tensors(*inputs)
     check_call(tensors, Options(**settings))
     return [x.new_empty(x.shape).copy_(x) for x in _indices(tensors).values()]
@@ -90,7 +90,7 @@ def _copies(*inputs: Any, **settings: Any) -> list[Tensor]:
 
 LIBRARY.impl("checked_indices", _check, "CompositeExplicitAutograd")
 LIBRARY.impl("checked_indices", torch.library.fallthrough_kernel, "Autograd")
-torch.library.register_fake(_checked_indices, _copies, lib=LIBRARY)
+torch.library.register_fake(_checked_indices, index_copies, lib=LIBRARY)
 torch.library.register_vmap(
     _checked_indices, functools.partial(batching.loop, _checked_indices), lib=LIBRARY
 )

@@ -27,27 +27,7 @@ class _Attention:
         self.k = keys.pad(tensors.k).to(dtype).repeat_interleave(problem.group, dim=1)
         self.v = keys.pad(tensors.v).to(dtype).repeat_interleave(problem.group, dim=1)
 
-        # How far each key lies past its query's diagonal.
-        diagonal = queries.positions[None]
-        if problem.align == "bottom_right":
-            diagonal = diagonal + keys.lengths - queries.lengths
-        self.distance = keys.positions - diagonal[:, None, :, None]
-
-        visible = queries.real[:, None, :, None] & keys.real[:, None, None, :]
-        if tensors.mask is not None and problem.reset_after is None:
-            visible = visible & tensors.mask
-        if tensors.sparse_queries is not None and tensors.sparse_runs is not None:
-            visible = visible & dense_mask(
-                tensors.sparse_queries, tensors.sparse_runs, problem.kv_len
-            )
-        if problem.left is not None:
-            visible = visible & (self.distance >= -problem.left)
-        if problem.right is not None:
-            visible = visible & (self.distance <= problem.right)
-
-        for index, bias in enumerate(tensors.biases):
-            if index >= (problem.reset_after or 0):
-                visible = visible & (bias != -torch.inf)
+        self.distance, visible = visibility(problem, tensors, queries, keys)
 
         # A key that no query sees may hold anything, and a weight of 0 would not silence a NaN.
         is_seen = visible.any(dim=-2)[..., None]
@@ -85,6 +65,31 @@ class _Attention:
         self.dropout_factor: Tensor | float = 1.0
         if problem.dropout and tensors.seed is not None:
             self.dropout_factor = keep_mask(problem, tensors.seed).to(dtype) / (1 - problem.dropout)
+
+
+def visibility(
+    problem: Problem, tensors: Tensors, queries: Sequences, keys: Sequences
+) -> tuple[Tensor, Tensor]:
+    """How far each key lies past each query's diagonal, and whether that query sees it."""
+    diagonal = queries.positions[None]
+    if problem.align == "bottom_right":
+        diagonal = diagonal + keys.lengths - queries.lengths
+    distance = keys.positions - diagonal[:, None, :, None]
+
+    visible = queries.real[:, None, :, None] & keys.real[:, None, None, :]
+    if tensors.mask is not None and problem.reset_after is None:
+        visible = visible & tensors.mask
+    if tensors.sparse_queries is not None and tensors.sparse_runs is not None:
+        visible = visible & dense_mask(tensors.sparse_queries, tensors.sparse_runs, problem.kv_len)
+    if problem.left is not None:
+        visible = visible & (distance >= -problem.left)
+    if problem.right is not None:
+        visible = visible & (distance <= problem.right)
+
+    for index, bias in enumerate(tensors.biases):
+        if index >= (problem.reset_after or 0):
+            visible = visible & (bias != -torch.inf)
+    return distance, visible
 
 
 def _modified(scores: Tensor, score_mod: ScoreMod) -> Tensor:

@@ -49,7 +49,8 @@ class Sequences:
         """x as [B, H, S, D], with zeros in the padding whatever was there, NaN included."""
         if self.page_table is not None:
             page_size = x.shape[2]
-            pages = self.page_table[:, self.positions // page_size].where(self.real, x.shape[0])
+            pages = self.page_table[:, self.positions // page_size].long()
+            pages = pages.where(self.real, x.shape[0])
             return _with_spare(x)[pages, :, self.positions % page_size].transpose(1, 2)
         if self.starts is None:
             return as_bhsd(x, self.layout).where(self.real[:, None, :, None], 0)

@@ -32,7 +32,10 @@ def apply_rotary_emb(
         check_shape("x", x, "total, nheads, headdim")
         check_shape("cu_seqlens", cu_seqlens, "batch + 1")
         tokens = torch.arange(x.shape[0], device=x.device)
-        sequences = torch.searchsorted(cu_seqlens[1:-1].contiguous(), tokens, right=True)
+        # Counts the sequences that have ended at each token. ONNX has no `searchsorted`.
+        ends = cu_seqlens[1:-1].long()
+        ending = tokens.new_zeros(x.shape[0] + 1).scatter_add(0, ends, torch.ones_like(ends))
+        sequences = ending.cumsum(0)[:-1]
         positions = (tokens - cu_seqlens[sequences]).where(tokens < cu_seqlens[-1], 0)
     starts = seqlen_offsets[sequences] if isinstance(seqlen_offsets, Tensor) else seqlen_offsets
     turned = rotated(x, cos, sin, positions + starts, interleaved)

@@ -1,0 +1,95 @@
+"""Replaces attnfuse's ops with torch's, while a program is retraced to leave this process."""
+
+import contextvars
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+
+from attnfuse_core import Options, Tensors, UnsupportedError
+from attnfuse_export import for_onnx
+from attnfuse_export.torch_private import RetracingMode
+from attnfuse_ops.cache.step import Step
+from attnfuse_ops.cache.store import Store
+from attnfuse_ops.library import fp8_as_forward
+from attnfuse_ops.score_mod import index_copies
+
+_IS_DECOMPOSING = contextvars.ContextVar("is_decomposing", default=False)
+
+
+def decompose(program: ExportedProgram) -> ExportedProgram:
+    """A new program with ATen operators alone, which loads where attnfuse is not installed.
+
+    Attention becomes `scaled_dot_product_attention` where that fits, and is spelled out elsewhere.
+    Its dynamic shapes stay. Raises `UnsupportedError` for an op that only attnfuse can run.
+    """
+    if not isinstance(program, ExportedProgram):
+        got = type(program).__name__
+        raise TypeError(f"program must be the result of torch.export.export, got {got}")
+    token = _IS_DECOMPOSING.set(True)
+    try:
+        plain = program.run_decompositions({})
+    finally:
+        _IS_DECOMPOSING.reset(token)
+    if left := _our_ops_in(plain):
+        raise UnsupportedError(
+            f"{', '.join(left)} has no form in ATen operators. Build a SparseMask outside the "
+            "model, export it for one rank, and decompose it before any run_decompositions."
+        )
+    return plain
+
+
+def _our_ops_in(program: ExportedProgram) -> list[str]:
+    modules = [x for x in program.graph_module.modules() if isinstance(x, torch.fx.GraphModule)]
+    # Functionalising an op that mutates makes it the first argument of another.
+    called = [x for m in modules for node in m.graph.nodes for x in (node.target, *node.args[:1])]
+    return sorted({x.name() for x in called if getattr(x, "namespace", None) == "attnfuse"})
+
+
+def _is_for_onnx() -> bool:
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
+def _forward(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
+    from attnfuse_export import in_aten  # It brings sympy, which is slow to import.
+
+    tensors, options = Tensors(*inputs), Options(**settings)
+    if _is_for_onnx():
+        tensors = for_onnx.adapted(tensors, options)
+    return in_aten.forward(tensors, options)
+
+
+def _cached(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
+    if _is_for_onnx():
+        raise UnsupportedError(
+            "an ONNX file keeps no state, so it can't hold a KVCache: "
+            "make past keys and values inputs and outputs of the model"
+        )
+    count = len(Store._fields)
+    store, slots, new = Store(*inputs[:count]), inputs[count], Tensors(*inputs[count + 1 :])
+    # A step with a score function is one that torch's operators alone carry out.
+    options = Options(**settings | {"backend": "reference", "score_mod": lambda score, *_: score})
+    return Step.plan(store, slots, new, options).run()
+
+
+def _rule(
+    replacement: Callable[..., Any], mode: Any, op: Any, types: Any, args: Any, kwargs: Any
+) -> Any:
+    if not (_IS_DECOMPOSING.get() or _is_for_onnx()):
+        return mode.__torch_dispatch__(op, types, args, kwargs)
+    with mode:
+        return replacement(*args, **kwargs)
+
+
+for name, replacement in (
+    ("attention_forward", _forward),
+    ("attention_fp8", fp8_as_forward),
+    ("attention_cached", _cached),
+    ("checked_indices", index_copies),
+):
+    rule = functools.partial(_rule, replacement)
+    torch.library.register_torch_dispatch(f"attnfuse::{name}", RetracingMode, rule)

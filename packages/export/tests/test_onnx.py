@@ -1,0 +1,104 @@
+"""`torch.onnx.export`, with no word to attnfuse, and then ONNX Runtime."""
+
+import onnx
+import onnxruntime
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+
+import attnfuse
+from packages.export.tests import cases
+from packages.export.tests.cases import Calling
+from tests.conformance.table import TABLE
+
+CLOSE = {"rtol": 1e-4, "atol": 1e-4}
+WITH_ATTENTION = 23
+OPSETS = pytest.mark.parametrize("opset", [None, WITH_ATTENTION], ids=["default", "opset23"])
+# ONNX Runtime refuses an empty axis, and the export refuses dropout.
+ROWS = [
+    name
+    for name, row in TABLE.items()
+    if "dropout" not in row.options and 0 not in (row.batch, *row.lengths)
+]
+
+
+class Exported:
+    def __init__(self, model, inputs, folder, opset, **more):
+        file = folder / "model.onnx"
+        torch.onnx.export(model, inputs, file, opset_version=opset, verbose=False, **more)
+        onnx.checker.check_model(file)
+        self.operators = [node.op_type for node in onnx.load(file).graph.node]
+        self.session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
+
+    def __call__(self, *inputs):
+        names = [x.name for x in self.session.get_inputs()]
+        feed = {name: x.contiguous().numpy() for name, x in zip(names, inputs, strict=True)}
+        first, *rest = map(torch.from_numpy, self.session.run(None, feed))
+        return (first, *rest) if rest else first
+
+
+ONCE_WRONG = ("bias_finfo_min", "paged_decode", "sparse_per_query")
+
+
+@pytest.mark.sweep(each=["opset"], always=lambda name, opset: opset and name in ONCE_WRONG)
+@OPSETS
+@pytest.mark.parametrize("name", ROWS)
+def test_each_row(name, opset, tmp_path):
+    model, inputs, expected = cases.of_row(TABLE[name], torch.float32)
+    assert_close(Exported(model, inputs, tmp_path, opset)(*inputs), expected, **CLOSE)
+
+
+@pytest.mark.sweep(each=["opset"], always=lambda name, opset: opset and name == "lengths")
+@OPSETS
+@pytest.mark.parametrize("name", cases.DYNAMIC)
+def test_dynamic_shapes_stay_dynamic(name, opset, tmp_path):
+    torch.manual_seed(0)
+    model, example = Calling(cases.DYNAMIC[name]), cases.dense(*cases.EXAMPLE)
+    exported = Exported(model, example, tmp_path, opset, dynamic_shapes=cases.SHAPES)
+    assert exported.operators.count("Attention") == (opset is not None and name in cases.FITTING)
+    for sizes in cases.OTHER_SIZES:
+        inputs = cases.dense(*sizes)
+        assert_close(exported(*inputs), model(*inputs), **CLOSE)
+
+
+def test_a_program_that_was_exported_before_is_one_operator(tmp_path):
+    model, inputs = Calling(cases.DYNAMIC["top_left"]), cases.dense(2, 5, 7)
+    inputs = tuple(x.half() for x in inputs)
+    with torch.inference_mode():
+        exported = Exported(torch.export.export(model, inputs), (), tmp_path, WITH_ATTENTION)
+    assert exported.operators == ["Attention"]
+    assert_close(exported(*inputs), model(*inputs), rtol=0, atol=4e-3)
+
+
+@pytest.mark.sweep(each=[])
+@OPSETS
+def test_a_transformers_model_gives_its_eager_logits(opset, tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 50}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.3}
+    torch.manual_seed(0)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, **heads))
+    # onnxscript's rewrite of rotary embeddings fails unless each sequence has its own positions.
+    logits = Calling(lambda x, mask: model(x, mask, mask.cumsum(1), use_cache=False).logits)
+    logits.model = model.eval()
+    tokens, mask = torch.randint(50, (3, 12)), torch.arange(12) >= torch.tensor([[0], [4], [9]])
+    model.set_attn_implementation("eager")
+    expected = logits(tokens, mask.long())
+
+    attnfuse.register_transformers()
+    model.set_attn_implementation("attnfuse")
+    axes = {0: cases.Dim("batch"), 1: cases.Dim("tokens", max=1024)}
+    example = tokens[:2, :7].clone(), mask[:2, :7].long()
+    exported = Exported(logits, example, tmp_path, opset, dynamic_shapes=((axes, axes),))
+    assert ("Attention" in exported.operators) == (opset is not None)
+    assert_close(exported(tokens, mask.long())[mask], expected[mask], **CLOSE)
+
+
+@pytest.mark.parametrize("argument", ["dropout", "KVCache"])
+def test_what_a_file_cannot_hold_is_named(argument, tmp_path):
+    model = Calling(lambda *qkv: attnfuse.attention(*qkv, **options))
+    model.cache = attnfuse.KVCache(2, 16, 2, 8, dtype=torch.float32)
+    options = {"dropout": 0.1} if argument == "dropout" else {"cache": model.cache}
+    with pytest.raises(torch.onnx.OnnxExporterError, match=f"UnsupportedError.*{argument}"):
+        Exported(model, cases.dense(2, 3, 3), tmp_path, None)
+    assert not list(tmp_path.iterdir())
