@@ -7,7 +7,7 @@ from tests.conformance.first_use_cases import check_first_use
 from tests.conformance.table import arguments
 
 
-@pytest.mark.sweep(each=["row"])
+@pytest.mark.sweep(each=["backend", "dtype", "training"], at_least=24)
 @pytest.mark.parametrize("backend", ["cpu", "sdpa"])
 @over_the_table
 def test_a_right_backend_passes(row, dtype, training, backend, tmp_path):

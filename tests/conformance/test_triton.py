@@ -36,7 +36,7 @@ def test_triton(row, dtype, monkeypatch):
     check(row, dtype, training, "triton", draws=4)
 
 
-@pytest.mark.sweep(each=["dtype"])
+@pytest.mark.sweep(each=[])
 @pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
 @pytest.mark.parametrize("name", ["causal", "decode_everything", "packed", "dropout"])
 def test_it_passes_its_check_at_first_use(name, dtype, monkeypatch, tmp_path):

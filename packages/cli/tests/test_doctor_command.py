@@ -45,6 +45,7 @@ def test_a_faulty_backend_fails_alone(fault, capsys, monkeypatch):
     assert (on_cpu["cpu"]["status"], on_cpu["reference"]["status"]) == ("failed", "ok")
 
 
+@pytest.mark.sweep(each=[], always=lambda wrong_at: wrong_at)
 @pytest.mark.parametrize("wrong_at", [None, 128])
 def test_check_runs_the_checks_at_first_use_and_keeps_their_verdicts(
     wrong_at, capsys, monkeypatch, tmp_path

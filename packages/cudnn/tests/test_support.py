@@ -10,6 +10,7 @@ import pytest
 import attnfuse_cudnn
 from attnfuse_core import refusals_of
 from attnfuse_cudnn import backend
+from attnfuse_cudnn.terms import copies_keys
 from attnfuse_ops.first_use.small_case import small_case
 from packages.cudnn.tests.absent_gpu import problem_on
 from packages.cudnn.tests.sweep import FEATURES, problem_with
@@ -75,6 +76,7 @@ def test_it_takes_the_small_case_of_each_call_that_it_takes(arch):
         if not refusals_of(attnfuse_cudnn, problem):
             case = small_case(problem)._replace(backend="cudnn")
             assert refusals_of(attnfuse_cudnn, case) == [], (names, training)
+            assert copies_keys(case) == copies_keys(problem)
 
 
 def test_a_large_pool_of_pages_is_gathered_only_on_request():

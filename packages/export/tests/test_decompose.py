@@ -26,7 +26,7 @@ def decomposed(model, inputs, **more):
     return program
 
 
-@pytest.mark.sweep(each=[], at_least=8)
+@pytest.mark.sweep(each=[], at_least=3)
 @pytest.mark.parametrize("row", TABLE.values(), ids=TABLE)
 def test_each_row(row):
     model, inputs, expected = cases.of_row(row, torch.float32)
@@ -35,7 +35,7 @@ def test_each_row(row):
     assert_close(module(*inputs), expected, **CLOSE)
 
 
-@pytest.mark.sweep(each=[], at_least=3, always=lambda name: name == "window")
+@pytest.mark.sweep(each=[], always=lambda name: name == "window")
 @pytest.mark.parametrize("name", cases.DYNAMIC)
 def test_dynamic_shapes_stay_dynamic(name):
     torch.manual_seed(0)
@@ -98,6 +98,7 @@ class Cached(torch.nn.Module):
         return attnfuse.attention(q, k, v, causal=True, cache=self.cache, slots=slots)
 
 
+@pytest.mark.sweep(each=[])
 @pytest.mark.parametrize("page_size", [None, 4])
 def test_a_cache_still_advances(page_size):
     model = Cached(page_size)

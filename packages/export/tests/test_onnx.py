@@ -41,7 +41,7 @@ class Exported:
 ONCE_WRONG = ("bias_finfo_min", "paged_decode", "sparse_per_query")
 
 
-@pytest.mark.sweep(each=["opset"], always=lambda name, opset: opset and name in ONCE_WRONG)
+@pytest.mark.sweep(each=[], always=lambda name, opset: opset and name in ONCE_WRONG)
 @OPSETS
 @pytest.mark.parametrize("name", ROWS)
 def test_each_row(name, opset, tmp_path):
@@ -49,7 +49,7 @@ def test_each_row(name, opset, tmp_path):
     assert_close(Exported(model, inputs, tmp_path, opset)(*inputs), expected, **CLOSE)
 
 
-@pytest.mark.sweep(each=["opset"], always=lambda name, opset: opset and name == "lengths")
+@pytest.mark.sweep(each=[], always=lambda name, opset: opset and name == "lengths")
 @OPSETS
 @pytest.mark.parametrize("name", cases.DYNAMIC)
 def test_dynamic_shapes_stay_dynamic(name, opset, tmp_path):

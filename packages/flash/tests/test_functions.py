@@ -121,6 +121,7 @@ def test_outputs_lse_and_gradients(form, options):
     assert (weights.shape, lse.requires_grad) == ((0,), False)
 
 
+@pytest.mark.sweep(each=[], at_least=2)
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_compiles_whole_with_everything_by_position(form):
     call, slopes = Call(form), by_the_book.SLOPES

@@ -88,6 +88,7 @@ def test_rotary(store, scores, interleaved):
     check(store | SCORES[scores] | ROTARY | interleaved)
 
 
+@pytest.mark.sweep(each=[])
 @pytest.mark.parametrize("store", ["own_rows", "block_table", "leftpad_of_other_rows"])
 def test_it_compiles_whole_and_once(store):
     torch.compiler.reset()

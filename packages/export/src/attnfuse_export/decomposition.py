@@ -72,7 +72,7 @@ def _cached(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
     count = len(Store._fields)
     store, slots, new = Store(*inputs[:count]), inputs[count], Tensors(*inputs[count + 1 :])
     # A step with a score function is one that torch's operators alone carry out.
-    options = Options(**settings | {"backend": "reference", "score_mod": lambda score, *_: score})
+    options = Options(**settings)._replace(backend="reference", score_mod=lambda score, *_: score)
     return Step.plan(store, slots, new, options).run()
 
 

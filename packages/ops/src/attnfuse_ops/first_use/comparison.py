@@ -40,7 +40,7 @@ def mismatch(candidate: Candidate, reference: Backend, case: Problem) -> str | N
         if fault := _wrong_rate(out, expected.out, case.dropout):
             return fault
         kept = (out != 0).double() / (1 - case.dropout)
-    allowed = _ALLOWED[FP8 if case.fp8 else case.dtype]
+    allowed = _ALLOWED[FP8 if case.fp8 else case.kv_dtype or case.dtype]
     found = {"the output": _error(out, expected.out * kept) / allowed}
     if case.return_lse:
         found["lse"] = _error(outputs.lse, expected.lse, least_size=1, most_size=1) / allowed

@@ -43,7 +43,7 @@ def small_case(problem: Problem) -> Problem:
         softcap=problem.softcap and _SCORE_SIZE,  # A usual cap would hardly touch these scores.
         biases=tuple(map(shrunk, problem.biases)),
         mask=problem.mask and shrunk(problem.mask),
-        page_size=problem.page_size and min(problem.page_size, _LARGEST_PAGE),
+        page_size=problem.page_size and _page_size(problem.page_size),
         gradients=problem.gradients and tuple(dict.fromkeys(("q", "k", "v", *problem.gradients))),
         backward=problem.backward if problem.training else None,
     )
@@ -54,6 +54,11 @@ def _lengths(problem: Problem) -> tuple[int, int]:
     if q_len == 1 or problem.q_len < problem.kv_len:
         return q_len, _MANY_KEYS
     return q_len, q_len if problem.q_len == problem.kv_len else q_len * 2 // 3
+
+
+def _page_size(size: int) -> int:
+    """Kernels treat a power of two apart."""
+    return min(size, _LARGEST_PAGE if size.bit_count() == 1 else _LARGEST_PAGE + 8)
 
 
 def in_words(case: Problem) -> str:
@@ -85,8 +90,9 @@ class Inputs:
         v = self.noise(case.batch, case.kv_heads, case.kv_len, case.v_head_dim)
         if case.dropout:
             v = _one_key_a_column(case).expand_as(v)
-        qkv = self._in_layout(q, self.q_lens), self._as_keys(k), self._as_keys(v)
-        q, k, v = (x.contiguous().to(FP8 if case.fp8 else case.dtype) for x in qkv)
+        dtype = FP8 if case.fp8 else case.dtype
+        q = self._in_layout(q, self.q_lens).contiguous().to(dtype)
+        k, v = (self._as_keys(x).contiguous().to(case.kv_dtype or dtype) for x in (k, v))
         return Tensors(
             q,
             k,
