@@ -94,6 +94,12 @@ def test_a_transformers_model_gives_its_eager_logits(opset, tmp_path):
     assert_close(exported(tokens, mask.long())[mask], expected[mask], **CLOSE)
 
 
+def test_transformer_engines_module_with_padding_anywhere(tmp_path):
+    core = attnfuse.DotProductAttention(4, 8, attn_mask_type="padding_causal").eval()
+    inputs = *torch.randn(3, 6, 2, 4, 8), torch.arange(12).view(2, 1, 1, 6) % 5 == 0
+    assert_close(Exported(core, inputs, tmp_path, WITH_ATTENTION)(*inputs), core(*inputs), **CLOSE)
+
+
 @pytest.mark.parametrize("argument", ["dropout", "KVCache"])
 def test_what_a_file_cannot_hold_is_named(argument, tmp_path):
     model = Calling(lambda *qkv: attnfuse.attention(*qkv, **options))

@@ -104,7 +104,9 @@ def from_packing(
 def real_tokens(mask: Any, x: Tensor, layout: str) -> tuple[Tensor, Tensor]:
     """How many each sequence of x has, and the order that puts them first."""
     hidden = _hidden(mask, x, layout)
-    return (~hidden).sum(dim=1), hidden.to(torch.uint8).argsort(stable=True)
+    # No two keys are equal, so this needs no stable sort, which ONNX lacks.
+    keys = torch.arange(hidden.shape[1], device=hidden.device) + hidden.long() * hidden.shape[1]
+    return (~hidden).sum(dim=1), keys.argsort()
 
 
 def boolean(mask: Any) -> Tensor:
