@@ -7,7 +7,6 @@ returns the output, `lse` and an empty tensor, as flash-attn does without dropou
 
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor
 
 from attnfuse_core import UnsupportedError
@@ -122,9 +121,8 @@ def flash_attn_varlen_func(
         check_shape("block_table", block_table, "batch, blocks")
         check_shape("cu_seqlens_k", cu_seqlens_k, "batch + 1")
         k, v = pool_of("k", k), pool_of("v", v)
-        longest = torch.sym_min(
-            as_type("max_seqlen_k", max_seqlen_k, int), block_table.shape[1] * k.shape[2]
-        )
+        room = block_table.shape[1] * k.shape[2]
+        longest = min(as_type("max_seqlen_k", max_seqlen_k, int), room)
         call |= {
             "page_table": block_table,
             "kv_lens": cu_seqlens_k.diff(),
