@@ -45,6 +45,8 @@ class Trait(enum.Enum):
     VENDOR_KERNELS = "runs the kernels of the device's maker"
     FLASH_ATTENTION = "runs GPU kernels in FlashAttention's style"
     FLASH_ATTENTION_2 = "runs the FlashAttention-2 library itself"
+    TORCHS_KERNELS = "runs kernels that torch's SDPA has too, so it can't outrun that"
+    DEFINED_DROPOUT = "drops the very elements that the reference does"
     UNORDERED_SUMS = "repeats its gradients on a GPU only in torch's deterministic mode"
     TRUSTS_LSE = "rebuilds weights in backward from lse, with no new sum over the keys"
     READS_PADDING = "multiplies whole tiles of keys, so it copies them unless the padding is finite"

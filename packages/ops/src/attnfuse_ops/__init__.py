@@ -2,6 +2,7 @@
 
 # Each registers ops or their rules, which a stored program may need before any call is made.
 from attnfuse_ops import autograd, batching, library, ranks, score_mod  # noqa: F401
+from attnfuse_ops.activation import activate, deactivate
 from attnfuse_ops.after_import import import_after
 from attnfuse_ops.arguments import draw_seed
 from attnfuse_ops.backends import installed_backends
@@ -23,8 +24,10 @@ __all__ = [
     "Explanation",
     "KVCache",
     "SparseMask",
+    "activate",
     "attention",
     "attention_forward",
+    "deactivate",
     "draw_seed",
     "explain",
     "explain_call",

@@ -67,6 +67,8 @@ class _Attention(SingleLevelFunction):
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Any, ...]:
+        if grad_out is None and grad_lse is None:
+            return (None,) * len(ctx.needs_input_grad)
         saved, options = ctx.saved_tensors, ctx.options
         tensors, (out, lse) = Tensors.unflattened(saved[2:]), saved[:2]
         results = torch.zeros_like(out) if grad_out is None else grad_out, grad_lse, out, lse

@@ -2,15 +2,17 @@
 
 import itertools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from attnfuse_core import Options, Tensors, UnsupportedError
+from attnfuse_core import Options, Tensors
 from attnfuse_core.symbols import can_broadcast, certainly
+from attnfuse_ops import nested
 from attnfuse_ops.arguments import as_type, autocast, draw_seed
 from attnfuse_ops.route import attend
+from attnfuse_ops.torch_private import FUSES_ONE_KV_HEAD, FUSES_THREE_AXES
 
 # By whether heads lie inside tokens, and then by how many of the two the batch lies inside.
 _ORDERS = {False: ("bhsd", "hbsd", "hsbd"), True: ("bshd", "sbhd", "shbd")}
@@ -34,7 +36,7 @@ def scaled_dot_product_attention(
     input raises RuntimeError. Dropout drops other elements than torch's would.
 
     Args:
-        query, key, value: [..., L, E], [..., S, E] and [..., S, Ev].
+        query, key, value: [..., L, E], [..., S, E] and [..., S, Ev]. They may all be nested.
         attn_mask: Broadcasts to [..., L, S]: boolean, where True keeps, or added to the scores.
             Or a causal bias from `torch.nn.attention.bias`.
         dropout_p: The probability of dropping each attention weight.
@@ -45,6 +47,82 @@ def scaled_dot_product_attention(
     Returns:
         [..., L, Ev].
     """
+    for name, x in (("query", query), ("key", key), ("value", value)):
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
+    is_nested = query.is_nested or key.is_nested or value.is_nested
+    if is_nested:
+        nested.check(query, key, value, attn_mask)
+        q, k, v = autocast(*[nested.flattened(x) for x in (query, key, value)])
+    else:
+        q, k, v = autocast(query, key, value)
+
+    align = "top_left"
+    if attn_mask is not None:
+        if not isinstance(attn_mask, Tensor):
+            raise TypeError(f"attn_mask must be a tensor or None, got {type(attn_mask).__name__}")
+        # Importing the class would import Dynamo. With `is_causal`, it is refused as any mask is.
+        if type(attn_mask).__name__ == "CausalBias" and not is_causal:
+            attn_mask, is_causal, align = None, True, _alignment(attn_mask, q, k)
+        else:
+            (attn_mask,) = autocast(attn_mask)
+
+    form = form_of(q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa, align)
+    tensors, options = form.seeded(form.tensors(q, k, v, attn_mask)), form.options
+    if not is_nested:
+        return form.result(attend(tensors, options)[0])
+    if nested.has_ragged_tokens(query):
+        out = attend(*nested.packed(tensors, options, query, key, value))[0].transpose(0, 1)
+    else:
+        out = attend(tensors, options)[0]
+    return nested.like(query, form.result(out))
+
+
+class Form(NamedTuple):
+    """How a checked call of SDPA is put to `attention`. It holds no tensor, so it can be kept."""
+
+    options: Options
+    # The result's shape less its last two axes, or None if q, k and v need no reshaping. The last
+    # of these axes stands for heads, and the others for the batch.
+    outer: tuple[int, ...] | None
+    drops_all: bool
+
+    def tensors(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensors:
+        if (outer := self.outer) is not None:
+            q, k, v = _as_bhsd(q, k, v, outer)
+            if mask is not None and len(outer) > 2 and mask.dim() > 3:
+                shared = all(certainly(n == 1) for n in mask.shape[:-3])
+                mask = mask.flatten(0, -4) if shared else _as_4d(mask, outer[:-1])
+        if mask is None:
+            return Tensors(q, k, v, [])
+        return (
+            Tensors(q, k, v, [], mask=mask)
+            if mask.dtype == torch.bool
+            else Tensors(q, k, v, [mask])
+        )
+
+    def seeded(self, tensors: Tensors) -> Tensors:
+        return (
+            tensors._replace(seed=draw_seed(tensors.q.device)) if self.options.dropout else tensors
+        )
+
+    def result(self, out: Tensor) -> Tensor:
+        out = out * 0 if self.drops_all else out
+        return out if self.outer is None else out.view(*self.outer, *out.shape[-2:])
+
+
+def form_of(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    align: str = "top_left",
+) -> Form:
+    """Checks SDPA's arguments, once autocast is done with them and none is nested."""
     if type(dropout_p) is not float:  # torch takes `dropout_p=training and p`.
         dropout_p = 0.0 if dropout_p is False else as_type("dropout_p", dropout_p, float)
     if type(is_causal) is not bool or type(enable_gqa) is not bool:
@@ -52,42 +130,29 @@ def scaled_dot_product_attention(
         enable_gqa = as_type("enable_gqa", enable_gqa, bool)
     if not 0 <= dropout_p <= 1:
         raise RuntimeError(f"dropout_p must lie between 0 and 1, got {dropout_p}")
-    for name, x in (("query", query), ("key", key), ("value", value)):
-        if not isinstance(x, Tensor):
-            raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
-        if x.is_nested:
-            raise UnsupportedError(f"{name} is nested: use attnfuse.attention with layout='thd'")
-    q, k, v = autocast(query, key, value)
-
-    # Of the axes before the last two, the last stands for heads and the others for the batch.
     outer = None
     if not _is_bhsd(q, k, v, enable_gqa):
         _check_qkv(q, k, v, enable_gqa)
         outer = _outer_shape(q, k, v, enable_gqa)
-        q, k, v = _as_bhsd(q, k, v, outer)
-
-    tensors, align = Tensors(q, k, v, []), "top_left"
-    if attn_mask is not None:
+    if mask is not None:
         if is_causal:
             raise RuntimeError("Explicit attn_mask should not be set when is_causal=True")
-        scores = (*(q.shape[:2] if outer is None else outer), q.shape[2], k.shape[2])
-        if type(attn_mask).__name__ == "CausalBias":  # Importing the class would import Dynamo.
-            is_causal, align = True, _alignment(attn_mask, scores)
-        elif (term := _score_term(attn_mask, q, scores)).dtype == torch.bool:
-            tensors = Tensors(q, k, v, [], mask=term)
-        else:
-            tensors = Tensors(q, k, v, [term])
-    orders = _memory_orders(tensors, dropout_p) if outer is None else (None, None)
-    options = Options(
-        scale=scale, causal=is_causal, align=align, out_order=orders[0], gradient_order=orders[1]
-    )
-    if 0 < dropout_p < 1:
-        tensors = tensors._replace(seed=draw_seed(q.device))
-        options = options._replace(dropout=dropout_p)
+        _check_mask(mask, q, (*(q.shape[:2] if outer is None else outer), q.shape[-2], k.shape[-2]))
 
-    out = attend(tensors, options)[0]
-    out = out * 0 if dropout_p == 1 else out
-    return out if outer is None else out.view(*outer, *out.shape[2:])
+    out_order = gradient_order = None
+    has_fused_shapes = outer is None or _has_fused_shapes(q, k, v, enable_gqa)
+    if has_fused_shapes and _torch_would_fuse(q, k, v, mask, dropout_p):
+        out_order = _memory_order(q)
+        gradient_order = "bshd" if q.is_cpu else out_order
+    options = Options(
+        scale=scale,
+        causal=is_causal,
+        align=align,
+        dropout=dropout_p if dropout_p < 1 else 0.0,
+        out_order=out_order,
+        gradient_order=gradient_order,
+    )
+    return Form(options, outer, dropout_p == 1)
 
 
 def _is_bhsd(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> bool:
@@ -109,24 +174,39 @@ def _is_bhsd(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> bool:
     )
 
 
-def _memory_orders(tensors: Tensors, dropout: float) -> tuple[str | None, str | None]:
-    """Those in which torch returns the output and the gradients. Its callers `view` them."""
-    q, k, v = tensors[:3]
-    batch_step, head_step, token_step, dim_step = q.stride()
-    if dim_step != 1:
-        return None, None
-    if q.is_cpu:  # For these, torch falls back on plain matrix products.
-        term = tensors.biases[0] if tensors.biases else tensors.mask
-        is_odd = term is not None and (term.dim() not in (2, 4) or term.requires_grad)
-        if is_odd or dropout or v.shape[3] != q.shape[3] or k.stride(3) != 1 or v.stride(3) != 1:
-            return None, None
-    # The output is laid out like q. An axis that q is expanded along keeps its usual place.
-    orders = _ORDERS[certainly((head_step < token_step) & (head_step != 0))]
+def _has_fused_shapes(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> bool:
+    """Whether torch's fused kernels take valid shapes that are not `_is_bhsd`."""
+    if not q.dim() == k.dim() == v.dim() or q.dim() not in ((3, 4) if FUSES_THREE_AXES else (4,)):
+        return False
+    if certainly(k.shape[-3] != v.shape[-3]):
+        return False
+    if q.dim() == 4 and certainly((q.shape[0] != k.shape[0]) | (q.shape[0] != v.shape[0])):
+        return False
+    kv_heads = k.shape[-3]
+    return enable_gqa or q.shape[-3] == kv_heads or (FUSES_ONE_KV_HEAD and kv_heads == 1)
+
+
+def _torch_would_fuse(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> bool:
+    """If not, torch falls back on plain matrix products, whose output is contiguous."""
+    if q.stride()[-1] != 1:
+        return False
+    if not q.is_cpu:
+        return True
+    if mask is not None and (mask.requires_grad or (q.dim() == 4 and mask.dim() not in (2, 4))):
+        return False
+    return not dropout and v.shape[-1] == q.shape[-1] and k.stride()[-1] == v.stride()[-1] == 1
+
+
+def _memory_order(q: Tensor) -> str:
+    """torch's fused kernels lay their output out like q, and its callers `view` it."""
+    batch_step, head_step, token_step, _ = (0, *q.stride())[-4:]
+    # An axis that q is expanded along keeps its usual place, and the others move around it.
     moves = batch_step != 0
-    order = orders[
-        certainly((batch_step < head_step) & moves) + certainly((batch_step < token_step) & moves)
-    ]
-    return order, "bshd" if q.is_cpu else order
+    is_inside_tokens = certainly((batch_step < token_step) & moves)
+    if certainly(head_step == 0):
+        return "shbd" if is_inside_tokens else "bhsd"
+    orders = _ORDERS[certainly(head_step < token_step)]
+    return orders[certainly((batch_step < head_step) & moves) + is_inside_tokens]
 
 
 def _as_bhsd(q: Tensor, k: Tensor, v: Tensor, outer: tuple[int, ...]) -> tuple[Tensor, ...]:
@@ -174,20 +254,17 @@ def _outer_shape(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[int
     return tuple(torch.broadcast_shapes(*shapes))
 
 
-def _alignment(bias: Any, scores: tuple[int, ...]) -> str:
+def _alignment(bias: Any, q: Tensor, k: Tensor) -> str:
     """Where one of torch's causal biases puts its diagonal."""
     if bias.variant.name == "UPPER_LEFT" or bias.seq_len_q == bias.seq_len_kv:
         return "top_left"
-    if (lengths := (bias.seq_len_q, bias.seq_len_kv)) != scores[-2:]:
-        raise RuntimeError(f"attn_mask must be for lengths {scores[-2:]}, got {lengths}")
+    expected = (*q.shape[-2:-1], *k.shape[-2:-1])
+    if (lengths := (bias.seq_len_q, bias.seq_len_kv)) != expected:
+        raise RuntimeError(f"attn_mask must be for lengths {expected}, got {lengths}")
     return "bottom_right"
 
 
-def _score_term(mask: Any, q: Tensor, scores: tuple[int, ...]) -> Tensor:
-    """`attn_mask` as a mask or a bias of `attention`."""
-    if not isinstance(mask, Tensor):
-        raise TypeError(f"attn_mask must be a tensor or None, got {type(mask).__name__}")
-    (mask,) = autocast(mask)
+def _check_mask(mask: Tensor, q: Tensor, scores: tuple[int, ...]) -> None:
     if mask.dtype not in (torch.bool, torch.float32, q.dtype):
         raise RuntimeError(
             f"Expected attn_mask dtype to be bool, float32 or query's {q.dtype}, got {mask.dtype}"
@@ -197,16 +274,14 @@ def _score_term(mask: Any, q: Tensor, scores: tuple[int, ...]) -> Tensor:
     sizes = zip(reversed(mask.shape), reversed(scores), strict=False)
     if mask.dim() > len(scores) or not all(can_broadcast(n, full) for n, full in sizes):
         raise RuntimeError(f"attn_mask must broadcast to {scores}, got {tuple(mask.shape)}")
-    if len(scores) > 4 and mask.dim() > 3:
-        shared = all(certainly(n == 1) for n in mask.shape[:-3])
-        mask = mask.flatten(0, -4) if shared else _as_4d(mask, scores[:-3])
-    return mask
 
 
 def _as_4d(x: Tensor, batch: tuple[int, ...]) -> Tensor:
     """Broadcasts the axes before the last three to `batch`, and makes one axis of them."""
     if len(batch) == 1 and x.dim() == 4 and certainly(x.shape[0] == batch[0]):
         return x
+    if not batch and x.dim() == 3:
+        return x.unsqueeze(0)
     inner = (1, *x.shape)[-3:]
     return x.expand(*batch, *inner).reshape(math.prod(batch), *inner)
 

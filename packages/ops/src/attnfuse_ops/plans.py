@@ -30,6 +30,7 @@ Results = tuple[Any, ...]
 """Nothing for forward. For backward, the tensors that `RESULTS` names."""
 
 _MEMO = _native.Memo()
+SHORTCUTS = _native.Memo()  # What ways in make of plans. It is emptied whenever they are.
 _CHOICES_OF_A_KIND = 16
 # Options that count tokens. The checks ask only that they are not negative.
 _COUNTS = ("window_left", "window_right", "max_seqlen_q", "max_seqlen_kv")
@@ -47,10 +48,15 @@ class Plan:
         """Raises if every backend refuses."""
         if self._choice is None:
             choice = self._kind.choice_for(self.problem)
+            selection.announce(choice)
             if not choice.is_final():
                 return choice
             self._choice = choice
         return self._choice
+
+    def foresee(self) -> Choice:
+        """`choice` without its warnings, for a caller that may yet go elsewhere."""
+        return self._choice or self._kind.choice_for(self.problem)
 
     def resized(self, tensors: Tensors, options: Options) -> "Plan":
         """The plan of another call of this kind."""
@@ -71,7 +77,6 @@ class _Kind:
             if reach.covers(problem):
                 return choice
         choice, reach = decide_with_reach(selection.select, problem)
-        selection.announce(choice)
         if choice.is_final():
             self._choices = [(choice, reach), *self._choices[: _CHOICES_OF_A_KIND - 1]]
         return choice
@@ -101,12 +106,14 @@ def register_backend(name: str, backend: Backend) -> None:
     backends.add(name, backend)
     bookkeepers.offered_on.cache_clear()
     _MEMO.clear()
+    SHORTCUTS.clear()
 
 
 def forget() -> None:
     """Makes every call a first one again, and so every warning."""
     _MEMO.clear()
     bookkeepers.offered_on.cache_clear()
+    SHORTCUTS.clear()
     selection.warn_once.cache_clear()
 
 

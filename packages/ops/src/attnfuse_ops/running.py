@@ -1,14 +1,16 @@
 """Runs a problem on the backend that was chosen for it."""
 
+import contextlib
 import re
 from collections import Counter
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from attnfuse_core import Options, Outputs, Problem, Tensors
 from attnfuse_core.layout import in_memory_order
+from attnfuse_ops import tally
 from attnfuse_ops.plans import Results, prepare
 from attnfuse_ops.selection import Choice
 from attnfuse_ops.torch_private import is_profiling
@@ -26,8 +28,8 @@ def backward(results: Results, tensors: Tensors, options: Options) -> list[Tenso
 
 
 def forward_on(choice: Choice, problem: Problem, tensors: Tensors) -> tuple[Tensor, Tensor]:
-    if problem.score_mod is None and is_profiling():  # Dynamo could not trace the question.
-        with _range(choice, problem):
+    if problem.score_mod is None and _is_observed():  # Dynamo could not trace the question.
+        with _observed("forward", choice, problem):
             out, lse = choice.backend.forward(problem, tensors)
     else:
         out, lse = choice.backend.forward(problem, tensors)
@@ -41,8 +43,8 @@ def backward_on(
 ) -> list[Tensor]:
     grad_out, grad_lse, out, lse = results
     arguments = problem, tensors, Outputs(out, lse), grad_out, grad_lse
-    if is_profiling():
-        with _range(choice, problem):
+    if _is_observed():
+        with _observed("backward", choice, problem):
             gradients = choice.backend.backward(*arguments)
     else:
         gradients = choice.backend.backward(*arguments)
@@ -61,6 +63,15 @@ def kernels_in_profile(profile: torch.profiler.profile) -> Counter[tuple[str, st
     return Counter((match[1], match[2]) for match in found if match)
 
 
-def _range(choice: Choice, problem: Problem) -> Any:
-    kernel = choice.backend.kernel_name(problem)
-    return torch.profiler.record_function(f"attnfuse[{choice.name}:{kernel}]")
+def _is_observed() -> bool:
+    return bool(tally.OPEN) or is_profiling()
+
+
+@contextlib.contextmanager
+def _observed(step: str, choice: Choice, problem: Problem) -> Iterator[None]:
+    """Names the kernel in a profile, and counts the call in any open tally."""
+    with tally.timed(tally.Kind.of(problem, step, choice.name)), contextlib.ExitStack() as stack:
+        if is_profiling():
+            kernel = choice.backend.kernel_name(problem)
+            stack.enter_context(torch.profiler.record_function(f"attnfuse[{choice.name}:{kernel}]"))
+        yield

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
+from torch.nn.attention import SDPBackend
 from torch.utils._pytree import tree_leaves, tree_map  # torch has no public pytree yet.
 
 __all__ = ["tree_leaves", "tree_map"]
@@ -32,6 +33,26 @@ SingleLevelFunction: Any = _SingleLevelFunction
 allow_single_level_functions = enable_single_level_autograd_function
 # Keeps Dynamo out of a function. Unlike the public one, this does not import it.
 not_traced = torch._disable_dynamo
+
+
+def _fuses(q_shape: tuple[int, ...], kv_shape: tuple[int, ...]) -> bool:
+    q, kv = (torch.empty(x, dtype=torch.float32, device="cpu") for x in (q_shape, kv_shape))
+    return torch._fused_sdp_choice(q, kv, kv) == SDPBackend.FLASH_ATTENTION.value
+
+
+# Newer releases of torch give more shapes to a fused kernel, which changes the output's strides.
+FUSES_THREE_AXES = _fuses((2, 1, 8), (2, 1, 8))
+FUSES_ONE_KV_HEAD = _fuses((1, 2, 1, 8), (1, 1, 1, 8))
+
+
+def ragged_axis(x: Tensor) -> int:
+    """A jagged tensor's shape shows it too, but not once every size is symbolic."""
+    return x._ragged_idx  # type: ignore[attr-defined]
+
+
+def known_extremes(x: Tensor) -> tuple[int | None, int | None]:
+    """A jagged tensor's shortest and longest lengths, if it has them. A GPU must wait for them."""
+    return x._maybe_min_seqlen, x._maybe_max_seqlen  # type: ignore[attr-defined]
 
 
 def is_watched() -> bool:
