@@ -24,7 +24,9 @@ def test_compare(tiny_model, capsys):
     arguments = ["compare", tiny_model, "--batch", "2", "--length", "12"]
     assert main([*arguments, "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
-    eager, _, ours = result["runs"]
+    eager, stock, activated, _, ours = result["runs"]
+    assert [x["backend"] for x in (*stock["kernels"], *activated["kernels"])] == ["torch", "cpu"]
+    assert activated["max_difference"] < 1e-5
     assert (result["sites_found"], eager["sites_fused"], ours["sites_fused"]) == (1, 0, 1)
     assert ours["kernels"] == [{"backend": "cpu", "kernel": current_instruction_set()}]
     assert ours["max_difference"] < 1e-5 and ours["peak_bytes"] > 0
@@ -32,7 +34,71 @@ def test_compare(tiny_model, capsys):
     assert main(arguments) == 0
     printed = capsys.readouterr()
     assert "1 of 1" in printed.out and "modeling_gpt2.py" in printed.out
-    assert "Compiling" in printed.err
+    assert "Compiling" in printed.err and "activate() makes it" in printed.out
+
+
+SIZES = {
+    "hidden_size": 16,
+    "num_attention_heads": 2,
+    "num_hidden_layers": 2,
+    "intermediate_size": 8,
+}
+TEXT = SIZES | {"vocab_size": 32, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+IMAGE = SIZES | {"image_size": 16, "patch_size": 4}
+WHISPER = {
+    "d_model": 12, "encoder_layers": 2, "decoder_layers": 1, "encoder_ffn_dim": 8,
+    "decoder_ffn_dim": 8, "max_source_positions": 20, "max_target_positions": 9,
+}  # fmt: skip
+WAVES = {"conv_dim": [8, 8], "conv_stride": [5, 2], "conv_kernel": [10, 3]}
+# A model's type and config, the flags, the inputs that it should get, and its calls of SDPA.
+KINDS = {
+    "vit": ("vit", IMAGE, "--batch 2", {"pixel_values": [2, 3, 16, 16]}, 2),
+    "video": ("videomae", IMAGE | {"num_frames": 4}, "", {"pixel_values": [1, 4, 3, 16, 16]}, 2),
+    "clip": (
+        "clip",
+        {"text_config": TEXT, "vision_config": IMAGE},
+        "",
+        {"input_ids": [1, 77], "pixel_values": [1, 3, 16, 16]},
+        4,
+    ),
+    "whisper": (
+        "whisper",
+        WHISPER,
+        "",
+        {"input_features": [1, 80, 40], "decoder_input_ids": [1, 9]},
+        4,
+    ),
+    "whisper's encoder": ("whisper", WHISPER, "--encoder", {"input_features": [1, 80, 40]}, 2),
+    "wav2vec2": ("wav2vec2", SIZES | WAVES, "--length 30", {"input_values": [1, 300]}, 2),
+    "spectrogram": (
+        "audio-spectrogram-transformer",
+        SIZES | {"max_length": 30, "num_mel_bins": 20},
+        "",
+        {"input_values": [1, 30, 20]},
+        2,
+    ),
+    "no attention": ("resnet", {"depths": [1], "hidden_sizes": [8]}, "", {}, 0),
+}
+
+
+@pytest.mark.parametrize(("kind", "config", "flags", "shapes", "calls"), KINDS.values(), ids=KINDS)
+def test_compare_takes_any_model(kind, config, flags, shapes, calls, tmp_path, capsys):
+    config = transformers.AutoConfig.for_model(kind, **config)
+    transformers.AutoModel.from_config(config).save_pretrained(tmp_path)
+    quickly = ["--no-compile", "--rounds", "1", "--json"]
+    assert main(["compare", str(tmp_path), *quickly, *flags.split()]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert shapes.items() <= result["inputs"].items()
+    _, stock, activated = result["runs"]
+    assert activated["sites_fused"] == stock["sites_fused"] == calls
+    assert activated["max_difference"] < 1e-4
+
+
+def test_compare_times_generation(tiny_model, capsys):
+    flags = ["--length", "12", "--generate", "3", "--rounds", "1", "--json"]
+    assert main(["compare", tiny_model, *flags]) == 0
+    *_, activated = json.loads(capsys.readouterr().out)["runs"]
+    assert activated["sites_fused"] == 3 and activated["max_difference"] < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -46,6 +112,8 @@ def test_compare(tiny_model, capsys):
         (["{}", "--device", "meta"], "can't use device 'meta': it holds no data"),
         (["{}", "--length", "64", "--batch", "1000000000"], "too large for memory"),
         (["{}", "--length", "65"], "--length must be at most 64"),
+        (["{}", "--length", "64", "--generate", "9"], "Lower --length or --generate"),
+        (["{}", "--sdpa", "--no-compile"], "--sdpa compiles"),
         (["{}", "--encoder"], "--encoder needs an encoder-decoder"),
         (["{}", "--device", "abacus"], "can't use device 'abacus'"),
     ],

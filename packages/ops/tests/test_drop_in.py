@@ -6,7 +6,6 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as theirs
 from torch.testing._internal.common_methods_invocations import op_db
 
-import attnfuse
 from attnfuse import scaled_dot_product_attention as ours
 
 pytestmark = pytest.mark.filterwarnings("ignore::attnfuse.FallbackWarning")
@@ -153,12 +152,6 @@ def test_bad_input_raises_as_in_torch(changes, message):
         theirs(**good | changes)
     with pytest.raises(RuntimeError, match=message):
         ours(**good | changes)
-
-
-def test_nested_tensors_are_pointed_to_packing():
-    x = torch.nested.nested_tensor([torch.ones(3, 2, 8)] * 2, layout=torch.jagged).transpose(1, 2)
-    with pytest.raises(attnfuse.UnsupportedError, match="layout='thd'"):
-        ours(x, x, x)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

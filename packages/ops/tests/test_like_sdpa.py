@@ -47,6 +47,9 @@ def test_the_output_and_the_gradients_have_torchs_strides(q_order, kv_order, dty
         {"query": torch.randn(2, 5, 3, 4, 8).permute(2, 0, 3, 1, 4)[0]},
         {"query": torch.randn(1, 4, 5, 8).expand(2, -1, -1, -1)},
         {"query": torch.randn(1, 5, 4, 8).expand(2, -1, -1, -1).transpose(1, 2)},
+        {"query": stored("shbd")[:, :1].expand(-1, 4, -1, -1)},
+        {"key": stored("bshd", heads=1), "value": stored("bshd", heads=1)},
+        {name: stored("bshd")[0] for name in ("query", "key", "value")},
         {"key": stored("bshd")[:1], "value": stored("bshd")[:1]},
     ],
 )

@@ -4,11 +4,12 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from attnfuse_cli import bench, compare, decode, doctor, explain
+from attnfuse_cli import bench, compare, decode, doctor, explain, run
 from attnfuse_cli.common import CommandError, first_line, is_too_large
 from attnfuse_core import UnsupportedError
 
 COMMANDS = {
+    "run": run,
     "compare": compare,
     "explain": explain,
     "bench": bench,
@@ -25,6 +26,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(command)
         command.add_argument("--json", action="store_true", help="print JSON instead of a table")
     args = parser.parse_args(argv)
+    if args.command == "run":  # Its errors are the program's, and not ours to reword.
+        run.run(args)
+        return 0
     try:
         return COMMANDS[args.command].run(args) or 0
     except (CommandError, UnsupportedError) as error:

@@ -34,7 +34,8 @@ def run(args: argparse.Namespace) -> None:
     with progress() as bar:
         task = bar.add_task("Decoding", total=args.turns)
         model = load_model(args.model, "sdpa", DTYPES[args.dtype]).eval()
-        if model.config.is_encoder_decoder or not model.can_generate():
+        is_text = model.main_input_name == "input_ids"
+        if model.config.is_encoder_decoder or not (is_text and model.can_generate()):
             raise CommandError(f"{args.model} is not a decoder-only language model")
         tokens, flags = args.context + args.turns * STEPS_A_TURN, "--context or --turns"
         with blaming_positions(model, tokens, flags):

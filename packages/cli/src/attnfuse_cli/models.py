@@ -1,4 +1,4 @@
-"""Loads transformers' text models for the commands that run one."""
+"""Loads transformers' models for the commands that run one."""
 
 import contextlib
 import logging
@@ -25,7 +25,8 @@ def find_device(name: str) -> torch.device:
     return device
 
 
-def load_model(name: str, attention: str, dtype: torch.dtype) -> Any:
+def load_model(name: str, attention: str | None, dtype: torch.dtype) -> Any:
+    """With no `attention`, the model has its default: SDPA, if it is written for that."""
     _check_name(name)
     import transformers  # It takes seconds, and most commands don't need it.
 
@@ -39,11 +40,13 @@ def load_model(name: str, attention: str, dtype: torch.dtype) -> Any:
             kind = transformers.AutoModelForSeq2SeqLM
         elif any(x.endswith(("CausalLM", "LMHeadModel")) for x in config.architectures or ()):
             kind = transformers.AutoModelForCausalLM
+        elif type(config) not in transformers.MODEL_MAPPING and config.architectures:
+            kind = getattr(
+                transformers, config.architectures[0]
+            )  # such as an encoder and a decoder
         model = kind.from_pretrained(name, attn_implementation=attention, dtype=dtype)
     except Exception as error:  # The hub, HTTP and file libraries each raise their own kinds.
         raise CommandError(f"can't load {name!r}: {first_line(error)}") from error
-    if model.main_input_name != "input_ids":
-        raise CommandError(f"{name} takes {model.main_input_name}; only text models run here")
     return model
 
 
@@ -61,7 +64,11 @@ def check_room(model: Any, batch: int, tokens: int) -> None:
 
 def positions_of(model: Any) -> int | None:
     """How many its config states. A model with no table of them can run past that."""
-    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    config = model.config.get_text_config()
+    limit = getattr(
+        config, "max_position_embeddings", getattr(config, "max_target_positions", None)
+    )
+    return limit if limit is None or limit > 0 else None
 
 
 @contextlib.contextmanager

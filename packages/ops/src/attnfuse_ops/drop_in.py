@@ -72,7 +72,8 @@ def scaled_dot_product_attention(
     if not is_nested:
         return form.result(attend(tensors, options)[0])
     if nested.has_ragged_tokens(query):
-        out = attend(*nested.packed(tensors, options, query, key, value))[0].transpose(0, 1)
+        out = attend(*nested.packed(tensors, options, query, key, value))[0]
+        out = out.transpose(0, 1).unflatten(0, tensors.q.shape[:2])
     else:
         out = attend(tensors, options)[0]
     return nested.like(query, form.result(out))

@@ -95,5 +95,6 @@ def _guard_on_tag() -> None:
     from torch._dynamo.guards import GuardBuilder, install_guard
     from torch._dynamo.source import AttrSource, ImportSource
 
-    tag = AttrSource(ImportSource("torch"), "compiler.config.cache_key_tag")
+    torch_itself: Any = ImportSource("torch")
+    tag = functools.reduce(AttrSource, ["compiler", "config", "cache_key_tag"], torch_itself)
     install_guard(tag.make_guard(GuardBuilder.EQUALS_MATCH))

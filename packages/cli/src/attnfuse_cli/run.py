@@ -1,0 +1,163 @@
+"""Run a Python program with attnfuse.activate(), then list its attention calls."""
+
+import argparse
+import atexit
+import contextlib
+import dataclasses
+import importlib
+import importlib.util
+import json
+import os
+import runpy
+import sys
+import types
+import zipfile
+from collections import defaultdict
+from pathlib import Path
+
+from rich.console import Console
+from rich.markup import escape
+from rich.table import Table
+
+from attnfuse_ops import activate, tally
+
+_ROWS_SHOWN = 20
+
+
+@dataclasses.dataclass
+class Row:
+    """Calls that differ at most in their lengths. Each size is (least, greatest)."""
+
+    q: list[tuple[int, int]]
+    k: list[tuple[int, int]]
+    dtype: str
+    step: str
+    backend: str
+    reason: str
+    calls: int
+    seconds: float
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-m", dest="is_module", action="store_true", help="the program is a module, as for python")
+    add("--flash-attn", action="store_true", help="let `import flash_attn` find attnfuse's")
+    add(
+        "program",
+        nargs=argparse.REMAINDER,
+        default=[],
+        help="a script or a module, and its own arguments",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    """The program takes this process over, so its signals, errors and exit status are its own."""
+    sys.argv = args.program[1:] if args.program[:1] == ["--"] else args.program
+    if not sys.argv:
+        _fail("give a script, or -m and a module", 2)
+    program = sys.argv[0]
+    if not args.is_module and not os.path.exists(program):
+        _fail(f"can't open {program!r}: there is no such file", 2)
+    # Python puts the program's folder first on the path, where it has put ours unless told not to.
+    home = os.getcwd() if args.is_module else os.path.dirname(os.path.realpath(program))
+    sys.path[: 0 if sys.flags.safe_path else 1] = [home]
+    if args.is_module and importlib.util.find_spec(program.partition(".")[0]) is None:
+        _fail(f"there is no module named {program!r}", 1)
+
+    if args.flash_attn:
+        importlib.import_module("attnfuse_flash").stand_in()
+    activate()
+    # This comes after the program's threads, its traceback and its own handlers.
+    atexit.register(_report, tally.start(), os.getpid(), args.json)
+    if args.is_module:
+        runpy.run_module(program, run_name="__main__", alter_sys=True)
+    elif os.path.isdir(program) or zipfile.is_zipfile(program):
+        runpy.run_path(program, run_name="__main__")
+    else:
+        _run_script(os.path.abspath(program))
+
+
+def _run_script(path: str) -> None:
+    """Under `runpy`, `__file__` could be relative, and `__main__` would not outlast the script."""
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    main.__file__ = path
+    exec(compile(Path(path).read_bytes(), path, "exec"), vars(main))
+
+
+def _fail(message: str, status: int) -> None:
+    """With the status that python gives for the same mistake."""
+    print(f"attnfuse run: {message}", file=sys.stderr)
+    sys.exit(status)
+
+
+def _report(totals: tally.Tally, owner: int, as_json: bool) -> None:
+    if os.getpid() != owner:  # A fork inherits this handler.
+        return
+    rows = _rows(tally.stop(totals))
+    with contextlib.suppress(OSError, ValueError):  # The program may have closed either stream.
+        sys.stdout.flush()
+    with contextlib.suppress(OSError, ValueError):
+        if as_json:
+            print(json.dumps({"calls": [*map(dataclasses.asdict, rows)]}), file=sys.stderr)
+        else:
+            _show(rows, Console(stderr=True, highlight=False, width=120))
+
+
+def _rows(totals: tally.Tally) -> list[Row]:
+    """The slowest first. Decoding has a shape for each step, so lengths become ranges."""
+
+    def without_length(shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (*shape[:-2], 0, shape[-1]) if len(shape) > 1 else shape
+
+    def spans(shapes: list[tuple[int, ...]]) -> list[tuple[int, int]]:
+        return [(min(sizes), max(sizes)) for sizes in zip(*shapes, strict=True)]
+
+    groups = defaultdict(list)
+    for kind in totals:
+        is_decoding = kind.q[-2:-1] == (1,)
+        shared = kind._replace(q=without_length(kind.q), k=without_length(kind.k))
+        groups[shared, is_decoding].append(kind)
+    rows = [
+        Row(
+            spans([kind.q for kind in kinds]),
+            spans([kind.k for kind in kinds]),
+            str(shared.dtype).removeprefix("torch."),
+            shared.step,
+            shared.backend,
+            shared.reason,
+            sum(totals[kind].calls for kind in kinds),
+            sum(totals[kind].seconds for kind in kinds),
+        )
+        for (shared, _), kinds in groups.items()
+    ]
+    return sorted(rows, key=lambda row: -row.seconds)
+
+
+def _show(rows: list[Row], console: Console) -> None:
+    if not rows:
+        console.print("attnfuse run: the program made no call of SDPA or of attnfuse")
+        return
+    shown, rest = rows[:_ROWS_SHOWN], rows[_ROWS_SHOWN:]
+    reasons = list(dict.fromkeys(row.reason for row in rows if row.reason))
+    table = Table("q", "k", "dtype", "pass", title="attnfuse run: attention calls", box=None)
+    table.add_column("calls", justify="right")
+    table.add_column("time", justify="right")
+    table.add_column("backend")
+    for row in shown:
+        note = f" ({reasons.index(row.reason) + 1})" if row.reason else ""
+        totals = (str(row.calls), f"{row.seconds * 1e3:.1f} ms") if row.calls else ("", "")
+        table.add_row(
+            _shape(row.q), _shape(row.k), row.dtype, row.step, *totals, row.backend + note
+        )
+    if rest:
+        calls, seconds = sum(row.calls for row in rest), sum(row.seconds for row in rest)
+        table.add_row(f"{len(rest)} more", "", "", "", str(calls), f"{seconds * 1e3:.1f} ms")
+    console.print(table)
+    for number, reason in enumerate(reasons, 1):
+        console.print(escape(f"({number}) went to torch: {reason}"), soft_wrap=True)
+
+
+def _shape(spans: list[tuple[int, int]]) -> str:
+    return (
+        "x".join(f"{low}" if low == high else f"{low}..{high}" for low, high in spans) or "nested"
+    )
