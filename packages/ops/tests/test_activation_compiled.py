@@ -66,10 +66,9 @@ def test_inductor(trains, is_by_hand):
     def by_hand(q, k, v):
         return (q @ k.transpose(-2, -1)).div(3.0).softmax(dim=-1) @ v
 
-    function, inputs = (
-        by_hand if is_by_hand else attend,
-        [x.detach().requires_grad_(trains) for x in qkv(2, 3)],
-    )
+    function = by_hand if is_by_hand else attend
+    inputs = torch.randn(3, 2, 4, 16, 32) if is_by_hand else qkv(2, 3)
+    inputs = [x.detach().requires_grad_(trains) for x in inputs]
     run = results if trains else lambda function, *inputs: function(*inputs)
     expected = run(function, *inputs)
     with attnfuse.activate(), served_by("cpu"):
