@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import attnfuse
 from tools.manual import draw_masks, support_matrix
 
 ROOT = Path(__file__).parents[3]
@@ -19,7 +20,8 @@ def each(pages):
 
 
 @each([page for page in PAGES if PYTHON.search(page.read_text())])
-def test_code_runs_in_order(page, tmp_path, monkeypatch):
+def test_code_runs_in_order(page, tmp_path, monkeypatch, request):
+    request.addfinalizer(attnfuse.deactivate)
     monkeypatch.chdir(tmp_path)
     for name, value in ONE_RANK.items():
         monkeypatch.setenv(name, value)
