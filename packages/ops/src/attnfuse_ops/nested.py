@@ -64,7 +64,8 @@ def packed(
     has_holes = any(_lengths(x) is not None for x in (query, key, value))
     q_offsets, q_lens, max_q = _sequences(query, has_holes)
     kv_offsets, kv_lens, max_kv = _sequences(key, has_holes)
-    for of_key, of_value in zip((kv_offsets, kv_lens), _sequences(value, has_holes), strict=False):
+    v_offsets, v_lens, _ = _sequences(value, has_holes)
+    for of_key, of_value in ((kv_offsets, v_offsets), (kv_lens, v_lens)):
         if of_key is not None and of_key is not of_value:
             assert_async((of_key == of_value).all(), "key and value must hold the same sequences")
     q, k, v = [x.flatten(0, 1).transpose(0, 1) for x in tensors[:3]]

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -54,9 +55,9 @@ def kernel_ahead_of(torchs: Callable[..., Tensor]) -> Callable[..., Tensor]:
             way = _decided_once(given, settings) if is_plain else decide(given, settings)
         if isinstance(way, Ours):
             return _run(way, given, is_plain)
-        if not tally.OPEN or not _will_run(way, given):
+        if not tally.OPEN:
             return torchs(*given, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
-        with tally.timed(_kind(way, given, "forward")):
+        with _tallied(way, given):
             return torchs(*given, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
 
     return kernel
@@ -97,13 +98,10 @@ def _run(way: Ours, given: Given, is_plain: bool) -> Tensor:
     return form.result(out)
 
 
-def _will_run(way: ForTorch, given: Given) -> bool:
-    """False while it is only traced. Compiled code will not come back here, so that is noted."""
-    if is_traced(given[0]) and torch.compiler.is_compiling():
-        tally.add(_kind(way, given, "compiled"))
-    return not is_traced(given[0])
-
-
-def _kind(way: ForTorch, given: Given, step: str) -> tally.Kind:
+def _tallied(way: ForTorch, given: Given) -> AbstractContextManager[None]:
     q, k = [() if x.is_nested else tuple(map(example_of, x.shape)) for x in given[:2]]
-    return tally.Kind(q, k, given[0].dtype, step, "torch", way.in_words())
+    kind = tally.Kind(q, k, given[0].dtype, "forward", "torch", way.in_words())
+    if not is_traced(given[0]):
+        return tally.timed(kind)
+    tally.add(kind._replace(step="compiled"))  # Compiled code will not come back here.
+    return nullcontext()

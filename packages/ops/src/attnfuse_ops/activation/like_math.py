@@ -41,7 +41,7 @@ class _LikeMath(torch.autograd.Function):
         if not torch.is_grad_enabled():
             return grad_out, None, *[None] * len(is_wanted)
         # One tensor may be q, k and v at once. Each use of it needs a gradient of its own.
-        inputs = [x if x is None else x.view_as(x) for x in ctx.saved_tensors]
+        inputs: list[Any] = [x if x is None else x.view_as(x) for x in ctx.saved_tensors]
         tensors, reference = Tensors.unflattened(inputs), _reference()
         assert reference is not None
         out = reference.forward(Problem.of(tensors, ctx.options), tensors).out
