@@ -16,6 +16,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import attnfuse
 from attnfuse_core import Outputs, Priority, Support
@@ -96,6 +97,15 @@ def test_the_profiler_shows_our_op():
     names = {event.name for event in profile.events()}
     assert {"attnfuse::attention_forward", "attnfuse::attention_backward"} <= names
     assert not any(name.startswith("aten::_scaled_dot_product") for name in names)
+
+
+def test_a_dispatch_mode_sees_our_op_even_in_a_call_that_repeats():
+    inputs = [x.detach() for x in qkv(2, 3)]
+    with attnfuse.activate():
+        sdpa(*inputs)
+        with FlopCounterMode(display=False) as counter:
+            sdpa(*inputs)
+    assert [*map(str, counter.get_flop_counts()["Global"])] == ["attnfuse.attention_forward"]
 
 
 @pytest.mark.parametrize("dtype", sorted(OP.supported_dtypes("cpu"), key=str), ids=str)

@@ -7,14 +7,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.backends.cuda import flash_sdp_enabled, math_sdp_enabled
+from torch.backends.cuda import math_sdp_enabled
 
 from attnfuse_ops import running, tally
-from attnfuse_ops._native import wants_gradients
+from attnfuse_ops._native import are_plain, wants_gradients
 from attnfuse_ops.activation.decision import ForTorch, Given, Ours, Settings, decide
 from attnfuse_ops.activation.like_math import like_math
-from attnfuse_ops.activation.torch_private import example_of, is_traced, never_traced
-from attnfuse_ops.dispatch import can_skip_dispatcher
+from attnfuse_ops.activation.torch_private import (
+    example_of,
+    is_flash_enabled,
+    is_traced,
+    is_watched_in_kernel,
+    never_traced,
+)
 from attnfuse_ops.plans import SHORTCUTS
 from attnfuse_ops.route import attend
 
@@ -45,9 +50,9 @@ def kernel_ahead_of(torchs: Callable[..., Tensor]) -> Callable[..., Tensor]:
         enable_gqa: bool = False,
     ) -> Tensor:
         given, settings = (query, key, value, attn_mask), (dropout_p, is_causal, scale, enable_gqa)
-        is_plain = can_skip_dispatcher(given)
+        is_plain = not is_watched_in_kernel() and are_plain(given)
         way: Ours | ForTorch
-        if not flash_sdp_enabled():
+        if not is_flash_enabled():
             way = _RULED_OUT
         elif _THREAD.is_in_backend:
             way = _FROM_A_BACKEND

@@ -12,7 +12,10 @@ from torch._C._dynamo import eval_frame
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend
+
+from attnfuse_ops.torch_private import is_profiling
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -26,6 +29,20 @@ _ANY_SIZE = 128
 
 # A transform's wrappers look like plain tensors.
 is_in_torch_func = torch._C._are_functorch_transforms_active
+# A model's other layers push our code out of the CPU's caches, and then even the function that
+# `torch.backends.cuda` wraps around this takes microseconds.
+is_flash_enabled = torch._C._get_flash_sdp_enabled
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
+
+
+def is_watched_in_kernel() -> bool:
+    """`is_watched`, less the tracers and modes that torch has served before any kernel runs."""
+    return bool(
+        _count_dispatch_modes()
+        or is_profiling()
+        or is_in_torch_func()
+        or forward_ad._current_level >= 0
+    )
 
 
 def callable_kernel(kernel: Any) -> Callable[..., Tensor]:
