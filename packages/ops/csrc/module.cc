@@ -38,6 +38,25 @@ bool wants_gradients(py::tuple tensors) {
          });
 }
 
+// Equal for two calls only if they differ in nothing but their tensors' contents and addresses.
+// None unless every tensor is plain.
+py::object signature(py::tuple tensors, py::tuple options) {
+  Description call;
+  call.kind.reserve(512), call.sizes.reserve(48);
+  if (!all_leaves(tensors, is_plain) || !call.read_tensors(tensors) || !call.read_options(options))
+    return py::none();
+  call.kind.push_back(TorchAbi::get().grad_mode());
+  all_leaves(tensors, [&](py::handle x) {
+    if (x.is_none()) return true;
+    const TorchTensor tensor(x);
+    call.sizes.insert(call.sizes.end(), tensor.strides(), tensor.strides() + tensor.sizes().size());
+    call.kind.push_back(x.attr(Names::get().requires_grad).ptr() == Py_True);
+    return true;
+  });
+  const size_t bytes = call.sizes.size() * sizeof(int64_t);
+  return py::bytes(call.kind.append(reinterpret_cast<const char*>(call.sizes.data()), bytes));
+}
+
 bool lacks_memory(py::handle x) {
   const TorchTensor tensor(x);
   return is_on_ours(tensor) && !tensor.holds_its_elements();
@@ -55,6 +74,7 @@ PYBIND11_MODULE(_native, module) {
 
   module.def("are_plain", [](py::tuple tensors) { return all_leaves(tensors, is_plain); });
   module.def("wants_gradients", &wants_gradients);
+  module.def("signature", &signature);
   module.def("lacks_memory", &lacks_memory);
 
   py::class_<Memo>(module, "Memo")

@@ -3,18 +3,19 @@ from typing import Any
 
 from torch import Tensor
 
+from attnfuse_core import Options, Tensors
+
 def are_plain(tensors: tuple[Any, ...], /) -> bool: ...
 def wants_gradients(tensors: tuple[Any, ...], /) -> bool: ...
+def signature(tensors: tuple[Any, ...], options: tuple[Any, ...], /) -> bytes | None: ...
 def lacks_memory(x: Tensor, /) -> bool: ...
 
 class Memo:
-    def find(
-        self, tensors: tuple[Any, ...], options: tuple[Any, ...], results: tuple[Any, ...], /
-    ) -> Any: ...
+    def find(self, tensors: Tensors, options: Options, results: tuple[Any, ...], /) -> Any: ...
     def keep(
         self,
-        tensors: tuple[Any, ...],
-        options: tuple[Any, ...],
+        tensors: Tensors,
+        options: Options,
         results: tuple[Any, ...],
         plan: Any,
         guards: Callable[[], Sequence[tuple[int, int, int]]],

@@ -30,7 +30,8 @@ Results = tuple[Any, ...]
 """Nothing for forward. For backward, the tensors that `RESULTS` names."""
 
 _MEMO = _native.Memo()
-SHORTCUTS = _native.Memo()  # What ways in make of plans. It is emptied whenever they are.
+# What a way in has made of a plan, by `_native.signature`. It is emptied whenever plans are.
+SHORTCUTS: dict[bytes | None, Any] = {}
 _CHOICES_OF_A_KIND = 16
 # Options that count tokens. The checks ask only that they are not negative.
 _COUNTS = ("window_left", "window_right", "max_seqlen_q", "max_seqlen_kv")

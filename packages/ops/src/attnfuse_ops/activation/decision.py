@@ -32,7 +32,7 @@ _NO_GAIN = {Trait.QUADRATIC, Trait.TORCHS_KERNELS}
 
 class Ours(NamedTuple):
     form: drop_in.Form
-    plan: Plan | None  # None while it is traced
+    plan: Plan | None  # None if the call has to go down the whole route
     # Whether torch would have recorded plain matrix products, which allow more than a kernel does.
     replaces_math: bool
 

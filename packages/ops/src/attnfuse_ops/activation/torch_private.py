@@ -70,7 +70,7 @@ def example_of(x: Any) -> Any:
 def torch_would_use_math(*arguments: Any, **keywords: Any) -> bool:
     """For SDPA's own arguments. The public ways to ask cover only CUDA."""
     if not torch.backends.cuda.math_sdp_enabled():
-        return False
+        return True  # torch might raise now, and the answer is kept for when math is back.
     return torch._fused_sdp_choice(*arguments, **keywords) == SDPBackend.MATH.value
 
 
