@@ -199,14 +199,26 @@ def _other_derivatives(strategy):
         with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="no forward-mode"):
             function(forward_ad.make_dual(x, x))
 
-    out = context_parallel_attention(x.requires_grad_(), x, x, **how)
-    (first,) = torch.autograd.grad(out.square().sum(), x, create_graph=True)
-    with pytest.raises(NotImplementedError, match="no second derivative"):
-        first.square().sum().backward()
+    def penalty(attend, x):
+        out = attend(x.requires_grad_(), x, x)
+        (first,) = torch.autograd.grad(out.square().sum(), x, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), x)[0]
+
+    def in_parallel(*qkv):
+        return context_parallel_attention(*qkv, **how)
+
+    if strategy != "all_to_all":
+        with pytest.raises(NotImplementedError, match="no second derivative"):
+            penalty(in_parallel, x)
+        return
+    whole = torch.randn(1, 2, 8, 8, generator=torch.Generator().manual_seed(0))
+    actual = penalty(in_parallel, attnfuse.shard_sequence(whole, dim=2, **how).clone())
+    expected = attnfuse.shard_sequence(penalty(attnfuse.attention, whole), dim=2, **how)
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
 @over_the_strategies
-def test_other_derivatives_raise(world, strategy):
+def test_other_derivatives_are_right_or_raise(world, strategy):
     world.run(_other_derivatives, strategy, ranks=2)
 
 

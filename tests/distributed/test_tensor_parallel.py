@@ -54,6 +54,27 @@ def test_cached_decoding(world, mesh, axes, kv_heads, own_cache, page_size, comp
     world.run(check_cached, *arguments, ranks=math.prod(mesh))
 
 
+def _higher_derivatives(kv_heads):
+    torch.manual_seed(0)
+    tensors = {"q": torch.randn(2, 4, 8, 16), "sinks": torch.randn(4)}
+    tensors |= dict(zip("kv", torch.randn(2, 2, kv_heads, 8, 16), strict=True))
+
+    def penalty(tensors):
+        leaves = [x.requires_grad_() for x in tensors.values()]
+        out = attnfuse.attention(**tensors, causal=True)
+        gradients = torch.autograd.grad(out.sin().sum(), leaves, create_graph=True)
+        return torch.autograd.grad(gradients, leaves, leaves)
+
+    sharded = {name: distribute(name, x, mesh_of(2), "h") for name, x in tensors.items()}
+    actual = [x.full_tensor() for x in penalty(sharded)]
+    torch.testing.assert_close(actual, penalty(tensors), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("kv_heads", [1, 2])
+def test_second_derivatives(world, kv_heads):
+    world.run(_higher_derivatives, kv_heads, ranks=2)
+
+
 def _for_inference(kind):
     torch.manual_seed(0)
     tensors, rest = dict(zip("qkv", torch.randn(3, 2, 4, 8, 16), strict=True)), {}

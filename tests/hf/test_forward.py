@@ -137,7 +137,7 @@ def test_compiled_training_is_one_graph(name, inputs):
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        ({"output_attentions": True}, "output_attentions"),
+        ({"head_mask": torch.ones(4)}, "head_mask"),
         ({"indices": torch.zeros(2, 9, 3)}, "indices"),
         ({f"cu_seq_lens_{x}": torch.tensor([0, 9, 18]) for x in "qk"}, "together with padding"),
     ],

@@ -1,9 +1,10 @@
-"""`torch.func` and higher derivatives: each works or raises, and none gives a silent zero."""
+"""`torch.func` and higher derivatives, against plain torch code."""
 
 import pytest
 import torch
 from torch import func
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, functional
+from torch.utils.checkpoint import checkpoint
 
 import attnfuse
 from tests.conformance.check import DIFFERENTIABLE
@@ -88,7 +89,8 @@ def ours(x, **options):
 def plain(x):
     hidden = torch.ones(x.shape[-2], x.shape[-2], dtype=torch.bool).triu(1)
     scores = (x @ x.cos().mT / x.shape[-1] ** 0.5).masked_fill(hidden, -torch.inf)
-    return scores.softmax(-1) @ x.sin()
+    weights = scores.exp()  # The tangent of torch's softmax has no backward.
+    return weights / weights.sum(-1, keepdim=True) @ x.sin()
 
 
 def total(function):
@@ -110,9 +112,28 @@ def dual(function, x):
         return forward_ad.unpack_dual(function(forward_ad.make_dual(x, x))).tangent
 
 
-def compiled(function):
+def dual_through_backward(function, x):
+    with forward_ad.dual_level():
+        x = forward_ad.make_dual(x.clone().requires_grad_(), x.cos())
+        return forward_ad.unpack_dual(*torch.autograd.grad(total(function)(x), x)).tangent
+
+
+def jvp(function, x):
+    return func.jvp(function, (x,), (x.cos(),))
+
+
+def checkpointed(function, x):
+    return checkpoint(function, x, use_reentrant=False)
+
+
+def offloaded(transform, function, x):
+    with torch.autograd.graph.save_on_cpu():
+        return transform(function, x)
+
+
+def compiled(function, backend="aot_eager"):
     torch.compiler.reset()
-    return torch.compile(function, fullgraph=True, backend="aot_eager")
+    return torch.compile(function, fullgraph=True, backend=backend)
 
 
 def both(x):
@@ -132,17 +153,52 @@ FIRST_ORDER = {
     "compiled_vmap_of_grad": lambda f, x: compiled(torch.vmap(func.grad(total(f))))(both(x)),
 }
 OTHERS = {
-    "dual": (dual, "forward-mode"),
-    "jvp": (lambda f, x: func.jvp(f, (x,), (x,)), "forward-mode"),
-    "jacfwd": (lambda f, x: func.jacfwd(f)(x), "forward-mode"),
-    "hessian": (lambda f, x: func.hessian(total(f))(x), "forward-mode"),
-    "jvp_of_vjp": (lambda f, x: func.jvp(func.vjp(f, x)[1], (x,), (x,)), "forward-mode"),
-    "twice": (twice, "second"),
-    "grad_of_grad": (lambda f, x: func.grad(total(func.grad(total(f))))(x), "second"),
-    "backward_through_grad": (lambda f, x: backward_through(func.grad(total(f)), x), "second"),
-    "jacrev_of_jacrev": (lambda f, x: func.jacrev(func.jacrev(total(f)))(x), "second"),
-    "autograds_jvp": (lambda f, x: torch.autograd.functional.jvp(f, x, x), "second"),
-    "autograds_hessian": (lambda f, x: torch.autograd.functional.hessian(total(f), x), "second"),
+    "dual": dual,
+    "jvp": jvp,
+    "jacfwd": lambda f, x: func.jacfwd(f)(x),
+    "hessian": lambda f, x: func.hessian(total(f))(x),
+    "jvp_of_vjp": lambda f, x: func.jvp(func.vjp(f, x)[1], (x,), (x,)),
+    "twice": twice,
+    "grad_of_grad": lambda f, x: func.grad(total(func.grad(total(f))))(x),
+    "backward_through_grad": lambda f, x: backward_through(func.grad(total(f)), x),
+    "jacrev_of_jacrev": lambda f, x: func.jacrev(func.jacrev(total(f)))(x),
+    "autograds_jvp": lambda f, x: torch.autograd.functional.jvp(f, x, x),
+    "autograds_hessian": lambda f, x: torch.autograd.functional.hessian(total(f), x),
+    "jvp_of_jvp": lambda f, x: jvp(lambda y: sum(jvp(f, y)), x),
+    "jacfwd_of_jacfwd": lambda f, x: func.jacfwd(func.jacfwd(total(f)))(x),
+    "jacrev_of_jacfwd": lambda f, x: func.jacrev(func.jacfwd(total(f)))(x),
+    "jvp_of_vmap": lambda f, x: jvp(torch.vmap(f), both(x)),
+    "vmap_of_jvp": lambda f, x: torch.vmap(lambda y: jvp(f, y))(both(x)),
+    "backward_through_jvp": lambda f, x: backward_through(lambda y: sum(jvp(f, y)), x),
+    "backward_through_dual": lambda f, x: backward_through(lambda y: dual(f, y), x),
+    "dual_through_backward": dual_through_backward,
+    "grad_of_jvp_without_grad": lambda f, x: func.grad(
+        total(lambda y: y * sum(torch.no_grad()(jvp)(f, y)))
+    )(x),
+    "thrice": lambda f, x: twice(func.grad(total(f)), x),
+    "jvp_of_hessian": lambda f, x: jvp(func.hessian(total(f)), x),
+    "batched_gradients": lambda f, x: functional.jacobian(f, x, vectorize=True),
+    "batched_tangents": lambda f, x: functional.jacobian(
+        f, x, vectorize=True, strategy="forward-mode"
+    ),
+    "batched_hessian": lambda f, x: functional.hessian(total(f), x, vectorize=True),
+    "batched_forward_hessian": lambda f, x: functional.hessian(
+        total(f), x, vectorize=True, outer_jacobian_strategy="forward-mode"
+    ),
+    "twice_in_a_checkpoint": lambda f, x: twice(lambda y: checkpointed(f, y), x),
+    "jvp_in_a_checkpoint": lambda f, x: backward_through(
+        lambda y: checkpointed(lambda z: dual(f, z), y), x
+    ),
+    "twice_with_offloading": lambda f, x: offloaded(twice, f, x),
+    "compiled_dual": lambda f, x: compiled(lambda y: dual(f, y))(x),
+    "dual_in_dynamos_graph": lambda f, x: compiled(lambda y: dual(f, y), "eager")(x),
+    "compiled_jvp_of_vmap": lambda f, x: compiled(lambda y: jvp(torch.vmap(f), y))(both(x)),
+    "compiled_jvp": lambda f, x: compiled(lambda y: jvp(f, y))(x),
+    "backward_through_compiled_jvp": lambda f, x: backward_through(
+        compiled(lambda y: sum(jvp(f, y))), x
+    ),
+    "compiled_grad_of_grad": lambda f, x: compiled(func.grad(total(func.grad(total(f)))))(x),
+    "compiled_hessian": lambda f, x: compiled(func.hessian(total(f)))(x),
 }
 X = torch.randn(1, 2, 3, 4, generator=torch.Generator().manual_seed(0))
 
@@ -152,10 +208,13 @@ def test_first_derivatives_work(transform):
     torch.testing.assert_close(transform(ours, X), transform(plain, X))
 
 
-@pytest.mark.parametrize(("transform", "kind"), OTHERS.values(), ids=OTHERS)
-def test_other_derivatives_raise(transform, kind):
-    with pytest.raises(NotImplementedError, match=f"attnfuse attention has no {kind} derivative"):
-        transform(ours, X)
+@pytest.mark.parametrize(("backend", "dtype"), [("cpu", torch.float32), (None, torch.float64)])
+@pytest.mark.parametrize("transform", OTHERS.values(), ids=OTHERS)
+def test_other_derivatives_work(transform, backend, dtype):
+    actual = transform(lambda x: ours(x, backend=backend), X.to(dtype))
+    expected = transform(plain, X.double())
+    allowed = 1e-4 if dtype == torch.float32 else 1e-10
+    torch.testing.assert_close(actual, expected, rtol=allowed, atol=allowed, check_dtype=False)
 
 
 @pytest.mark.parametrize("name", ["jvp", "twice", "hessian"])
@@ -163,13 +222,7 @@ def test_an_identity_score_mod_on_the_reference_has_them_all(name):
     def differentiable(x):
         return ours(x, score_mod=lambda score, *_: score, backend="reference")
 
-    transform, _ = OTHERS[name]
-    torch.testing.assert_close(transform(differentiable, X), transform(plain, X))
-
-
-def test_a_compiled_forward_derivative_raises():
-    with pytest.raises(RuntimeError, match="no forward-mode derivative"):
-        compiled(lambda x: func.jvp(ours, (x,), (x,)))(X)
+    torch.testing.assert_close(OTHERS[name](differentiable, X), OTHERS[name](plain, X))
 
 
 def test_dropout_follows_vmaps_randomness():

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from attnfuse_cli import main
-from attnfuse_cli.benchmark import contenders, growth, workloads
+from attnfuse_cli.benchmark import contenders, derivatives, growth, workloads
 from attnfuse_cli.benchmark.workloads import Workload
 from attnfuse_cpu import current_instruction_set
 
@@ -181,6 +181,13 @@ def test_bench_times_a_models_memory_order_against_each_peer(monkeypatch, capsys
     assert small[0].inputs(torch.float32, torch.device("cpu")).k.transpose(1, 2).is_contiguous()
     assert main(["bench", "--suite", "everyday", "--dtype", "float32", "--peers", "sdpa"]) == 0
     assert re.search(r"MiniLM 1x2x14x32 +[\d.]+ µs +[\d.]+x", capsys.readouterr().out)
+
+
+def test_bench_gives_the_cost_of_each_derivative(monkeypatch, capsys):
+    monkeypatch.setattr(derivatives, "_SIZES", [(1, 40, True, True), (1, 50, False, False)])
+    monkeypatch.setattr(derivatives, "best_times", lambda calls, *_, **__: dict.fromkeys(calls, 1))
+    assert main(["bench", "--suite", "derivatives", "--dtype", "float32"]) == 0
+    assert re.search(r"1x1x40x64 causal +jvp +(1000 ms +0 MiB +){2}", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize("feature", growth.FEATURES)

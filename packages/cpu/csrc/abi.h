@@ -139,6 +139,9 @@ struct Build {
   unsigned needs;  // CpuFeature bits
   void (*forward)(const Call& call, const Pool& pool);
   void (*backward)(const Call& call, const Gradients& gradients, const Pool& pool);
+  // Forward, with tangents. `tangent` is the same call with each tensor's tangent in its place.
+  // One with no data is zero, but each bias needs one. Its mask may only reset.
+  void (*tangents)(const Call& call, const Call& tangent, const Pool& pool);
   // Keeps every thread's multiply-add units full for a while; returns the FLOP done.
   double (*saturate)(DType dtype, int64_t steps, const Pool& pool);
 };

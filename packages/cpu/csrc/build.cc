@@ -3,6 +3,7 @@
 #include "backward.h"
 #include "ceiling.h"
 #include "forward.h"
+#include "tangents.h"
 
 #define ATTNFUSE_QUOTE(name) #name
 #define ATTNFUSE_NAME_OF(name) ATTNFUSE_QUOTE(name)
@@ -38,6 +39,11 @@ void backward_any(const Call& call, const Gradients& gradients, const Pool& pool
   backward<Float32Format>(call, gradients, pool);
 }
 
+void tangents_any(const Call& call, const Call& tangent, const Pool& pool) {
+  if (call.q.dtype == DType::kBFloat16) return tangents<FormatForBFloat16>(call, tangent, pool);
+  tangents<Float32Format>(call, tangent, pool);
+}
+
 double saturate_any(DType dtype, int64_t steps, const Pool& pool) {
   if (dtype == DType::kBFloat16) return saturate<FormatForBFloat16>(steps, pool);
   return saturate<Float32Format>(steps, pool);
@@ -46,7 +52,11 @@ double saturate_any(DType dtype, int64_t steps, const Pool& pool) {
 }  // namespace
 
 // Constant data: nothing in this file runs until the module has checked the CPU.
-extern constinit const Build ATTNFUSE_BUILD = {ATTNFUSE_NAME_OF(ATTNFUSE_BUILD), kNeeds,
-                                               forward_any, backward_any, saturate_any};
+extern constinit const Build ATTNFUSE_BUILD = {ATTNFUSE_NAME_OF(ATTNFUSE_BUILD),
+                                               kNeeds,
+                                               forward_any,
+                                               backward_any,
+                                               tangents_any,
+                                               saturate_any};
 
 }  // namespace attnfuse

@@ -32,6 +32,7 @@ struct Float32Format {
   }
 
   static ATTNFUSE_INLINE Floats pack(const Floats (&steps)[1]) { return steps[0]; }
+  static ATTNFUSE_INLINE Floats unpack(Floats word, int) { return word; }
   static ATTNFUSE_INLINE void store_row(float* row, int64_t column, Floats x) {
     store(row + column, x);
   }
@@ -84,6 +85,9 @@ struct BFloat16Format {
 
   static ATTNFUSE_INLINE Floats pack(const Floats (&steps)[2]) {
     return (Floats)(((Words)steps[0] + kHalf) >> 16 | (((Words)steps[1] + kHalf) & 0xffff0000));
+  }
+  static ATTNFUSE_INLINE Floats unpack(Floats word, int step) {
+    return (Floats)(step ? (Words)word & 0xffff0000 : (Words)word << 16);
   }
   static ATTNFUSE_INLINE void store_row(float* row, int64_t column, Floats x) {
     store(row + column / 2, __builtin_convertvector(((Words)x + kHalf) >> 16, Halves));

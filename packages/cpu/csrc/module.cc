@@ -132,6 +132,28 @@ py::tuple backward(py::tuple problem, py::tuple tensors, py::handle programs, py
   return py::make_tuple(q.to_python(), k.to_python(), v.to_python());
 }
 
+// Returns `out`, `lse` and their tangents. `along` is `tensors` as `Build::tangents` takes them.
+py::tuple tangents(py::tuple problem, py::tuple tensors, py::tuple along) {
+  const Build& build = current_build();
+  BoundCall bound(problem, tensors), moved(problem, along);
+  Call &call = bound.call, &tangent = moved.call;
+  Shape shape = Shape::of(ATTNFUSE_FIELD(tensors, q), bound.layout);
+  shape['d'] = call.v_head_dim;
+  const Shape rows = shape.reordered(bound.lse_axes());
+  const Output out(shape, call.q.dtype, ATTNFUSE_FIELD(problem, out_order));
+  const Output d_out(shape, call.q.dtype);
+  const Output lse(rows, DType::kFloat32), d_lse(rows, DType::kFloat32);
+  call.out = out.view, call.lse = lse.view, tangent.out = d_out.view, tangent.lse = d_lse.view;
+  {
+    py::gil_scoped_release released;
+    if (bound.pads_queries) {
+      out.fill_with_zeros(), lse.fill(-INFINITY), d_out.fill_with_zeros(), d_lse.fill_with_zeros();
+    }
+    build.tangents(call, tangent, TorchPool().sized_for(call, 3));
+  }
+  return py::make_tuple(out.to_python(), lse.to_python(), d_out.to_python(), d_lse.to_python());
+}
+
 }  // namespace
 }  // namespace attnfuse
 
@@ -156,4 +178,5 @@ PYBIND11_MODULE(_native, module) {
   module.def("current_build", &current_build);
   module.def("forward", &forward);
   module.def("backward", &backward);
+  module.def("tangents", &tangents);
 }

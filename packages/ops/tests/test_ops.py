@@ -191,15 +191,3 @@ def test_autocast_casts_as_for_sdpa():
         out = attnfuse.attention(*inputs)
     assert torch.equal(out, attnfuse.attention(*(x.bfloat16() for x in inputs)))
     assert torch.autograd.grad(out.sum(), inputs)[0].dtype == torch.float32
-
-
-def test_other_derivatives_raise():
-    q, k, v = qkv(grad=True)
-    (grad,) = torch.autograd.grad(variant(q, k, v).sum(), q, create_graph=True)
-    with pytest.raises(NotImplementedError, match="no second derivative"):
-        grad.sum().backward()
-    with (
-        torch.autograd.forward_ad.dual_level(),
-        pytest.raises(NotImplementedError, match="forward"),
-    ):
-        variant(torch.autograd.forward_ad.make_dual(q, torch.ones_like(q)), k, v)

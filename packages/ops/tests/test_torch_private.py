@@ -60,6 +60,50 @@ def test_forward_mode_and_profiling():
         assert torch_private.is_profiling()
 
 
+def test_forward_mode_that_a_graph_turned_on():
+    level = torch._C._enter_dual_level()
+    try:
+        assert not torch_private.is_in_forward_mode()
+        with torch_private.forward_mode_announced():
+            assert torch_private.is_in_forward_mode() and torch_private.is_tracing_forward_mode()
+            assert forward_ad.unpack_dual(forward_ad.make_dual(X, 2 * X)).tangent.sum() == 4
+        assert not torch_private.is_in_forward_mode()
+    finally:
+        torch._C._exit_dual_level(level=level)
+
+
+def test_autograd_in_a_kernel_is_hidden_from_the_caller():
+    saved = []
+    with (
+        torch.inference_mode(),
+        torch.autocast("cpu"),
+        torch_private.below_autograd(),
+        torch.autograd.graph.saved_tensors_hooks(saved.append, saved.append),
+        torch_private.autograd_in_a_kernel(),
+    ):
+        x = torch.ones(1, 1, requires_grad=True)
+        assert (x @ x).dtype == torch.float32
+        assert torch.autograd.grad(x @ x, x)[0] == 2
+    assert not saved
+
+
+def test_only_a_view_is_copied():
+    assert torch_private.unaliased(X) is X
+    assert torch_private.unaliased(X[:]).data_ptr() != X.data_ptr()
+
+
+def test_samples_of_the_older_vmap():
+    def check(grad):
+        level = torch_private.legacy_level(grad)
+        samples = torch_private.legacy_samples(grad, level, 1)
+        assert (level, torch_private.legacy_level(samples), samples.shape) == (1, 0, (3, 2))
+        return torch_private.legacy_batched(2 * samples, level)
+
+    y = (x := X.clone().requires_grad_()).clone()
+    y.register_hook(check)
+    assert torch.autograd.grad(y, x, torch.ones(3, 2), is_grads_batched=True)[0].sum() == 12
+
+
 def test_below_autograd_records_nothing():
     with torch_private.below_autograd():
         assert X.clone().requires_grad_().sin().grad_fn is None

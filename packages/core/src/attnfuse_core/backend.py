@@ -66,6 +66,8 @@ class Backend(Protocol):
 
     - `refusals(problem) -> list[str]`, its reasons not to run a problem that `SUPPORT` covers;
     - `bookkeeper(device) -> Bookkeeper | None`, its kernels for checks and for a cache's appends;
+    - `tangents(problem, tensors, given) -> (Outputs, Outputs) | None`: forward's outputs and their
+      tangents in one pass, for tangents `given` by name. None leaves it to the general rule;
     - `BACKWARDS`, a dict from a value of `backward=` to a backend that gives those gradients.
 
     `priority` and `refusals` must depend on the problem alone, which is how backward finds

@@ -5,7 +5,7 @@ features that a backend must declare all follow from these rows. Callers may pas
 position and stored programs name them, so a new row goes last and has a default.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, NamedTuple, get_type_hints
 
 import torch
@@ -115,6 +115,11 @@ class Tensors(NamedTuple):
         """The tensors that were given, under their `flattened_names`."""
         pairs = zip(self.flattened_names(), self.flattened(), strict=True)
         return {name: x for name, x in pairs if x is not None}
+
+    def replaced(self, named: Mapping[str, Tensor | None]) -> "Tensors":
+        """`_replace`, by `flattened_names`."""
+        pairs = zip(self.flattened_names(), self.flattened(), strict=True)
+        return self.unflattened([named.get(name, x) for name, x in pairs])
 
     def differentiable(self) -> dict[str, Tensor]:
         """Those of `named` that have a gradient."""

@@ -46,11 +46,11 @@ class Trait(enum.Enum):
     FLASH_ATTENTION = "runs GPU kernels in FlashAttention's style"
     FLASH_ATTENTION_2 = "runs the FlashAttention-2 library itself"
     TORCHS_KERNELS = "runs kernels that torch's SDPA has too, so it can't outrun that"
-    DEFINED_DROPOUT = "drops the very elements that the reference does"
     UNORDERED_SUMS = "repeats its gradients on a GPU only in torch's deterministic mode"
     TRUSTS_LSE = "rebuilds weights in backward from lse, with no new sum over the keys"
     READS_PADDING = "multiplies whole tiles of keys, so it copies them unless the padding is finite"
     HEEDS_PARTIAL = "trusts lse if the problem is `partial`, at some cost in accuracy"
+    DEFINED_DROPOUT = "drops the elements that the definition does, so others can replay it"
     ANY_MEMORY_ORDER = (
         "returns dense results in the problem's memory orders, which nobody need check"
     )

@@ -38,17 +38,34 @@ def shape_of(queries: Tensor, keys: Tensor) -> tuple[int, int, int, int]:
     return queries.shape[0], queries.shape[1], queries.shape[2], keys.shape[3]
 
 
+Search = Callable[[Tensor, Tensor], Tensor]
+"""How many of some rising numbers are at most each value."""
+
+
 def _search(rising: Tensor, values: Tensor) -> Tensor:
     return torch.searchsorted(rising, values, right=True)
 
 
 def dense_mask(
-    queries: Tensor, runs: Tensor, kv_len: int, search: Callable[[Tensor, Tensor], Tensor] = _search
+    queries: Tensor, runs: Tensor, kv_len: int, search: Search = _search
 ) -> Tensor:
     """[..., kv_len] booleans, for any of the rows of `sparse_queries`."""
+    return mask_at(queries, runs, torch.arange(kv_len, device=runs.device), search)
+
+
+def mask_at(queries: Tensor, runs: Tensor, keys: Tensor, search: Search = _search) -> Tensor:
+    """Some columns of `dense_mask`."""
     first, end, bit = queries[..., None, :3].long().unbind(-1)
     lists, begins, ends, words = runs.long().unbind(-1)
-    keys = torch.arange(kv_len, device=runs.device)
     found = search(place_of(lists, ends), place_of(first, keys))
     found = found.clamp(max=runs.shape[0] - 1)
     return (found < end) & (begins[found] <= keys) & (words[found] & bit != 0)
+
+
+def span_of(queries: Tensor, runs: Tensor) -> range:
+    """A range that holds every key which some of these rows of `sparse_queries` see."""
+    first, end = queries[..., :2].long().unbind(-1)
+    ends = torch.stack([first, end - 1])[:, first < end].clamp(0, runs.shape[0] - 1)
+    if ends.numel() == 0:
+        return range(0)
+    return range(int(runs[ends[0], 1].min()), int(runs[ends[1], 2].max()))

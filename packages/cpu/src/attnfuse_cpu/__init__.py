@@ -1,6 +1,6 @@
 """attnfuse's CPU backend: a tiled, online-softmax C++ kernel that never stores the score matrix."""
 
-from attnfuse_cpu.backend import SUPPORT, backward, forward, kernel_name, priority
+from attnfuse_cpu.backend import SUPPORT, backward, forward, kernel_name, priority, tangents
 from attnfuse_cpu.builds import current_instruction_set, instruction_sets, measure_ceiling
 
 __all__ = [
@@ -12,4 +12,5 @@ __all__ = [
     "kernel_name",
     "measure_ceiling",
     "priority",
+    "tangents",
 ]

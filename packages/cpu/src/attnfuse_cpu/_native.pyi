@@ -27,3 +27,6 @@ def backward(
     sums: Mapping[str, Tensor],
     /,
 ) -> tuple[Tensor, Tensor, Tensor]: ...
+def tangents(
+    problem: Problem, tensors: Tensors, along: Tensors, /
+) -> tuple[Tensor, Tensor, Tensor, Tensor]: ...

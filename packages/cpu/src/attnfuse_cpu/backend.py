@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from attnfuse_core import Feature, Gradients, Outputs, Priority, Problem, Support, Tensors, Trait
+from attnfuse_core.call import argument_of
 from attnfuse_cpu import _native, programs
 from attnfuse_cpu.builds import current_instruction_set
 
@@ -80,6 +81,21 @@ def backward(
             total = _by_sequence(total, tensors.cu_seqlens_q, (*x.shape, *[1] * axes))
         gradients[name] = total.reshape(x.shape).to(x.dtype)
     return gradients
+
+
+def tangents(
+    problem: Problem, tensors: Tensors, given: dict[str, Tensor]
+) -> tuple[Outputs, Outputs] | None:
+    if problem.score_program is not None or tensors.k_scale is not None:
+        return None
+    zero = torch.zeros((), dtype=torch.float32, device="cpu")
+    along = {
+        name: given.get(name, zero if argument_of(name) == "biases" else None)
+        for name in tensors.differentiable()
+    }
+    tangent = tensors.replaced(along if problem.reset_after is not None else along | {"mask": None})
+    found = _native.tangents(problem, _readable(tensors), _readable(tangent))
+    return Outputs(*found[:2]), Outputs(*found[2:])
 
 
 def _is_summed_by_query(name: str, x: Tensor) -> bool:

@@ -11,11 +11,12 @@ from attnfuse_core.layout import token_axis
 from attnfuse_distributed import all_to_all
 from attnfuse_distributed.group import Group
 from attnfuse_distributed.library import context_parallel_forward
+from attnfuse_distributed.refusals import refuse_forward_mode
 from attnfuse_distributed.shards import check_shard, order_for
 from attnfuse_distributed.stand_ins import unsharded
 from attnfuse_ops import attention, draw_seed
 from attnfuse_ops.arguments import pack
-from attnfuse_ops.autograd import refuse_forward_mode, training_settings
+from attnfuse_ops.autograd import training_settings
 from attnfuse_ops.ranks import seed_of_rank
 
 # Any other argument of `attention`, a new one too, is refused.

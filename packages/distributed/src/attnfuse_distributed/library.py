@@ -17,8 +17,8 @@ from attnfuse_distributed.blocks import Block
 from attnfuse_distributed.group import Group
 from attnfuse_distributed.heads import Named, in_passes
 from attnfuse_distributed.partial import Backward, BlockCall, Forward
+from attnfuse_distributed.refusals import refuse_second_derivative
 from attnfuse_distributed.stand_ins import unsharded
-from attnfuse_ops.autograd import refuse_second_derivative
 from attnfuse_ops.plans import prepare
 from attnfuse_ops.schemas import RESULT_ARGUMENTS, option_arguments
 

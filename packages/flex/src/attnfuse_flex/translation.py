@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
 from attnfuse_core import Outputs, Problem, ScoreMod, Tensors, as_bhsd, from_bhsd
+from attnfuse_core.definition.sequences import Sequences
 from attnfuse_core.sparse import dense_mask
-from attnfuse_reference.sequences import Sequences
 
 # Each function, and each mix of arguments, is a graph of its own.
 _MAX_GRAPHS = 256

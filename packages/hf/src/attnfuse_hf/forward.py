@@ -7,18 +7,18 @@ from torch import Tensor
 from transformers import Cache
 
 from attnfuse_core import UnsupportedError
-from attnfuse_core.contents import is_readable
+from attnfuse_core.contents import is_readable, require
 from attnfuse_hf.lazy_mask import LazyMask, Visibility
+from attnfuse_hf.torch_private import is_collecting_weights
 from attnfuse_hf.versions import installed
-from attnfuse_ops import attention
+from attnfuse_ops import attention, attention_weights
 
 # An older model would hand the keyword down unread, and forget every token.
 _MODELS_TAKE_CACHE = installed() >= (5, 24)
 
 # Models hand down all their own keywords, and most mean nothing to attention. These do.
 _REFUSED = {
-    "output_attentions": "no attention weights are ever formed",
-    "head_mask": "no attention weights are ever formed",
+    "head_mask": "it does not scale the weights of each head",
     "block_indices": "it does not attend to a sparse selection of blocks",
     "sinks": "it takes one sink for each head, not for each token",
     "block_table": "it does not read transformers' paged cache",
@@ -44,9 +44,10 @@ def attention_forward(
     cu_seq_lens_k: Tensor | None = None,
     max_length_q: int | None = None,
     max_length_k: int | None = None,
+    output_attentions: bool | None = None,
     **rest: Any,
-) -> tuple[Tensor, None]:
-    """Takes [B, H, S, D] and gives [B, S, H, D].
+) -> tuple[Tensor, Tensor | None]:
+    """Takes [B, H, S, D] and gives [B, S, H, D], with the weights if they are asked for.
 
     As in eager attention, a mask alone decides what is visible. `is_causal` and `sliding_window`
     are used only if there is no mask.
@@ -56,6 +57,7 @@ def attention_forward(
             raise UnsupportedError(f"attn_implementation='attnfuse' can't honour {name}: {reason}")
     if not _MODELS_TAKE_CACHE and isinstance(rest.get("cache"), Cache):
         raise TypeError("before transformers 5.24, a model takes `cache` as `past_key_values`")
+    output_attentions = output_attentions or is_collecting_weights()
     bias = position_bias
     if isinstance(attention_mask, LazyMask) and attention_mask.is_touched():
         attention_mask = attention_mask.tensor()
@@ -80,6 +82,7 @@ def attention_forward(
         mask = chosen if mask is None else mask & chosen
     if kv_lens is not None and is_readable(kv_lens):
         kv_len, kv_lens = kv_lens.tolist()[0], None
+    room = key.shape[2]
     if kv_len is not None:
         key, value = key.narrow(2, 0, kv_len), value.narrow(2, 0, kv_len)
         mask = None if mask is None else mask[..., :kv_len]
@@ -95,18 +98,24 @@ def attention_forward(
         "dropout": dropout,
     }
     if cu_seq_lens_q is None and cu_seq_lens_k is None:
-        if seen.cu_seqlens is not None and bias is not None:
+        if seen.cu_seqlens is not None and (bias is not None or output_attentions):
             mask = _same_sequence(seen.cu_seqlens.to(q.device), *q.shape[:2])
         elif seen.cu_seqlens is not None:
             cu_seq_lens_q = cu_seq_lens_k = seen.cu_seqlens
         if cu_seq_lens_q is None:
             options.update(bias=bias, mask=mask, kv_lens=kv_lens)
+            if output_attentions:
+                return _through_weights(q, k, v, room, options)
             return attention(q, k, v, layout="bshd", **options), None
     if mask is not None or bias is not None or kv_lens is not None:
         raise UnsupportedError(
             "attn_implementation='attnfuse' can't honour cu_seq_lens_q and cu_seq_lens_k together "
             "with padding, a custom mask, a position bias or a cache of fixed size"
         )
+    if output_attentions:
+        offsets = _shared_offsets(_beside(q, cu_seq_lens_q), _beside(q, cu_seq_lens_k), q, k)
+        options["mask"] = _same_sequence(offsets, *q.shape[:2])
+        return _through_weights(q, k, v, room, options)
     out = attention(
         *(x.flatten(0, 1) for x in (q, k, v)),
         layout="thd",
@@ -117,6 +126,27 @@ def attention_forward(
         **options,
     )
     return out.unflatten(0, q.shape[:2]), None
+
+
+def _through_weights(
+    q: Tensor, k: Tensor, v: Tensor, room: int, options: dict[str, Any]
+) -> tuple[Tensor, Tensor]:
+    """The output comes from the weights, so they have its dropout, and a gradient of their own."""
+    weights = attention_weights(q, k, layout="bshd", **options)
+    if room != k.shape[1]:  # As in eager attention, they span the unused end of a cache too.
+        weights = torch.nn.functional.pad(weights, (0, room - k.shape[1]))
+    groups = weights[..., : k.shape[1]].unflatten(1, (k.shape[2], -1))
+    out = torch.einsum("bhgqk,bkhd->bqhgd", groups, v.to(weights.dtype))
+    return out.flatten(2, 3).contiguous(), weights
+
+
+def _shared_offsets(of_q: Tensor | None, of_k: Tensor | None, q: Tensor, k: Tensor) -> Tensor:
+    """Only then do a window and a diagonal mean the same in a whole row as in each sequence."""
+    rule = "output_attentions needs cu_seq_lens_q and cu_seq_lens_k to be equal"
+    if of_q is None or of_k is None or (of_q.shape, q.shape[1]) != (of_k.shape, k.shape[1]):
+        raise UnsupportedError(rule)
+    require(of_q == of_k, rule, of_k)
+    return of_q
 
 
 def _window(size: int | tuple[int, int] | None) -> tuple[int | None, int | None] | None:

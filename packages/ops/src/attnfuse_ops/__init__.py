@@ -16,6 +16,7 @@ from attnfuse_ops.running import kernels_in_profile
 from attnfuse_ops.schemas import attention_forward
 from attnfuse_ops.selection import Explanation, explain_problem
 from attnfuse_ops.sparse import SparseMask
+from attnfuse_ops.weights import attention_weights
 
 import_after("torch.distributed.tensor", "attnfuse_ops.dtensor")  # (registers sharding rules)
 import_after("torch.utils.flop_counter", "attnfuse_ops.flops")
@@ -27,6 +28,7 @@ __all__ = [
     "activate",
     "attention",
     "attention_forward",
+    "attention_weights",
     "deactivate",
     "draw_seed",
     "explain",

@@ -18,11 +18,25 @@ from attnfuse_core.layout import axes_of
 from attnfuse_ops import torch_private
 from attnfuse_ops.cache.op import attention_cached
 from attnfuse_ops.cache.store import Store
+from attnfuse_ops.derivatives import WEIGHTS, Derivative, in_two_calls, shaped_like
 from attnfuse_ops.ranks import rank_in, seed_of_rank
-from attnfuse_ops.schemas import LIBRARY, attention_backward, attention_forward, attention_fp8
+from attnfuse_ops.schemas import (
+    LIBRARY,
+    attention_backward,
+    attention_derivative,
+    attention_forward,
+    attention_fp8,
+    attention_with_tangents,
+)
 from attnfuse_ops.torch_private import tree_leaves
 
-_OPS = (attention_forward, attention_backward, attention_cached, attention_fp8)
+_OPS = (
+    attention_forward,
+    attention_backward,
+    attention_derivative,
+    attention_cached,
+    attention_fp8,
+)
 # The only axes that are ever split.
 _WORDS = {"b": "sequences", "h": "query heads"}
 
@@ -169,6 +183,8 @@ def _dispatch(
             "heads from 0: call attention on local tensors, with a function that adds the offsets"
         )
     with torch.no_grad():
+        if op is attention_derivative:
+            return _derivative(sharding, Derivative.of(inputs), settings)
         results = op(*(sharding.local(name, x) for name, x in named.items()), **settings)
         if op is not attention_backward:
             return tuple(map(sharding.output, ("out", "lse"), results))
@@ -179,5 +195,31 @@ def _dispatch(
         ]
 
 
+def _derivative(sharding: _Sharding, call: Derivative, settings: dict[str, Any]) -> list[Tensor]:
+    """Each input is split like the argument or result that it is shaped like."""
+
+    def field_of(name: str) -> str:
+        return argument_of(shaped_like(name))
+
+    local = Derivative(
+        call.path,
+        list(map(sharding.local, map(field_of, call.direction_names()), call.directions)),
+        list(map(sharding.local, WEIGHTS, call.weights)),
+        Tensors(*map(sharding.local, Tensors._fields, call.tensors)),
+    )
+    found, inputs = attention_derivative(*local.arguments(), **settings), call.inputs()
+    return [
+        sharding.gradient(field_of(name), x, inputs[name])
+        if name in inputs
+        else sharding.output(name, x)
+        for name, x in zip(call.path[-1], found, strict=True)
+    ]
+
+
+def _with_tangents(cls: type, op: Any, types: Any, inputs: Any, settings: Any) -> list[Tensor]:
+    return in_two_calls(*inputs, **settings)
+
+
+torch.library.register_torch_dispatch(attention_with_tangents, DTensor, _with_tangents, lib=LIBRARY)
 for _op in _OPS:
     torch.library.register_torch_dispatch(_op, DTensor, _dispatch, lib=LIBRARY)

@@ -4,6 +4,7 @@ The three steps run at once if nothing is watching, and otherwise inside the op.
 """
 
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from attnfuse_core import Options, Problem, Tensors, check_call
 from attnfuse_ops import running, score_mod, selection
@@ -11,7 +12,8 @@ from attnfuse_ops.arguments import op_settings, typed
 from attnfuse_ops.autograd import recorded, training_settings
 from attnfuse_ops.dispatch import can_skip_dispatcher
 from attnfuse_ops.plans import prepare
-from attnfuse_ops.schemas import attention_forward
+from attnfuse_ops.schemas import attention_forward, attention_in_forward_mode
+from attnfuse_ops.torch_private import is_tracing_forward_mode
 
 
 def attend(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor]:
@@ -22,7 +24,9 @@ def attend(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor]:
         return running.forward_on(choice, problem, tensors)
     if can_skip_dispatcher(tensors):
         return recorded(running.forward, tensors, options)
-    return attention_forward(*tensors, **op_settings(tensors, options))
+    is_dual = is_compiling() and is_tracing_forward_mode()
+    op = attention_in_forward_mode if is_dual else attention_forward
+    return op(*tensors, **op_settings(tensors, options))
 
 
 def explain_call(tensors: Tensors, options: Options) -> selection.Explanation:

@@ -48,6 +48,17 @@ attention_forward = define("attention_forward", call_arguments(), "(Tensor, Tens
 attention_backward = define(
     "attention_backward", f"{RESULT_ARGUMENTS}, {call_arguments()}", "Tensor[]"
 )
+# Any other derivative, which derivatives.py names by a path.
+_DERIVATIVE_ARGUMENTS = (
+    f"str path, Tensor[] directions, Tensor? grad_out, Tensor? grad_lse, {call_arguments()}"
+)
+attention_derivative = define("attention_derivative", _DERIVATIVE_ARGUMENTS, "Tensor[]")
+# `out` and `lse`, and then the forward-mode product, so that one kernel can give both.
+attention_with_tangents = define("attention_with_tangents", _DERIVATIVE_ARGUMENTS, "Tensor[]")
+# `attention_forward`, in a graph that turns forward mode on, which an op could not otherwise tell.
+attention_in_forward_mode = define(
+    "attention_in_forward_mode", call_arguments(), "(Tensor, Tensor)"
+)
 # `attention_forward`, with two of its arguments moved to the front. Only stored programs call it.
 attention_fp8 = define(
     "attention_fp8",

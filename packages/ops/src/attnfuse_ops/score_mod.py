@@ -38,7 +38,8 @@ def traced_problem(tensors: Tensors, options: Options) -> Problem:
     check_call(tensors, options)
     if Problem.reads_values(tensors, options):
         raise ValueError(
-            "score_mod with layout 'thd' needs max_seqlen_q and max_seqlen_kv when it is compiled"
+            "attention_weights or score_mod with layout 'thd' needs max_seqlen_q and max_seqlen_kv "
+            "when it is compiled"
         )
     return Problem.of(tensors, options, lambda device: None)
 

@@ -1,6 +1,7 @@
 """The private names of torch that this package needs, each with its reason."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -20,6 +21,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 _Key = torch._C.DispatchKey
 _ROUTINE_KEYS = torch._C.DispatchKeySet(_Key.BackendSelect).add(_Key.ADInplaceOrView)
 _WATCHING_KEYS = ~_ROUTINE_KEYS.raw_repr()
+_AUTOCAST_KEYS = functools.reduce(
+    torch._C.DispatchKeySet.add,
+    [key for name, key in _Key.__members__.items() if name.startswith("Autocast")],
+    torch._C.DispatchKeySet(_Key.AutocastCPU),
+)
+_LEGACY_LEVELS = 64
 _included_keys = torch._C._dispatch_tls_local_include_set
 _has_function_mode = torch._C._is_torch_function_mode_enabled
 
@@ -67,20 +74,93 @@ def is_watched() -> bool:
 
 def is_in_forward_mode() -> bool:
     """Whether a tensor can have a tangent. Asking each tensor is slow."""
-    return forward_ad._current_level >= 0
+    level = torch._C._functorch.peek_interpreter_stack()
+    return forward_ad._current_level >= 0 or (
+        level is not None and level.key() == torch._C._functorch.TransformType.Jvp
+    )
+
+
+@contextlib.contextmanager
+def forward_mode_announced() -> Iterator[None]:
+    """Tells Python that forward mode is on. A compiled graph that turns it on tells only C++."""
+    before, forward_ad._current_level = forward_ad._current_level, 0
+    try:
+        yield
+    finally:
+        forward_ad._current_level = before
+
+
+def unaliased(x: Tensor) -> Tensor:
+    """x, or a copy if it is a view: a `SingleLevelFunction` can't give one of those a tangent."""
+    return x.clone() if x._is_view() else x
 
 
 @contextlib.contextmanager
 def for_outer_levels() -> Iterator[None]:
     """Inside a `SingleLevelFunction`, turns both modes of autograd back on for the other levels."""
-    with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
+    with torch.enable_grad(), for_outer_tangents():
         yield
+
+
+def for_outer_tangents() -> contextlib.AbstractContextManager[None]:
+    """The same for forward mode alone, which is all that is off in its `jvp`."""
+    return forward_ad._set_fwd_grad_enabled(True)
+
+
+@contextlib.contextmanager
+def autograd_in_a_kernel() -> Iterator[None]:
+    """Lets an op's kernel use autograd for its own ends, whatever its caller has turned off.
+
+    The dispatcher shuts autograd out of a kernel, and nothing public lets it back in. A caller's
+    hooks on saved tensors, such as a checkpoint's, must not see what the kernel saves.
+    """
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))  # This turns grad mode on too.
+        stack.enter_context(torch._C._ForceDispatchKeyGuard(_ROUTINE_KEYS, _AUTOCAST_KEYS))
+        if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, _itself))
+        yield
+
+
+def _itself(x: Tensor) -> Tensor:
+    return x
+
+
+def legacy_level(x: Tensor) -> int:
+    """The innermost level of the older vmap that x has samples for, or 0.
+
+    `is_grads_batched` and `gradcheck` still run on that vmap, which has no public names at all.
+    """
+    if not torch._C._functorch.is_legacy_batchedtensor(x):
+        return 0
+    # A level that x lacks comes out as an axis of the size that was asked for.
+    sizes = (
+        (level, legacy_samples(x, level, 1).shape[0], legacy_samples(x, level, 2).shape[0])
+        for level in range(_LEGACY_LEVELS - 1, 0, -1)
+    )
+    return next(level for level, one, two in sizes if one == two)
+
+
+def legacy_samples(x: Tensor, level: int, count: int) -> Tensor:
+    """The samples of that level along a first axis. If x has none, it is repeated `count` times."""
+    return torch._remove_batch_dim(x, level, count, 0)
+
+
+def legacy_batched(samples: Tensor, level: int) -> Tensor:
+    """The inverse of `legacy_samples`."""
+    return torch._add_batch_dim(samples, 0, level)
 
 
 def run_while_tracing(function: F) -> F:
     """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+@run_while_tracing
+def is_tracing_forward_mode() -> bool:
+    """Dynamo must not guard on the level, which is another one outside the code that it traces."""
+    return forward_ad._current_level >= 0
 
 
 def mark_static_address(x: Tensor) -> None:

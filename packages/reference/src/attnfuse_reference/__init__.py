@@ -1,7 +1,8 @@
 """Attention in plain torch: the definition that every other backend is tested against."""
 
-from attnfuse_core import Feature, Priority, Problem, Support, Trait
+from attnfuse_core import Priority, Problem, Support, Trait
 from attnfuse_core.call import FLOATS
+from attnfuse_core.definition import FEATURES
 from attnfuse_reference.definition import backward, forward, forward_fp8
 
 __all__ = ["SUPPORT", "backward", "forward", "forward_fp8", "kernel_name", "priority", "refusals"]
@@ -9,36 +10,8 @@ __all__ = ["SUPPORT", "backward", "forward", "forward_fp8", "kernel_name", "prio
 SUPPORT = Support(
     device_types=None,
     dtypes=FLOATS,
-    features={
-        Feature.GROUPED_HEADS,
-        Feature.UNEQUAL_HEAD_DIMS,
-        Feature.CAUSAL,
-        Feature.WINDOW,
-        Feature.SOFTCAP,
-        Feature.BIAS,
-        Feature.ALIBI,
-        Feature.MASK,
-        Feature.SPARSE_MASK,
-        Feature.RESET,
-        Feature.SINKS,
-        Feature.LENGTHS,
-        Feature.PACKED,
-        Feature.PAGED,
-        Feature.DROPOUT,
-        Feature.FP8,
-        Feature.SCORE_MOD,
-        Feature.SCORE_PROGRAM,
-        Feature.QUANTIZED_KV,
-        Feature.NARROW_KV,
-        Feature.LSE,
-        Feature.BACKWARD,
-        Feature.BIAS_GRADIENT,
-        Feature.ALIBI_GRADIENT,
-        Feature.SINKS_GRADIENT,
-        Feature.CAPTURED_GRADIENT,
-        Feature.LSE_GRADIENT,
-    },
-    traits={Trait.QUADRATIC, Trait.DEFINITION},
+    features=FEATURES,
+    traits={Trait.QUADRATIC, Trait.DEFINITION, Trait.DEFINED_DROPOUT},
 )
 
 

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from attnfuse_core import FallbackWarning, Outputs, Problem, lse_dtype
-from attnfuse_core.dropout import keep_mask
+from attnfuse_core.definition import Indices
+from attnfuse_core.definition.dropout import keep_mask
 from attnfuse_sdpa.kernels import Kernel, Operands
 
 # The mask is drawn for a few queries at a time, so that its memory stays bounded.
@@ -67,9 +68,11 @@ class _OnDoubledKeys(Kernel):
         k = torch.cat([given.k, given.k], dim=2)
         v = torch.cat([given.v / (1 - problem.dropout), torch.zeros_like(given.v)], dim=2)
         step = max(_SCORES_AT_ONCE // (problem.batch * problem.q_heads * problem.kv_len), 1)
+        every = Indices.of(problem)
         for start in range(0, problem.q_len, step):
             rows = slice(start, start + step)
-            kept, bias = keep_mask(problem, self.seed, rows), _rows_of(given.bias, rows)
+            kept = keep_mask(problem, self.seed, every._replace(queries=every.queries[rows]))
+            bias = _rows_of(given.bias, rows)
             bias = torch.cat([bias.where(kept, -torch.inf), bias.where(~kept, -torch.inf)], dim=3)
             yield rows, kept, given._replace(q=given.q[:, :, rows], k=k, v=v, bias=bias)
 

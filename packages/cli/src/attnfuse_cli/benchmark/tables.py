@@ -1,5 +1,6 @@
 """Shows the results of `attnfuse bench`."""
 
+import itertools
 import statistics
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ def table_of(result: Result) -> Table:
         "tiny": _speed_ups,
         "everyday": _speed_ups,
         "programmable": _speed_ups,
+        "derivatives": _costs,
         "growth": _growth,
     }
     return kinds.get(result["suite"], _shares)(result)
@@ -61,6 +63,21 @@ def _speed_ups(result: Result) -> Table:
         shape = f"{row['model']} {row['shape']}".strip()
         table.add_row(shape, f"{row['seconds'][ours] * 1e6:.1f} µs", *ratios([row]))
     table.add_row("geometric mean", "", *ratios(result["rows"]), style="bold")
+    return table
+
+
+def _costs(result: Result) -> Table:
+    title = "{suite}, {dtype}: time, and the most memory held at once".format(**result)
+    table, names = Table("shape", "kind", title=title, box=None), _contenders(result)
+    for name in names:
+        table.add_column(name, justify="right")
+        table.add_column("", justify="right")
+    for row in result["rows"]:
+        cells = [
+            (f"{seconds * 1e3:.0f} ms", f"{row['peak_bytes'][name] / 2**20:.0f} MiB")
+            for name, seconds in row["seconds"].items()
+        ]
+        table.add_row(row["shape"], row["kind"], *itertools.chain(*cells))
     return table
 
 

@@ -5,8 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from attnfuse_core import Tensors, require
-from attnfuse_core.contents import is_readable
+from attnfuse_core.call import Tensors
+from attnfuse_core.contents import is_readable, require
+from attnfuse_core.definition.sequences import Indices
 from attnfuse_core.score_analysis import CHECKS, steps_for
 
 # The others are torch's functions of the same name.
@@ -27,9 +28,9 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 class Evaluation:
     """A program on [B, Hq, Sq, Skv] scores. Each value has only the axes that it varies along."""
 
-    def __init__(self, text: str, tensors: Tensors, scores: Tensor) -> None:
+    def __init__(self, text: str, tensors: Tensors, scores: Tensor, indices: Indices) -> None:
         assert tensors.score_floats is not None and tensors.score_ints is not None
-        self.text, self.scores = text, scores
+        self.text, self.scores, self.indices = text, scores, indices
         self.floats, self.ints = tensors.score_floats.to(scores.dtype), tensors.score_ints
 
     def result(self) -> Tensor:
@@ -77,7 +78,7 @@ class Evaluation:
         axes = ("batch", "head", "query", "key")
         if name in axes:
             shape = [n if x == name else 1 for x, n in zip(axes, self.scores.shape, strict=True)]
-            return torch.arange(shape[axes.index(name)], device=self.scores.device).view(shape)
+            return self.indices[axes.index(name)].view(shape)
         if literal is not None:
             return (self.floats if name == "real" else self.ints).new_full((1, 1, 1, 1), literal)
         if name in ("number", "element", "integer"):

@@ -10,8 +10,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from attnfuse_core.definition.sequences import Indices
 from attnfuse_core.problem import Problem
 
+KEYS_PER_DRAW = 4
 _WORD = 0xFFFFFFFF
 
 
@@ -28,12 +30,9 @@ def philox(counter: Sequence[Tensor], seed: Tensor) -> list[Tensor]:
     return [c0, c1, c2, c3]
 
 
-def keep_mask(problem: Problem, seed: Tensor, rows: slice = slice(None)) -> Tensor:
-    """[B, Hq, Sq, Skv], or those rows of queries: True where a probability survives."""
-    batch, heads, queries, quads = (
-        torch.arange(size, device=seed.device)
-        for size in (problem.batch, problem.q_heads, problem.q_len, (problem.kv_len + 3) // 4)
-    )
-    b, h, i, quad = torch.meshgrid(batch, heads, queries[rows], quads, indexing="ij")
+def keep_mask(problem: Problem, seed: Tensor, indices: Indices | None = None) -> Tensor:
+    """[B, Hq, Sq, Skv]: True where a probability survives."""
+    *rows, keys = Indices.of(problem) if indices is None else indices
+    b, h, i, quad = torch.meshgrid([*rows, keys[::KEYS_PER_DRAW] // KEYS_PER_DRAW], indexing="ij")
     kept = [word >= int(problem.dropout * 2**32) for word in philox((quad, i, h, b), seed)]
-    return torch.stack(kept, dim=-1).flatten(-2)[..., : problem.kv_len]
+    return torch.stack(kept, dim=-1).flatten(-2)[..., : keys.shape[0]]

@@ -1,11 +1,32 @@
 """Moves tensors between any layout and the zero-padded [B, H, S, D] that the definition uses."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from attnfuse_core import Problem, Tensors, as_bhsd, from_bhsd
+from attnfuse_core.call import Tensors
+from attnfuse_core.layout import as_bhsd, from_bhsd
+from attnfuse_core.problem import Problem
+
+
+class Indices(NamedTuple):
+    """Which of a call's scores are in hand: a vector along each axis of [B, Hq, Sq, Skv].
+
+    Each tensor must hold just these along its axes, unless it is packed or paged.
+    """
+
+    batch: Tensor
+    heads: Tensor
+    queries: Tensor
+    keys: Tensor  # adjacent, and starting where a draw of dropout does
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Indices":
+        """All of them."""
+        sizes = (problem.batch, problem.q_heads, problem.q_len, problem.kv_len)
+        return cls(*[torch.arange(size, device=problem.device) for size in sizes])
 
 
 @dataclass(frozen=True)
@@ -15,30 +36,45 @@ class Sequences:
     layout: str
     lengths: Tensor  # [B, 1]
     positions: Tensor  # [S]
+    is_padded: bool  # whether some position may lie past its length
     starts: Tensor | None  # [B, 1], if packed
     tokens: int  # the extent of the token axis, if packed
     page_table: Tensor | None = None
 
     @classmethod
-    def of_queries(cls, problem: Problem, tensors: Tensors) -> "Sequences":
-        return cls._of(problem, problem.q_len, tensors.q, tensors.q_lens, tensors.cu_seqlens_q)
+    def of_queries(
+        cls, problem: Problem, tensors: Tensors, positions: Tensor | None = None
+    ) -> "Sequences":
+        side = tensors.q, tensors.q_lens, tensors.cu_seqlens_q
+        return cls._of(problem, problem.q_len, positions, *side)
 
     @classmethod
-    def of_keys(cls, problem: Problem, tensors: Tensors) -> "Sequences":
-        keys = cls._of(problem, problem.kv_len, tensors.k, tensors.kv_lens, tensors.cu_seqlens_kv)
+    def of_keys(
+        cls, problem: Problem, tensors: Tensors, positions: Tensor | None = None
+    ) -> "Sequences":
+        side = tensors.k, tensors.kv_lens, tensors.cu_seqlens_kv
+        keys = cls._of(problem, problem.kv_len, positions, *side)
         return replace(keys, page_table=tensors.page_table)
 
     @classmethod
     def _of(
-        cls, problem: Problem, longest: int, x: Tensor, lens: Tensor | None, offsets: Tensor | None
+        cls,
+        problem: Problem,
+        longest: int,
+        positions: Tensor | None,
+        x: Tensor,
+        lens: Tensor | None,
+        offsets: Tensor | None,
     ) -> "Sequences":
+        is_padded = lens is not None or offsets is not None
         if lens is None and offsets is not None:
             lens = offsets.diff()
         if lens is None:
             lens = torch.full((problem.batch,), longest, device=x.device)
         starts = None if offsets is None else offsets[:-1, None]
-        positions = torch.arange(longest, device=x.device)
-        return cls(problem.layout, lens[:, None], positions, starts, x.shape[0])
+        if positions is None:
+            positions = torch.arange(longest, device=x.device)
+        return cls(problem.layout, lens[:, None], positions, is_padded, starts, x.shape[0])
 
     @property
     def real(self) -> Tensor:
@@ -53,13 +89,13 @@ class Sequences:
             pages = pages.where(self.real, x.shape[0])
             return _with_spare(x)[pages, :, self.positions % page_size].transpose(1, 2)
         if self.starts is None:
-            return as_bhsd(x, self.layout).where(self.real[:, None, :, None], 0)
+            return self._filled(as_bhsd(x, self.layout), 0)
         return _with_spare(x)[self._rows(self.starts)].transpose(1, 2)
 
     def unpad(self, x: Tensor, fill: float = 0) -> Tensor:
         """The inverse of `pad`. Whatever belongs to no sequence becomes `fill`."""
         if self.starts is None:
-            return from_bhsd(x.where(self.real[:, None, :, None], fill), self.layout)
+            return from_bhsd(self._filled(x, fill), self.layout)
         with_spare = x.new_full((self.tokens + 1, x.shape[1], x.shape[3]), fill)
         with_spare[self._rows(self.starts)] = x.transpose(1, 2)
         return with_spare[:-1]
@@ -73,6 +109,9 @@ class Sequences:
         """The inverse of `pad_lse`."""
         rows = as_bhsd(self.unpad(lse, -torch.inf), self.layout)[..., 0]
         return rows if self.starts is None else rows[0]
+
+    def _filled(self, x: Tensor, fill: float) -> Tensor:
+        return x.where(self.real[:, None, :, None], fill) if self.is_padded else x
 
     def _rows(self, starts: Tensor) -> Tensor:
         """[B, S] indices into packed tokens. Padding points at one spare row past the end."""
