@@ -41,7 +41,7 @@ class Attention:
             self.k, self.v = self.k.where(is_seen, 0), self.v.where(is_seen, 0)
 
         # The cap comes before every mask: capping -inf would unhide a key.
-        scores = problem.scale * (self.q @ self.k.mT)
+        scores = _scaled_products(self.q, self.k, problem.scale)
         if problem.softcap is not None:
             self.tanh = torch.tanh(scores / problem.softcap)
             scores = problem.softcap * self.tanh
@@ -61,7 +61,8 @@ class Attention:
         scores = self._hidden_as(-torch.inf, scores)
         if problem.score_program is not None:
             self.program.check(scores != -torch.inf)
-        self._softmax(scores, tensors.sinks)
+        is_modified = problem.score_mod is not None or problem.score_program is not None
+        self._softmax(scores, tensors.sinks, may_hide=self.visible is not None or is_modified)
 
         self.dropout_factor: Tensor | None = None
         if problem.dropout and tensors.seed is not None:
@@ -86,7 +87,7 @@ class Attention:
     def _hidden_as(self, fill: float, scores: Tensor) -> Tensor:
         return scores if self.visible is None else scores.where(self.visible, fill)
 
-    def _softmax(self, scores: Tensor, sinks: Tensor | None) -> None:
+    def _softmax(self, scores: Tensor, sinks: Tensor | None, may_hide: bool) -> None:
         """The sink is one more column, with no value behind it."""
         logits, keys = scores, scores.shape[-1]
         if sinks is not None or keys == 0:
@@ -98,10 +99,16 @@ class Attention:
         # A row of -inf would give NaN. It gets zeros for logits, and its results are set aside.
         self.is_seeing = peak != -torch.inf
         self._peak = peak.where(self.is_seeing, 0)
-        self._logits = logits.masked_fill(~self.is_seeing, 0)
+        self._logits = logits.where(self.is_seeing, 0) if may_hide or keys == 0 else logits
         weights = self._logits.softmax(dim=-1)
         self._p = weights if logits is scores else weights[..., :keys]
         self.p_sink = weights[..., keys:]
+
+
+def _scaled_products(q: Tensor, k: Tensor, scale: float) -> Tensor:
+    """scale * (q @ k.mT). Scaling inside the product spares each derivative a pass over it."""
+    flat = torch.baddbmm(q.new_zeros(()), q.flatten(0, 1), k.flatten(0, 1).mT, beta=0, alpha=scale)
+    return flat.view(*q.shape[:3], k.shape[2])
 
 
 def _for_each_head(x: Tensor, problem: Problem) -> Tensor:
