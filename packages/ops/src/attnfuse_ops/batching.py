@@ -140,7 +140,7 @@ def _derivative(info: Any, dims: Any, *inputs: Any, **settings: Any) -> Any:
     moving = [shaped_like(name) for step in call.path for name in step]
     if (heads := _heads(info, mapped.tensors, call.tensors, settings, moving)) is None:
         return loop(attention_derivative, info, dims, *inputs, **settings)
-    directions = list(map(heads.fold, moving, call.directions, mapped.directions))
+    directions = list(map(heads.fold, moving, call.directions, dims[1]))
     weights = _folded_results(heads, call.weights, mapped.weights)
     folded = Derivative(call.path, directions, weights, heads.folded_tensors())
     found = attention_derivative(*folded.arguments(), **settings)
