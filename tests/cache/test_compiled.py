@@ -138,5 +138,5 @@ def test_export(paging, functional, tmp_path):
 def test_opcheck(paging, slots):
     cache = new_cache(paging)
     step(*tokens(5), cache)
-    arguments = (*cache._store(), slots, *tokens(3), [torch.randn(8)])
+    arguments = (*cache._store()[:5], slots, *tokens(3), [torch.randn(8)])
     torch.library.opcheck(attention_cached, arguments, {"causal": True})

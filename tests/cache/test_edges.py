@@ -156,12 +156,12 @@ def test_bad_construction(changes, error):
 def test_the_op_checks_a_store_that_no_cache_made():
     store, new = filled({"page_size": 4})._store(), [*qkv(2, 2, 1, 8).values(), []]
     with pytest.raises(ValueError, match="those of one KVCache"):
-        attention_cached(*store._replace(max_len=99), None, *new)
+        attention_cached(*store._replace(max_len=99)[:5], None, *new)
     with pytest.raises(ValueError, match="its own pages"):
-        attention_cached(*store._replace(table=store.table + 99), None, *new)
+        attention_cached(*store._replace(table=store.table + 99)[:5], None, *new)
     with pytest.raises(ValueError, match="its own pages"):  # It claims a page.
         attention_cached(
-            *store._replace(table=store.table - 99), None, *qkv(2, 2, 4, 8).values(), []
+            *store._replace(table=store.table - 99)[:5], None, *qkv(2, 2, 4, 8).values(), []
         )
 
 

@@ -27,7 +27,7 @@ def attend(qkv, cache, slots):
 
 
 def through_the_op(qkv, cache, slots):
-    return attention_cached(*cache._store(), slots, *qkv, [])[0]
+    return attention_cached(*cache._store()[:5], slots, *qkv, [])[0]
 
 
 def decode(cache, slot, run):

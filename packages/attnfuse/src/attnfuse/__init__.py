@@ -8,7 +8,7 @@ import attnfuse_flash as flash_attn  # noqa: F401
 import attnfuse_hf as hf  # noqa: F401
 import attnfuse_te as te  # noqa: F401
 from attnfuse.aliases import Aliases
-from attnfuse_core import FallbackWarning, UnsupportedError
+from attnfuse_core import FallbackWarning, OutOfPagesError, UnsupportedError
 from attnfuse_distributed import context_parallel_attention, shard_sequence, unshard_sequence
 from attnfuse_export import decompose
 from attnfuse_hf import register_transformers
@@ -37,6 +37,7 @@ __all__ = [
     "FallbackWarning",
     "InferenceParams",
     "KVCache",
+    "OutOfPagesError",
     "Report",
     "Site",
     "SparseMask",

@@ -3,7 +3,7 @@
 from attnfuse_core.backend import Backend, Priority, Support, refusals_of
 from attnfuse_core.call import Gradients, Options, Outputs, ScoreMod, Tensors
 from attnfuse_core.contents import require
-from attnfuse_core.errors import FallbackWarning, UnsupportedError
+from attnfuse_core.errors import FallbackWarning, OutOfPagesError, UnsupportedError
 from attnfuse_core.features import Feature, Trait
 from attnfuse_core.gpu import Gpu, gpu_of
 from attnfuse_core.layout import as_bhsd, empty_outputs, from_bhsd, kv_layout, lse_dtype
@@ -18,6 +18,7 @@ __all__ = [
     "Gpu",
     "Gradients",
     "Options",
+    "OutOfPagesError",
     "Outputs",
     "Priority",
     "Problem",

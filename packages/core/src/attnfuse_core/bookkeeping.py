@@ -6,10 +6,16 @@ does. So a backend may offer kernels for it, whichever backend then attends.
 
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from attnfuse_core.call import Tensors
 from attnfuse_core.problem import Problem
+
+# The most tokens that a sequence of a cache with a window can add in place, and take back again.
+SHORT_STEP = 16
+# A token's scale takes its largest magnitude to this.
+LARGEST_STORED = {torch.int8: 127, torch.float8_e4m3fn: 448}
 
 
 class Pools(Protocol):
@@ -25,6 +31,16 @@ class Pools(Protocol):
     def table(self) -> Tensor | None: ...
     @property
     def max_len(self) -> int: ...
+    @property
+    def key_scales(self) -> Tensor | None: ...
+    @property
+    def value_scales(self) -> Tensor | None: ...
+    @property
+    def dropped(self) -> Tensor | None: ...
+    @property
+    def window(self) -> int | None: ...
+    @property
+    def max_rollback(self) -> int: ...
 
 
 class Append(Protocol):
@@ -32,7 +48,7 @@ class Append(Protocol):
 
     @property
     def ends(self) -> Tensor:
-        """The lengths of the step's sequences after it."""
+        """The lengths of the step's sequences after it, less what they had dropped before."""
 
     @property
     def longest(self) -> int | None:
@@ -53,7 +69,7 @@ class Append(Protocol):
         """Puts the tokens past the ends of their sequences, where they do not count yet."""
 
     def commit(self) -> None:
-        """Stores the new lengths and pages: all of them, or if it is stopped, none."""
+        """Stores the new lengths and pages, and drops old ones: all of that, or none of it."""
 
 
 class Bookkeeper(Protocol):

@@ -50,13 +50,30 @@ def check_contents(problem: Problem, tensors: Tensors) -> None:
             rule = f"{side}_lens must lie between 0 and {limit}"
             require((lens >= 0) & (lens <= room), rule, lens)
     if (table := tensors.page_table) is not None and tensors.kv_lens is not None:
-        starts = torch.arange(table.shape[1], device=table.device) * tensors.k.shape[2]
+        size = tensors.k.shape[2]
+        starts = torch.arange(table.shape[1], device=table.device) * size
         valid = ((table >= 0) & (table < len(tensors.k))) | (starts >= tensors.kv_lens[:, None])
+        if (left := look_back(problem)) is not None:
+            queries = token_counts(problem.q_len, tensors.q_lens, tensors.cu_seqlens_q)
+            first_seen = tensors.kv_lens - queries - left
+            valid |= (table == -1) & (starts + size <= first_seen[:, None])
         rule = f"page_table must name pages from 0 to {len(tensors.k) - 1} as far as kv_lens reach"
-        require(valid, rule, table)
+        require(valid, rule + ", or hold -1 behind the window" * (left is not None), table)
     if (descale := tensors.descale) is not None:
         valid = (descale > 0) & (descale < torch.inf)
         require(valid, "descale must hold positive, finite scales", descale)
+
+
+def look_back(problem: Problem) -> int | None:
+    """The window's left bound, if there can be keys behind the first query's."""
+    return problem.left if problem.align == "bottom_right" else None
+
+
+def token_counts(longest: int, lens: Tensor | None, offsets: Tensor | None) -> Tensor | int:
+    """Of each sequence's queries, or of its keys."""
+    if lens is not None:
+        return lens
+    return longest if offsets is None else offsets.diff()
 
 
 def _plainly_within(lens: Tensor, longest: int) -> bool:

@@ -16,7 +16,7 @@ from attnfuse_core import Tensors, UnsupportedError
 from attnfuse_core.call import TENSORS, argument_of
 from attnfuse_core.layout import axes_of
 from attnfuse_ops import torch_private
-from attnfuse_ops.cache.op import attention_cached
+from attnfuse_ops.cache.op import STORE_FIELDS
 from attnfuse_ops.cache.store import Store
 from attnfuse_ops.derivatives import WEIGHTS, Derivative, in_two_calls, shaped_like
 from attnfuse_ops.ranks import rank_in, seed_of_rank
@@ -34,8 +34,8 @@ _OPS = (
     attention_forward,
     attention_backward,
     attention_derivative,
-    attention_cached,
     attention_fp8,
+    *STORE_FIELDS,
 )
 # The only axes that are ever split.
 _WORDS = {"b": "sequences", "h": "query heads"}

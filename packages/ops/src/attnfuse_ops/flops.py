@@ -4,6 +4,7 @@ Those count every score of each sequence, hidden or not.
 """
 
 import itertools
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from attnfuse_core import Options, Tensors, kv_layout
 from attnfuse_core.call import RESULTS
 from attnfuse_core.layout import bhsd_shape
 from attnfuse_core.problem import paged_length
-from attnfuse_ops.cache.store import Store
+from attnfuse_ops.cache.op import STORE_FIELDS, split
 
 _ops = torch.ops.attnfuse
 
@@ -62,19 +63,19 @@ def _backward(*inputs: Any, out_val: Any, **settings: Any) -> int:
     return count(Tensors(*inputs[len(RESULTS) :]), Options(**settings), backward=True)
 
 
-def _cached(*inputs: Any, out_val: Any, **settings: Any) -> int:
+def _cached(op: Any, *inputs: Any, out_val: Any, **settings: Any) -> int:
     """It is asked after the step, so the lengths include the new tokens."""
-    fields = len(Store._fields)
-    store, slots, new = Store(*inputs[:fields]), inputs[fields], Tensors(*inputs[fields + 1 :])
+    store, slots, new = split(op, inputs)
     options = Options(**settings)
     offsets = new.cu_seqlens_kv if new.cu_seqlens_q is None else new.cu_seqlens_q
     batch = bhsd_shape(new.q, options.layout)[0] if offsets is None else offsets.shape[0] - 1
-    held: Any = store.max_len
-    if lengths := _values(store.lengths):
+    held: Any = store.room
+    if lengths := _values(store.held):
         held = [lengths[slot] for slot in _values(slots) or range(batch)]
     return count(new._replace(cu_seqlens_q=offsets), options, backward=False, held=held)
 
 
 register_flop_formula(_ops.attention_forward, get_raw=True)(_forward)
 register_flop_formula(_ops.attention_backward, get_raw=True)(_backward)
-register_flop_formula(_ops.attention_cached, get_raw=True)(_cached)
+for _op in STORE_FIELDS:
+    register_flop_formula(_op.overloadpacket, get_raw=True)(partial(_cached, _op))

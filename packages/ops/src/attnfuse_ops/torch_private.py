@@ -178,6 +178,22 @@ def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def state_with_buffers(state: dict[str, Any], buffers: dict[str, Tensor]) -> dict[str, Any]:
+    """What a module's `__getstate__` returned, with others in place of some of its buffers."""
+    return state | {"_buffers": state["_buffers"] | buffers}
+
+
+class ConvertingModule(torch.nn.Module):
+    """`to`, `half` and their kin cast every float buffer, and have no public hook."""
+
+    def _converter(self, convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        """What to do to each buffer in place of `convert`."""
+        raise NotImplementedError
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        return super()._apply(self._converter(fn), recurse)
+
+
 def argument_names(op: Any) -> list[str]:
     """An op's schema has no public name."""
     return [argument.name for argument in op._schema.arguments]

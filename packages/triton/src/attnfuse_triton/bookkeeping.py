@@ -8,6 +8,7 @@ from torch import Tensor
 from attnfuse_core import Problem, Tensors
 from attnfuse_core.bookkeeping import Pools
 from attnfuse_core.problem import PADDING_TILE
+from attnfuse_core.values import look_back
 from attnfuse_triton import direct
 from attnfuse_triton.arguments import tokens
 from attnfuse_triton.direct import Launch
@@ -52,15 +53,18 @@ def _dense(*tensors: Tensor | None) -> list[Tensor | None]:
 
 
 def check_contents(problem: Problem, tensors: Tensors) -> None:
-    constants = _Sizes.of(problem, tensors), problem.page_size or 0
+    constants = _Sizes.of(problem, tensors), problem.page_size or 0, look_back(problem)
     operands = _dense(tensors.page_table) + _indices(tensors)
     direct.run(problem.device, _plan_check, constants, operands)
 
 
-def _plan_check(constants: tuple[_Sizes, int], table: Any, *indices: Any) -> list[Launch]:
-    sizes, page_size = constants
+def _plan_check(
+    constants: tuple[_Sizes, int, int | None], table: Any, *indices: Any
+) -> list[Launch]:
+    sizes, page_size, left = constants
     paging = map(sealed, (0 if table is None else table.shape[1], sizes.kv_tokens, page_size))
-    arguments = (sizes.contents(*indices), table, *paging, _CHECKED_ROWS, _CHECKED_COLUMNS)
+    window = None if left is None or table is None else sealed(left)
+    arguments = (sizes.contents(*indices), table, *paging, window, _CHECKED_ROWS, _CHECKED_COLUMNS)
     grid = (_ceil_div(sizes.batch, _CHECKED_ROWS) or 1,)
     return [Launch(contents.check_contents, grid, arguments, _ASSERTING)]
 
@@ -71,10 +75,15 @@ class _Room(NamedTuple):
     max_len: int
     page_size: int | None
     pool: int
+    window: int
+    max_rollback: int
 
-    def cache(self, lengths: Any, table: Any) -> Cache:
-        counts = lengths.shape[0], self.max_len, 0 if table is None else table.shape[1], self.pool
-        return Cache(lengths, table, *map(sealed, counts))
+    def cache(self, lengths: Any, table: Any, dropped: Any) -> Cache:
+        width = 0 if table is None else table.shape[1]
+        room = self.max_len if self.page_size is None else min(self.max_len, width * self.page_size)
+        reach = min(self.window + self.max_rollback, room)
+        counts = lengths.shape[0], room, width, self.pool, self.window, reach
+        return Cache(lengths, table, dropped, *map(sealed, counts))
 
 
 class KernelAppend:
@@ -87,9 +96,10 @@ class KernelAppend:
     ) -> None:
         self._cache, self._step, self._new = cache, step, new
         lengths, table, (pages, _, page_size, _) = cache.lengths, cache.table, cache.keys.shape
-        if not (lengths.is_contiguous() and (table is None or table.is_contiguous())):
+        if not all(x is None or x.is_contiguous() for x in (lengths, table, cache.dropped)):
             raise ValueError("the cache's lengths and table must be contiguous")
-        self._room = _Room(cache.max_len, None if table is None else page_size, pages - 1)
+        size, window = None if table is None else page_size, cache.window or 0
+        self._room = _Room(cache.max_len, size, pages - 1, window, cache.max_rollback)
         self._table: Tensor | None = None
         # A sequence that has queries, but adds no token, may end in a page that others go on in.
         self.can_clear = table is None or (
@@ -103,10 +113,11 @@ class KernelAppend:
         if table is not None or slots is not None:
             scratch = lengths.new_empty(max(len(lengths), pages))
         entries = self._integers(step.batch * placement.ENTRY_SIZE.value)
-        self._state = [lengths, table, entries, self.ends, fresh]
+        self._state = [lengths, table, cache.dropped, entries, self.ends, fresh]
         self._indices = _indices(new)
         operands = [*self._state, scratch, *_dense(slots), *self._indices]
-        direct.run(step.device, _plan_place, (self._room, _Sizes.of(step, new), limit), operands)
+        constants = self._room, _Sizes.of(step, new), limit, step.align
+        direct.run(step.device, _plan_place, constants, operands)
 
     def page_table(self, span: int) -> Tensor:
         size = self._room.page_size
@@ -114,12 +125,11 @@ class KernelAppend:
         return self._table
 
     def write(self, clear: bool) -> None:
-        step, new = self._step, self._new
-        data = [self._cache.keys, self._cache.values, new.k, new.v]
-        if new.k.itemsize == 1:  # Triton knows some kinds of FP8 only on some chips.
-            data = [x.view(torch.uint8) for x in data]
+        cache, step, new = self._cache, self._step, self._new
+        data = [*map(_known_to_triton, (cache.keys, cache.values, new.k, new.v))]
         constants = self._room, step.layout, step.kv_len, clear
         operands = [*self._state, self._table, self._indices[3], *data]
+        operands += [cache.key_scales, cache.value_scales]
         direct.run(step.device, _plan_write, constants, operands)
 
     def commit(self) -> None:
@@ -132,20 +142,26 @@ class KernelAppend:
 place = KernelAppend
 
 
+def _known_to_triton(x: Tensor) -> Tensor:
+    """It has some kinds of FP8 only on some chips."""
+    return x.view(torch.uint8) if x.itemsize == 1 and x.is_floating_point() else x
+
+
 def _state(room: _Room, operands: tuple[Any, ...]) -> tuple[Any, ...]:
     """The operands, with the leading ones in their two records."""
-    lengths, table, entries, ends, fresh, *others = operands
-    return room.cache(lengths, table), Placed(entries, ends, fresh), *others
+    lengths, table, dropped, entries, ends, fresh, *others = operands
+    return room.cache(lengths, table, dropped), Placed(entries, ends, fresh), *others
 
 
-def _plan_place(constants: tuple[_Room, _Sizes, int], *operands: Any) -> list[Launch]:
-    room, sizes, limit = constants
+def _plan_place(constants: tuple[_Room, _Sizes, int, str], *operands: Any) -> list[Launch]:
+    room, sizes, limit, align = constants
     cache, placed, scratch, slots, *indices = _state(room, operands)
     full = "the cache is full: a sequence may hold max_len tokens"
     if limit < room.max_len:
         full = "a mask or bias must span the cached keys too"
     step = sizes.contents(*indices)
-    arguments = (cache, step, slots, sealed(limit), placed, scratch, full, room.page_size)
+    rules = full, align == "bottom_right", room.page_size
+    arguments = (cache, step, slots, sealed(limit), placed, scratch, *rules)
     return [
         Launch(placement.place, (min(sizes.batch, 1),), arguments, _ASSERTING | {"num_warps": 8})
     ]
@@ -153,11 +169,12 @@ def _plan_place(constants: tuple[_Room, _Sizes, int], *operands: Any) -> list[La
 
 def _plan_write(constants: tuple[_Room, str, int, bool], *operands: Any) -> list[Launch]:
     room, layout, longest, clear = constants
-    cache, placed, table, offsets, keys, values, k, v = _state(room, operands)
+    cache, placed, table, offsets, keys, values, k, v, *scales = _state(room, operands)
     heads, width = keys.shape[1], 0 if table is None else table.shape[1]
     arguments = (
         *(cache, placed),
         (tokens(keys, "bhsd"), tokens(values, "bhsd")),
+        tuple(None if x is None else tokens(x, "bhsd") for x in scales),
         (tokens(k, layout), tokens(v, layout)),
         *(offsets, sealed(heads), table, sealed(width)),
         *(keys.shape[3], values.shape[3], room.page_size, PADDING_TILE if clear else None),

@@ -1,28 +1,40 @@
-"""`KVCache`: it owns the tensors, and does all to them but append."""
+"""`KVCache`: it owns the tensors, and checks the arguments of all that is done to them."""
 
+import copy
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from attnfuse_core.call import INTEGERS
+from attnfuse_core.bookkeeping import SHORT_STEP
+from attnfuse_core.call import INTEGERS, QUANTIZED
 from attnfuse_core.contents import require
 from attnfuse_core.validation import MAX_LENGTH
-from attnfuse_ops.cache import pages
-from attnfuse_ops.cache.store import Store, check_own_memory, pages_for
+from attnfuse_ops.cache import edits, long_step, pages, saving
+from attnfuse_ops.cache.placement import rows_of
+from attnfuse_ops.cache.storage import check_storage, decoded
+from attnfuse_ops.cache.store import TENSORS, Store, check_own_memory, pages_for
 from attnfuse_ops.cache.turns import in_turn
+from attnfuse_ops.cache.window import most_tokens, own_page_size, pages_to_drop
 from attnfuse_ops.cache.writes import Write, write_together
-from attnfuse_ops.torch_private import buffers_of, mark_static_address
+from attnfuse_ops.torch_private import (
+    ConvertingModule,
+    buffers_of,
+    mark_static_address,
+    state_with_buffers,
+)
 
 Integers = int | Sequence[int] | Tensor
+Device = torch.device | str | int
 
 
-class KVCache(torch.nn.Module):
+class KVCache(ConvertingModule):
     """One layer's keys and values. `attention(q, k, v, cache=cache)` appends to it.
 
     All of its state is in buffers that are only ever changed in place, so compiled code, exported
-    modules and CUDA graphs can hold on to it. They stay out of the state dict.
+    modules and CUDA graphs can hold on to it. They stay out of a model's state dict.
 
     Threads may share it. A call that is interrupted leaves it as it was, or as it was to be.
 
@@ -31,17 +43,31 @@ class KVCache(torch.nn.Module):
         max_len: How many tokens each may reach.
         kv_heads, head_dim: Those of k.
         v_head_dim: That of v; by default `head_dim`.
+        dtype: That of q, k and v.
         page_size: Tokens in a page. With it, sequences draw pages from one pool as they grow.
         num_pages: Pages in that pool; by default enough for every sequence to reach `max_len`.
+        storage: A narrower dtype to keep them in. `torch.int8` and `torch.float8_e4m3fn` get a
+            scale for each token and head. Under float32 it may also be bfloat16 or float16.
+        window: The left bound of the widest window that calls will pass. Older tokens are
+            dropped, so memory does not grow with `max_len`.
+        max_rollback: How many more tokens a window keeps, so that a sequence can go back that far.
 
     Attributes:
-        lengths: [batch] int64, the tokens that each sequence holds.
+        lengths: [batch] int64, the tokens that each sequence has been given.
+        dropped: With a window, [batch] int64: how many of those it no longer holds.
     """
 
     keys: Tensor
     values: Tensor
     lengths: Tensor
     table: Tensor | None
+    key_scales: Tensor | None
+    value_scales: Tensor | None
+    dropped: Tensor | None
+    # A cache that was pickled before it had these finds them here.
+    window: int | None = None
+    max_rollback: int = 0
+    _dtype: torch.dtype | None = None  # if it is not the storage's
 
     def __init__(
         self,
@@ -52,40 +78,69 @@ class KVCache(torch.nn.Module):
         *,
         v_head_dim: int | None = None,
         dtype: torch.dtype,
-        device: torch.device | str | int = "cpu",
+        device: Device = "cpu",
         page_size: int | None = None,
         num_pages: int | None = None,
+        storage: torch.dtype | None = None,
+        window: int | None = None,
+        max_rollback: int = 0,
     ) -> None:
         super().__init__()
         v_head_dim = head_dim if v_head_dim is None else v_head_dim
-        _check_sizes(batch=batch, max_len=max_len, kv_heads=kv_heads, head_dim=head_dim)
-        _check_sizes(v_head_dim=v_head_dim)
+        _check_sizes(1, batch=batch, max_len=max_len, kv_heads=kv_heads, head_dim=head_dim)
+        _check_sizes(1, v_head_dim=v_head_dim)
+        _check_sizes(0, window=0 if window is None else window, max_rollback=max_rollback)
         if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
             raise TypeError(f"dtype must be a floating-point torch.dtype, got {dtype!r}")
+        if storage is not None and storage != dtype:
+            check_storage(dtype, storage)
+            self._dtype = dtype
         if page_size is not None:
-            _check_sizes(page_size=page_size)
-            num_pages = batch * pages_for(max_len, page_size) if num_pages is None else num_pages
-            _check_sizes(num_pages=num_pages)
-            pool = (num_pages + 1, kv_heads, page_size)
-        elif num_pages is None:
-            pool = (batch, kv_heads, max_len + 1)
-        else:
+            _check_sizes(1, page_size=page_size)
+        elif num_pages is not None:
             raise ValueError(f"num_pages={num_pages} needs a page_size, got None")
-        self.batch, self.max_len = batch, max_len
-        self.page_size, self.num_pages = page_size, num_pages
+        if window is None and max_rollback:
+            raise ValueError(f"max_rollback={max_rollback} needs a window, got None")
 
-        self._allocate("keys", (*pool, head_dim), dtype, device)
-        self._allocate("values", (*pool, v_head_dim), dtype, device)
-        self._allocate("lengths", (batch,), torch.int64, device)
-        if page_size is None:
-            self.register_buffer("table", None)
+        size, room = page_size, max_len
+        if window is not None:
+            size = page_size or own_page_size(window)
+            room = min(max_len, most_tokens(window + max_rollback, size))
+        if size is None:
+            pool, shapes = (batch, kv_heads, max_len + 1), {}
         else:
-            self._allocate("table", (batch, pages_for(max_len, page_size)), torch.int64, device)
+            num_pages = batch * pages_for(room, size) if num_pages is None else num_pages
+            _check_sizes(1, num_pages=num_pages)
+            pool, shapes = (
+                (num_pages + 1, kv_heads, size),
+                {"table": (batch, pages_for(room, size))},
+            )
+        self.batch, self.max_len = batch, max_len
+        self.page_size, self.num_pages = page_size, page_size and num_pages
+        self.window, self.max_rollback = window, max_rollback
+
+        for name in TENSORS:
+            self.register_buffer(name, None, persistent=False)
+        self._allocate("keys", (*pool, head_dim), storage or dtype, device)
+        self._allocate("values", (*pool, v_head_dim), storage or dtype, device)
+        self._allocate("lengths", (batch,), torch.int64, device)
+        if shapes:
+            self._allocate("table", shapes["table"], torch.int64, device)
+        if window is not None:
+            self._allocate("dropped", (batch,), torch.int64, device)
+        if self._dtype is not None and storage in QUANTIZED:
+            self._allocate("key_scales", (*pool, 1), torch.float32, device)
+            self._allocate("value_scales", (*pool, 1), torch.float32, device)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of q, k and v."""
+        return self.keys.dtype if self._dtype is None else self._dtype
 
     def reset(self) -> None:
         """Empties every sequence."""
         store = self._checked_store()
-        in_turn(store, lambda: store.lengths.zero_())
+        _change(store, lambda: edits.shortening(store, torch.zeros_like(store.lengths)))
 
     def free(self, slots: Integers) -> None:
         """Empties these sequences. Their pages go back to the pool."""
@@ -93,69 +148,227 @@ class KVCache(torch.nn.Module):
         valid = self._are_slots("slots", rows)
         named = torch.zeros_like(store.lengths, dtype=torch.bool)
         named.index_fill_(0, rows.clamp(0, self.batch - 1), True)
-        in_turn(store, lambda: store.lengths.masked_fill_(named & valid, 0), lambda: rows)
+        _change(
+            store, lambda: edits.shortening(store, store.lengths * ~(named & valid)), lambda: rows
+        )
 
     def rollback(self, tokens: Integers) -> None:
         """Drops the last tokens of each sequence: one count for all, or one for each."""
-        store, counts = self._checked_store(), self._integers("tokens", tokens)
-        if counts.dim() and counts.shape != (self.batch,):
-            got = tuple(counts.shape)
-            raise ValueError(f"tokens must be an int or have shape ({self.batch},), got {got}")
+        store, counts = self._checked_store(), self._counts("tokens", tokens, self.batch)
 
-        def drop() -> None:
+        def writes() -> list[Write]:
             rule = "tokens must lie between 0 and each sequence's length"
-            valid = require((counts >= 0) & (counts <= store.lengths), rule, counts)
-            store.lengths.sub_(counts * valid)
+            valid = edits.can_end_at(
+                store, self._rows(None)[0], store.lengths - counts, rule, counts
+            )
+            return edits.shortening(store, store.lengths - counts * valid)
 
-        in_turn(store, drop, lambda: counts.expand(self.batch).nonzero())
+        _change(store, writes, counts.nonzero)
 
     def reorder(self, indices: Integers) -> None:
         """Sequence i becomes what sequence `indices[i]` was. Pages are shared, not copied."""
-        store, given = self._checked_store(), self._integers("indices", indices)
-        given = given if given.dim() else given[None]
+        given = torch.atleast_1d(self._integers("indices", indices))
         if given.shape != (self.batch,):
             raise ValueError(f"indices must have shape ({self.batch},), got {tuple(given.shape)}")
         rows = torch.arange(self.batch, device=given.device)
-        sources = given.where(self._are_slots("indices", given), rows)
+        self._copy(rows, given.where(self._are_slots("indices", given), rows), None)
 
-        def slots_used() -> Tensor:
-            # A page's new holder may outrank a running step that writes to it, in any slot.
-            return torch.stack([rows, sources])[:, rows != sources] if store.table is None else rows
+    def fork(self, source: Integers, target: Integers, tokens: Integers | None = None) -> None:
+        """Slot `target` becomes the first `tokens` of slot `source`, by default all of them.
 
-        in_turn(store, lambda: write_together(_reordering(store, rows, sources)), slots_used)
+        With pages, the two share them until one writes. There may be several targets, with one
+        source and count for all, or one for each.
+        """
+        rows, valid = self._rows(target, name="target")
+        sources = self._counts("source", source, len(rows))
+        valid = valid & self._are_slots("source", sources)
+        counts = None if tokens is None else self._counts("tokens", tokens, len(rows))
+        self._copy(rows, sources.where(valid, rows), counts, valid)
+
+    def accept(self, path: Integers, tokens: Integers, slots: Integers | None = None) -> None:
+        """Of each sequence's last `tokens`, such as a speculative tree, keeps those of `path`.
+
+        `path` holds their indices among those, in their new order: [n] for all `slots`, or [B, n]
+        with -1 after the end of a shorter path.
+        """
+        store, kept = self._checked_store(), torch.atleast_1d(self._integers("path", path))
+        rows, valid = self._rows(slots, len(kept) if kept.dim() == 2 else None)
+        if kept.dim() > 1 and kept.shape[:-1] != rows.shape:
+            raise ValueError(
+                f"path must have shape [n] or [{len(rows)}, n], got {tuple(kept.shape)}"
+            )
+        kept, counts = kept.expand(len(rows), -1), self._counts("tokens", tokens, len(rows))
+        if len(rows):
+            uses = (lambda: rows) if store.table is None else None
+            _change(store, lambda: edits.pruning(store, rows, kept, counts, valid), uses)
 
     def read(self, slot: int) -> tuple[Tensor, Tensor]:
-        """Copies of one sequence's keys and values, [kv_heads, length, D]. It waits for a GPU."""
+        """Copies of the keys and values that one sequence holds, [kv_heads, tokens, D].
+
+        It waits for a GPU.
+        """
         store = self._checked_store()
         if not 0 <= slot < self.batch:
             raise ValueError(f"slot must lie between 0 and {self.batch - 1}, got {slot}")
-        return in_turn(store, lambda: _copies(store, slot), lambda: torch.as_tensor(slot))
+        stored = in_turn(store, lambda: _copies(store, slot), lambda: torch.as_tensor(slot))
+        return decoded(stored, self.dtype)
 
     def free_pages(self) -> Tensor:
         """How many pages no sequence holds, as a 0-dim tensor."""
+        store = self._paged_store("free_pages")
+        return in_turn(store, lambda: pages.count_free(store), lambda: store.lengths[:0])
+
+    def pages_needed(self, tokens: Integers, slots: Integers | None = None) -> Tensor:
+        """How many pages must be free for a step that adds `tokens`, as a 0-dim tensor."""
+        store, given = self._paged_store("pages_needed"), self._integers("tokens", tokens)
+        rows, _ = self._rows(slots, len(given) if given.dim() else None)
+        counts = self._counts("tokens", given, len(rows))
+        if not len(rows):
+            return counts.sum()
+        return in_turn(store, lambda: _pages_needed(store, rows, counts), lambda: rows)
+
+    def save(self, slots: Integers | None = None) -> dict[str, Tensor]:
+        """Copies of these sequences, or all, exactly as they are stored. It waits for a GPU."""
+        store, (rows, _) = self._checked_store(), self._rows(slots)
+        return in_turn(store, lambda: saving.saved(store, rows), lambda: rows)
+
+    def load(self, saved: Mapping[str, Tensor], slots: Integers | None = None) -> None:
+        """Puts what `save` returned in these slots. By default it replaces the whole cache."""
         store = self._checked_store()
-        if (table := store.table) is None:
-            raise ValueError("free_pages needs a paged cache, and this one has no page_size")
-        return in_turn(store, lambda: pages.count_free(store, table), lambda: table[:0])
+        state = saving.checked(store, saved)
+        rows, _ = self._rows(slots, count := len(state["lengths"]))
+        if len(rows) != count:
+            raise ValueError(f"slots must name {count} sequences, as were saved, got {len(rows)}")
+        emptied = self._rows(None)[0] if slots is None else rows
+        uses = (lambda: emptied) if store.table is None else None
+        _change(store, lambda: saving.loading(store, state, rows, emptied), uses)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """`save()`. A model that holds the cache gets nothing, so its checkpoints are weights."""
+        is_for_a_model = bool(args) or kwargs.get("destination") is not None
+        state = super().state_dict(*args, **kwargs)
+        if not is_for_a_model:
+            state |= {kwargs.get("prefix", "") + name: x for name, x in self.save().items()}
+        return state
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """`load`, which copies in place. The empty dict of an earlier release changes nothing."""
+        if state_dict:
+            if assign:
+                raise ValueError("a cache's buffers change only in place, got assign=True")
+            self.load(state_dict)
+        return super().load_state_dict({}, strict)
 
     def extra_repr(self) -> str:
         _, heads, _, head_dim = self.keys.shape
-        sizes = f"{self.batch}, {self.max_len}, {heads}, {head_dim}"
-        paging = f", page_size={self.page_size}, num_pages={self.num_pages}"
-        rest = f"v_head_dim={self.values.shape[3]}, dtype={self.keys.dtype}"
-        return f"{sizes}, {rest}{paging if self.page_size else ''}"
+        options = {"v_head_dim": self.values.shape[3], "dtype": self.dtype}
+        options |= {"page_size": self.page_size, "num_pages": self.num_pages}
+        options |= {"storage": self._dtype and self.keys.dtype, "window": self.window}
+        options |= {"max_rollback": self.max_rollback or None}
+        given = [f"{name}={x}" for name, x in options.items() if x is not None]
+        return ", ".join([f"{self.batch}, {self.max_len}, {heads}, {head_dim}", *given])
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the tokens in use, and only the shapes of the buffers."""
+        state: dict[str, Any] = super().__getstate__()
+        keys = self.keys
+        if type(keys) is not Tensor or keys.is_meta or (keys.is_cpu and keys.is_shared()):
+            return state
+        store = self._checked_store()
+        held = zip(TENSORS, store.tensors, strict=True)
+        shapes = {name: x.to("meta") for name, x in held if x is not None}
+        saved = saving.saved(store, self._rows(None)[0])
+        return state_with_buffers(state, shapes) | {"_saved": saved}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for name in TENSORS:
+            if name not in buffers_of(self):
+                self.register_buffer(name, None, persistent=False)
+        if (saved := vars(self).pop("_saved", None)) is not None:
+            for name, x in zip(TENSORS, self._store().tensors, strict=True):
+                if x is not None:
+                    self._allocate(name, x.shape, x.dtype, saved["lengths"].device)
+            self.load(saved)
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        twin.__setstate__(super().__getstate__())
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(super().__getstate__(), memo))
+        return twin
+
+    def _converter(self, convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        """A new dtype is that of q, k and v. Storage and scales stay as they are."""
+        if self._dtype is None:
+            return convert
+        self._dtype = convert(self.keys.new_empty(0, dtype=self._dtype)).dtype
+
+        def move(x: Tensor) -> Tensor:
+            trial = convert(x.new_empty(0))
+            return convert(x) if trial.dtype == x.dtype else x.to(trial.device)
+
+        return move
+
+    def _last(self, count: int) -> tuple[Tensor, Tensor]:
+        """Every sequence's last tokens, [batch, kv_heads, count, D]. Any that it lacks are 0."""
+        store = self._checked_store()
+
+        def gather() -> tuple[Tensor, Tensor]:
+            positions = store.held[:, None] + torch.arange(-count, 0, device=store.keys.device)
+            real, rows = positions >= 0, self._rows(None)[0]
+            page, slot = store.locate(store.table, rows[:, None], positions, real)
+            k, v = decoded([pool[page, :, slot] for pool in store.pools], self.dtype)
+            k, v = (x.where(real[:, :, None, None], 0).transpose(1, 2) for x in (k, v))
+            return k, v
+
+        return in_turn(store, gather)
+
+    def _copy(
+        self, rows: Tensor, sources: Tensor, counts: Tensor | None, valid: Tensor | bool = True
+    ) -> None:
+        store = self._checked_store()
+
+        def writes() -> list[Write]:
+            if counts is None:
+                return edits.copying(store, rows, sources, store.lengths[sources])
+            rule = "tokens must lie between 0 and the length of source"
+            fits = edits.can_end_at(store, sources, counts, rule, counts) & valid
+            lengths = counts.where(fits, store.lengths[rows])
+            return edits.copying(store, rows, sources.where(fits, rows), lengths)
+
+        def slots_used() -> Tensor:
+            return torch.stack([rows, sources])[:, (rows != sources) | (counts is not None)]
+
+        # A page's new holder may outrank a running step that writes to it, in any slot.
+        _change(store, writes, slots_used if store.table is None else None)
 
     def _store(self) -> Store:
         held = buffers_of(self)
-        return Store(held["keys"], held["values"], held["lengths"], held["table"], self.max_len)
+        return Store(
+            held["keys"], held["values"], held["lengths"], held["table"], self.max_len,
+            held["key_scales"], held["value_scales"], held["dropped"],
+            self.window, self.max_rollback,
+        )  # fmt: skip
 
     def _checked_store(self) -> Store:
         store = self._store()
         store.check_memory()
         return store
 
+    def _paged_store(self, method: str) -> Store:
+        store = self._checked_store()
+        if self.page_size is None:
+            raise ValueError(f"{method} needs a paged cache, and this one has no page_size")
+        return store
+
     def _allocate(
-        self, name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device | str | int
+        self, name: str, shape: Sequence[int], dtype: torch.dtype, device: Device
     ) -> None:
         with torch.inference_mode(False):  # Or it could be changed in that mode alone.
             buffer = torch.zeros(shape, dtype=dtype, device=device)
@@ -181,41 +394,59 @@ class KVCache(torch.nn.Module):
             raise TypeError(f"{name} must hold integers, got {x.dtype}")
         return x.long()
 
+    def _counts(self, name: str, given: Integers, rows: int) -> Tensor:
+        """One number for each of that many rows."""
+        x = self._integers(name, given)
+        if x.dim() and x.shape != (rows,):
+            raise ValueError(f"{name} must be an int or have shape ({rows},), got {tuple(x.shape)}")
+        return x.expand(rows)
+
+    def _rows(
+        self, slots: Integers | None, first: int | None = None, name: str = "slots"
+    ) -> tuple[Tensor, Tensor]:
+        """Distinct slots, by default the `first` or all, and whether they are those asked for."""
+        if first is not None and first > self.batch:
+            raise ValueError(f"the cache has room for {self.batch} sequences, got {first}")
+        given = None if slots is None else self._integers(name, slots).flatten()
+        rows, valid = rows_of(self._store(), given, self.batch if first is None else first, name)
+        return rows, rows.new_ones((), dtype=torch.bool) if valid is None else valid
+
     def _are_slots(self, name: str, x: Tensor) -> Tensor:
         rule = f"{name} must lie between 0 and {self.batch - 1}"
         return require((x >= 0) & (x < self.batch), rule, x)
 
 
-def _reordering(store: Store, rows: Tensor, sources: Tensor) -> list[Write]:
-    """All that is to be written is copied first, so running out of memory changes nothing."""
-    lengths = store.lengths[sources]
-    writes: list[Write] = [(store.lengths, ..., lengths)]
-    if store.table is not None:
-        return [*writes, (store.table, ..., store.table[sources])]
-    longest = store.max_len
-    if not _is_recording(lengths):  # Waiting for a GPU beats copying its whole capacity.
-        moved = (sources != rows).nonzero()[:, 0]
-        rows, sources, longest = moved, sources[moved], max([0, *lengths[moved].tolist()])
-    where = rows, slice(None), slice(longest)
-    return writes + [(x, where, x[sources, :, :longest]) for x in (store.keys, store.values)]
+def _change(
+    store: Store, writes: Callable[[], list[Write]], uses: Callable[[], Tensor] | None = None
+) -> None:
+    in_turn(store, lambda: write_together(writes()), uses)
 
 
-def _copies(store: Store, slot: int) -> tuple[Tensor, Tensor]:
-    length = int(store.lengths[slot])
+def _copies(store: Store, slot: int) -> list[Tensor]:
+    count = int(store.held[slot])
     if store.table is None:
-        return store.keys[slot, :, :length].clone(), store.values[slot, :, :length].clone()
-    held = store.table[slot, : pages_for(length, store.page_size)]
-    k, v = (x[held].transpose(0, 1).flatten(1, 2)[:, :length] for x in (store.keys, store.values))
-    return k, v
+        return [x[slot, :, :count].clone() for x in store.pools]
+    held = store.table[slot, : pages_for(count, store.page_size)]
+    return [x[held].transpose(0, 1).flatten(1, 2)[:, :count] for x in store.pools]
 
 
-def _check_sizes(**sizes: int) -> None:
+def _pages_needed(store: Store, rows: Tensor, counts: Tensor) -> Tensor:
+    rule = f"tokens must be at least 0, and take no sequence past {store.max_len}"
+    fits = require((counts >= 0) & (counts <= store.max_len - store.lengths[rows]), rule, counts)
+    starts = store.held[rows]
+    ends = starts + counts * fits
+    if store.dropped is None:
+        return pages.count_wanted(store, rows, starts, ends)
+    # A long step can take again the pages that it drops.
+    gone = pages_to_drop(store, starts, ends) * (counts.max() > SHORT_STEP)
+    after, starts, ends = long_step.slid(store, rows, starts, ends, gone)
+    given_back = pages.count_free(after) - pages.count_free(store)
+    return (pages.count_wanted(after, rows, starts, ends) - given_back).clamp_(min=0)
+
+
+def _check_sizes(least: int, **sizes: int) -> None:
     for name, size in sizes.items():
         if not isinstance(size, int) or isinstance(size, bool):
             raise TypeError(f"{name} must be an int, got {type(size).__name__}")
-        if not 1 <= size <= MAX_LENGTH:
-            raise ValueError(f"{name} must lie between 1 and {MAX_LENGTH}, got {size}")
-
-
-def _is_recording(x: Tensor) -> bool:
-    return torch.compiler.is_compiling() or (x.is_cuda and torch.cuda.is_current_stream_capturing())
+        if not least <= size <= MAX_LENGTH:
+            raise ValueError(f"{name} must lie between {least} and {MAX_LENGTH}, got {size}")

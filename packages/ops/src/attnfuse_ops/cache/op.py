@@ -1,5 +1,6 @@
-"""`attnfuse::attention_cached`: a step as an op, which declares that it changes the cache."""
+"""A step as an op, which declares that it changes the cache."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,33 +13,45 @@ from attnfuse_ops.arguments import op_settings, typed
 from attnfuse_ops.autograd import any_tangent, training_settings
 from attnfuse_ops.cache.kv_cache import Integers, KVCache
 from attnfuse_ops.cache.step import Step, completed, without_terms
-from attnfuse_ops.cache.store import Store
+from attnfuse_ops.cache.store import Store, check_dtype
 from attnfuse_ops.cache.turns import in_turn, take_step
 from attnfuse_ops.dispatch import can_skip_dispatcher, skip_dispatcher_for
 from attnfuse_ops.library import forward_fake
 from attnfuse_ops.schemas import LIBRARY, call_arguments, define
 from attnfuse_ops.torch_private import below_autograd
 
-# The fields of `Store`, the slots, and then a call that holds the new tokens.
-attention_cached = define(
-    "attention_cached",
-    "Tensor(a!) keys, Tensor(b!) values, Tensor(c!) lengths, Tensor(d!)? table, SymInt max_len, "
-    f"Tensor? slots, {call_arguments()}",
+_FIELDS = (
+    "Tensor(a!) keys, Tensor(b!) values, Tensor(c!) lengths, Tensor(d!)? table, SymInt max_len"
+)
+_REST = f"Tensor? slots, {call_arguments()}"
+# The first fields of `Store`, the slots, and then a call that holds the new tokens.
+attention_cached = define("attention_cached", f"{_FIELDS}, {_REST}", "(Tensor, Tensor)")
+# The same with all of the fields. The other could not gain them: a stored program that went through
+# `run_decompositions` must name every argument that its op changes.
+attention_compact = define(
+    "attention_compact",
+    f"{_FIELDS}, Tensor(e!)? key_scales, Tensor(f!)? value_scales, Tensor(g!)? dropped, "
+    f"SymInt? window, SymInt max_rollback, {_REST}",
     "(Tensor, Tensor)",
 )
+_PLAIN = Store._fields.index("max_len") + 1
+# How many fields of `Store` each op takes.
+STORE_FIELDS = {attention_cached: _PLAIN, attention_compact: len(Store._fields)}
 
 
 def attend_cached(
     cache: KVCache | None, slots: Integers | None, new: Tensors, options: Options
 ) -> tuple[Tensor, Tensor]:
     """`attend`, after appending the call's keys and values to the cache."""
-    store, slots = _as_tensors(cache, slots)
+    store, slots, options = _as_arguments(cache, slots, new, options)
     if options.score_mod is not None:
         options = typed(new, options)
         _refuse_derivatives(new)
         store.check_memory(slots=slots)
-    elif not can_skip_dispatcher((*store[:-1], slots, *new)) or wants_gradients(new):
-        return attention_cached(*store, slots, *new, **op_settings(new, options))
+    elif not can_skip_dispatcher((*store, slots, *new)) or wants_gradients(new):
+        if store.key_scales is None and store.dropped is None:
+            return attention_cached(*store[:_PLAIN], slots, *new, **op_settings(new, options))
+        return attention_compact(*store, slots, *new, **op_settings(new, options))
     return take_step(store, slots, new, options)
 
 
@@ -46,31 +59,39 @@ def explain_cached(
     cache: KVCache | None, slots: Integers | None, new: Tensors, options: Options
 ) -> selection.Explanation:
     """What `attend_cached` would do with these arguments. The cache stays as it is."""
-    store, rows = _as_tensors(cache, slots)
+    store, rows, options = _as_arguments(cache, slots, new, options)
     _refuse_derivatives(new)
     store.check_memory(slots=rows)
     attention = in_turn(store, lambda: Step.plan(store, rows, new, options).attention())
     return selection.explain_problem(attention.problem)
 
 
-def _as_tensors(cache: KVCache | None, slots: Integers | None) -> tuple[Store, Tensor | None]:
+def _as_arguments(
+    cache: KVCache | None, slots: Integers | None, new: Tensors, options: Options
+) -> tuple[Store, Tensor | None, Options]:
     if cache is None:
         raise ValueError("slots needs a cache, got None")
     if not isinstance(cache, KVCache):
         raise TypeError(f"cache must be an attnfuse.KVCache, got {type(cache).__name__}")
+    store = cache._store()
+    if (dtype := cache._dtype) is not None and isinstance(new.k, Tensor):
+        check_dtype(new.k, dtype)
+        options = (
+            options if store.key_scales is not None else options._replace(kv_dtype=store.keys.dtype)
+        )
     if slots is None:
-        return cache._store(), None
+        return store, None, options
     rows = slots if isinstance(slots, Tensor) else cache._integers("slots", slots)
-    return cache._store(), rows if rows.dim() else rows[None]
+    return store, rows if rows.dim() else rows[None], options
 
 
-def _split(inputs: tuple[Any, ...]) -> tuple[Store, Tensor | None, Tensors]:
-    count = len(Store._fields)
+def split(op: Any, inputs: tuple[Any, ...]) -> tuple[Store, Tensor | None, Tensors]:
+    count = STORE_FIELDS[op]
     return Store(*inputs[:count]), inputs[count], Tensors(*inputs[count + 1 :])
 
 
-def _kernel(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
-    store, slots, new = _split(inputs)
+def _kernel(op: Any, *inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
+    store, slots, new = split(op, inputs)
     store.check_itself()
     store.check_memory(slots=slots)
     return take_step(store, slots, new, Options(**settings))
@@ -84,18 +105,18 @@ def _direct_kernel(
     return take_step(store, leading[-1], new, options)
 
 
-def _fake(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
-    store, slots, new = _split(inputs)
+def _fake(op: Any, *inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
+    store, slots, new = split(op, inputs)
     new, options = without_terms(*completed(new, Options(**settings)))
     outputs = forward_fake(new, options)
-    store.check(new, options.layout, slots)
+    store.check(new, options.layout, options.kv_dtype, slots)
     return outputs
 
 
-def _autograd(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
-    _refuse_derivatives(_split(inputs)[2])
+def _autograd(op: Any, *inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
+    _refuse_derivatives(split(op, inputs)[2])
     with below_autograd():
-        return attention_cached(*inputs, **settings)
+        return op(*inputs, **settings)  # type: ignore[no-any-return]
 
 
 def _refuse_derivatives(new: Tensors) -> None:
@@ -109,7 +130,8 @@ def _refuse_derivatives(new: Tensors) -> None:
         raise UnsupportedError("attention with a cache has no forward-mode derivative")
 
 
-LIBRARY.impl("attention_cached", _kernel, "CompositeExplicitAutograd")
-LIBRARY.impl("attention_cached", _autograd, "Autograd")
-skip_dispatcher_for(attention_cached, [*Store._fields, "slots"], _direct_kernel)
-torch.library.register_fake(attention_cached, _fake, lib=LIBRARY)
+for _op, _count in STORE_FIELDS.items():
+    LIBRARY.impl(_op, partial(_kernel, _op), "CompositeExplicitAutograd")
+    LIBRARY.impl(_op, partial(_autograd, _op), "Autograd")
+    skip_dispatcher_for(_op, [*Store._fields[:_count], "slots"], _direct_kernel)
+    torch.library.register_fake(_op, partial(_fake, _op), lib=LIBRARY)

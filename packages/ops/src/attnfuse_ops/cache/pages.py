@@ -1,9 +1,10 @@
 """Hands out pages. There is no free list to keep right: a page is free if no length reaches it.
 
-After a `reorder`, sequences share pages, always at the same place in their tables. The longest
-holder of a page may go on writing to it, as the others see nothing past their own lengths. Any
-other first moves to a copy.
+After a `fork` or a `reorder`, sequences share pages, always for the same tokens. The longest holder
+of a page may go on writing to it, as the others see nothing past their own lengths. Any other first
+moves to a copy.
 
+Starts and ends count the tokens that a sequence holds, which leaves out any that it dropped.
 Nothing here is as large as the pool: the work follows the pages that sequences hold.
 """
 
@@ -13,8 +14,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from attnfuse_core import OutOfPagesError
 from attnfuse_core.contents import is_readable, require
-from attnfuse_ops.cache.store import Store, pages_for
+from attnfuse_ops.cache.store import Store, pages_for, ragged
 
 # Rows times slots, past which torch finds open pages sooner than Python does.
 _MOST_COMPARISONS = 2**14
@@ -31,42 +33,41 @@ class Claim(NamedTuple):
 
 def claim(
     store: Store,
-    table: Tensor,
     rows: Tensor,
     starts: Tensor,
     ends: Tensor,
     promised: Sequence[Tensor],
+    before: Store | None = None,
 ) -> Claim:
-    """Pages for each of `rows` to grow from its start to its end, and none of those `promised`."""
-    size, spare = store.page_size, store.last_page
-    held, holders = _held(store, table)
+    """Pages for each of `rows` to grow from its start to its end, and none of those `promised`.
+
+    `before` is the cache as it is, if `store` is what it would be after giving pages back.
+    """
+    size, spare, table = store.page_size, store.last_page, _table(store)
+    held, holders = _held(store)
     if is_readable(table):
         table = table[:, : pages_for(max(1, *ends.tolist()), size)]
     firsts = torch.arange(0, table.shape[1] * size, size, device=table.device)
     old, starts, ends = table[rows], starts[:, None], ends[:, None]
     taken = torch.cat([held, *promised]) if promised else held
-    # The lowest free pages can lie no higher than this.
-    reach = min(spare, len(taken) + old.numel())
-    is_free = taken.new_ones(reach + 1).index_fill_(0, taken.clamp(0, reach), 0)
-    free_so_far = is_free[:reach].cumsum(0)
+    free_so_far = _free_so_far(store, taken, old.numel())
     free = free_so_far[-1]
-    rule = f"the cache's pool is out of pages: a step may take only those of its {spare} left free"
 
     def grant(wanted: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         so_far = wanted.flatten().cumsum(0)
-        count = so_far[-1]
-        granted = require(count <= free, rule, count)
+        if is_readable(free) and so_far[-1] > free:
+            raise _out_of_pages(store, before, int(so_far[-1]), int(free))
+        granted = require(so_far[-1] <= free, "the cache's pool is out of pages", free)
         fresh = wanted & granted
         lowest = torch.searchsorted(free_so_far, so_far).view_as(old)
         return lowest.where(fresh, old), fresh, granted
 
-    if is_readable(free) and reach - int(free) == len(taken):  # No page is held twice.
+    if is_readable(free) and len(free_so_far) - int(free) == len(taken):  # No page is held twice.
         return Claim(*grant((firsts < ends) & (firsts >= starts)))
 
     column = (starts // size).clamp_(0, table.shape[1] - 1)
     sources = old.gather(1, column)
-    outranked = _is_outranked(store, held, holders, sources.flatten(), rows)[:, None]
-    moves = outranked & (starts % size != 0) & (ends > starts)
+    moves = _moves(store, held, holders, sources.flatten(), rows, starts[:, 0], ends[:, 0])[:, None]
     new, fresh, granted = grant((firsts < ends) & (firsts >= starts.where(~moves, column * size)))
     targets = new.gather(1, column)
     if is_readable(moves):
@@ -75,12 +76,20 @@ def claim(
     return Claim(new, fresh, granted, (sources.flatten(), targets.flatten()))
 
 
-def open_pages(store: Store, table: Tensor, rows: list[int], lengths: list[int]) -> list[int]:
+def take(store: Store, count: int, before: Store) -> Tensor:
+    """That many free pages, as in `claim`. It waits for a GPU."""
+    free_so_far = _free_so_far(store, _held(store)[0], max(count, 1))
+    if count > (free := int(free_so_far[-1])):
+        raise _out_of_pages(store, before, count, free)
+    return torch.searchsorted(free_so_far, torch.arange(1, count + 1, device=free_so_far.device))
+
+
+def open_pages(store: Store, rows: list[int], lengths: list[int]) -> list[int]:
     """On the host: the pages in which a few `rows` can each put one more token, or else none."""
     size, pages = store.page_size, []
     if len(rows) * len(lengths) > _MOST_COMPARISONS or any(lengths[x] % size == 0 for x in rows):
         return []
-    columns = {c: table.select(1, c).tolist() for c in {lengths[row] // size for row in rows}}
+    columns = {c: _column(store, c).tolist() for c in {lengths[row] // size for row in rows}}
     for row in rows:
         column = columns[lengths[row] // size]
         page, rank = column[row], (lengths[row], row)
@@ -92,36 +101,76 @@ def open_pages(store: Store, table: Tensor, rows: list[int], lengths: list[int])
     return pages
 
 
-def count_free(store: Store, table: Tensor) -> Tensor:
-    held, spare = _held(store, table)[0], store.last_page
+def count_free(store: Store) -> Tensor:
+    held, spare = _held(store)[0], store.last_page
     ordered = torch.cat([held, held.new_full((1,), spare)]).sort().values
     return spare - (ordered.diff() != 0).sum()
 
 
-def _held(store: Store, table: Tensor) -> tuple[Tensor, Tensor]:
+def count_wanted(store: Store, rows: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
+    """How many fresh pages `claim` would hand out."""
+    size, table = store.page_size, _table(store)
+    last_pages = table[rows, (starts // size).clamp_(0, table.shape[1] - 1)]
+    moves = _moves(store, *_held(store), last_pages, rows, starts, ends)
+    return (pages_for(ends, size) - pages_for(starts, size) + moves).sum()
+
+
+def _table(store: Store) -> Tensor:
+    assert store.table is not None, "only a cache with pages hands them out"
+    return store.table
+
+
+def _column(store: Store, column: int) -> Tensor:
+    """Each sequence's page for the same tokens, or if it has none for them, any page."""
+    table = _table(store)
+    if store.dropped is None:
+        return table.select(1, column)
+    own = (column - store.dropped // store.page_size).clamp_(0, table.shape[1] - 1)
+    return table.gather(1, own[:, None])[:, 0]
+
+
+def _held(store: Store) -> tuple[Tensor, Tensor]:
     """Each entry of the table that a length reaches, and its row.
 
     Where the host can't count those, the others are there too, as the page that is never held.
     """
+    table = _table(store)
     (batch, width), size, device = table.shape, store.page_size, table.device
     if is_readable(table):
-        counts = (store.lengths + (size - 1)).floor_divide_(size).clamp_(0, width)
-        rows = torch.repeat_interleave(counts)
-        columns = torch.arange(len(rows), device=device) - (counts.cumsum(0) - counts)[rows]
+        rows, columns = ragged((store.held + (size - 1)).floor_divide_(size).clamp_(0, width))
         return table[rows, columns], rows
-    reached = torch.arange(0, width * size, size, device=device) < store.lengths[:, None]
+    reached = torch.arange(0, width * size, size, device=device) < store.held[:, None]
     rows = torch.arange(batch * width, device=device) // width
     return table.where(reached, store.last_page).flatten(), rows
 
 
-def _is_outranked(
-    store: Store, held: Tensor, holders: Tensor, pages: Tensor, rows: Tensor
+def _free_so_far(store: Store, taken: Tensor, most: int) -> Tensor:
+    """A running count of the free pages, as far as the lowest `most` of them can lie."""
+    reach = min(store.last_page, len(taken) + most)
+    is_free = taken.new_ones(reach + 1).index_fill_(0, taken.clamp(0, reach), 0)
+    return is_free[:reach].cumsum(0)
+
+
+def _out_of_pages(store: Store, before: Store | None, wanted: int, free: int) -> OutOfPagesError:
+    given_back = 0 if before is None else int(count_free(store) - count_free(before))
+    return OutOfPagesError(wanted - given_back, free - given_back)
+
+
+def _moves(
+    store: Store,
+    held: Tensor,
+    holders: Tensor,
+    pages: Tensor,
+    rows: Tensor,
+    starts: Tensor,
+    ends: Tensor,
 ) -> Tensor:
-    """Whether each row's page has a longer holder, or one as long in a later row."""
+    """Whether each row writes on in a page that has a longer holder, or one as long and later."""
     batch = len(store.lengths)
     ranks = torch.arange(batch, device=rows.device).add_(store.lengths, alpha=batch)
     ordered = pages.sort().values
     found = torch.searchsorted(ordered, held).clamp_(max=len(ordered) - 1)
     rivals = ranks[holders].where(ordered[found] == held, -1)
     highest = torch.full_like(ordered, -1).scatter_reduce_(0, found, rivals, "amax")
-    return highest[torch.searchsorted(ordered, pages)] > ranks[rows]
+    outranked = highest[torch.searchsorted(ordered, pages)] > ranks[rows]
+    return outranked & (starts % store.page_size != 0) & (ends > starts)

@@ -8,13 +8,14 @@ from torch import Tensor
 
 from attnfuse_core import Problem, Tensors
 from attnfuse_core.contents import is_readable, require
-from attnfuse_ops.cache import pages
+from attnfuse_core.values import token_counts
+from attnfuse_ops.cache import pages, window
 from attnfuse_ops.cache.store import Store
 
 
 class Placement(NamedTuple):
     rows: Tensor | slice | None  # the cache's sequences that the step extends; None for all
-    ends: Tensor  # their lengths after it
+    ends: Tensor  # their lengths after it, less what they had dropped before
     # Each new token's page, and its slot there: they index [B, S], or [T] if packed.
     pages: Tensor | slice
     offsets: Tensor | slice
@@ -37,7 +38,8 @@ def place(
     if not step.batch:
         nowhere = store.lengths[:0]
         return Placement(nowhere, nowhere, slice(0), slice(0), 0)
-    if is_readable(store.lengths) and new.kv_lens is None and new.cu_seqlens_kv is None:
+    is_even = new.kv_lens is None and new.cu_seqlens_kv is None
+    if is_readable(store.lengths) and is_even and not window.may_look_back(store, step, new):
         placement = _place_on_host(store, slots, step, limit)
         if placement is not None:
             return placement
@@ -56,6 +58,12 @@ def _place_on_host(
     first, last = min(starts), max(starts)
     if first < 0 or last + added > limit:
         return None
+    if store.dropped is not None:
+        dropped = store.dropped.tolist()
+        starts = [lengths[row] - dropped[row] for row in rows]
+        first, last = min(starts), max(starts)
+        if first < 0 or last >= min(store.reach + store.page_size, store.room):  # It drops a page.
+            return None
 
     index = slice(0, step.batch) if slots is None else slots
     where: tuple[Tensor | slice, Tensor | slice]
@@ -64,7 +72,7 @@ def _place_on_host(
     elif added != 1:
         return None
     else:
-        homes = rows if store.table is None else pages.open_pages(store, store.table, rows, lengths)
+        homes = rows if store.table is None else pages.open_pages(store, rows, lengths)
         if not homes:
             return None
         if len(homes) == 1:
@@ -75,8 +83,8 @@ def _place_on_host(
             page, slot = store.lengths.new_tensor([homes, offsets]).unsqueeze(2).unbind()
             where = page, slot
     if slots is None and step.batch == len(lengths):
-        return Placement(None, store.lengths.add(added), where[0], where[1], last + added)
-    return Placement(index, store.lengths[index] + added, where[0], where[1], last + added)
+        return Placement(None, store.held.add(added), where[0], where[1], last + added)
+    return Placement(index, store.held[index] + added, where[0], where[1], last + added)
 
 
 def _place_anywhere(
@@ -88,23 +96,30 @@ def _place_anywhere(
     promised: Sequence[Tensor],
 ) -> Placement:
     """Any step, with no wait for a device. One that fails an assertion there adds nothing."""
-    device, size = store.lengths.device, store.page_size
-    sequences = torch.arange(step.batch, device=device)
-    rows, valid = (sequences, None) if slots is None else _checked_rows(store, slots)
-    starts = store.lengths[rows]
-    ends = starts + _added(step, new)
+    device = store.lengths.device
+    rows, valid = rows_of(store, slots, step.batch)
+    starts = store.held[rows]
+    ends = starts + token_counts(step.kv_len, new.kv_lens, new.cu_seqlens_kv)
     rule = f"the cache is full: a sequence may hold {store.max_len} tokens"
     if limit < store.max_len:
         rule = f"a mask or bias must span the cached keys too: it has room for {limit}"
-    fits = require((starts >= 0) & (starts <= ends) & (ends <= limit), rule, ends)
+    has_room, lengths = (starts >= 0) & (starts <= ends), ends
+    if store.dropped is not None:
+        has_room, lengths = has_room & (ends <= store.room), ends + store.dropped[rows]
+    fits = require(has_room & (lengths <= limit), rule, lengths)
+    if window.may_look_back(store, step, new):
+        queries = torch.zeros_like(ends) + token_counts(step.q_len, new.q_lens, new.cu_seqlens_q)
+        diagonals = ends - queries if step.align == "bottom_right" else torch.full_like(ends, -1)
+        fits = fits & window.require_in_view(store, rows, diagonals, queries == 0)
     ends = ends.where(fits if valid is None else fits & valid, starts)
     claim = None
     if store.table is not None:
-        claim = pages.claim(store, store.table, rows, starts, ends, promised)
+        claim = pages.claim(store, rows, starts, ends, promised)
         ends = ends.where(claim.granted, starts)
 
     if new.cu_seqlens_kv is None:
-        owners, within = sequences[:, None], torch.arange(step.kv_len, device=device)
+        owners = torch.arange(step.batch, device=device)[:, None]
+        within = torch.arange(step.kv_len, device=device)
     else:
         firsts = new.cu_seqlens_kv[:-1].long().contiguous()
         tokens = torch.arange(len(new.k), device=device)
@@ -112,24 +127,19 @@ def _place_anywhere(
         within = (tokens - firsts[owners]).clamp_(0, limit)
     positions = starts[owners] + within
     real = (positions < ends[owners]) & fits
-    if claim is None:
-        homes = rows[owners]
-    else:
-        homes, positions = claim.table[owners, positions.where(real, 0) // size], positions % size
-    where = homes.where(real, store.last_page), positions.where(real, size - 1)
+    table, homes = (None, rows[owners]) if claim is None else (claim.table, owners)
+    where = store.locate(table, homes, positions, real)
     return Placement(rows, ends, *where, int(ends.max()) if is_readable(ends) else None, claim)
 
 
-def _added(step: Problem, new: Tensors) -> Tensor | int:
-    if new.kv_lens is not None:
-        return new.kv_lens
-    return step.kv_len if new.cu_seqlens_kv is None else new.cu_seqlens_kv.diff()
-
-
-def _checked_rows(store: Store, slots: Tensor) -> tuple[Tensor, Tensor]:
-    """Rows that are safe to index with, and whether they are the slots that were asked for."""
+def rows_of(
+    store: Store, slots: Tensor | None, batch: int, name: str = "slots"
+) -> tuple[Tensor, Tensor | None]:
+    """Rows that are safe to index with, and whether they are the slots, if any, that were named."""
+    if slots is None:
+        return torch.arange(batch, device=store.lengths.device), None
     last = len(store.lengths) - 1
     rows = slots.long().clamp(0, last)
     uses = torch.zeros_like(store.lengths).index_add_(0, rows, torch.ones_like(rows))
     valid = (rows == slots) & (uses[rows] == 1)
-    return rows, require(valid, f"slots must be distinct and lie between 0 and {last}", slots)
+    return rows, require(valid, f"{name} must be distinct and lie between 0 and {last}", slots)

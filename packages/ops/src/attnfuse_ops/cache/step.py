@@ -23,11 +23,12 @@ from attnfuse_core import (
     empty_outputs,
     from_bhsd,
 )
-from attnfuse_core.bookkeeping import Append
+from attnfuse_core.bookkeeping import SHORT_STEP, Append
 from attnfuse_core.values import check_contents
 from attnfuse_ops import score_mod, selection
 from attnfuse_ops.arguments import typed
 from attnfuse_ops.bookkeepers import bookkeeper_for
+from attnfuse_ops.cache import long_step, window
 from attnfuse_ops.cache.placement import place
 from attnfuse_ops.cache.store import Store, block
 from attnfuse_ops.cache.torch_append import TorchAppend
@@ -46,6 +47,7 @@ class Attention(NamedTuple):
     choice: selection.Choice
     problem: Problem
     tensors: Tensors
+    renumbering: window.Renumbering | None  # It fills in the page table after the write.
 
 
 class Step(NamedTuple):
@@ -56,6 +58,7 @@ class Step(NamedTuple):
     alone: Problem  # the new tokens, as if there were no cache
     append: Append
     limit: int  # No sequence may grow past this: it is all the keys that a mask or a bias spans.
+    copy_back: long_step.CopyBack | None  # If there is one, `store` is a copy of the cache.
 
     @classmethod
     def plan(
@@ -77,42 +80,49 @@ class Step(NamedTuple):
                 check_contents(alone, checked)
         else:
             alone, checked = score_mod.checked(checked, plain)
-        store.check(new, alone.layout, slots)
+        store.check(new, alone.layout, options.kv_dtype, slots)
+        window.check_call(store, alone, options)
         limit = store.max_len
         if new.has_terms():
             options = typed(new, options)
             checked = checked._replace(**{name: getattr(new, name) for name in _NO_TERMS})
             terms = new.mask, new.sparse_keys, *new.biases
             limit = min([limit, *[x.shape[-1] for x in terms if _spans_keys(x)]])
-        append: Append
-        if keeper is None:
+
+        def append_to(
+            store: Store, slots: Tensor | None = None, promised: Sequence[Tensor] = ()
+        ) -> Append:
+            if keeper is not None:
+                return keeper.place(store, slots, alone, checked, limit)
             placement = place(store, slots, alone, checked, limit, promised)
-            append = TorchAppend(store, alone, checked, placement)
-        else:
-            append = keeper.place(store, slots, alone, checked, limit)
-        return cls(store, slots, checked, options, alone, append, limit)
+            return TorchAppend(store, alone, checked, placement)
+
+        if store.dropped is None or alone.kv_len <= SHORT_STEP or not alone.batch:
+            append = append_to(store, slots, promised)
+            return cls(store, slots, checked, options, alone, append, limit, None)
+        append, back = long_step.place(store, slots, alone, checked, promised, append_to)
+        return cls(back.copy, None, checked, options, alone, append, limit, back)
 
     def attention(self) -> Attention:
         """Raises if no backend takes it."""
-        store, slots, new, options, alone, append, limit = self
-        layout = alone.layout
+        store, slots, new, options, alone, append, limit, _ = self
+        layout, pools, renumbering = alone.layout, store.pools, None
         # Where only a GPU knows the lengths, attention is handed all the room that they might use.
-        span = limit if (longest := append.longest) is None else longest
+        span = min(limit, store.room) if (longest := append.longest) is None else longest
         if append.can_clear:
             options = options._replace(finite_padding=True)
         if store.table is None and slots is None and layout != "thd":
             held = slice(0, alone.batch), slice(0, span)
-            k = from_bhsd(block(store.keys, *held), layout)
-            v = from_bhsd(block(store.values, *held), layout)
+            stored = [from_bhsd(block(x, *held), layout) for x in pools]
             # Sequences that are equally long need no lengths, and more kernels take them so.
-            lengths = None if append.is_even else append.ends
-            tensors = new._replace(k=k, v=v, kv_lens=lengths)
+            tensors = _over(new, stored, kv_lens=None if append.is_even else append.ends)
         else:
-            k, v = store[:2] if store.table is not None else [x[:, :, :-1] for x in store[:2]]
-            table = append.page_table(span)
-            tensors = new._replace(
-                k=k, v=v, kv_lens=append.ends, cu_seqlens_kv=None, page_table=table
-            )
+            stored = [x if store.table is not None else x[:, :, :-1] for x in pools]
+            lengths, table = append.ends, append.page_table(span)
+            if store.dropped is not None and window.counts_from_the_start(new, options):
+                renumbering = window.Renumbering.of(store, slots, lengths, table, limit)
+                lengths, table, span = renumbering.lengths, renumbering.table, renumbering.span
+            tensors = _over(new, stored, kv_lens=lengths, cu_seqlens_kv=None, page_table=table)
             options = options._replace(max_seqlen_kv=span)
             if layout == "thd" and options.max_seqlen_q is None:
                 options = options._replace(max_seqlen_q=alone.q_len)
@@ -123,14 +133,14 @@ class Step(NamedTuple):
 
         if options.score_mod is None:
             plan = prepare_own(tensors, options)
-            return Attention(plan.choice, plan.problem, tensors)
+            return Attention(plan.choice, plan.problem, tensors, renumbering)
         problem = score_mod.with_gradients(score_mod.traced_problem(tensors, options), tensors)
         if problem.training:
             raise UnsupportedError(
                 "attention with a cache has no gradients, but a tensor in score_mod requires grad"
             )
         selection.announce(choice := selection.select(problem))
-        return Attention(choice, problem, tensors)
+        return Attention(choice, problem, tensors, renumbering)
 
     def run(self) -> tuple[Tensor, Tensor]:
         outputs = self.attend(self.write())
@@ -146,19 +156,25 @@ class Step(NamedTuple):
             attention is not None and Trait.READS_PADDING in attention.choice.backend.traits
         )
         self.append.write(clear=reads_padding and self.append.can_clear)
+        if attention is not None and attention.renumbering is not None:
+            attention.renumbering.fill()
         return attention
 
     def attend(self, attention: Attention | None) -> tuple[Tensor, Tensor]:
         if attention is None or 0 in self.new.q.shape[:-1]:
             out, lse = empty_outputs(self.new, self.alone.layout, self.alone.dtype)
             return out, lse
-        return forward_on(*attention)
+        return forward_on(*attention[:3])
 
     def commit(self) -> None:
         self.append.commit()
+        if self.copy_back is not None:
+            self.copy_back.commit()
 
     def promised(self) -> Tensor:
         """The pages that it writes to, although they look free until it commits."""
+        if self.copy_back is not None:
+            return self.copy_back.claim.table[self.copy_back.claim.fresh]
         assert isinstance(self.append, TorchAppend), "steps run side by side only on the CPU"
         return self.append.promised()
 
@@ -189,6 +205,13 @@ def without_terms(new: Tensors, options: Options) -> tuple[Tensors, Options]:
     if not new.has_terms():
         return new, options
     return new._replace(**_NO_TERMS), options._replace(reset_after=None)
+
+
+def _over(new: Tensors, pools: Sequence[Tensor], **others: Any) -> Tensors:
+    """The call over some of `Store.pools`."""
+    if len(pools) > 2:
+        others |= {"k_scale": pools[2], "v_scale": pools[3]}
+    return new._replace(k=pools[0], v=pools[1], **others)
 
 
 def _spans_keys(term: Tensor | None) -> TypeGuard[Tensor]:

@@ -3,18 +3,23 @@
 It is all in tensors. A count kept in Python would go stale when a compiled graph ran a step.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
 from attnfuse_core import Tensors
-from attnfuse_core.call import INTEGERS
+from attnfuse_core.call import FLOATS, INTEGERS
 from attnfuse_core.layout import bhsd_shape
 from attnfuse_ops.plans import check_memory
 
-_LABELS = [f"the cache's {name}" for name in ("keys", "values", "lengths", "table")]
+POOLS = ("keys", "values", "key_scales", "value_scales")
+TENSORS = ("keys", "values", "lengths", "table", "key_scales", "value_scales", "dropped")
+_LABELS = [f"the cache's {name}" for name in TENSORS]
+
+_Count = TypeVar("_Count", int, Tensor)
 
 
 class Store(NamedTuple):
@@ -35,6 +40,42 @@ class Store(NamedTuple):
     # [batch, pages a sequence]. An entry counts only as far as the length reaches.
     table: Tensor | None
     max_len: int
+    # With 8-bit storage, [pages, Hkv, page size, 1].
+    key_scales: Tensor | None = None
+    value_scales: Tensor | None = None
+    # With a window, [batch]: the tokens that have left the front of the table, in whole pages.
+    dropped: Tensor | None = None
+    window: int | None = None
+    max_rollback: int = 0
+
+    @property
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        """Those that `TENSORS` names."""
+        return (*self[:4], self.key_scales, self.value_scales, self.dropped)
+
+    @property
+    def pools(self) -> tuple[Tensor, ...]:
+        """Those of `POOLS` that it has."""
+        if self.key_scales is None or self.value_scales is None:
+            return self.keys, self.values
+        return self.keys, self.values, self.key_scales, self.value_scales
+
+    @property
+    def held(self) -> Tensor:
+        """How many tokens each sequence holds."""
+        return self.lengths if self.dropped is None else self.lengths - self.dropped
+
+    @property
+    def room(self) -> int:
+        """How many it can hold."""
+        if self.table is None or self.dropped is None:
+            return self.max_len
+        return min(self.max_len, self.table.shape[1] * self.page_size)
+
+    @property
+    def reach(self) -> int:
+        """How far back a window keeps tokens."""
+        return (self.window or 0) + self.max_rollback
 
     @property
     def page_size(self) -> int:
@@ -44,12 +85,25 @@ class Store(NamedTuple):
     def last_page(self) -> int:
         return self.keys.shape[0] - 1
 
+    def with_pools(self, pools: Sequence[Tensor]) -> "Store":
+        named: dict[str, Any] = dict(zip(POOLS, pools, strict=False))
+        return self._replace(**named)
+
+    def locate(
+        self, table: Tensor | None, rows: Tensor, positions: Tensor, real: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The page and the slot of tokens that these rows of a table hold, or else the dustbin."""
+        size = self.page_size
+        if table is not None:
+            rows, positions = table[rows, positions.where(real, 0) // size], positions % size
+        return rows.where(real, self.last_page), positions.where(real, size - 1)
+
     def check_memory(self, **others: Tensor | None) -> None:
-        check_own_memory(dict(zip(_LABELS, self[:-1], strict=True)) | others)
+        check_own_memory(dict(zip(_LABELS, self.tensors, strict=True)) | others)
 
     def check_itself(self) -> None:
         """A `KVCache` always passes, but the op can be called with any tensors."""
-        keys, values, lengths, table, max_len = self
+        keys, values, lengths, table, max_len, key_scales, value_scales, dropped = self[:8]
         valid = keys.dim() == values.dim() == 4 and keys.shape[:3] == values.shape[:3]
         valid = valid and (keys.dtype, keys.device) == (values.dtype, values.device)
         valid = valid and lengths.dim() == 1 and lengths.dtype == torch.int64
@@ -57,19 +111,35 @@ class Store(NamedTuple):
             valid = valid and keys.shape[0] == lengths.shape[0] and keys.shape[2] > max_len
         else:
             valid = valid and table.dim() == 2 and table.shape[0] == lengths.shape[0]
-            valid = (
-                valid and table.dtype == torch.int64 and table.shape[1] * keys.shape[2] >= max_len
-            )
+            valid = valid and table.dtype == torch.int64
+            valid = valid and table.shape[1] * keys.shape[2] >= (max_len if dropped is None else 1)
+        if key_scales is not None or value_scales is not None:
+            for x in (key_scales, value_scales):
+                valid = valid and _is_like(x, (*keys.shape[:3], 1), torch.float32, keys.device)
+        if dropped is not None or self.window is not None:
+            valid = valid and _is_like(dropped, lengths.shape, torch.int64, keys.device)
+            valid = valid and table is not None and self.window is not None
+            valid = valid and min(self.window or 0, self.max_rollback) >= 0
         if not valid:
-            raise ValueError(
-                "keys, values, lengths, table and max_len must be those of one KVCache"
-            )
+            raise ValueError("the cache's tensors and sizes must be those of one KVCache")
 
-    def check(self, new: Tensors, layout: str, slots: Tensor | None) -> None:
-        """Checks a valid call's dtype, device and shapes against the cache's."""
+    def check(
+        self, new: Tensors, layout: str, narrow: torch.dtype | None, slots: Tensor | None
+    ) -> None:
+        """Checks a valid call's dtype, device and shapes against the cache's.
+
+        `narrow` is the call's `Options.kv_dtype`.
+        """
         k, keys = new.k, self.keys
-        if k.dtype != keys.dtype:
-            raise TypeError(f"k and v must have the cache's dtype, {keys.dtype}, got {k.dtype}")
+        if new.k_scale is not None:
+            raise TypeError(
+                f"with a cache, k and v must have q's dtype, got {k.dtype}. To keep them in that, "
+                f"give the cache dtype={new.q.dtype} and storage={k.dtype}"
+            )
+        if self.key_scales is not None:
+            check_dtype(k, k.dtype if k.dtype in FLOATS else torch.float32)
+        elif not (narrow == keys.dtype and k.dtype == torch.float32):
+            check_dtype(k, keys.dtype)
         if k.device != keys.device:
             raise ValueError(f"k must be on the cache's device, {keys.device}, got {k.device}")
         batch, heads, _, head_dim = bhsd_shape(k, layout)
@@ -93,6 +163,21 @@ class Store(NamedTuple):
             raise ValueError(f"slots must have shape [B] = {(batch,)}, got {tuple(slots.shape)}")
 
 
+def check_dtype(k: Tensor, dtype: torch.dtype) -> None:
+    if k.dtype != dtype:
+        advice = f". To store those in FP8, give it dtype={k.dtype} and storage={dtype}"
+        raise TypeError(
+            f"k and v must have the cache's dtype, {dtype}, got {k.dtype}"
+            + advice * (dtype == torch.float8_e4m3fn)
+        )
+
+
+def _is_like(
+    x: Tensor | None, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> bool:
+    return x is not None and (x.shape, x.dtype, x.device) == (shape, dtype, device)
+
+
 def check_own_memory(named: dict[str, Any]) -> None:
     """torch's own ops crash on some tensors whose storage was freed, as our kernels would."""
     if not torch.compiler.is_dynamo_compiling():
@@ -110,5 +195,11 @@ def block(pool: Tensor, pages: slice, slots: slice) -> Tensor:
     return pool.as_strided(shape, strides, start)
 
 
-def pages_for(tokens: int, page_size: int) -> int:
+def pages_for(tokens: _Count, page_size: int) -> _Count:
     return -(-tokens // page_size)
+
+
+def ragged(counts: Tensor) -> tuple[Tensor, Tensor]:
+    """Numbers the items of rows that have these counts: each one's row, and its place there."""
+    rows = torch.repeat_interleave(counts)
+    return rows, torch.arange(len(rows), device=rows.device) - (counts.cumsum(0) - counts)[rows]

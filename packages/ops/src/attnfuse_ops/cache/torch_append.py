@@ -7,9 +7,11 @@ from torch import Tensor
 
 from attnfuse_core import Problem, Tensors, as_bhsd, from_bhsd
 from attnfuse_core.contents import is_readable
+from attnfuse_ops.cache import window
 from attnfuse_ops.cache.placement import Placement
+from attnfuse_ops.cache.storage import encoded
 from attnfuse_ops.cache.store import Store, block, pages_for
-from attnfuse_ops.cache.writes import write_together
+from attnfuse_ops.cache.writes import Write, write_together
 
 
 class TorchAppend(NamedTuple):
@@ -57,7 +59,7 @@ class TorchAppend(NamedTuple):
     def write(self, clear: bool) -> None:
         store, step, new, placement = self
         claim = placement.claim
-        for pool, x in ((store.keys, new.k), (store.values, new.v)):
+        for pool, x in zip(store.pools, encoded(store, new.k, new.v), strict=True):
             if claim is not None and claim.copies is not None:
                 sources, targets = claim.copies
                 pool[targets] = pool[sources]
@@ -66,16 +68,21 @@ class TorchAppend(NamedTuple):
 
     def commit(self) -> None:
         store, placement = self.store, self.placement
-        rows, claim = placement.rows, placement.claim
+        rows, claim, lengths = placement.rows, placement.claim, placement.ends
+        if store.dropped is not None:
+            lengths = lengths + (store.dropped if rows is None else store.dropped[rows])
         if claim is not None:
-            entries = rows, slice(claim.table.shape[1])
-            write_together(
-                [(store.table, entries, claim.table), (store.lengths, rows, placement.ends)]
-            )
+            table = claim.table
+            writes: list[Write] = [(store.lengths, rows, lengths)]
+            if store.dropped is not None:
+                gone = window.pages_to_drop(store, store.held[rows], placement.ends)
+                table = window.shifted(table, gone)
+                writes.append((store.dropped, rows, store.dropped[rows] + gone * store.page_size))
+            write_together([*writes, (store.table, (rows, slice(table.shape[1])), table)])
         elif rows is None:
-            store.lengths.copy_(placement.ends)
+            store.lengths.copy_(lengths)
         else:
-            store.lengths[rows] = placement.ends
+            store.lengths[rows] = lengths
 
     def promised(self) -> Tensor:
         """The pages that it writes to, although they look free until it commits."""

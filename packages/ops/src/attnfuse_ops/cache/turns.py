@@ -27,13 +27,13 @@ class _Turns:
     def __init__(self) -> None:
         # A call holds the first while it waits for running steps, which need the second to end.
         self.entry, self.state = RLock(), RLock()
-        self.running: dict[RLock, Step] = {}  # Each holds its key until it ends.
+        self.running: dict[RLock, tuple[Tensor, Step]] = {}  # Each holds its key until it ends.
 
     def wait_for(self, slots: Tensor | None) -> None:
         """Until no step runs on these slots. None stands for all."""
         wanted = None if slots is None else set(slots.flatten().tolist())
-        for ending, step in self.running.copy().items():
-            if wanted is None or step.slots is None or not wanted.isdisjoint(step.slots.tolist()):
+        for ending, (own, _) in self.running.copy().items():
+            if wanted is None or not wanted.isdisjoint(own.tolist()):
                 with ending:
                     pass
 
@@ -80,8 +80,9 @@ def take_step(
                 if running:
                     turns.wait_for(slots)
                 with turns.state:
-                    promised = [x.promised() for x in running.copy().values()] if running else ()
-                    step = running[ending] = Step.plan(store, slots, new, options, promised)
+                    promised = [x.promised() for _, x in running.copy().values()] if running else ()
+                    step = Step.plan(store, slots, new, options, promised)
+                    running[ending] = slots, step
                     attention = step.write()
             outputs = step.attend(attention)
             with turns.state:

@@ -3,13 +3,16 @@
 import triton
 import triton.language as tl
 
+from attnfuse_core.bookkeeping import SHORT_STEP
 from attnfuse_triton.kernels.blocks import rows_of
 from attnfuse_triton.kernels.placement import Cache, Entry, Placed, entry_of, held_page, pages_for
+from attnfuse_triton.kernels.quantize import magnitudes, quantized, scale_for
 from attnfuse_triton.kernels.records import Tokens, unsealed
 from attnfuse_triton.kernels.sequences import Span
 
 TOKENS = tl.constexpr(16)
 _COLUMNS = tl.constexpr(128)
+_SHORT_STEP = tl.constexpr(SHORT_STEP)
 
 
 @triton.jit
@@ -23,8 +26,30 @@ def _page(
 
 
 @triton.jit
+def _put(
+    pool: Tokens,
+    x: tl.tensor,
+    head: tl.tensor,
+    slot: tl.tensor,
+    pages: tl.tuple,
+    column: tl.tensor,
+    is_old: tl.tensor,
+    wanted: tl.tensor,
+    PAGE: tl.constexpr,
+) -> None:
+    """Stores x in the first of `pages`, except for old tokens, which come from the second."""
+    x = x.to(pool.data.dtype.element_ty)
+    if PAGE is not None:
+        olds = rows_of(pool, Span(pages[1], 0, 0), head, slot)[:, None]
+        x = tl.where(is_old, tl.load(olds + column * pool.step, is_old & wanted), x)
+    targets = rows_of(pool, Span(pages[0], 0, 0), head, slot)[:, None]
+    tl.store(targets + column * pool.step, x, wanted)
+
+
+@triton.jit
 def _fill(
     pool: Tokens,
+    scales: Tokens,
     new: Tokens,
     sources: Span,
     entry: Entry,
@@ -37,18 +62,23 @@ def _fill(
 ) -> None:
     """Some tokens of one head: old ones that move, then new ones, and then zeros."""
     slot = position if PAGE is None else position % PAGE
-    targets = rows_of(pool, Span(pages[0], 0, 0), head, slot)[:, None]
     news = rows_of(new, sources, head, position - entry.start)[:, None]
-    is_old = (position < entry.start)[:, None]
+    is_old, wanted = (position < entry.start)[:, None], wanted[:, None]
     is_new = ~is_old & (position < entry.end)[:, None]
+    columns = tl.arange(0, _COLUMNS).to(tl.int64)[None, :]
+    if scales is not None:
+        largest = tl.zeros((TOKENS, 1), tl.int32)
+        for first in tl.static_range(0, DIM, _COLUMNS):
+            x = tl.load(news + (first + columns) * new.step, is_new & (first + columns < DIM), 0.0)
+            largest = tl.maximum(largest, tl.max(magnitudes(x), 1, keep_dims=True))
+        scale = scale_for(largest, pool.data.dtype.element_ty)
+        _put(scales, scale, head, slot, pages, tl.zeros((1, 1), tl.int64), is_old, wanted, PAGE)
     for first in tl.static_range(0, DIM, _COLUMNS):
-        column = first + tl.arange(0, _COLUMNS).to(tl.int64)[None, :]
+        column = first + columns
         x = tl.load(news + column * new.step, is_new & (column < DIM), 0.0)
-        if PAGE is not None:
-            olds = rows_of(pool, Span(pages[1], 0, 0), head, slot)[:, None]
-            old = tl.load(olds + column * pool.step, is_old & (column < DIM), 0.0)
-            x = tl.where(is_old, old, x)
-        tl.store(targets + column * pool.step, x, wanted[:, None] & (column < DIM))
+        if scales is not None:
+            x = quantized(x, scale, pool.data.dtype.element_ty)
+        _put(pool, x, head, slot, pages, column, is_old, wanted & (column < DIM), PAGE)
 
 
 @triton.jit
@@ -77,6 +107,7 @@ def write(
     cache: Cache,
     placed: Placed,
     pools: tl.tuple,
+    scales: tl.tuple,
     new: tl.tuple,
     offsets: tl.tensor,
     heads: tl.tensor,
@@ -89,12 +120,13 @@ def write(
 ) -> None:
     """The grid is (sequence and head, any number of programs that share its tokens).
 
-    `pools` and `new` are pairs, for keys and for values. With `CLEARED_TILE`, zeros follow
-    a sequence to the next multiple of that. `table`, if not None, gets the step's page table.
+    `pools`, `scales` and `new` are pairs, for keys and for values, and scales may be None. With
+    `CLEARED_TILE`, zeros follow a sequence to the next multiple of that. `table`, if not None, gets
+    the step's page table.
     """
     b, head = tl.program_id(0) // unsealed(heads), tl.program_id(0) % unsealed(heads)
     entry = entry_of(placed, b)
-    first, last, room = entry.start, entry.end, unsealed(cache.max_len)
+    first, last, room = entry.start, entry.end, unsealed(cache.room)
     if PAGE is not None:
         first = tl.minimum(first, entry.kept * PAGE)
         # Unless it adds a token, the rest of its last page may be another sequence's.
@@ -112,8 +144,9 @@ def write(
             column = position // PAGE
             old_page = held_page(cache, entry.row, column, position < entry.start)
             pages = (_page(cache, placed, entry, column, wanted), old_page)
-        _fill(pools[0], new[0], sources, entry, head, position, wanted, pages, K_DIM, PAGE)
-        _fill(pools[1], new[1], sources, entry, head, position, wanted, pages, V_DIM, PAGE)
+        where = (sources, entry, head, position, wanted, pages)
+        _fill(pools[0], scales[0], new[0], *where, K_DIM, PAGE)
+        _fill(pools[1], scales[1], new[1], *where, V_DIM, PAGE)
 
     if table is not None:  # noqa: SIM102 (Triton must see the first test alone.)
         if (head == 0) & (tl.program_id(1) == 0):
@@ -123,12 +156,26 @@ def write(
 
 @triton.jit
 def commit(cache: Cache, placed: Placed, PAGE: tl.constexpr) -> None:
-    """A program for each sequence."""
+    """A program for each sequence. A window drops pages as in attnfuse_ops/cache/window.py."""
     entry = entry_of(placed, tl.program_id(0))
-    tl.store(cache.lengths + entry.row, entry.end, entry.end > entry.start)
+    grows, length = entry.end > entry.start, entry.end.to(tl.int64)
+    changed, gone = entry.kept, 0
+    if cache.dropped is not None:
+        anchor = tl.where(entry.end - entry.start <= _SHORT_STEP, entry.start, entry.end)
+        gone = tl.where(grows, tl.maximum(anchor - unsealed(cache.reach), 0) // PAGE, 0)
+        gone = gone.to(tl.int32)
+        changed = tl.where(gone > 0, gone, changed)
+        dropped = tl.load(cache.dropped + entry.row)
+        length += dropped
+        tl.debug_barrier()  # Every thread reads what one of them then writes.
+        tl.store(cache.dropped + entry.row, dropped + gone * PAGE, grows)
+    tl.store(cache.lengths + entry.row, length, grows)
     if PAGE is not None:
         row = cache.table + entry.row.to(tl.int64) * unsealed(cache.width)
-        for first in range(entry.kept, pages_for(entry.end, PAGE), _COLUMNS):
+        for first in range(changed, pages_for(entry.end, PAGE), _COLUMNS):
             column = first + tl.arange(0, _COLUMNS)
             held = column < pages_for(entry.end, PAGE)
-            tl.store(row + column, _page(cache, placed, entry, column, held), held)
+            page = _page(cache, placed, entry, column, held)
+            if cache.dropped is not None:
+                tl.debug_barrier()  # The entries move left, over those just read.
+            tl.store(row + (column - gone), page, held)

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from attnfuse_triton.kernels.records import Side, unsealed
+from attnfuse_triton.kernels.sequences import clamp
 
 _LARGEST_FLOAT = tl.constexpr(3.4028234663852886e38)
 
@@ -30,6 +31,19 @@ def require(holds: tl.tensor, RULE: tl.constexpr) -> tl.tensor:
     """Of a scalar, so that a failure prints one line rather than one for each element."""
     tl.device_assert(holds, RULE)
     return holds
+
+
+@triton.jit
+def tokens_of(side: Side, b: tl.tensor, real: tl.tensor) -> tl.tensor:
+    """Of sequences b: within the room that they have, whatever the lengths and offsets hold."""
+    count = tl.where(real, unsealed(side.longest), 0).to(tl.int64)
+    if side.offsets is not None:
+        start = clamp(tl.load(side.offsets + b, real, 0).to(tl.int64), 0, unsealed(side.tokens))
+        end = clamp(tl.load(side.offsets + b + 1, real, 0), start, unsealed(side.tokens))
+        count = tl.minimum(end - start, count)
+    if side.lens is not None:
+        count = clamp(tl.load(side.lens + b, real, 0), 0, count)
+    return count
 
 
 @triton.jit
@@ -84,20 +98,29 @@ def check_contents(
     width: tl.tensor,
     pool: tl.tensor,
     page_size: tl.tensor,
+    left: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A program takes `ROWS` sequences. The table may be None, and its sizes are sealed."""
+    """A program takes `ROWS` sequences. The table may be None, and its sizes are sealed.
+
+    So is `left`, which is `look_back` of the problem.
+    """
     b = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     check_sequences(call, b)
     if table is not None:
         width, page_size = unsealed(width), unsealed(page_size)
         lens = tl.load(call.keys.lens + b, b < unsealed(call.batch), 0).to(tl.int64)
         held = tl.minimum((lens + page_size - 1) // page_size, width)
+        behind = tl.zeros_like(held)
+        if left is not None:
+            queries = tokens_of(call.queries, b, b < unsealed(call.batch))
+            behind = (lens - queries - unsealed(left)) // page_size
         named = tl.full((ROWS, COLUMNS), True, tl.int1)
         for first in range(0, tl.max(held), COLUMNS):
             column = first + tl.arange(0, COLUMNS)[None, :]
             reached = column < held[:, None]
             pages = tl.load(table + b[:, None] * width + column, reached, 0)
-            named &= ~reached | ((pages >= 0) & (pages < unsealed(pool)))
+            least = tl.where(column < behind[:, None], -1, 0)
+            named &= ~reached | ((pages >= least) & (pages < unsealed(pool)))
         require(every(named), "page_table must name pages of the pool as far as kv_lens reach")

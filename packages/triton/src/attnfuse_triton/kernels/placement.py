@@ -9,8 +9,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from attnfuse_triton.kernels.contents import Contents, check_sequences, every, require
-from attnfuse_triton.kernels.records import Side, unsealed
+from attnfuse_triton.kernels.contents import Contents, check_sequences, every, require, tokens_of
+from attnfuse_triton.kernels.records import unsealed
 from attnfuse_triton.kernels.sequences import clamp
 
 # How many numbers `Placed.entries` has for each sequence, which are the first fields of an `Entry`.
@@ -25,10 +25,13 @@ class Cache(NamedTuple):
 
     lengths: tl.tensor
     table: tl.tensor | None
+    dropped: tl.tensor | None
     rows: int
-    max_len: int
+    room: int  # how many tokens a sequence can hold
     width: int  # of the table
     pool: int  # how many pages it hands out
+    window: int
+    reach: int  # how far back it keeps tokens
 
 
 class Placed(NamedTuple):
@@ -40,7 +43,7 @@ class Placed(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """One sequence of the step."""
+    """One sequence of the step. Its start and end leave out the tokens that it had dropped."""
 
     row: tl.tensor
     start: tl.tensor
@@ -69,8 +72,15 @@ def held_page(cache: Cache, row: tl.tensor, column: tl.tensor, mask: tl.tensor) 
 
 
 @triton.jit
+def _dropped(cache: Cache, row: tl.tensor, real: tl.tensor) -> tl.tensor:
+    return tl.zeros_like(row) if cache.dropped is None else tl.load(cache.dropped + row, real, 0)
+
+
+@triton.jit
 def _length(cache: Cache, row: tl.tensor, real: tl.tensor) -> tl.tensor:
-    return clamp(tl.load(cache.lengths + row, real, 0), 0, unsealed(cache.max_len))
+    """The tokens that it holds."""
+    held = tl.load(cache.lengths + row, real, 0) - _dropped(cache, row, real)
+    return clamp(held, 0, unsealed(cache.room))
 
 
 @triton.jit
@@ -82,26 +92,13 @@ def _row(cache: Cache, slots: tl.tensor, b: tl.tensor, real: tl.tensor) -> tl.te
 
 
 @triton.jit
-def _added(new: Side, b: tl.tensor, real: tl.tensor) -> tl.tensor:
-    """Within the room that k has for it, whatever its lengths and offsets hold."""
-    added = tl.where(real, unsealed(new.longest), 0).to(tl.int64)
-    if new.offsets is not None:
-        start = clamp(tl.load(new.offsets + b, real, 0).to(tl.int64), 0, unsealed(new.tokens))
-        end = clamp(tl.load(new.offsets + b + 1, real, 0), start, unsealed(new.tokens))
-        added = tl.minimum(end - start, added)
-    if new.lens is not None:
-        added = clamp(tl.load(new.lens + b, real, 0), 0, added)
-    return added
-
-
-@triton.jit
 def _sequences(cache: Cache, step: Contents, slots: tl.tensor, first: tl.tensor) -> tl.tuple:
     """A block of the step's sequences: their numbers, which exist, rows, starts and ends."""
     b = first + tl.arange(0, _BLOCK)
     real = b < unsealed(step.batch)
     row = _row(cache, slots, b, real)
     start = _length(cache, row, real)
-    return b, real, row, start, start + _added(step.keys, b, real)
+    return b, real, row, start, start + tokens_of(step.keys, b, real)
 
 
 @triton.jit
@@ -128,14 +125,32 @@ def _check_room(
     for first in range(0, unsealed(step.batch), _BLOCK):
         b, real, row, start, end = _sequences(cache, step, slots, first)
         valid &= check_sequences(step, b)
-        fits &= every((tl.load(cache.lengths + row, real, 0) == start) & (end <= limit))
+        dropped = _dropped(cache, row, real)
+        is_sound = tl.load(cache.lengths + row, real, 0) == dropped + start
+        fits &= every(is_sound & (end <= unsealed(cache.room)) & (dropped + end <= limit))
     return valid & require(fits, FULL)
 
 
 @triton.jit
-def _rank(cache: Cache, row: tl.tensor, length: tl.tensor) -> tl.tensor:
+def _check_window(
+    cache: Cache, step: Contents, slots: tl.tensor, BOTTOM_RIGHT: tl.constexpr
+) -> tl.tensor:
+    """With more queries than new tokens, the first one's window could reach dropped ones."""
+    valid = tl.full((), True, tl.int1)
+    for first in range(0, unsealed(step.batch), _BLOCK):
+        b, real, row, _start, end = _sequences(cache, step, slots, first)
+        queries = tokens_of(step.queries, b, real)
+        in_view = (_dropped(cache, row, real) == 0) | (queries == 0)
+        if BOTTOM_RIGHT:
+            in_view |= end - queries >= unsealed(cache.window)
+        valid &= every(in_view)
+    return require(valid, "the cache has dropped the tokens that its window would need")
+
+
+@triton.jit
+def _rank(cache: Cache, row: tl.tensor, real: tl.tensor, length: tl.tensor) -> tl.tensor:
     """Of a page's holders, only the one of highest rank may write to it."""
-    return length * unsealed(cache.rows) + row
+    return (_dropped(cache, row, real) + length) * unsealed(cache.rows) + row
 
 
 @triton.jit
@@ -163,11 +178,12 @@ def _find_holders(
 
     for first in range(0, unsealed(cache.rows), _ROWS):
         holder = first + tl.arange(0, _ROWS)[:, None]
-        length = _length(cache, holder, holder < unsealed(cache.rows))
+        exists = holder < unsealed(cache.rows)
+        length = _length(cache, holder, exists)
+        rank = tl.broadcast_to(_rank(cache, holder, exists, length), (_ROWS, _COLUMNS))
         for left in range(0, tl.max(pages_for(length, PAGE)), _COLUMNS):
             column = left + tl.arange(0, _COLUMNS)[None, :]
             held = column < pages_for(length, PAGE)
-            rank = tl.broadcast_to(_rank(cache, holder, length), (_ROWS, _COLUMNS))
             tl.atomic_max(holders + held_page(cache, holder, column, held), rank, held, "relaxed")
     tl.debug_barrier()
     return reach
@@ -189,7 +205,7 @@ def _claim_pages(
         b, real, row, start, end = _sequences(cache, step, slots, first)
         writes_on = (start % PAGE != 0) & (end > start)
         highest = tl.load(holders + held_page(cache, row, start // PAGE, writes_on), writes_on, 0)
-        moves = writes_on & (highest > _rank(cache, row, start))
+        moves = writes_on & (highest > _rank(cache, row, real, start))
         kept = pages_for(start, PAGE) - moves.to(tl.int64)
         count = pages_for(end, PAGE) - kept
         at = placed.entries + ENTRY_SIZE * b.to(tl.int64)
@@ -218,6 +234,7 @@ def place(
     placed: Placed,
     scratch: tl.tensor,
     FULL: tl.constexpr,
+    BOTTOM_RIGHT: tl.constexpr,
     PAGE: tl.constexpr,
 ) -> None:
     """`scratch` has room for a number for each row and for each page, and may hold anything.
@@ -227,6 +244,8 @@ def place(
     valid = _check_room(cache, step, slots, unsealed(limit), FULL)
     if slots is not None:
         valid &= _check_slots(cache, step, slots, scratch)
+    if cache.dropped is not None:
+        valid &= _check_window(cache, step, slots, BOTTOM_RIGHT)
     if PAGE is not None:
         valid &= _claim_pages(cache, step, slots, placed, scratch, PAGE)
     for first in range(0, unsealed(step.batch), _BLOCK):

@@ -1,0 +1,101 @@
+"""A step that adds more tokens than a cache with a window has room for.
+
+It runs on a roomier copy of the step's sequences. What their windows then hold is copied back.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnfuse_core import Problem, Tensors
+from attnfuse_core.bookkeeping import Append
+from attnfuse_core.contents import is_readable
+from attnfuse_ops.cache import pages, window
+from attnfuse_ops.cache.placement import rows_of
+from attnfuse_ops.cache.store import Store, pages_for
+from attnfuse_ops.cache.writes import Write, write_together
+
+
+class CopyBack(NamedTuple):
+    store: Store
+    rows: Tensor
+    copy: Store
+    claim: pages.Claim
+    changed: Tensor  # which entries of the claim's table name pages that the step wrote to
+    grows: Tensor
+
+    def commit(self) -> None:
+        """Once the step has counted in the copy. A page that it gives up may be taken again."""
+        store, rows, copy, claim, changed, grows = self
+        assert store.table is not None and store.dropped is not None
+        assert copy.table is not None and copy.dropped is not None
+        columns = slice(claim.table.shape[1])
+        sources, targets = copy.table[:, columns], claim.table
+        if is_readable(changed):
+            sources, targets = sources[changed], targets[changed]
+        else:
+            targets = targets.where(changed, store.last_page)
+        writes: list[Write] = [
+            (pool, targets, x[sources]) for pool, x in zip(store.pools, copy.pools, strict=True)
+        ]
+        table = claim.table.where(grows[:, None], store.table[rows, columns])
+        for ours, theirs in ((store.lengths, copy.lengths), (store.dropped, copy.dropped)):
+            writes.append((ours, rows, theirs.where(grows, ours[rows])))
+        write_together([*writes, (store.table, (rows, columns), table)])
+
+
+def place(
+    store: Store,
+    slots: Tensor | None,
+    step: Problem,
+    new: Tensors,
+    promised: Sequence[Tensor],
+    append_to: Callable[[Store], Append],
+) -> tuple[Append, CopyBack]:
+    """The step's append to the copy, and the way back. The cache is not changed yet."""
+    rows, valid = rows_of(store, slots, step.batch)
+    tokens = step.batch * step.kv_len if new.cu_seqlens_kv is None else new.k.shape[0]
+    copy = _roomy_copy(store, rows, step.kv_len, tokens)
+    append, starts = append_to(copy), copy.held
+    ends = append.ends.long() if valid is None else append.ends.where(valid, starts)
+    after, starts, ends = slid(store, rows, starts, ends, window.pages_to_drop(store, starts, ends))
+    claim = pages.claim(after, rows, starts, ends, promised, before=store)
+
+    grows, size = (append.ends > copy.held) & claim.granted, store.page_size
+    grows = grows if valid is None else grows & valid
+    firsts = torch.arange(claim.table.shape[1], device=rows.device) * size
+    changed = (firsts + size > starts[:, None]) & (firsts < ends[:, None]) & grows[:, None]
+    return append, CopyBack(store, rows, copy, claim, changed, grows)
+
+
+def slid(
+    store: Store, rows: Tensor, starts: Tensor, ends: Tensor, gone: Tensor
+) -> tuple[Store, Tensor, Tensor]:
+    """The cache, and a step's starts and ends, as if `gone` pages had been dropped before it."""
+    assert store.table is not None and store.dropped is not None
+    tokens = gone * store.page_size
+    starts, dropped = (starts - tokens).clamp_(min=0), store.dropped[rows] + tokens
+    after = store._replace(
+        table=store.table.index_copy(0, rows, window.shifted(store.table[rows], gone)),
+        dropped=store.dropped.index_copy(0, rows, dropped),
+        lengths=store.lengths.index_copy(0, rows, dropped + starts),
+    )
+    return after, starts, ends - tokens
+
+
+def _roomy_copy(store: Store, rows: Tensor, longest: int, tokens: int) -> Store:
+    """Of these sequences, with room for `tokens` more, and at most `longest` in any one."""
+    assert store.table is not None and store.dropped is not None
+    size, held = store.page_size, store.table[rows]
+    if is_readable(held):
+        held = held[:, : pages_for(max(1, *store.held[rows].tolist()), size)]
+    blank = held.new_full((pages_for(tokens, size) + len(rows) + 1,), store.last_page)
+    copied = torch.cat([held.flatten().clamp(0, store.last_page), blank])
+    table = torch.arange(held.numel(), device=rows.device).view_as(held)
+    return store.with_pools([pool[copied] for pool in store.pools])._replace(
+        lengths=store.lengths[rows],
+        dropped=store.dropped[rows],
+        table=torch.nn.functional.pad(table, (0, pages_for(longest, size))),
+    )

@@ -1,0 +1,130 @@
+"""Sequences as a dict of tensors, which holds each token in use once.
+
+Version 1 has these entries. Those that are not tokens are int64.
+
+- `version` and `page_size`: scalars.
+- `lengths` and `dropped`: [sequences]. A sequence holds its tokens from `dropped` to its length.
+- `keys` and `values`: [tokens, Hkv, D], as the cache stored them. With 8 bits there are also
+  `key_scales` and `value_scales`: [tokens, Hkv, 1].
+- `starts`: for each `page_size` tokens that each sequence holds, in order, where they begin among
+  those. Sequences that shared a page have the same number.
+"""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from attnfuse_core.bookkeeping import SHORT_STEP
+from attnfuse_core.contents import require
+from attnfuse_ops.cache import edits, pages
+from attnfuse_ops.cache.store import POOLS, Store, pages_for, ragged
+from attnfuse_ops.cache.writes import Write
+
+VERSION = 1
+_DIMS = {"version": 0, "page_size": 0, "lengths": 1, "dropped": 1, "starts": 1}
+
+
+def saved(store: Store, rows: Tensor) -> dict[str, Tensor]:
+    lengths, held, size = store.lengths[rows], store.held[rows], store.page_size
+    owners, columns = ragged(pages_for(held, size))
+    homes = rows[owners] if store.table is None else store.table[rows[owners], columns]
+    distinct, which = homes.unique(return_inverse=True)
+    fills = _largest_of_each(which, (held[owners] - columns * size).clamp_(max=size), len(distinct))
+    page, slot = ragged(fills)
+    return {
+        "version": lengths.new_tensor(VERSION),
+        "page_size": lengths.new_tensor(size),
+        "lengths": lengths,
+        "dropped": lengths - held,
+        "starts": (fills.cumsum(0) - fills)[which],
+        **{name: x[distinct[page], :, slot] for name, x in zip(POOLS, store.pools, strict=False)},
+    }
+
+
+def checked(store: Store, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """`given` on the cache's device, if it is whole and its tokens are of the cache's kind."""
+    if not isinstance(given, Mapping) or not all(isinstance(x, Tensor) for x in given.values()):
+        raise TypeError(f"saved must be a dict of tensors from KVCache.save, got {type(given)}")
+    if (version := given["version"].tolist() if "version" in given else None) != VERSION:
+        raise ValueError(f"this release loads version {VERSION} of a saved cache, got {version}")
+    kinds = {
+        name: (x.dtype, x.shape[1], x.shape[3]) for name, x in zip(POOLS, store.pools, strict=False)
+    }
+    got = {name: (x.dtype, *x.shape[1:]) for name, x in given.items() if name not in _DIMS}
+    if got != kinds:
+        raise ValueError(
+            f"saved tokens must have the cache's (storage, heads, D), {kinds}, got {got}"
+        )
+    for name, dims in _DIMS.items():
+        if name not in given or (given[name].dtype, given[name].dim()) != (torch.int64, dims):
+            raise ValueError(f"the saved cache is damaged: {name} must be {dims}-dim int64")
+    state = {name: x.detach().to(store.lengths.device) for name, x in given.items()}
+    lengths, dropped, size = state["lengths"], state["dropped"], int(state["page_size"])
+    _expect(size > 0 and lengths.shape == dropped.shape)
+    _expect(((dropped >= 0) & (dropped <= lengths)).all())
+    _expect(len({len(state[name]) for name in kinds}) == 1)
+    _expect(pages_for(lengths - dropped, size).sum() == len(state["starts"]))
+    rule = f"the cache is full: a sequence may hold {store.max_len} tokens"
+    require((lengths <= store.max_len).cpu(), rule, lengths)
+    return state
+
+
+def loading(store: Store, state: dict[str, Tensor], rows: Tensor, emptied: Tensor) -> list[Write]:
+    """`rows` become the sequences of a `checked` state, and the rest of `emptied` become empty."""
+    lengths, size, saved_size = state["lengths"], store.page_size, int(state["page_size"])
+    dropped = _dropped(store, lengths, state["dropped"])
+    runs = pages_for(lengths - state["dropped"], saved_size)
+    first_runs, skipped = runs.cumsum(0) - runs, dropped - state["dropped"]
+
+    def sources(owners: Tensor, positions: Tensor) -> Tensor:
+        at = positions + skipped[owners]
+        found = state["starts"][first_runs[owners] + at // saved_size] + at % saved_size
+        _expect(((found >= 0) & (found < len(state["keys"]))).all())
+        return found
+
+    # Pages that were shared are so again, and the holder of the most tokens fills each.
+    owners, columns = ragged(pages_for(lengths - dropped, size))
+    entries = torch.arange(count := len(owners), device=owners.device)
+    can_share = store.table is not None and size == saved_size
+    names = sources(owners, columns * size) if can_share else entries
+    distinct, which = names.unique(return_inverse=True)
+    fills = ((lengths - dropped)[owners] - columns * size).clamp_(max=size)
+    fillers = _largest_of_each(which, fills * count + entries, len(distinct)) % max(count, 1)
+    page, slot = ragged(fills[fillers])
+    tokens = sources(owners[fillers][page], columns[fillers][page] * size + slot)
+
+    writes = edits.shortening(store, rest := store.lengths.index_fill(0, emptied, 0))
+    writes.append((store.lengths, rows, lengths))
+    if store.dropped is not None:
+        writes.append((store.dropped, rows, dropped))
+    if store.table is None:
+        homes = rows[owners[fillers]]
+    else:
+        homes = pages.take(store._replace(lengths=rest), len(distinct), before=store)
+        writes.append((store.table, (rows[owners], columns), homes[which]))
+    where = homes[page], slice(None), slot
+    pools = zip(POOLS, store.pools, strict=False)
+    return writes + [(pool, where, state[name][tokens]) for name, pool in pools]
+
+
+def _dropped(store: Store, lengths: Tensor, missing: Tensor) -> Tensor:
+    """How many tokens this cache drops of sequences that lack their first `missing`."""
+    dropped, size = missing, store.page_size
+    complete = missing == 0
+    if store.window is not None:
+        unwanted = (lengths - store.reach - SHORT_STEP) // size
+        dropped = pages_for(missing, size).maximum(unwanted) * size
+        complete = (dropped == 0) | (lengths - dropped >= store.window)
+    rule = f"a cache with window={store.window} needs tokens that the saved one had dropped"
+    require(complete.cpu(), rule, missing)
+    return dropped
+
+
+def _largest_of_each(groups: Tensor, values: Tensor, count: int) -> Tensor:
+    return values.new_zeros(count).scatter_reduce_(0, groups, values, "amax")
+
+
+def _expect(holds: bool | Tensor) -> None:
+    if not holds:
+        raise ValueError("the saved cache is damaged: its lengths, starts and tokens do not agree")
