@@ -5,10 +5,11 @@ import torch
 
 import attnfuse
 from attnfuse_core import contents
-from attnfuse_ops.cache import pages, placement
+from attnfuse_ops.cache import long_step, pages, placement, window
 
 KINDS = {"contiguous": {}, "paged": {"page_size": 4}}
 over_the_kinds = pytest.mark.parametrize("paging", KINDS.values(), ids=KINDS)
+STORAGES = [torch.int8, torch.float8_e4m3fn, torch.bfloat16, torch.float16]
 
 Q_HEADS, KV_HEADS, LENGTH = 4, 2, 37
 _generator = torch.Generator().manual_seed(0)
@@ -55,14 +56,24 @@ def check_decoding(backend, variant, paging, dtype=torch.float32, device="cpu", 
         torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
 
 
+def as_stored(x, storage):
+    """The float32 values that docs/caches.md says a cache keeps of x."""
+    if storage is None or storage.itemsize == 2:
+        return x.to(storage or x.dtype).float()
+    largest = 127 if storage == torch.int8 else 448
+    scale = x.float().abs().amax(-1, keepdim=True) * (1 / largest)
+    units = x.float() / scale
+    return (units.round() if storage == torch.int8 else units.to(storage).float()) * scale
+
+
 def poison(cache):
     """Puts NaN in every slot that no sequence holds."""
     count, _, size, _ = cache.keys.shape
     unused = torch.ones(count, size, dtype=torch.bool, device=cache.keys.device)
-    for row, length in enumerate(cache.lengths.tolist()):
+    for row, length in enumerate(cache._store().held.tolist()):
         at = torch.arange(length, device=unused.device)
         unused[row if cache.table is None else cache.table[row, at // size], at % size] = False
-    for pool in (cache.keys, cache.values):
+    for pool in cache._store().pools[-2:]:  # With 8 bits, the scales
         pool.transpose(1, 2)[unused] = torch.nan
 
 
@@ -72,7 +83,7 @@ def as_on_a_device(monkeypatch):
     Returns the list in which failed assertions are noted.
     """
     failures = []
-    for module in (pages, placement, contents):
+    for module in (long_step, pages, placement, window, contents):
         monkeypatch.setattr(module, "is_readable", lambda x: False)
     monkeypatch.setattr(torch, "_assert_async", lambda valid, rule: valid or failures.append(rule))
     return failures

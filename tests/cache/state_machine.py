@@ -5,25 +5,28 @@ import itertools
 import random
 
 import torch
-from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 import attnfuse
 from attnfuse_core import as_bhsd, from_bhsd
-from tests.cache.harness import poison
+from tests.cache.harness import as_stored, poison
 
-BATCH, MAX_LEN, HEADS, DIM = 4, 22, 2, 8
+BATCH, HEADS, DIM = 4, 2, 8
 
 
 class Machine:
-    def __init__(self, seed, failures=None, device="cpu", **paging):
+    def __init__(self, seed, failures=None, device="cpu", **kind):
         """`failures` is where assertions are noted, if they don't raise."""
         torch.manual_seed(seed)
         self.random, self.failures, self.device = random.Random(seed), failures, device
+        self.storage, self.window = kind.get("storage"), kind.get("window")
+        self.max_len = 22 if self.window is None else 90
         self.cache = attnfuse.KVCache(
-            BATCH, MAX_LEN, HEADS, DIM, dtype=torch.float32, device=device, **paging
+            BATCH, self.max_len, HEADS, DIM, dtype=torch.float32, device=device, **kind
         )
         self.held = [torch.empty(2, HEADS, 0, DIM)] * BATCH  # keys and values, stacked
+        self.floors = [0] * BATCH  # the least lengths that the cache must be able to go back to
+        self.swapped = None
         self.refused = collections.Counter()
 
     def run(self, steps, observe=lambda cache: None):
@@ -31,46 +34,122 @@ class Machine:
         history = []
         addresses = [x.data_ptr() for x in self.cache.buffers()]
         actions = [self.append, self.free, self.reorder, self.rollback]
-        for action in self.random.choices(actions, [10, 1, 2, 2], k=steps):
+        actions += [self.fork, self.accept, self.swap]
+        for action in self.random.choices(actions, [12, 1, 1, 2, 2, 2, 2], k=steps):
             poison(self.cache)
             action()
-            assert self.cache.lengths.tolist() == self.lengths()
-            for slot, expected in enumerate(self.held):
-                assert torch.equal(torch.stack(self.cache.read(slot)).cpu(), expected)
+            self.check()
             history.append(observe(self.cache))
         assert [x.data_ptr() for x in self.cache.buffers()] == addresses
-        self.cache.reset()
+        self.cache.free(range(BATCH))
         assert not self.cache.page_size or self.cache.free_pages() == self.cache.num_pages
         return history
+
+    def check(self):
+        cache, pages = self.cache, 0
+        assert cache.lengths.tolist() == self.lengths()
+        for slot, expected in enumerate(self.held):
+            actual = torch.stack(cache.read(slot)).cpu()
+            count, length = actual.shape[2], expected.shape[2]
+            assert count == length or count >= self.window
+            assert torch.equal(actual, expected[:, :, length - count :])
+            pages += -(-count // (cache.page_size or 1))
+        assert not cache.page_size or cache.num_pages - cache.free_pages() <= pages
 
     def lengths(self):
         return [x.shape[2] for x in self.held]
 
+    def put(self, slot, tokens, floor):
+        self.held[slot], self.floors[slot] = tokens, floor if tokens.shape[2] else 0
+
+    def attempt(self, call, may_fail=()):
+        """The reason why it failed, which must be one of those allowed, or None."""
+        if self.device != "cpu" and may_fail:
+            return may_fail[0]  # A failed assertion would be the end of the process's GPU.
+        try:
+            call()
+            message = self.failures[0] if self.failures else None
+        except ValueError as error:
+            message, self.error = str(error), error
+        if message is None:
+            return None
+        if self.failures:
+            self.failures.clear()
+        (reason,) = [why for why in may_fail if why in message]
+        self.refused[reason] += 1
+        return reason
+
+    def risks(self, cuts=(), takes_pages=False):
+        """`cuts` pairs slots with the lengths that they go back to."""
+        too_far = any(0 < length < self.floors[slot] for slot, length in cuts)
+        return ["dropped"] * too_far + ["out of pages"] * (takes_pages and self.is_small())
+
+    def is_small(self):
+        table = self.cache.table
+        return bool(self.cache.page_size) and self.cache.num_pages < table.numel()
+
+    def shorter(self, slot):
+        length = self.lengths()[slot]
+        return self.random.randint(max(length - self.random.choice([2, 2, 6, 22]), 0), length)
+
     def free(self):
         slots = self.random.sample(range(BATCH), self.random.randint(0, 3))
         self.cache.free(slots)
-        self.held = [x[:, :, :0] if i in slots else x for i, x in enumerate(self.held)]
+        for slot in slots:
+            self.put(slot, self.held[slot][:, :, :0], 0)
 
     def reorder(self):
         indices = self.random.choices(range(BATCH), k=BATCH)
         self.cache.reorder(indices)
-        self.held = [self.held[i] for i in indices]
+        self.held, self.floors = ([x[i] for i in indices] for x in (self.held, self.floors))
 
     def rollback(self):
-        kept = [self.random.randint(max(n - 6, 0), n) for n in self.lengths()]
-        self.cache.rollback(torch.tensor(self.lengths()) - torch.tensor(kept))
-        self.held = [x[:, :, :n] for x, n in zip(self.held, kept, strict=True)]
+        kept = [self.shorter(slot) for slot in range(BATCH)]
+        counts = torch.tensor(self.lengths()) - torch.tensor(kept)
+        if not self.attempt(lambda: self.cache.rollback(counts), self.risks(enumerate(kept))):
+            for slot, n in enumerate(kept):
+                self.put(slot, self.held[slot][:, :, :n], self.floors[slot])
+
+    def fork(self):
+        source, targets = self.random.randrange(BATCH), self.random.sample(range(BATCH), 2)
+        n = self.shorter(source)
+        prefix = self.held[source][:, :, :n], self.floors[source]
+        if not self.attempt(lambda: self.cache.fork(source, targets, n), self.risks([(source, n)])):
+            for target in targets:
+                self.put(target, *prefix)
+
+    def accept(self):
+        slots, draw = self.random.sample(range(BATCH), 2), self.random
+        bases = [self.shorter(slot) for slot in slots]
+        tokens = [self.lengths()[slot] - base for slot, base in zip(slots, bases, strict=True)]
+        paths = [draw.sample(range(n), draw.randint(0, min(n, 4))) for n in tokens]
+        padded = [path + [-1] * (4 - len(path)) for path in paths]
+        risks = self.risks([(slot, max(n, 1)) for slot, n in zip(slots, bases, strict=True)], True)
+        if not self.attempt(lambda: self.cache.accept(padded, tokens, slots), risks):
+            for slot, base, path in zip(slots, bases, paths, strict=True):
+                order = [*range(base), *(base + node for node in path)]
+                self.put(slot, self.held[slot][:, :, order], self.floors[slot])
+
+    def swap(self):
+        """Saves two sequences, or loads the two that were saved last."""
+        slots = self.random.sample(range(BATCH), 2)
+        if self.swapped is None:
+            self.swapped = self.cache.save(slots), [(self.held[i], self.floors[i]) for i in slots]
+        elif not self.attempt(
+            lambda: self.cache.load(self.swapped[0], slots), self.risks((), True)
+        ):
+            for slot, sequence in zip(slots, self.swapped[1], strict=True):
+                self.put(slot, *sequence)
+            self.swapped = None
 
     def append(self):
         draw = self.random
         count, layout = draw.randint(1, BATCH), draw.choice(["bhsd", "bshd", "sbhd", "thd"])
         named, ragged = draw.random() < 0.6, draw.random() < 0.4
         slots = draw.sample(range(BATCH), count) if named else list(range(count))
-        added = draw.choices(range(7), k=count) if ragged else [draw.choice([1, 1, 1, 3])] * count
-        if self.device != "cpu" and any(
-            self.lengths()[slot] + n > MAX_LEN for slot, n in zip(slots, added, strict=True)
-        ):
-            return  # A failed assertion would be the end of the process's GPU.
+        sizes = [*range(7), *([] if self.window is None else [16, 17, 41])]
+        added = draw.choices(sizes, k=count)
+        added = added if ragged else [draw.choice([1, 1, 1, added[0] or 3])] * count
         new = [torch.randn(3, HEADS, n, DIM) for n in added]
         offsets = [0, *itertools.accumulate(added)]
 
@@ -83,29 +162,42 @@ class Machine:
             qkv = torch.stack(padded, dim=1)
             if ragged:
                 call[draw.choice(["q_lens", "kv_lens"])] = torch.tensor(added)
-        out = self.attend([from_bhsd(x, layout) for x in qkv], layout, call)
-        if out is None:
-            return
-        for b, (slot, x) in enumerate(zip(slots, new, strict=True)):
-            k, v = self.held[slot] = torch.cat([self.held[slot], x[1:]], dim=2)
-            if n := added[b]:
-                expected = scaled_dot_product_attention(
-                    x[0], k, v, causal_lower_right(n, k.shape[1])
-                )
-                actual = out[0, :, offsets[b] :] if layout == "thd" else out[b]
-                torch.testing.assert_close(actual[:, :n], expected)
-
-    def attend(self, qkv, layout, call):
-        """The output, or None if there was no room."""
-        qkv = [x.to(self.device) for x in qkv]
+        qkv = [from_bhsd(x, layout).to(self.device) for x in qkv]
         call = {name: x.to(self.device) for name, x in call.items()}
-        try:
-            out = attnfuse.attention(*qkv, layout=layout, causal=True, cache=self.cache, **call)
-            message = self.failures.pop() if self.failures else None
-        except ValueError as error:
-            message = str(error)
-        if message is None:
-            return as_bhsd(out, layout).cpu()
-        (reason,) = [why for why in ("full", "out of pages") if why in message]
-        self.refused[reason] += 1
-        return None
+        call |= {"layout": layout, "causal": True, "window": (self.window, 0), "cache": self.cache}
+        # A mask that hides nothing makes a window's step count keys from the start.
+        if layout != "thd" and draw.random() < 0.3:
+            call["mask"] = torch.ones(self.max_len, dtype=torch.bool, device=self.device)
+        if (out := self.step(slots, added, lambda: attnfuse.attention(*qkv, **call))) is None:
+            return
+        out = as_bhsd(out, layout).cpu()
+        for b, (slot, x, n) in enumerate(zip(slots, new, added, strict=True)):
+            if not n:
+                continue
+            start = self.lengths()[slot]
+            k, v = tokens = torch.cat([self.held[slot], as_stored(x[1:], self.storage)], dim=2)
+            floor = 0 if self.window is None else start + n * (n > 16) - self.cache.max_rollback
+            self.put(slot, tokens, max(floor, self.floors[slot]))
+            behind = torch.arange(start, start + n)[:, None] - torch.arange(start + n)
+            seen = (behind >= 0) & (
+                behind <= (self.max_len if self.window is None else self.window)
+            )
+            actual = out[0, :, offsets[b] :] if layout == "thd" else out[b]
+            torch.testing.assert_close(
+                actual[:, :n], scaled_dot_product_attention(x[0], k, v, seen)
+            )
+
+    def step(self, slots, added, attend):
+        """The output, or None if there was no room. It fails exactly when it was said to."""
+        expected, counts, results = None, None, []
+        if any(self.lengths()[i] + n > self.max_len for i, n in zip(slots, added, strict=True)):
+            expected = "full"
+        elif self.cache.page_size:
+            counts = int(self.cache.pages_needed(added, slots)), int(self.cache.free_pages())
+            expected = "out of pages" if counts[0] > counts[1] else None
+        assert (
+            self.attempt(lambda: results.append(attend()), [expected] * bool(expected)) == expected
+        )
+        if expected == "out of pages" and self.failures is None and self.device == "cpu":
+            assert (self.error.needed, self.error.free) == counts
+        return None if expected else results[0]

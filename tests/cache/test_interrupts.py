@@ -19,6 +19,9 @@ CHANGES = {
     "reorder": lambda cache: cache.reorder([2, 0, 1]),
     "rollback": lambda cache: cache.rollback([3, 1, 2]),
     "free": lambda cache: cache.free([0, 2]),
+    "fork": lambda cache: cache.fork(0, [1, 2], 4),
+    "accept": lambda cache: cache.accept([2, 0], 3, [0, 1]),
+    "load": lambda cache: cache.load(cache.save([2, 0]), [0, 1]),
     "reset": lambda cache: cache.reset(),
     # Sequence 0 moves to a copy of a page that it shares, and both take a new one.
     "step": lambda cache: attnfuse.attention(*NEW, cache=cache, slots=[0, 2]),
@@ -74,9 +77,10 @@ over_the_interrupts = pytest.mark.parametrize("interrupt", [ctrl_c, out_of_memor
 
 def state(cache):
     held = [torch.stack(cache.read(slot)).numpy().tobytes() for slot in range(3)]
-    return held, cache.page_size and int(cache.free_pages())
+    return held, cache.lengths.tolist(), cache.page_size and int(cache.free_pages())
 
 
+@pytest.mark.sweep(always=lambda name, **_: name not in ("accept", "load"))
 @over_the_kinds
 @over_the_interrupts
 @pytest.mark.parametrize("name", CHANGES)
@@ -85,8 +89,29 @@ def test_old_or_new(name, interrupt, paging):
     attnfuse.attention(*torch.randn(3, 3, 2, 6, 8), cache=start)
     start.reorder([0, 0, 2])
     start.rollback([1, 0, 3])
+    check_old_or_new(start, CHANGES[name], interrupt)
+
+
+@pytest.mark.sweep(each=["name"])
+@over_the_interrupts
+@pytest.mark.parametrize("name", ["short_step", "long_step", "free"])
+def test_a_window_is_old_or_new(name, interrupt):
+    kind = {"storage": torch.int8, "window": 3, "page_size": 4, "num_pages": 7}
+    start = attnfuse.KVCache(3, 99, 2, 8, dtype=torch.float32, **kind)
+    for count in (20, 4):
+        attnfuse.attention(*torch.randn(3, 2, 2, count, 8), window=(3, 0), cache=start)
+    start.fork(0, 2, 23)
+    new = torch.randn(3, 2, 2, 2 if name == "short_step" else 21, 8)
+
+    def step(cache):
+        attnfuse.attention(*new, window=(3, 0), cache=cache, slots=[1, 2])
+
+    check_old_or_new(start, CHANGES.get(name, step), interrupt)
+
+
+def check_old_or_new(start, change, interrupt):
     cache = copy.deepcopy(start)
-    CHANGES[name](cache)
+    change(cache)
     old, new = state(start), state(cache)
     assert old != new
 
@@ -95,7 +120,7 @@ def test_old_or_new(name, interrupt, paging):
             buffer.copy_(saved)
 
     restore()
-    for _ in stopped_at_each_point(interrupt, lambda: CHANGES[name](cache)):
+    for _ in stopped_at_each_point(interrupt, lambda: change(cache)):
         assert state(cache) in (old, new)
         restore()
     assert state(cache) == new

@@ -27,7 +27,7 @@ def state(cache):
     lengths = cache.lengths.tolist()
     if cache.table is None:
         return lengths
-    held = [-(-n // cache.page_size) for n in lengths]
+    held = [-(-n // cache.keys.shape[2]) for n in cache._store().held.tolist()]
     return lengths, [cache.table[row, :n].tolist() for row, n in enumerate(held)]
 
 
@@ -45,9 +45,16 @@ def filled(paging, lengths=(5, 5, 0), dtype=torch.float32):
 
 
 PAGINGS = KINDS | {"dry_pool": {"page_size": 4, "num_pages": 9}, "odd_pages": {"page_size": 3}}
+PAGINGS |= {
+    "int8": {"storage": torch.int8},
+    "float16_window": {"storage": torch.float16, "window": 7},
+    "e4m3_window": {"storage": torch.float8_e4m3fn, "window": 5, "max_rollback": 2, "page_size": 2},
+    "dry_window": {"window": 7, "page_size": 4, "num_pages": 9},
+}
+SAMPLE = [PAGINGS[name] for name in ("contiguous", "dry_pool", "odd_pages", "e4m3_window")]
 
 
-@pytest.mark.sweep(each=[], always=lambda paging, seed: seed == 0 and paging != KINDS["paged"])
+@pytest.mark.sweep(each=[], always=lambda paging, seed: seed == 0 and paging in SAMPLE)
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("paging", PAGINGS.values(), ids=PAGINGS)
 def test_random_work_takes_the_pages_that_torch_takes(paging, seed):
@@ -99,6 +106,48 @@ def test_any_dtype_width_and_strides(dtype):
     assert not failures
     for held, given in zip(cache.read(1), (k, v), strict=True):
         assert torch.equal(held.double(), given[0].double())
+
+
+@pytest.mark.parametrize("storage", [torch.int8, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_tokens_are_rounded_as_torch_rounds_them(dtype, storage):
+    largest = 127 if storage == torch.int8 else 448
+    codes = (
+        torch.arange(-128, 128).to(torch.int8).view(storage).float().nan_to_num().clamp(-largest)
+    )
+    codes = codes.sort().values
+    ties = torch.cat([codes, (codes[1:] + codes[:-1]) / 2])  # Its scale is 1.
+    k = torch.randn(1, 1, 8, 511) * torch.logspace(-30, 30, 8)[:, None]
+    k[0, 0, 0], k[0, 0, 1], k[0, 0, 2, 300], k[0, 0, 3, 5] = ties, 0, torch.nan, -torch.inf
+    k = k.to(dtype)
+    cache, expected = (attnfuse.KVCache(1, 8, 1, 511, dtype=dtype, storage=storage) for _ in "ab")
+    attnfuse.attention(k[:, :, :0], k, -k, cache=expected)
+    with bookkeeping_kernels():
+        attnfuse.attention(k[:, :, :0], k, -k, cache=cache)
+    torch.testing.assert_close(cache.read(0), expected.read(0), rtol=0, atol=0, equal_nan=True)
+    assert cache.read(0)[0][0].isnan().all(1).tolist() == [n in (2, 3) for n in range(8)]
+
+
+def test_a_window_moves_its_table_a_block_at_a_time(monkeypatch):
+    import triton.language as tl
+
+    monkeypatch.setattr("attnfuse_triton.kernels.append._COLUMNS", tl.constexpr(2))
+    cache = attnfuse.KVCache(1, 99, 1, 1, dtype=torch.float32, page_size=1, window=6)
+    k = torch.randn(1, 1, 30, 1)
+    with bookkeeping_kernels():
+        for part in k.split([9, 1, 20], 2):
+            attnfuse.attention(part[:, :, :0], part, part, cache=cache)
+            assert torch.equal(cache.read(0)[0], k[0, :, cache.dropped : cache.lengths])
+    assert cache.dropped == 24
+
+
+@pytest.mark.parametrize("call", [{"align": "top_left"}, {"kv_lens": T([0]), "q_lens": T([2])}])
+def test_queries_that_need_dropped_tokens_assert_and_add_nothing(call):
+    cache = attnfuse.KVCache(1, 99, 1, 8, dtype=torch.float32, page_size=1, window=3)
+    attnfuse.attention(*torch.randn(3, 1, 1, 20, 8), window=(3, 0), cache=cache)
+    with bookkeeping_kernels() as failures:
+        attnfuse.attention(*torch.randn(3, 1, 1, 2, 8), window=(3, 0), cache=cache, **call)
+    assert "dropped" in failures[0] and cache.lengths == 20
 
 
 PACKED = {"layout": "thd", "max_seqlen_q": 2}
@@ -196,10 +245,11 @@ STEPS = {
 }
 
 
-@over_the_kinds
+@pytest.mark.parametrize("kind", [*KINDS, "int8", "e4m3_window"])
 @pytest.mark.parametrize("name", STEPS)
-def test_a_step_is_three_launches_besides_attention(name, paging):
-    cache, (shape, call) = filled(paging), STEPS[name]
+def test_a_step_is_three_launches_besides_attention(name, kind):
+    cache, (shape, call) = filled(PAGINGS[kind]), STEPS[name]
+    call = call | {"window": (cache.window, 0)}
     new = torch.randn(3, *shape)
     names = launches(lambda: attnfuse.attention(*new, cache=cache, **call))
     assert names == ["place", "write", "commit"]
@@ -216,7 +266,10 @@ def uneven_call(draw):
         return tensors, Options("thd", max_seqlen_q=4, max_seqlen_kv=4)
     pool, table = torch.empty(4, 1, 2, 8), torch.zeros(20, 140, dtype=torch.int32)
     tensors = Tensors(x, pool, pool, **given, kv_lens=lens * 90, page_table=table)
-    return tensors, Options("thd", max_seqlen_q=4)
+    left = draw.choice([None, 5])
+    if left is not None:
+        table[2 * torch.arange(1, 141) <= (lens * 89 - left)[:, None]] = -1
+    return tensors, Options("thd", window_left=left, max_seqlen_q=4)
 
 
 def test_a_call_is_checked_in_one_launch():

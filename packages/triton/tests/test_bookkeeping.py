@@ -12,7 +12,6 @@ from attnfuse_triton.kernels import append, placement
 from packages.triton.tests.ahead import compile_launch, disassemble
 from packages.triton.tests.stub_driver import launches_seen, problem_of, stub_gpu
 
-
 PLAIN = dict.fromkeys(["key_scales", "value_scales", "dropped", "window"]) | {"max_rollback": 0}
 STORAGES = {"int8_window": torch.int8, "e4m3_window": torch.float8_e4m3fn}
 

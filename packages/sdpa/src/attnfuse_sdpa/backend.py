@@ -74,7 +74,7 @@ def _translate(problem: Problem, tensors: Tensors, kernel: Kernel) -> tuple[Oper
     if tensors.page_table is None:
         k, v = (as_bhsd(x, problem.layout) for x in tensors[1:3])
     else:
-        k, v = (_gather(pool, tensors.page_table, problem.kv_len) for pool in tensors[1:3])
+        k, v = (_gather(pool, tensors.page_table, problem) for pool in tensors[1:3])
     # The kernels multiply what is hidden by zero, which does not silence a NaN.
     if tensors.q_lens is not None:
         q = q.where(real_tokens(tensors.q_lens, problem.q_len), 0)
@@ -105,11 +105,14 @@ def _translate(problem: Problem, tensors: Tensors, kernel: Kernel) -> tuple[Oper
     return call, rows
 
 
-def _gather(pool: Tensor, table: Tensor, length: int) -> Tensor:
-    """[B, Hkv, length, D] out of pages. Past a sequence's end, the table may hold anything."""
-    positions, size = torch.arange(length, device=pool.device), pool.shape[2]
-    pages = table[:, positions // size].clamp(0, len(pool) - 1)
-    return pool[pages, :, positions % size].transpose(1, 2)
+def _gather(pool: Tensor, table: Tensor, problem: Problem) -> Tensor:
+    """[B, Hkv, Skv, D] out of pages. Past a sequence's end, the table may hold anything."""
+    positions, size = torch.arange(problem.kv_len, device=pool.device), pool.shape[2]
+    pages = table[:, positions // size]
+    rows = pool[pages.clamp(0, len(pool) - 1), :, positions % size]
+    if problem.left is not None:  # Behind a window it may hold -1, and page 0 may hold NaN.
+        rows.masked_fill_(pages[:, :, None, None] < 0, 0)
+    return rows.transpose(1, 2)
 
 
 def _fit(x: Tensor, head_dim: int, kernel: Kernel) -> Tensor:

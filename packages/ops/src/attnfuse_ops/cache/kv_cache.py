@@ -8,16 +8,16 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from attnfuse_core.bookkeeping import SHORT_STEP
 from attnfuse_core.call import INTEGERS, QUANTIZED
 from attnfuse_core.contents import require
 from attnfuse_core.validation import MAX_LENGTH
-from attnfuse_ops.cache import edits, long_step, pages, saving
+from attnfuse_ops.cache import edits, pages, reading, saving
+from attnfuse_ops.cache.long_step import pages_needed
 from attnfuse_ops.cache.placement import rows_of
-from attnfuse_ops.cache.storage import check_storage, decoded
+from attnfuse_ops.cache.storage import check_storage
 from attnfuse_ops.cache.store import TENSORS, Store, check_own_memory, pages_for
 from attnfuse_ops.cache.turns import in_turn
-from attnfuse_ops.cache.window import most_tokens, own_page_size, pages_to_drop
+from attnfuse_ops.cache.window import most_tokens, own_page_size
 from attnfuse_ops.cache.writes import Write, write_together
 from attnfuse_ops.torch_private import (
     ConvertingModule,
@@ -107,14 +107,11 @@ class KVCache(ConvertingModule):
             size = page_size or own_page_size(window)
             room = min(max_len, most_tokens(window + max_rollback, size))
         if size is None:
-            pool, shapes = (batch, kv_heads, max_len + 1), {}
+            pool = (batch, kv_heads, max_len + 1)
         else:
             num_pages = batch * pages_for(room, size) if num_pages is None else num_pages
             _check_sizes(1, num_pages=num_pages)
-            pool, shapes = (
-                (num_pages + 1, kv_heads, size),
-                {"table": (batch, pages_for(room, size))},
-            )
+            pool = (num_pages + 1, kv_heads, size)
         self.batch, self.max_len = batch, max_len
         self.page_size, self.num_pages = page_size, page_size and num_pages
         self.window, self.max_rollback = window, max_rollback
@@ -124,8 +121,8 @@ class KVCache(ConvertingModule):
         self._allocate("keys", (*pool, head_dim), storage or dtype, device)
         self._allocate("values", (*pool, v_head_dim), storage or dtype, device)
         self._allocate("lengths", (batch,), torch.int64, device)
-        if shapes:
-            self._allocate("table", shapes["table"], torch.int64, device)
+        if size is not None:
+            self._allocate("table", (batch, pages_for(room, size)), torch.int64, device)
         if window is not None:
             self._allocate("dropped", (batch,), torch.int64, device)
         if self._dtype is not None and storage in QUANTIZED:
@@ -210,8 +207,8 @@ class KVCache(ConvertingModule):
         store = self._checked_store()
         if not 0 <= slot < self.batch:
             raise ValueError(f"slot must lie between 0 and {self.batch - 1}, got {slot}")
-        stored = in_turn(store, lambda: _copies(store, slot), lambda: torch.as_tensor(slot))
-        return decoded(stored, self.dtype)
+        uses = torch.as_tensor(slot)
+        return in_turn(store, lambda: reading.sequence(store, slot, self.dtype), lambda: uses)
 
     def free_pages(self) -> Tensor:
         """How many pages no sequence holds, as a 0-dim tensor."""
@@ -225,7 +222,7 @@ class KVCache(ConvertingModule):
         counts = self._counts("tokens", given, len(rows))
         if not len(rows):
             return counts.sum()
-        return in_turn(store, lambda: _pages_needed(store, rows, counts), lambda: rows)
+        return in_turn(store, lambda: pages_needed(store, rows, counts), lambda: rows)
 
     def save(self, slots: Integers | None = None) -> dict[str, Tensor]:
         """Copies of these sequences, or all, exactly as they are stored. It waits for a GPU."""
@@ -318,16 +315,7 @@ class KVCache(ConvertingModule):
     def _last(self, count: int) -> tuple[Tensor, Tensor]:
         """Every sequence's last tokens, [batch, kv_heads, count, D]. Any that it lacks are 0."""
         store = self._checked_store()
-
-        def gather() -> tuple[Tensor, Tensor]:
-            positions = store.held[:, None] + torch.arange(-count, 0, device=store.keys.device)
-            real, rows = positions >= 0, self._rows(None)[0]
-            page, slot = store.locate(store.table, rows[:, None], positions, real)
-            k, v = decoded([pool[page, :, slot] for pool in store.pools], self.dtype)
-            k, v = (x.where(real[:, :, None, None], 0).transpose(1, 2) for x in (k, v))
-            return k, v
-
-        return in_turn(store, gather)
+        return in_turn(store, lambda: reading.last_tokens(store, count, self.dtype))
 
     def _copy(
         self, rows: Tensor, sources: Tensor, counts: Tensor | None, valid: Tensor | bool = True
@@ -420,28 +408,6 @@ def _change(
     store: Store, writes: Callable[[], list[Write]], uses: Callable[[], Tensor] | None = None
 ) -> None:
     in_turn(store, lambda: write_together(writes()), uses)
-
-
-def _copies(store: Store, slot: int) -> list[Tensor]:
-    count = int(store.held[slot])
-    if store.table is None:
-        return [x[slot, :, :count].clone() for x in store.pools]
-    held = store.table[slot, : pages_for(count, store.page_size)]
-    return [x[held].transpose(0, 1).flatten(1, 2)[:, :count] for x in store.pools]
-
-
-def _pages_needed(store: Store, rows: Tensor, counts: Tensor) -> Tensor:
-    rule = f"tokens must be at least 0, and take no sequence past {store.max_len}"
-    fits = require((counts >= 0) & (counts <= store.max_len - store.lengths[rows]), rule, counts)
-    starts = store.held[rows]
-    ends = starts + counts * fits
-    if store.dropped is None:
-        return pages.count_wanted(store, rows, starts, ends)
-    # A long step can take again the pages that it drops.
-    gone = pages_to_drop(store, starts, ends) * (counts.max() > SHORT_STEP)
-    after, starts, ends = long_step.slid(store, rows, starts, ends, gone)
-    given_back = pages.count_free(after) - pages.count_free(store)
-    return (pages.count_wanted(after, rows, starts, ends) - given_back).clamp_(min=0)
 
 
 def _check_sizes(least: int, **sizes: int) -> None:

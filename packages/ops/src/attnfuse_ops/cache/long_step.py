@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from attnfuse_core import Problem, Tensors
-from attnfuse_core.bookkeeping import Append
-from attnfuse_core.contents import is_readable
+from attnfuse_core.bookkeeping import SHORT_STEP, Append
+from attnfuse_core.contents import is_readable, require
 from attnfuse_ops.cache import pages, window
 from attnfuse_ops.cache.placement import rows_of
 from attnfuse_ops.cache.store import Store, pages_for
@@ -60,7 +60,9 @@ def place(
     copy = _roomy_copy(store, rows, step.kv_len, tokens)
     append, starts = append_to(copy), copy.held
     ends = append.ends.long() if valid is None else append.ends.where(valid, starts)
-    after, starts, ends = slid(store, rows, starts, ends, window.pages_to_drop(store, starts, ends))
+    after, starts, ends = _slid(
+        store, rows, starts, ends, window.pages_to_drop(store, starts, ends)
+    )
     claim = pages.claim(after, rows, starts, ends, promised, before=store)
 
     grows, size = (append.ends > copy.held) & claim.granted, store.page_size
@@ -70,7 +72,22 @@ def place(
     return append, CopyBack(store, rows, copy, claim, changed, grows)
 
 
-def slid(
+def pages_needed(store: Store, rows: Tensor, counts: Tensor) -> Tensor:
+    """How many must be free for any step, long or not, that adds these counts."""
+    rule = f"tokens must be at least 0, and take no sequence past {store.max_len}"
+    fits = require((counts >= 0) & (counts <= store.max_len - store.lengths[rows]), rule, counts)
+    starts = store.held[rows]
+    ends = starts + counts * fits
+    if store.dropped is None:
+        return pages.count_wanted(store, rows, starts, ends)
+    # A long step can take again the pages that it drops.
+    gone = window.pages_to_drop(store, starts, ends) * (counts.max() > SHORT_STEP)
+    after, starts, ends = _slid(store, rows, starts, ends, gone)
+    given_back = pages.count_free(after) - pages.count_free(store)
+    return (pages.count_wanted(after, rows, starts, ends) - given_back).clamp_(min=0)
+
+
+def _slid(
     store: Store, rows: Tensor, starts: Tensor, ends: Tensor, gone: Tensor
 ) -> tuple[Store, Tensor, Tensor]:
     """The cache, and a step's starts and ends, as if `gone` pages had been dropped before it."""

@@ -1,0 +1,25 @@
+"""Copies keys and values out of a cache, in the dtype that they came in."""
+
+import torch
+from torch import Tensor
+
+from attnfuse_ops.cache.storage import decoded
+from attnfuse_ops.cache.store import Store, pages_for
+
+
+def sequence(store: Store, slot: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    count = int(store.held[slot])
+    if store.table is None:
+        return decoded([x[slot, :, :count].clone() for x in store.pools], dtype)
+    held = store.table[slot, : pages_for(count, store.page_size)]
+    return decoded([x[held].transpose(0, 1).flatten(1, 2)[:, :count] for x in store.pools], dtype)
+
+
+def last_tokens(store: Store, count: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    rows = torch.arange(len(store.lengths), device=store.lengths.device)
+    positions = store.held[:, None] + torch.arange(-count, 0, device=rows.device)
+    real = positions >= 0
+    page, slot = store.locate(store.table, rows[:, None], positions, real)
+    k, v = decoded([pool[page, :, slot] for pool in store.pools], dtype)
+    k, v = (x.where(real[:, :, None, None], 0).transpose(1, 2) for x in (k, v))
+    return k, v
