@@ -66,6 +66,13 @@ def as_stored(x, storage):
     return (units.round() if storage == torch.int8 else units.to(storage).float()) * scale
 
 
+def allocated(call):
+    with torch.profiler.profile(profile_memory=True) as profile:
+        call()
+    events = profile.profiler.kineto_results.events()
+    return sum(max(event.nbytes(), 0) for event in events if event.name() == "[memory]")
+
+
 def poison(cache):
     """Puts NaN in every slot that no sequence holds."""
     count, _, size, _ = cache.keys.shape

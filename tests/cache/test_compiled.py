@@ -10,7 +10,21 @@ from torch._inductor.utils import run_and_get_code
 
 import attnfuse
 from attnfuse_ops.cache import attention_cached
-from tests.cache.harness import over_the_kinds
+from attnfuse_ops.cache.op import attention_compact
+from tests.cache.harness import KINDS, over_the_kinds
+
+COMPACT = {
+    "int8": {"storage": torch.int8},
+    "e4m3_paged": {"storage": torch.float8_e4m3fn, "page_size": 4},
+    "bfloat16": {"storage": torch.bfloat16},
+    "window": {"window": 40},
+    "int8_paged_window": {"storage": torch.int8, "window": 40, "page_size": 4},
+}
+EVERY_KIND = KINDS | COMPACT
+over_every_kind = pytest.mark.parametrize("paging", EVERY_KIND.values(), ids=EVERY_KIND)
+over_the_extremes = pytest.mark.parametrize(
+    "paging", [*KINDS.values(), COMPACT["int8_paged_window"]], ids=[*KINDS, "compact"]
+)
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +44,7 @@ def step(q, k, v, cache, **options):
     return attnfuse.attention(q, k * 2, v, causal=True, window=(40, 0), cache=cache, **options) + 1
 
 
-@over_the_kinds
+@over_every_kind
 def test_a_prefill_a_chunk_and_200_steps_make_three_graphs(paging):
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(step, backend=counter, fullgraph=True)
@@ -44,7 +58,7 @@ def test_a_prefill_a_chunk_and_200_steps_make_three_graphs(paging):
     assert counter.frame_count <= 3
 
 
-@over_the_kinds
+@over_the_extremes
 @torch._dynamo.config.patch(error_on_recompile=True)
 def test_packed_steps_of_any_mix_share_a_graph(paging):
     compiled = torch.compile(step, backend="aot_eager", fullgraph=True, dynamic=True)
@@ -56,7 +70,7 @@ def test_packed_steps_of_any_mix_share_a_graph(paging):
         torch.testing.assert_close(actual, step(*new, eager, layout="thd", **options))
 
 
-@over_the_kinds
+@over_the_extremes
 def test_inductor_changes_the_cache_in_place(paging):
     def twice(q, k, v, cache):
         return step(step(q, k, v, cache), k, v, cache)
@@ -66,20 +80,21 @@ def test_inductor_changes_the_cache_in_place(paging):
     torch.testing.assert_close(actual, twice(*new, eager))
     torch.testing.assert_close(list(ours.buffers()), list(eager.buffers()))
     # Each call is handed the graph's own inputs, and nothing as large as a pool is allocated.
-    assert (
-        len(re.findall(r"= torch.ops.attnfuse.attention_cached.default\((arg\w+, ){3}", code)) == 2
-    )
+    assert len(re.findall(r"= torch.ops.attnfuse.attention_c\w+.default\((arg\w+, ){3}", code)) == 2
     shapes = re.findall(r"empty_strided_cpu\((\(.*?\))", code)
     assert shapes and all(torch.Size(eval(shape)).numel() <= new[0].numel() for shape in shapes)
 
 
-@over_the_kinds
+@over_the_extremes
 def test_managing_a_cache_traces_too(paging):
     def speculate(q, k, v, cache, rejected, parents):
         out = step(q, k, v, cache)
         cache.rollback(rejected)
         cache.reorder(parents)
         cache.rollback(1)
+        out = out + step(q, k, v, cache)
+        cache.accept(rejected.flip(0), 5)
+        cache.fork(1, 0, cache.lengths[1] - 1)
         out = out + step(q, k, v, cache)
         cache.free([0])
         return out
@@ -110,6 +125,12 @@ def test_a_compiled_step_raises_when_the_cache_is_full():
     assert cache.lengths.tolist() == [200, 200]
 
 
+def test_a_compiled_step_raises_the_pools_own_error():
+    compiled = torch.compile(step, backend="aot_eager", fullgraph=True)
+    with pytest.raises(attnfuse.OutOfPagesError, match="needs 6, and has 5 free"):
+        compiled(*tokens(9), new_cache({"page_size": 4, "num_pages": 5}))
+
+
 class Layer(torch.nn.Module):
     def __init__(self, paging):
         super().__init__()
@@ -119,7 +140,7 @@ class Layer(torch.nn.Module):
         return step(q, k, v, self.cache)
 
 
-@over_the_kinds
+@over_the_extremes
 @pytest.mark.parametrize("functional", [False, True], ids=["as_traced", "functional"])
 def test_export(paging, functional, tmp_path):
     layer = Layer(paging)
@@ -128,7 +149,7 @@ def test_export(paging, functional, tmp_path):
     program = torch.export.export(copy.deepcopy(layer), (*tokens(5),), dynamic_shapes=[length] * 3)
     torch.export.save(program.run_decompositions({}) if functional else program, tmp_path / "x.pt2")
     loaded = torch.export.load(tmp_path / "x.pt2").module()
-    for count in (9, 1, 1, 4):
+    for count in (9, 1, 50, 1, 4):
         new = tokens(count)
         torch.testing.assert_close(loaded(*new), layer(*new))
 
@@ -140,3 +161,10 @@ def test_opcheck(paging, slots):
     step(*tokens(5), cache)
     arguments = (*cache._store()[:5], slots, *tokens(3), [torch.randn(8)])
     torch.library.opcheck(attention_cached, arguments, {"causal": True})
+
+
+def test_opcheck_with_all_of_the_fields():
+    cache = new_cache({"storage": torch.int8, "window": 40})
+    step(*tokens(60), cache)
+    arguments = (*cache._store(), torch.tensor([1, 0]), *tokens(3), [])
+    torch.library.opcheck(attention_compact, arguments, {"causal": True, "window_left": 40})

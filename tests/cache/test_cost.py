@@ -4,14 +4,7 @@ import pytest
 import torch
 
 import attnfuse
-from tests.cache.harness import as_on_a_device, over_the_kinds
-
-
-def allocated(call):
-    with torch.profiler.profile(profile_memory=True) as profile:
-        call()
-    events = profile.profiler.kineto_results.events()
-    return sum(max(event.nbytes(), 0) for event in events if event.name() == "[memory]")
+from tests.cache.harness import allocated, as_on_a_device, over_the_kinds
 
 
 def work(cache, slots):

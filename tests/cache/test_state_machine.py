@@ -41,7 +41,7 @@ def test_with_a_pool_that_runs_dry(window, storage, seed):
 )
 @pytest.mark.parametrize("paging", [{}, DRY], ids=["contiguous", "paged"])
 def test_as_on_a_device(paging, window, monkeypatch):
-    machine = Machine(0, failures=as_on_a_device(monkeypatch), **paging, **window)
+    machine = Machine(1, failures=as_on_a_device(monkeypatch), **paging, **window)
     machine.run(300)
     assert machine.refused["full"] > 0
     assert not paging or machine.refused["out of pages"] > 0

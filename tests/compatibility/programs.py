@@ -183,6 +183,49 @@ class Programmable(torch.nn.Module):
 def programmable():
     inputs = {name: torch.randn(1, 2, 70, 8) for name in "qkv"} | {"ends": torch.arange(70) + 1}
     return torch.export.export(Programmable(), (), inputs), inputs
+class Compact(torch.nn.Module):
+    """A long step and a token, on caches with narrow storage that hold 30 tokens already."""
+
+    def __init__(self):
+        super().__init__()
+        sizes = {"batch": 2, "max_len": 99, "kv_heads": 2, "head_dim": 8, "dtype": torch.float32}
+        self.int8 = attnfuse.KVCache(**sizes, storage=torch.int8, window=6, max_rollback=2)
+        self.e4m3 = attnfuse.KVCache(**sizes, storage=torch.float8_e4m3fn, page_size=4)
+        self.float16 = attnfuse.KVCache(**sizes, storage=torch.float16)
+        for cache in self.children():
+            attnfuse.attention(*torch.randn(3, 2, 2, 30, 8), window=(6, 0), cache=cache)
+
+    def forward(self, q, k, v):
+        results = []
+        for cache in self.children():
+            for count in (18, 1):
+                new = (x.detach()[:, :, :count] for x in (q, k, v))
+                results.append(attnfuse.attention(*new, window=(6, 0), cache=cache))
+            results.append(cache.lengths.clone())
+        return results
+
+
+def compact():
+    inputs = {name: torch.randn(2, 2, 18, 8) for name in "qkv"}
+    return torch.export.export(Compact(), (), inputs), inputs
+
+
+def with_saved_caches(saved):
+    module = Compact()
+    for name, cache in module.named_children():
+        cache.load(saved["dicts"][name])
+    for name, cache in saved["pickles"].items():
+        module.add_module(f"pickled_{name}", cache)
+    return module
+
+
+def saved_caches():
+    """The second sequence of each is a fork of the first."""
+    caches = dict(Compact().named_children())
+    for cache in caches.values():
+        cache.fork(0, 1, 29)
+    saved = {"dicts": {name: x.save() for name, x in caches.items()}, "pickles": caches}
+    return saved, {name: torch.randn(2, 2, 18, 8) for name in "qkv"}
 
 
 class RngTracker:

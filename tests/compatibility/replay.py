@@ -17,7 +17,11 @@ def _with_state(state):
 
 
 # How what `torch.save` stored becomes a module. The other fixtures are exported programs.
-MODULES = {"softmax_offset": _with_state, "pickled": programs.Resumed}
+MODULES = {
+    "softmax_offset": _with_state,
+    "pickled": programs.Resumed,
+    "saved_caches": programs.with_saved_caches,
+}
 
 
 def save(name, saved):

@@ -14,6 +14,8 @@ FIXTURES = [
     "pickled",
     "composed",
     "programmable",
+    "compact",
+    "saved_caches",
 ]
 
 

@@ -55,6 +55,9 @@ def kernel_name(problem: Problem) -> str:
 
 
 def forward(problem: Problem, tensors: Tensors) -> Outputs:
+    if problem.left is not None and (table := tensors.page_table) is not None:
+        # It may hold -1 behind the window. A tile can start there, and hides what it finds.
+        tensors = tensors._replace(page_table=table.clamp(min=0))
     lowered = None if (text := problem.score_program) is None else programs.for_forward(text)
     return Outputs(*_native.forward(problem, _readable(tensors), lowered))
 
