@@ -32,5 +32,8 @@ attnfuse.attention(*(x[:, :, :PROMPT] for x in (q, k, v)), causal=True, cache=ca
 out = attnfuse.attention(*(x[:, :, PROMPT:] for x in (q, k, v)), mask=mask, cache=cache)
 
 deepest = [*range(PROMPT), *(PROMPT + node for node in (0, 1, 3, 6))]
-alone = F.scaled_dot_product_attention(q[:, :, -1:], k[:, :, deepest], v[:, :, deepest])
-torch.testing.assert_close(out[:, :, -1:], alone)
+alone = F.scaled_dot_product_attention(*(x[:, :, deepest] for x in (q, k, v)), is_causal=True)
+torch.testing.assert_close(out[:, :, -1], alone[:, :, -1])
+
+cache.accept([0, 1, 3, 6], len(PARENTS))  # Decoding goes on from that path.
+torch.testing.assert_close(cache.read(0)[0], k[0, :, deepest])

@@ -7,7 +7,14 @@ import torch
 
 import attnfuse
 from attnfuse_ops import bookkeepers
-from tests.cache.harness import SDPA_VARIANTS, VARIANTS, check_decoding, over_the_kinds, poison
+from tests.cache.harness import (
+    SDPA_VARIANTS,
+    STORAGES,
+    VARIANTS,
+    check_decoding,
+    over_the_kinds,
+    poison,
+)
 from tests.cache.state_machine import Machine
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -25,8 +32,10 @@ def test_equals_a_full_pass(backend, variant, paging):
 
 
 @over_the_kinds
-def test_agrees_with_a_list(paging):
-    Machine(0, device="cuda", **paging).run(100)
+@pytest.mark.parametrize("window", [None, 7])
+@pytest.mark.parametrize("storage", [None, *STORAGES], ids=str)
+def test_agrees_with_a_list(storage, window, paging):
+    Machine(0, device="cuda", storage=storage, window=window, **paging).run(100)
 
 
 @pytest.mark.parametrize("page_size", [None, 16, 256])
@@ -67,10 +76,16 @@ def test_the_kernels_take_the_pages_that_torch_takes_in_a_large_batch():
 
 
 @over_the_kinds
-def test_a_step_waits_for_nothing_and_replays_from_a_cuda_graph(paging):
-    cache = attnfuse.KVCache(2, 64, 2, 64, dtype=torch.float16, device="cuda", **paging)
-    new = torch.randn(3, 2, 2, 1, 64, dtype=torch.float16, device="cuda")
+@pytest.mark.parametrize(
+    ("kind", "count"), [({}, 1), ({"storage": torch.int8, "window": 3}, 1), ({"window": 3}, 20)]
+)
+def test_a_step_waits_for_nothing_and_replays_from_a_cuda_graph(kind, count, paging):
+    cache = attnfuse.KVCache(
+        2, 64 * count, 2, 64, dtype=torch.float16, device="cuda", **kind, **paging
+    )
+    new = torch.randn(3, 2, 2, count, 64, dtype=torch.float16, device="cuda")
     options = {"causal": True, "slots": torch.tensor([1, 0], device="cuda")}
+    options["window"] = cache.window, 0
     attnfuse.attention(*new, cache=cache, **options)
     twin, graph = copy.deepcopy(cache), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):  # A wait would fail the capture.
@@ -79,4 +94,4 @@ def test_a_step_waits_for_nothing_and_replays_from_a_cuda_graph(paging):
         new.normal_()
         graph.replay()
         torch.testing.assert_close(out, attnfuse.attention(*new, cache=twin, **options))
-    assert cache.lengths.tolist() == [21, 21]
+    assert cache.lengths.tolist() == [21 * count] * 2

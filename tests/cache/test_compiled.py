@@ -44,6 +44,7 @@ def step(q, k, v, cache, **options):
     return attnfuse.attention(q, k * 2, v, causal=True, window=(40, 0), cache=cache, **options) + 1
 
 
+@pytest.mark.sweep(each=[], always=lambda paging: paging not in (COMPACT["int8"], COMPACT["window"]))
 @over_every_kind
 def test_a_prefill_a_chunk_and_200_steps_make_three_graphs(paging):
     counter = CompileCounterWithBackend("aot_eager")
@@ -105,6 +106,21 @@ def test_managing_a_cache_traces_too(paging):
         new, rest = tokens(6), (torch.tensor([2, 3]), torch.tensor(parents))
         torch.testing.assert_close(compiled(*new, ours, *rest), speculate(*new, eager, *rest))
         torch.testing.assert_close(ours.read(1), eager.read(1))
+
+
+@pytest.mark.sweep(each=[])
+@pytest.mark.filterwarnings("ignore::attnfuse.FallbackWarning")
+@pytest.mark.parametrize("count", [3, 30])
+def test_a_score_mod_that_stays_a_function_traces_the_whole_step(count):
+    def score_mod(score, batch, head, q_idx, kv_idx):
+        return score + torch.lgamma(kv_idx + 1.0).sin()
+
+    compiled = torch.compile(step, backend="aot_eager", fullgraph=True)
+    ours, whole = new_cache(COMPACT["int8_paged_window"]), new_cache(COMPACT["int8"])
+    for n, call in ((70, step), (count, compiled), (count, compiled)):
+        new = tokens(n)
+        actual = call(*new, ours, score_mod=score_mod)
+        torch.testing.assert_close(actual, step(*new, whole, score_mod=score_mod))
 
 
 def test_listed_slots_trace():

@@ -23,7 +23,7 @@ def new_cache(paging):
 
 
 def attend(qkv, cache, slots):
-    return attnfuse.attention(*qkv, cache=cache, slots=slots)
+    return attnfuse.attention(*qkv, cache=cache, slots=slots, window=(cache.window, None))
 
 
 def through_the_op(qkv, cache, slots):
@@ -78,9 +78,11 @@ def paused_in_its_kernel(cache, qkv, slots, error=None):
         assert paused.exception() is error
 
 
-@over_the_kinds
-def test_calls_on_other_slots_go_on_beside_a_kernel(paging):
-    cache, (first, second) = new_cache(paging), torch.randn(2, 3, 1, 2, 6, 8)
+@pytest.mark.parametrize(
+    ("paging", "count"), [({}, 6), ({"page_size": 4}, 6), ({"window": 30}, 6), ({"window": 30}, 20)]
+)
+def test_calls_on_other_slots_go_on_beside_a_kernel(paging, count):
+    cache, (first, second) = new_cache(paging), torch.randn(2, 3, 1, 2, count, 8)
 
     def others():
         attend(second, cache, [1])
@@ -102,6 +104,9 @@ def test_calls_on_other_slots_go_on_beside_a_kernel(paging):
         (lambda cache: attend(torch.randn(3, 2, 2, 1, 8), cache, None), [7, 1, 0, 0]),
         (lambda cache: cache.reorder([0, 0, 2, 3]), [6, 6, 0, 0]),
         (lambda cache: cache.rollback([2, 0, 0, 0]), [4, 0, 0, 0]),
+        (lambda cache: cache.fork(0, 1, 5), [6, 5, 0, 0]),
+        (lambda cache: cache.accept([1], 3, 0), [4, 0, 0, 0]),
+        (lambda cache: cache.load(cache.save(0), 2), [6, 0, 6, 0]),
         (lambda cache: cache.free(0), [0, 0, 0, 0]),
         (lambda cache: cache.reset(), [0, 0, 0, 0]),
     ],

@@ -23,6 +23,7 @@ def test_this_is_the_oldest_torch_that_the_wheels_declare():
     [
         ("variants", programs.Variants),
         ("cached", programs.Decoder),
+        ("compact", programs.Compact),
         ("softmax_offset", programs.learnable_module),
     ],
 )

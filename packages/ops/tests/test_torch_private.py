@@ -151,6 +151,20 @@ def test_trees_buffers_and_schemas():
     assert torch_private.argument_names(attention_forward)[:4] == ["q", "k", "v", "biases"]
 
 
+def test_a_modules_buffers_can_be_swapped_in_its_state_and_spared_a_cast():
+    class Negating(torch_private.ConvertingModule):
+        def _converter(self, convert):
+            return lambda x: -convert(x)
+
+    module = Negating()
+    module.register_buffer("x", torch.ones(()))
+    assert (module.half().x.dtype, module.x) == (torch.float16, -1)
+    module.__setstate__(
+        torch_private.state_with_buffers(module.__getstate__(), {"x": torch.tensor(5)})
+    )
+    assert module.x == 5
+
+
 def test_a_wrapped_op_sees_compiled_calls_and_keeps_its_hash():
     @torch.library.custom_op("attnfuse_test::twice", mutates_args=())
     def twice(x: torch.Tensor) -> torch.Tensor:

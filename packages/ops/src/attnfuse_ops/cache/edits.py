@@ -11,7 +11,7 @@ from attnfuse_core.contents import require
 from attnfuse_ops.cache import pages
 from attnfuse_ops.cache.store import Store
 from attnfuse_ops.cache.window import require_in_view
-from attnfuse_ops.cache.writes import Write
+from attnfuse_ops.cache.writes import Writes
 
 
 def can_end_at(store: Store, rows: Tensor, lengths: Tensor, rule: str, got: Tensor) -> Tensor:
@@ -22,17 +22,17 @@ def can_end_at(store: Store, rows: Tensor, lengths: Tensor, rule: str, got: Tens
     return valid & require_in_view(store, rows, lengths - store.dropped[rows], lengths == 0)
 
 
-def shortening(store: Store, lengths: Tensor) -> list[Write]:
+def shortening(store: Store, lengths: Tensor) -> Writes:
     """To these lengths, one for each sequence of the cache."""
-    writes: list[Write] = [(store.lengths, ..., lengths)]
+    writes: Writes = [(store.lengths, ..., lengths)]
     if store.dropped is not None:
         writes.append((store.dropped, ..., store.dropped * (lengths > 0)))
     return writes
 
 
-def copying(store: Store, rows: Tensor, sources: Tensor, lengths: Tensor) -> list[Write]:
+def copying(store: Store, rows: Tensor, sources: Tensor, lengths: Tensor) -> Writes:
     """Each of `rows` becomes that many leading tokens of its source."""
-    writes: list[Write] = [(store.lengths, rows, lengths)]
+    writes: Writes = [(store.lengths, rows, lengths)]
     if store.dropped is not None:
         writes.append((store.dropped, rows, store.dropped[sources] * (lengths > 0)))
     if store.table is not None:
@@ -45,7 +45,7 @@ def copying(store: Store, rows: Tensor, sources: Tensor, lengths: Tensor) -> lis
     return writes + [(x, where, x[sources, :, :longest]) for x in store.pools]
 
 
-def pruning(store: Store, rows: Tensor, path: Tensor, tokens: Tensor, valid: Tensor) -> list[Write]:
+def pruning(store: Store, rows: Tensor, path: Tensor, tokens: Tensor, valid: Tensor) -> Writes:
     """Of each sequence's last `tokens`, those that its row of `path` names stay, in that order."""
     held, lengths = store.held[rows], store.lengths[rows]
     counts, places = (path >= 0).sum(1), torch.arange(path.shape[1], device=path.device)
@@ -58,7 +58,7 @@ def pruning(store: Store, rows: Tensor, path: Tensor, tokens: Tensor, valid: Ten
     tokens, counts = tokens * valid, counts * valid
     starts, owners = held - tokens, rows[:, None]
 
-    writes: list[Write] = []
+    writes: Writes = []
     table, homes = None, owners
     if store.table is not None:
         cut = store._replace(lengths=store.lengths.index_copy(0, rows, lengths - tokens))

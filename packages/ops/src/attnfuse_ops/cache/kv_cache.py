@@ -18,7 +18,7 @@ from attnfuse_ops.cache.storage import check_storage
 from attnfuse_ops.cache.store import TENSORS, Store, check_own_memory, pages_for
 from attnfuse_ops.cache.turns import in_turn
 from attnfuse_ops.cache.window import most_tokens, own_page_size
-from attnfuse_ops.cache.writes import Write, write_together
+from attnfuse_ops.cache.writes import Writes, write_together
 from attnfuse_ops.torch_private import (
     ConvertingModule,
     buffers_of,
@@ -153,7 +153,7 @@ class KVCache(ConvertingModule):
         """Drops the last tokens of each sequence: one count for all, or one for each."""
         store, counts = self._checked_store(), self._counts("tokens", tokens, self.batch)
 
-        def writes() -> list[Write]:
+        def writes() -> Writes:
             rule = "tokens must lie between 0 and each sequence's length"
             valid = edits.can_end_at(
                 store, self._rows(None)[0], store.lengths - counts, rule, counts
@@ -322,7 +322,7 @@ class KVCache(ConvertingModule):
     ) -> None:
         store = self._checked_store()
 
-        def writes() -> list[Write]:
+        def writes() -> Writes:
             if counts is None:
                 return edits.copying(store, rows, sources, store.lengths[sources])
             rule = "tokens must lie between 0 and the length of source"
@@ -405,7 +405,7 @@ class KVCache(ConvertingModule):
 
 
 def _change(
-    store: Store, writes: Callable[[], list[Write]], uses: Callable[[], Tensor] | None = None
+    store: Store, writes: Callable[[], Writes], uses: Callable[[], Tensor] | None = None
 ) -> None:
     in_turn(store, lambda: write_together(writes()), uses)
 

@@ -15,7 +15,7 @@ from attnfuse_core.contents import is_readable, require
 from attnfuse_ops.cache import pages, window
 from attnfuse_ops.cache.placement import rows_of
 from attnfuse_ops.cache.store import Store, pages_for
-from attnfuse_ops.cache.writes import Write, write_together
+from attnfuse_ops.cache.writes import Writes, write_together
 
 
 class CopyBack(NamedTuple):
@@ -37,7 +37,7 @@ class CopyBack(NamedTuple):
             sources, targets = sources[changed], targets[changed]
         else:
             targets = targets.where(changed, store.last_page)
-        writes: list[Write] = [
+        writes: Writes = [
             (pool, targets, x[sources]) for pool, x in zip(store.pools, copy.pools, strict=True)
         ]
         table = claim.table.where(grows[:, None], store.table[rows, columns])

@@ -19,7 +19,7 @@ from attnfuse_core.bookkeeping import SHORT_STEP
 from attnfuse_core.contents import require
 from attnfuse_ops.cache import edits, pages
 from attnfuse_ops.cache.store import POOLS, Store, pages_for, ragged
-from attnfuse_ops.cache.writes import Write
+from attnfuse_ops.cache.writes import Writes
 
 VERSION = 1
 _DIMS = {"version": 0, "page_size": 0, "lengths": 1, "dropped": 1, "starts": 1}
@@ -70,7 +70,7 @@ def checked(store: Store, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return state
 
 
-def loading(store: Store, state: dict[str, Tensor], rows: Tensor, emptied: Tensor) -> list[Write]:
+def loading(store: Store, state: dict[str, Tensor], rows: Tensor, emptied: Tensor) -> Writes:
     """`rows` become the sequences of a `checked` state, and the rest of `emptied` become empty."""
     lengths, size, saved_size = state["lengths"], store.page_size, int(state["page_size"])
     dropped = _dropped(store, lengths, state["dropped"])

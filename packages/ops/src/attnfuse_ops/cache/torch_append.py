@@ -11,7 +11,7 @@ from attnfuse_ops.cache import window
 from attnfuse_ops.cache.placement import Placement
 from attnfuse_ops.cache.storage import encoded
 from attnfuse_ops.cache.store import Store, block, pages_for
-from attnfuse_ops.cache.writes import Write, write_together
+from attnfuse_ops.cache.writes import Writes, write_together
 
 
 class TorchAppend(NamedTuple):
@@ -73,7 +73,7 @@ class TorchAppend(NamedTuple):
             lengths = lengths + (store.dropped if rows is None else store.dropped[rows])
         if claim is not None:
             table = claim.table
-            writes: list[Write] = [(store.lengths, rows, lengths)]
+            writes: Writes = [(store.lengths, rows, lengths)]
             if store.dropped is not None:
                 gone = window.pages_to_drop(store, store.held[rows], placement.ends)
                 table = window.shifted(table, gone)

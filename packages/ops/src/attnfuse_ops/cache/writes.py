@@ -8,6 +8,7 @@ import torch
 
 Write = tuple[Any, Any, Any]
 """`target[index] = value`, as (target, index, value). The value must not be a view of a target."""
+Writes = list[Write]
 
 
 def write_together(writes: Sequence[Write]) -> None:
