@@ -24,3 +24,14 @@ def test_the_newer_keyword_for_a_cache_is_refused_and_not_dropped():
     model.set_attn_implementation("attnfuse")
     with pytest.raises(TypeError, match="past_key_values"):
         model(torch.tensor([[3]]), cache=attnfuse.hf.TransformersCache(model.config, 8))
+
+
+def test_continuous_batching_is_refused():
+    attnfuse.register_transformers()
+    sizes = {"hidden_size": 64, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 8}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
+    model.set_attn_implementation("attnfuse")
+    with pytest.raises(
+        attnfuse.UnsupportedError, match=r"transformers 5\.27 does, and found 5\.14"
+    ):
+        model.generate_batch([[3]])

@@ -22,9 +22,13 @@ T5 = pytest.param(
 DECODERS = ["llama", "mistral", "gemma2", "gpt_oss"]
 
 
-def pair(model_type, theirs="eager", kind=None, **overrides):
-    """`kind` is a class such as AutoModelForCausalLM. Large weights show a lost cap or sink."""
-    config = transformers.AutoConfig.for_model(model_type, **zoo.ZOO[model_type][1] | overrides)
+def pair(model_type, theirs="eager", kind=None, like=None, **overrides):
+    """`kind` is a class such as AutoModelForCausalLM. Large weights show a lost cap or sink.
+
+    A type that the zoo lacks takes the sizes of the one that it is `like`.
+    """
+    sizes = zoo.ZOO[like or model_type][1]
+    config = transformers.AutoConfig.for_model(model_type, **sizes | overrides)
     models = []
     for name in (theirs, "attnfuse"):
         torch.manual_seed(0)

@@ -16,6 +16,7 @@ def register_transformers() -> None:
     require_transformers()
     from transformers import AttentionInterface, AttentionMaskInterface
 
+    from attnfuse_hf.batching import join_continuous_batching
     from attnfuse_hf.forward import attention_forward
     from attnfuse_hf.masks import describe_mask
     from attnfuse_hf.models import NAME, check_models_as_they_load
@@ -23,6 +24,7 @@ def register_transformers() -> None:
     AttentionInterface.register(NAME, attention_forward)
     AttentionMaskInterface.register(NAME, describe_mask)
     check_models_as_they_load()
+    join_continuous_batching()
 
 
 def __getattr__(name: str) -> object:

@@ -9,6 +9,7 @@ from transformers import Cache
 from attnfuse_core import UnsupportedError
 from attnfuse_core.contents import is_readable, require
 from attnfuse_hf.lazy_mask import LazyMask, Visibility
+from attnfuse_hf.pages import PagedStep
 from attnfuse_hf.torch_private import is_collecting_weights
 from attnfuse_hf.versions import installed
 from attnfuse_ops import attention, attention_weights
@@ -21,7 +22,7 @@ _REFUSED = {
     "head_mask": "it does not scale the weights of each head",
     "block_indices": "it does not attend to a sparse selection of blocks",
     "sinks": "it takes one sink for each head, not for each token",
-    "block_table": "it does not read transformers' paged cache",
+    "block_table": "it reads pages only under transformers' continuous batching",
 }
 
 
@@ -45,6 +46,7 @@ def attention_forward(
     max_length_q: int | None = None,
     max_length_k: int | None = None,
     output_attentions: bool | None = None,
+    paged_step: PagedStep | None = None,
     **rest: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Takes [B, H, S, D] and gives [B, S, H, D], with the weights if they are asked for.
@@ -58,7 +60,9 @@ def attention_forward(
     if not _MODELS_TAKE_CACHE and isinstance(rest.get("cache"), Cache):
         raise TypeError("before transformers 5.24, a model takes `cache` as `past_key_values`")
     output_attentions = output_attentions or is_collecting_weights()
-    bias = position_bias
+    bias, pages = position_bias, None
+    if paged_step is not None:
+        sliding_window, pages = paged_step.sliding_window, paged_step.pages_for(key, value)
     if isinstance(attention_mask, LazyMask) and attention_mask.is_touched():
         attention_mask = attention_mask.tensor()
     if isinstance(attention_mask, LazyMask):
@@ -113,14 +117,21 @@ def attention_forward(
             "with padding, a custom mask, a position bias or a cache of fixed size"
         )
     if output_attentions:
+        if pages is not None:
+            raise UnsupportedError("continuous batching can't give output_attentions")
         offsets = _shared_offsets(_beside(q, cu_seq_lens_q), _beside(q, cu_seq_lens_k), q, k)
         options["mask"] = _same_sequence(offsets, *q.shape[:2])
         return _through_weights(q, k, v, room, options)
+    if pages is None:
+        options.update(
+            k=k.flatten(0, 1), v=v.flatten(0, 1), cu_seqlens_kv=_beside(q, cu_seq_lens_k)
+        )
+    else:
+        options.update(pages._asdict())
     out = attention(
-        *(x.flatten(0, 1) for x in (q, k, v)),
+        q.flatten(0, 1),
         layout="thd",
         cu_seqlens_q=_beside(q, cu_seq_lens_q),
-        cu_seqlens_kv=_beside(q, cu_seq_lens_k),
         max_seqlen_q=_longest(max_length_q, q),
         max_seqlen_kv=_longest(max_length_k, k),
         **options,

@@ -1,0 +1,119 @@
+"""Continuous batching: `generate_batch` and its kin, on transformers' own pages.
+
+transformers admits a fixed list of implementations, and copies every request's keys out of its pages
+for them, at each layer of each step. It has no hook for either, so two public methods are wrapped.
+They act only on a model that runs on "attnfuse".
+"""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.generation import continuous_batching
+from transformers.generation.continuous_batching import (
+    ContinuousBatchingManager,
+    ContinuousMixin,
+    PagedAttentionCache,
+)
+
+from attnfuse_core import UnsupportedError
+from attnfuse_hf.models import NAME
+from attnfuse_hf.pages import PagedStep, Pages
+from attnfuse_hf.torch_private import implementation_of
+from attnfuse_hf.versions import installed
+
+OLDEST = (5, 27)
+
+
+@functools.cache
+def join_continuous_batching() -> None:
+    # Should a later transformers drop the method, all else must go on working.
+    if installed() >= OLDEST and hasattr(ContinuousBatchingManager, "switch_to_cb_friendly_attn"):
+        _admit()
+        _leave_keys_in_their_pages()
+    else:
+        _refuse()
+
+
+def _admit() -> None:
+    switch = ContinuousBatchingManager.switch_to_cb_friendly_attn
+
+    @functools.wraps(switch)
+    def switch_to_cb_friendly_attn(self: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+        if implementation_of(model.config) != NAME:
+            switch(self, model, *args, **kwargs)
+
+    setattr(ContinuousBatchingManager, switch.__name__, switch_to_cb_friendly_attn)
+
+
+def _refuse() -> None:
+    start = ContinuousMixin.init_continuous_batching
+
+    @functools.wraps(start)
+    def init_continuous_batching(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if implementation_of(self.config) == NAME:
+            raise UnsupportedError(
+                f"attn_implementation='attnfuse' batches continuously as transformers {OLDEST[0]}."
+                f"{OLDEST[1]} does, and found {'.'.join(map(str, installed()))}, which differs. "
+                "Install that version, or use `generate`"
+            )
+        return start(self, *args, **kwargs)
+
+    setattr(ContinuousMixin, start.__name__, init_continuous_batching)
+
+
+def _leave_keys_in_their_pages() -> None:
+    write_and_copy = PagedAttentionCache.update
+
+    @torch.compiler.disable  # as the original is
+    @functools.wraps(write_and_copy, updated=())
+    def update(
+        self: Any, key_states: Tensor, value_states: Tensor, layer_idx: int, kwargs: dict[str, Any]
+    ) -> tuple[Tensor, Tensor]:
+        """The model hands `kwargs` on to its attention."""
+        if implementation_of(self.config) != NAME:
+            return write_and_copy(self, key_states, value_states, layer_idx, kwargs)
+        allocator = self.layer_to_allocator[layer_idx]
+        pages = _find_pages(allocator, layer_idx, kwargs)
+        if pages is not None:  # With nothing to read, it only writes.
+            kwargs["read_index"] = [rows[:0] for rows in kwargs["read_index"]]
+        states = write_and_copy(self, key_states, value_states, layer_idx, kwargs)
+        kwargs["paged_step"] = PagedStep(_window_of(allocator), pages, *states)
+        return states
+
+    setattr(PagedAttentionCache, write_and_copy.__name__, update)
+
+
+def _window_of(allocator: Any) -> int | None:
+    return getattr(allocator, "sliding_window", None)
+
+
+def _find_pages(allocator: Any, layer: int, step: dict[str, Any]) -> Pages | None:
+    """Where each request's keys lie once the new ones are written. None if that won't do.
+
+    transformers lists the row of every key, request after request, so each `size`th names a page.
+
+    A layer with a window keeps a ring. A single query sees all of it, so the order of its pages
+    does not matter. Several queries need keys that their own will overwrite, and so need a copy.
+    """
+    kinds, window = continuous_batching.cache_allocators, _window_of(allocator)
+    rows = step["read_index"][allocator.index]
+    if (
+        rows.numel() == 0  # All keys are new.
+        or isinstance(allocator, kinds.MLACacheAllocator)  # The model expands these into keys.
+        or (window is not None and step["max_length_q"] > 1)
+    ):
+        return None
+    # A ring must be a whole number of pages, so they may have to be cut smaller.
+    size = math.gcd(allocator.tokens_per_page, window or 0)
+    offsets = step["cu_seq_lens_k"][allocator.layer_type]
+    firsts = torch.arange(0, step["max_length_k"][allocator.layer_type], size, device=rows.device)
+    table = rows[(offsets[:-1, None] + firsts).clamp_(max=len(rows) - 1)]
+    if window is not None:  # A ring's list has a placeholder for the new key.
+        written = step["write_index"][allocator.index][: len(table), None]
+        table = table.where(table != allocator.sentinel_index, written)
+    pools = kinds.FullAttentionCacheAllocator.get_cache_for_block_table(allocator, layer)
+    keys, values = (x.view(-1, size, *x.shape[2:]).transpose(1, 2) for x in pools)
+    return Pages(keys, values, table // size, offsets.diff())
