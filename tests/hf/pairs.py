@@ -41,6 +41,10 @@ def pair(model_type, theirs="eager", kind=None, like=None, **overrides):
     return models
 
 
+def decoders(name, **overrides):
+    return pair(name, kind=transformers.AutoModelForCausalLM, **overrides)
+
+
 def tokens(*shape):
     return torch.randint(3, zoo.VOCAB, shape, generator=torch.Generator().manual_seed(1))
 

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from attnfuse_hf import batching, forward, versions
-from tests.hf.pairs import DECODERS, assert_close, pair, tokens
+from tests.hf.pairs import DECODERS, assert_close, decoders, pair, tokens
 
 pytestmark = pytest.mark.skipif(versions.installed() < batching.OLDEST, reason="an older batching")
 
@@ -21,10 +21,6 @@ PROMPTS = [TEXT[:21], TEXT[21:22], TEXT[22:30], TEXT[30:61], TEXT[61:64], TEXT[:
 def no_collections(monkeypatch):
     """transformers collects garbage after each run, which takes longer than the run."""
     monkeypatch.setattr("gc.collect", lambda *_: 0)
-
-
-def decoders(name, **overrides):
-    return pair(name, kind=transformers.AutoModelForCausalLM, **overrides)
 
 
 def serve(model, **settings):

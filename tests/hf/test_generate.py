@@ -14,6 +14,7 @@ from tests.hf.pairs import (
     DECODERS,
     T5,
     assert_close,
+    decoders,
     left_padded,
     no_square_mask,
     pair,
@@ -32,10 +33,6 @@ CACHES = {
     "static": lambda config: transformers.StaticCache(config, 40),
     "ours": lambda config: TransformersCache(config, 40),
 }
-
-
-def decoders(name, **overrides):
-    return pair(name, kind=transformers.AutoModelForCausalLM, **overrides)
 
 
 def generate(model, inputs, cache=None, **settings):
@@ -102,9 +99,11 @@ def test_a_prompt_is_copied_and_continued_and_the_cache_reused():
     assert cache.get_seq_length() == 5
     cache.reset()
     assert_close(generate(ours, inputs, cache), expected)
-    cache.reset()
+    alone = {"input_ids": tokens(1, 30)}
     with pytest.raises(ValueError, match="holds 2 sequences, got a batch of 1"):
-        generate(ours, {"input_ids": tokens(1, 3)}, cache)
+        generate(ours, alone, cache)
+    cache.reset()
+    assert_close(generate(ours, alone, cache), generate(eager, alone))
 
 
 @pytest.mark.parametrize("max_len", [5, 12])

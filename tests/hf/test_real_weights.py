@@ -1,4 +1,6 @@
-"""SmolLM2-135M-Instruct generates the same greedy tokens as on sdpa, in float32."""
+"""SmolLM2-135M-Instruct in float32: the same greedy tokens as on sdpa, and what int8 costs."""
+
+from pydoc_data.topics import topics  # Python's language reference, under the PSF License
 
 import pytest
 import torch
@@ -34,3 +36,21 @@ def test_the_same_tokens_as_sdpa(model, questions):
     expected = generate("sdpa")
     assert generate("attnfuse") == expected
     assert generate("attnfuse", cache=TransformersCache(model.config, 128)) == expected
+
+
+@pytest.mark.sweep(each=[], always=lambda length: length == 256)
+@pytest.mark.parametrize("length", [256, 2048])
+@torch.no_grad()
+def test_int8_storage_keeps_the_perplexity(model, length):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
+    text = tokenizer(topics["execmodel"], return_tensors="pt")["input_ids"][:, :length]
+    assert text.shape[1] == length
+    model.set_attn_implementation("attnfuse")
+    exact, int8 = (
+        model(
+            text, labels=text, cache=TransformersCache(model.config, length, storage=x)
+        ).loss.exp()
+        for x in (None, torch.int8)
+    )
+    print(f"perplexity: {exact:.3f} in float32, {int8:.3f} in int8")
+    assert 0 < abs(int8 / exact - 1) < 0.01

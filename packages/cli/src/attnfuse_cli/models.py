@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -25,8 +25,16 @@ def find_device(name: str) -> torch.device:
     return device
 
 
-def load_model(name: str, attention: str | None, dtype: torch.dtype) -> Any:
-    """With no `attention`, the model has its default: SDPA, if it is written for that."""
+def load_model(
+    name: str,
+    attention: str | None,
+    dtype: torch.dtype,
+    edit: Callable[[Any], Any] = lambda config: config,
+) -> Any:
+    """With no `attention`, the model has its default: SDPA, if it is written for that.
+
+    `edit` gives the configuration to use in place of the model's own.
+    """
     _check_name(name)
     import transformers  # It takes seconds, and most commands don't need it.
 
@@ -34,17 +42,17 @@ def load_model(name: str, attention: str | None, dtype: torch.dtype) -> Any:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = edit(transformers.AutoConfig.from_pretrained(name, trust_remote_code=False))
         kind: Any = transformers.AutoModel
         if type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
             kind = transformers.AutoModelForSeq2SeqLM
         elif any(x.endswith(("CausalLM", "LMHeadModel")) for x in config.architectures or ()):
             kind = transformers.AutoModelForCausalLM
         elif type(config) not in transformers.MODEL_MAPPING and config.architectures:
-            kind = getattr(
-                transformers, config.architectures[0]
-            )  # such as an encoder and a decoder
-        model = kind.from_pretrained(name, attn_implementation=attention, dtype=dtype)
+            kind = getattr(transformers, config.architectures[0])  # an encoder and a decoder, say
+        model = kind.from_pretrained(
+            name, config=config, attn_implementation=attention, dtype=dtype
+        )
     except Exception as error:  # The hub, HTTP and file libraries each raise their own kinds.
         raise CommandError(f"can't load {name!r}: {first_line(error)}") from error
     return model

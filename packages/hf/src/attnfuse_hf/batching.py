@@ -1,7 +1,7 @@
 """Continuous batching: `generate_batch` and its kin, on transformers' own pages.
 
-transformers admits a fixed list of implementations, and copies every request's keys out of its pages
-for them, at each layer of each step. It has no hook for either, so two public methods are wrapped.
+transformers admits a fixed list of implementations, and copies each request's keys out of its pages
+at every layer of every step. It has no hook for either, so two public methods are wrapped.
 They act only on a model that runs on "attnfuse".
 """
 
@@ -42,7 +42,7 @@ def _admit() -> None:
 
     @functools.wraps(switch)
     def switch_to_cb_friendly_attn(self: Any, model: Any, *args: Any, **kwargs: Any) -> None:
-        if implementation_of(model.config) != NAME:
+        if implementation_of(model.config.get_text_config()) != NAME:
             switch(self, model, *args, **kwargs)
 
     setattr(ContinuousBatchingManager, switch.__name__, switch_to_cb_friendly_attn)
@@ -53,7 +53,7 @@ def _refuse() -> None:
 
     @functools.wraps(start)
     def init_continuous_batching(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if implementation_of(self.config) == NAME:
+        if implementation_of(self.config.get_text_config()) == NAME:
             raise UnsupportedError(
                 f"attn_implementation='attnfuse' batches continuously as transformers {OLDEST[0]}."
                 f"{OLDEST[1]} does, and found {'.'.join(map(str, installed()))}, which differs. "

@@ -1,13 +1,15 @@
 """`KVCache` as a transformers `Cache`."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig
+from transformers import DynamicCache, PreTrainedConfig
 from transformers.cache_utils import Cache, CacheLayerMixin
 
 from attnfuse_core import UnsupportedError
+from attnfuse_hf.held import Held
 from attnfuse_ops import attention
 from attnfuse_ops.cache import KVCache
 
@@ -24,13 +26,47 @@ class TransformersCache(Cache):
         config: The model's.
         max_len: How many tokens a sequence may reach, padding included. The batch size, dtype and
             device are those of the first step.
+        storage: The dtype in which to keep keys and values, as for `KVCache`.
+        max_rollback: How many tokens a layer with a sliding window keeps behind it, for `crop`.
     """
 
-    def __init__(self, config: PreTrainedConfig, max_len: int) -> None:
+    layers: list["_Layer"]  # type: ignore[assignment]
+
+    def __init__(
+        self,
+        config: PreTrainedConfig,
+        max_len: int,
+        *,
+        storage: torch.dtype | None = None,
+        max_rollback: int = 64,
+    ) -> None:
         config = config.get_text_config(decoder=True)
         if others := set(getattr(config, "layer_types", None) or ()).difference(_LAYER_TYPES):
             raise UnsupportedError(f"TransformersCache has no layers of type {sorted(others)}")
-        super().__init__(layers=[_Layer(max_len) for _ in range(config.num_hidden_layers)])
+        if type(max_rollback) is not int or max_rollback < 0:
+            raise ValueError(f"max_rollback must be an int of 0 or more, got {max_rollback!r}")
+        windows = _sliding_windows(config)
+        super().__init__(layers=[_Layer(max_len, storage, x, max_rollback) for x in windows])
+
+    def __iter__(self) -> Iterator[tuple[Tensor | None, Tensor | None, Tensor | None]]:
+        """As from `DynamicCache`: each layer's keys and values in use, and its sliding window."""
+        for layer in self.layers:
+            window = layer.sliding_window
+            yield *layer.in_use(), None if window is None else torch.tensor(window)
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """Layers with a window may refuse, so they are asked before any other has changed."""
+        for layer in sorted(self.layers, key=lambda layer: not layer.is_sliding):
+            layer.crop(tokens_to_remove)
+
+
+def _sliding_windows(config: PreTrainedConfig) -> list[int | None]:
+    """Those of transformers' own cache. It takes a chunk for a window too, but our masks don't."""
+    windows: list[int | None] = [None] * config.num_hidden_layers
+    if getattr(config, "attention_chunk_size", None) is None:
+        for index, layer in enumerate(DynamicCache(config=config).layers[: len(windows)]):
+            windows[index] = getattr(layer, "sliding_window", None)
+    return windows
 
 
 class _Layer(CacheLayerMixin):
@@ -40,44 +76,70 @@ class _Layer(CacheLayerMixin):
     """
 
     is_compileable = is_croppable = True
-    is_sliding = False
     held: KVCache
+    # Older pickles lack these.
+    storage: torch.dtype | None = None
+    sliding_window: int | None = None
+    max_rollback = 0
+    was_reset = False
 
-    def __init__(self, max_len: int) -> None:  # The base would set `keys` and `values`.
+    def __init__(  # The base would set `keys` and `values`.
+        self, max_len: int, storage: torch.dtype | None, window: int | None, max_rollback: int
+    ) -> None:
         self.max_cache_len, self.is_initialized = max_len, False
+        self.storage, self.sliding_window, self.max_rollback = storage, window, max_rollback
+
+    @property
+    def is_sliding(self) -> bool:
+        """Whether it lets tokens go. It does not if that would save nothing."""
+        window = self.sliding_window
+        return window is not None and window + self.max_rollback < self.max_cache_len
 
     @property
     def keys(self) -> Tensor | None:  # type: ignore[override]
-        return self.held.keys[:, :, : self.max_cache_len] if self.is_initialized else None
+        return self._room(0) if self.is_initialized else None
 
     @property
     def values(self) -> Tensor | None:  # type: ignore[override]
-        return self.held.values[:, :, : self.max_cache_len] if self.is_initialized else None
+        return self._room(1) if self.is_initialized else None
+
+    def in_use(self) -> tuple[Tensor, Tensor] | tuple[None, None]:
+        """Copies of the keys and values that the next token will see. It waits for a GPU."""
+        if not self.is_initialized or self.was_reset:
+            return None, None
+        length, window = int(self.held.lengths[0]), self.sliding_window
+        return self.held._last(length if window is None else min(length, window - 1))
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        self.batch_size, heads, _, head_dim = key_states.shape
+        batch, heads, _, head_dim = key_states.shape
         device = key_states.device
         autocast = torch.is_autocast_enabled(device.type) and key_states.dtype != torch.float64
-        self.held = KVCache(
-            self.batch_size,
-            self.max_cache_len,
-            heads,
-            head_dim,
-            v_head_dim=value_states.shape[3],
-            dtype=torch.get_autocast_dtype(device.type) if autocast else key_states.dtype,
-            device=device,
-        )
-        self.is_initialized = True
+        dtype = torch.get_autocast_dtype(device.type) if autocast else key_states.dtype
+        self.held = self._new_cache(batch, heads, head_dim, value_states.shape[3], dtype, device)
+        self.batch_size, self.is_initialized = batch, True
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
-        if not self.is_initialized:
+        batch, _heads, queries, _head_dim = key_states.shape
+        if not self.is_initialized or (batch != self.batch_size and self.was_reset):
             self.lazy_initialization(key_states, value_states)
-        if (batch := key_states.shape[0]) != self.batch_size:
-            raise ValueError(f"the cache holds {self.batch_size} sequences, got a batch of {batch}")
+        if batch != self.batch_size:
+            raise ValueError(
+                f"the cache holds {self.batch_size} sequences, got a batch of {batch}. "
+                "It takes another size after reset()"
+            )
+        held, copies = self.held, None
+        if held.window is not None and queries > max(self.max_rollback, 1):
+            old_keys, old_values = held._last(held.window)
+            copies = (
+                torch.cat([old_keys, key_states.to(held.dtype)], dim=2),
+                torch.cat([old_values, value_states.to(held.dtype)], dim=2),
+            )
         no_queries = key_states.narrow(2, 0, 0)
-        attention(no_queries, key_states, value_states, cache=self.held)
-        store = self.held._store()
-        return store.keys.narrow(2, 0, store.max_len), store.values.narrow(2, 0, store.max_len)
+        attention(no_queries, key_states, value_states, cache=held)
+        self.was_reset = False
+        if self._holds_the_room():
+            return self._room(0), self._room(1)
+        return Held(held, queries, copies).stand_ins()
 
     def get_seq_length(self) -> Any:
         """A tensor, as from transformers' static cache: a number would be compiled in."""
@@ -90,8 +152,10 @@ class _Layer(CacheLayerMixin):
         return self.max_cache_len
 
     def reset(self) -> None:
+        """The memory stays, for graphs that hold it, unless the next batch has another size."""
         if self.is_initialized:
             self.held.reset()
+            self.was_reset = True
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         if self.is_initialized:
@@ -110,8 +174,37 @@ class _Layer(CacheLayerMixin):
 
     def batch_select_indices(self, indices: Tensor) -> None:
         """The batch changes size, so the layer moves to new memory."""
-        if self.is_initialized:
-            length = int(self.held.lengths[0])
-            kept = [x[indices, :, :length] for x in (self.held.keys, self.held.values)]
-            self.is_initialized = False
-            self.update(*kept)
+        if not self.is_initialized:
+            return
+        old = self.held
+        slots = torch.arange(self.batch_size, device=old.keys.device)[indices]
+        sizes = len(slots), old.keys.shape[1], old.keys.shape[3], old.values.shape[3]
+        new = self._new_cache(*sizes, old.dtype, old.keys.device)
+        distinct, order = slots.unique(return_inverse=True)
+        new.load(old.save(distinct))
+        new.reorder(order)
+        self.held, self.batch_size = new, len(slots)
+
+    def _new_cache(
+        self,
+        batch: int,
+        heads: int,
+        head_dim: int,
+        v_head_dim: int,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> KVCache:
+        options: dict[str, Any] = {"v_head_dim": v_head_dim, "storage": self.storage}
+        if self.is_sliding and self.sliding_window is not None:  # It counts the query's own key.
+            options.update(window=self.sliding_window - 1, max_rollback=self.max_rollback)
+        sizes = batch, self.max_cache_len, heads, head_dim
+        return KVCache(*sizes, dtype=dtype, device=device, **options)
+
+    def _holds_the_room(self) -> bool:
+        return self.held.window is None and self.held.keys.dtype == self.held.dtype
+
+    def _room(self, side: int) -> Tensor:
+        if not self._holds_the_room():
+            return Held(self.held, self.max_rollback).room(side)
+        store = self.held._store()
+        return (store.keys, store.values)[side].narrow(2, 0, store.max_len)

@@ -8,6 +8,7 @@ from transformers import Cache
 
 from attnfuse_core import UnsupportedError
 from attnfuse_core.contents import is_readable, require
+from attnfuse_hf.held import held_behind
 from attnfuse_hf.lazy_mask import LazyMask, Visibility
 from attnfuse_hf.pages import PagedStep
 from attnfuse_hf.torch_private import is_collecting_weights
@@ -84,14 +85,6 @@ def attention_forward(
     if indices is not None:
         chosen = _chosen_keys(indices, query.shape[1], key.shape[2])
         mask = chosen if mask is None else mask & chosen
-    if kv_lens is not None and is_readable(kv_lens):
-        kv_len, kv_lens = kv_lens.tolist()[0], None
-    room = key.shape[2]
-    if kv_len is not None:
-        key, value = key.narrow(2, 0, kv_len), value.narrow(2, 0, kv_len)
-        mask = None if mask is None else mask[..., :kv_len]
-        bias = None if bias is None else bias[..., :kv_len]
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     options: dict[str, Any] = {
         "scale": scaling,
         "causal": seen.causal,
@@ -101,6 +94,18 @@ def attention_forward(
         "sinks": s_aux,
         "dropout": dropout,
     }
+    held = None if output_attentions else held_behind(key, value, seen)
+    if held is not None and cu_seq_lens_q is None and cu_seq_lens_k is None:
+        options.update(held.keywords(mask, bias))
+        return attention(query.transpose(1, 2), layout="bshd", **options), None
+    if kv_lens is not None and is_readable(kv_lens):
+        kv_len, kv_lens = kv_lens.tolist()[0], None
+    room = key.shape[2]
+    if kv_len is not None:
+        key, value = key.narrow(2, 0, kv_len), value.narrow(2, 0, kv_len)
+        mask = None if mask is None else mask[..., :kv_len]
+        bias = None if bias is None else bias[..., :kv_len]
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if cu_seq_lens_q is None and cu_seq_lens_k is None:
         if seen.cu_seqlens is not None and (bias is not None or output_attentions):
             mask = _same_sequence(seen.cu_seqlens.to(q.device), *q.shape[:2])

@@ -27,7 +27,7 @@ class PagedStep(NamedTuple):
     def pages_for(self, key: Tensor, value: Tensor) -> Pages | None:
         if self.pages is not None and not (key is self.handed_key and value is self.handed_value):
             raise UnsupportedError(
-                "attn_implementation='attnfuse' can't batch this model continuously: it changes its "
+                "attn_implementation='attnfuse' can't batch this model continuously: it changes "
                 "keys or values after caching them, so they can't be read in place. Use `generate`"
             )
         return self.pages

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,11 +20,18 @@ _PREFILL_CHUNK = 512
 class Timing(NamedTuple):
     seconds: float  # the median step, which leaves out a first one that compiles
     max_difference: float  # from the baseline's logits
+    cache_bytes: int
 
 
 @torch.no_grad()
 def time_decoding(
-    model: Any, batch: int, context: int, turns: int, compiled: bool, advance: Callable[[], None]
+    model: Any,
+    batch: int,
+    context: int,
+    turns: int,
+    compiled: bool,
+    storages: Sequence[torch.dtype],
+    advance: Callable[[], None],
 ) -> dict[str, Timing]:
     """All start from the same context, are fed the same tokens, and take turns at the machine."""
     import transformers
@@ -40,6 +47,13 @@ def time_decoding(
         "attnfuse, DynamicCache": transformers.DynamicCache(config=config),
         OURS: hf.TransformersCache(config, context + steps),
     }
+    if any(caches[OURS].is_sliding):
+        caches[f"{OURS}, every token kept"] = hf.TransformersCache(
+            config, context + steps, max_rollback=context + steps
+        )
+    narrow = {f"{OURS}, {str(x).removeprefix('torch.')}": x for x in storages}
+    for name, storage in narrow.items():
+        caches[name] = hf.TransformersCache(config, context + steps, storage=storage)
     models = dict.fromkeys(caches, model)
     if compiled:
         caches["sdpa, StaticCache, compiled"] = transformers.StaticCache(config, context + steps)
@@ -64,14 +78,25 @@ def time_decoding(
         advance()
 
     expected = torch.cat(logits[BASELINE]).float()
-    allowed = 4 * torch.finfo(model.dtype).eps ** 0.5 * expected.abs().max().item()
     timings = {}
-    for name in caches:
+    for name, cache in caches.items():
         difference = (torch.cat(logits[name]) - expected).abs().max().item()
-        if not difference <= allowed:
+        precision = torch.bfloat16 if name in narrow else model.dtype
+        if not difference <= allowed_difference(expected, precision):
             raise WrongResult(f"{name} is off by {difference:.1e} from {BASELINE}")
-        timings[name] = Timing(statistics.median(times[name]), difference)
+        timings[name] = Timing(statistics.median(times[name]), difference, _bytes_of(cache))
     return timings
+
+
+def allowed_difference(expected: Tensor, precision: torch.dtype) -> float:
+    """Far more than rounding explains, and far less than a wrong mask does."""
+    return 4 * torch.finfo(precision).eps ** 0.5 * expected.abs().max().item()
+
+
+def _bytes_of(cache: Any) -> int:
+    layers = [layer for layer in cache.layers if layer.is_initialized]
+    tensors = [x.held.buffers() if hasattr(x, "held") else (x.keys, x.values) for x in layers]
+    return sum(x.nbytes for of_a_layer in tensors for x in of_a_layer)
 
 
 def _prefill(model: Any, prompt: Tensor, caches: dict[str, Any]) -> None:
