@@ -56,6 +56,26 @@ def check_decoding(backend, variant, paging, dtype=torch.float32, device="cpu", 
         torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
 
 
+def check_minus_one_behind_the_window(backend, queries, size):
+    """Page 0 holds NaN, so a backend that only clamps page numbers fails."""
+    q, (k, v) = torch.randn(2, 4, queries, 8), torch.randn(2, 2, 2, 240, 8)
+    lengths = torch.tensor([240, 131])
+    call = {"kv_lens": lengths, "window": (30, 0), "backend": backend}
+    expected = attnfuse.attention(q, k, v, **call)
+    pages = (x.unflatten(2, (-1, size)).transpose(1, 2).flatten(0, 1) for x in (k, v))
+    pools = [torch.cat([torch.full_like(x[:1], torch.nan), x]) for x in pages]
+    table = 1 + torch.arange(480 // size).view(2, -1)
+    behind = (lengths - queries - 30) // size
+    table[torch.arange(240 // size) < behind[:, None]] = -1
+    torch.testing.assert_close(attnfuse.attention(q, *pools, page_table=table, **call), expected)
+
+    with pytest.raises(ValueError, match="page_table must name pages"):
+        attnfuse.attention(q, *pools, page_table=table, align="top_left", **call)
+    table[1, behind[1]] = -1
+    with pytest.raises(ValueError, match="or hold -1 behind the window"):
+        attnfuse.attention(q, *pools, page_table=table, **call)
+
+
 def as_stored(x, storage):
     """The float32 values that docs/caches.md says a cache keeps of x."""
     if storage is None or storage.itemsize == 2:

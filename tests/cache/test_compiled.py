@@ -44,7 +44,9 @@ def step(q, k, v, cache, **options):
     return attnfuse.attention(q, k * 2, v, causal=True, window=(40, 0), cache=cache, **options) + 1
 
 
-@pytest.mark.sweep(each=[], always=lambda paging: paging not in (COMPACT["int8"], COMPACT["window"]))
+@pytest.mark.sweep(
+    each=[], always=lambda paging: paging not in (COMPACT["int8"], COMPACT["window"])
+)
 @over_every_kind
 def test_a_prefill_a_chunk_and_200_steps_make_three_graphs(paging):
     counter = CompileCounterWithBackend("aot_eager")

@@ -8,7 +8,13 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import attnfuse
 from attnfuse import KVCache, SparseMask
-from tests.cache.harness import allocated, as_on_a_device, over_the_kinds, poison
+from tests.cache.harness import (
+    allocated,
+    as_on_a_device,
+    check_minus_one_behind_the_window,
+    over_the_kinds,
+    poison,
+)
 
 LEFT, LENGTH = 9, 96
 STEPS = [3, 40, 1, 1, 16, 17, *[1] * 18]
@@ -150,18 +156,4 @@ def test_bad_construction(options, error):
 @pytest.mark.parametrize("backend", ["cpu", "sdpa", "reference"])
 @pytest.mark.parametrize(("queries", "size"), [(1, 3), (1, 16), (40, 5)])
 def test_a_users_table_may_hold_minus_one_behind_the_window(queries, size, backend):
-    q, (_, k, v), lengths = tokens(queries)[0], tokens(240), torch.tensor([240, 131])
-    call = {"kv_lens": lengths, "window": (30, 0), "backend": backend}
-    expected = attnfuse.attention(q, k, v, **call)
-    pages = (x.unflatten(2, (-1, size)).transpose(1, 2).flatten(0, 1) for x in (k, v))
-    pools = [torch.cat([torch.full_like(x[:1], torch.nan), x]) for x in pages]
-    table = 1 + torch.arange(480 // size).view(2, -1)
-    behind = (lengths - queries - 30) // size
-    table[torch.arange(240 // size) < behind[:, None]] = -1
-    torch.testing.assert_close(attnfuse.attention(q, *pools, page_table=table, **call), expected)
-
-    with pytest.raises(ValueError, match="page_table must name pages"):
-        attnfuse.attention(q, *pools, page_table=table, align="top_left", **call)
-    table[1, behind[1]] = -1
-    with pytest.raises(ValueError, match="or hold -1 behind the window"):
-        attnfuse.attention(q, *pools, page_table=table, **call)
+    check_minus_one_behind_the_window(backend, queries, size)

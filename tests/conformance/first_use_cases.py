@@ -39,6 +39,6 @@ def check_first_use(call, trained, backend, folder, share=0.5):
         except attnfuse.UnsupportedError as refusal:
             assert FAILED not in str(refusal)
             pytest.skip(str(refusal).splitlines()[-1].strip())
-        if not found or any(case.others for case in found):
+        if not found:
             pytest.skip("no small case stands for this call")
         assert list(found.values()) == [verdicts.Verdict()]

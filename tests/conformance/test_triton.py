@@ -3,11 +3,13 @@
 import pytest
 import torch
 
+import attnfuse
 from attnfuse_core.sparse import BLOCK
 from attnfuse_triton.tiles import Tile
 from tests.conformance import interpreter
 from tests.conformance.check import DTYPES, check
 from tests.conformance.first_use_cases import check_first_use
+from tests.conformance.stored_cases import ROWS, STORAGES, check_stored
 from tests.conformance.table import TABLE, arguments
 
 pytestmark = interpreter.MARKS
@@ -34,6 +36,23 @@ def test_triton(row, dtype, monkeypatch):
     # Training runs the same forward kernel as inference, and checks its outputs too.
     training = row.page_size is None and max(row.dims) <= 256
     check(row, dtype, training, "triton", draws=4)
+
+
+@pytest.mark.sweep(each=["storage"], at_least=18)
+@pytest.mark.parametrize("storage", STORAGES)
+@pytest.mark.parametrize("row", ROWS.values(), ids=ROWS)
+def test_stored_keys(row, storage, monkeypatch):
+    interpreter.hurry(monkeypatch)
+    monkeypatch.setattr("attnfuse_triton.launch.tile_for", whole_sequences)
+    check_stored(row, *STORAGES[storage], "triton")
+
+
+@pytest.mark.parametrize("storage", [torch.int8, torch.float8_e4m3fn])
+def test_every_byte_is_read_as_torch_reads_it(storage):
+    v = torch.arange(256, dtype=torch.uint8).view(storage).view(1, 1, 1, 256)
+    q = torch.zeros(1, 1, 1, 16, dtype=torch.float16)
+    out = attnfuse.attention(q, v[..., :16], v, descale=(1, 1, 0.5), backend="triton")
+    torch.testing.assert_close(out, v.half() / 2, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.sweep(each=[])

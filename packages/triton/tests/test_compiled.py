@@ -21,6 +21,7 @@ from packages.triton.tests.ahead import (
 )
 
 TRAIN = "q,k,v"
+SCALES = ("k_scale", "v_scale")
 
 
 def call(dtype, dims, lengths=(1024, 1024), terms=(), batch=1, **options):
@@ -51,6 +52,9 @@ def call(dtype, dims, lengths=(1024, 1024), terms=(), batch=1, **options):
     if "cu_seqlens_q" in terms:
         q, k, v = empty(q_len, 8, dim), empty(kv_len, 2, dim), empty(kv_len, 2, v_dim)
         options |= {"layout": "thd", "max_seqlen_q": q_len, "max_seqlen_kv": kv_len}
+    if storage := options.get("kv_dtype"):
+        k, v = k.to(storage), v.to(storage)
+        further |= dict.fromkeys(SCALES, empty(*k.shape[:-1], 1, dtype=torch.float32))
     return Tensors(q, k, v, **{name: further[name] for name in terms}), Options(**options)
 
 
@@ -101,6 +105,12 @@ VARIANTS = {
     "float32_dim_128": (call(FP32, (128, 128), terms=("mask",)), (90,)),
     "ones": (ones(), (90,)),
     "decode_paged": (call(BF16, (128, 128), (1, 4096), (*PAGED, "sinks"), **GEMMA), (80, 90, 100)),
+    "int8": (call(BF16, (128, 128), terms=SCALES, causal=True, kv_dtype=torch.int8), (80, 90, 100)),
+    "decode_paged_e4m3": (
+        call(FP16, (128, 128), (1, 4096), (*PAGED, *SCALES), kv_dtype=torch.float8_e4m3fn),
+        (80, 90, 100),
+    ),
+    "decode_narrow": (call(FP32, (64, 64), (1, 4096), ("kv_lens",), kv_dtype=BF16), (80, 90)),
     "decode_576_512": (call(BF16, (576, 512), (1, 4096), batch=64), (80, 86, 100)),
 }
 CASES = [

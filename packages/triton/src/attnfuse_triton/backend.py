@@ -54,6 +54,8 @@ SUPPORT = Support(
         Feature.LENGTHS,
         Feature.PACKED,
         Feature.PAGED,
+        Feature.QUANTIZED_KV,
+        Feature.NARROW_KV,
         Feature.DROPOUT,
         Feature.LSE,
         Feature.BACKWARD,

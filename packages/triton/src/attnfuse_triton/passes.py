@@ -21,7 +21,8 @@ _INDICES = ("q_lens", "kv_lens", "cu_seqlens_q", "cu_seqlens_kv", "page_table", 
 
 def forward(problem: Problem, tensors: Tensors, run: Runner) -> Outputs:
     decodes = is_decode(problem)
-    tensors = _readable(problem, tensors, reads_once=decodes or problem.page_size is not None)
+    is_cache = problem.page_size is not None or problem.kv_dtype is not None
+    tensors = _readable(problem, tensors, in_place=decodes or is_cache)
     out, lse = outputs = empty_outputs(tensors, problem.layout)
     if _has_padding(problem.has_q_lens, problem):
         out.zero_()
@@ -42,7 +43,7 @@ def backward(
     grad_lse: Tensor | None,
     run: Runner,
 ) -> Gradients:
-    tensors = _readable(problem, tensors, reads_once=False)
+    tensors = _readable(problem, tensors, in_place=False)
     return _Backward(problem, tensors, _dense_rows(grad_out), run).gradients(outputs, grad_lse)
 
 
@@ -107,10 +108,10 @@ class _Backward:
         return x.new_zeros(x.shape) if padded else x.new_empty(x.shape)
 
 
-def _readable(problem: Problem, tensors: Tensors, reads_once: bool) -> Tensors:
+def _readable(problem: Problem, tensors: Tensors, in_place: bool) -> Tensors:
     """The tensors in the form that kernels take. Most calls have it already."""
     changes: dict[str, Any] = {}
-    if not reads_once:
+    if not in_place:
         for name, x in (("q", tensors.q), ("k", tensors.k), ("v", tensors.v)):
             if (dense := _dense_rows(x)) is not x:
                 changes[name] = dense
@@ -118,6 +119,8 @@ def _readable(problem: Problem, tensors: Tensors, reads_once: bool) -> Tensors:
         for name in _INDICES:
             if (x := getattr(tensors, name)) is not None and not x.is_contiguous():
                 changes[name] = x.contiguous()
+    if problem.kv_dtype == torch.float8_e4m3fn:
+        changes |= {"k": tensors.k.view(torch.uint8), "v": tensors.v.view(torch.uint8)}
     if tensors.mask is not None:
         changes["mask"] = tensors.mask.view(torch.uint8)
     return tensors._replace(**changes) if changes else tensors

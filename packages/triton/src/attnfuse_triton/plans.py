@@ -124,7 +124,7 @@ def _query_tiles(problem: Problem, tile: Tile) -> tuple[int]:
 
 
 def _kv_descriptors(problem: Problem, tensors: Tensors, tile: Tile) -> list[object]:
-    if problem.page_size is not None:
+    if problem.page_size is not None or problem.kv_dtype is not None:
         return [None, None]
     return [descriptor(x, problem.layout, tile) for x in (tensors.k, tensors.v)]
 

@@ -106,6 +106,8 @@ def tile_for(problem: Problem, stage: Stage) -> Tile:
         tile = tile._replace(owned=min(tile.owned, BLOCK), step=min(tile.step, BLOCK))
         if stage != "decode" and _is_short_of_registers(problem):
             tile = tile._replace(step=max(tile.step // 2, SMALLEST_TILE))
+    if problem.kv_dtype is not None and stage == "prefill":  # Keys are widened in registers.
+        tile = tile._replace(step=min(tile.step, 64), registers=MOST_REGISTERS)
     if problem.page_size is not None:  # Looking pages up takes every other stage of the pipeline.
         tile = tile._replace(stages=2 * tile.stages - 1)
     return tile

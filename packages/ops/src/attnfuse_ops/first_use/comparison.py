@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from attnfuse_core import Backend, Problem, Tensors
+from attnfuse_core.call import HALVES
 from attnfuse_core.fp8 import FP8, dequantized
 from attnfuse_ops.adapters import Candidate
 from attnfuse_ops.first_use.small_case import Inputs
@@ -40,7 +41,8 @@ def mismatch(candidate: Candidate, reference: Backend, case: Problem) -> str | N
         if fault := _wrong_rate(out, expected.out, case.dropout):
             return fault
         kept = (out != 0).double() / (1 - case.dropout)
-    allowed = _ALLOWED[FP8 if case.fp8 else case.kv_dtype or case.dtype]
+    coarsest = case.kv_dtype if case.kv_dtype in HALVES else case.dtype
+    allowed = _ALLOWED[FP8 if case.fp8 else coarsest]
     found = {"the output": _error(out, expected.out * kept) / allowed}
     if case.return_lse:
         found["lse"] = _error(outputs.lse, expected.lse, least_size=1, most_size=1) / allowed

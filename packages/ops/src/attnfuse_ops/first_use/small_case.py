@@ -6,7 +6,10 @@ import torch
 from torch import Tensor
 
 from attnfuse_core import Problem, ScoreTerm, Tensors, from_bhsd
+from attnfuse_core.bookkeeping import LARGEST_STORED
 from attnfuse_core.fp8 import FP8
+from attnfuse_core.sparse import BLOCK
+from attnfuse_ops.sparse import SparseMask
 
 # Backends have other kernels for one query, a few and many. Each pair is the most queries of such
 # a class, and how many its case has.
@@ -17,6 +20,9 @@ _LARGEST_GROUP = 16
 _LARGEST_PAGE = 512
 # Scores of this size make a few keys stand out, so that losing a tile shows in the output.
 _SCORE_SIZE = 2.0
+
+OTHERS_DRAWN = {"k_scale", "sparse_queries"}
+"""Those of `Problem.others` that `Inputs` can draw."""
 
 
 def small_case(problem: Problem) -> Problem:
@@ -92,7 +98,7 @@ class Inputs:
             v = _one_key_a_column(case).expand_as(v)
         dtype = FP8 if case.fp8 else case.dtype
         q = self._in_layout(q, self.q_lens).contiguous().to(dtype)
-        k, v = (self._as_keys(x).contiguous().to(case.kv_dtype or dtype) for x in (k, v))
+        (k, k_scale), (v, v_scale) = (self._stored(x, case.kv_dtype or dtype) for x in (k, v))
         return Tensors(
             q,
             k,
@@ -109,7 +115,24 @@ class Inputs:
             page_table=self.table,
             seed=torch.tensor(2**40 + 1) if case.dropout else None,
             descale=torch.tensor([0.75, 1.25, 1.5], dtype=torch.float32) if case.fp8 else None,
+            k_scale=k_scale,
+            v_scale=v_scale,
+            **self._sparse_mask()._arguments() if case.has("sparse_queries") else {},
         )
+
+    def _stored(self, x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+        """Keys or values, and their scales if the case has any."""
+        x = self._as_keys(x).contiguous()
+        if not self.case.has("k_scale"):
+            return x.to(dtype), None
+        scales = (x.abs().amax(dim=-1, keepdim=True) + 1) / LARGEST_STORED[dtype]
+        return (x / scales).to(dtype), scales
+
+    def _sparse_mask(self) -> SparseMask:
+        """Whole, partial and hidden blocks take turns."""
+        i, j = (torch.arange(n) // BLOCK for n in (self.case.q_len, self.case.kv_len))
+        kind = (i[:, None] + j) % 3
+        return SparseMask.from_dense((kind == 0) | (kind == 1) & (self.noise(*kind.shape) > 0))
 
     def _lens(self, longest: int, has_lens: bool) -> list[int]:
         if has_lens or self.case.layout == "thd":

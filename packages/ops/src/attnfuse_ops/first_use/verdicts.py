@@ -13,7 +13,7 @@ from attnfuse_ops.adapters import Candidate
 from attnfuse_ops.backends import installed_backends
 from attnfuse_ops.first_use.comparison import mismatch
 from attnfuse_ops.first_use.record import Record
-from attnfuse_ops.first_use.small_case import in_words, small_case
+from attnfuse_ops.first_use.small_case import OTHERS_DRAWN, in_words, small_case
 
 FAILED = "failed its check at first use"
 
@@ -87,8 +87,8 @@ def _case_for(name: str, candidate: Candidate, problem: Problem) -> tuple[Candid
 def _checked(candidate: Candidate, case: Problem) -> Verdict:
     if (reference := _reference()) is None:
         return Verdict(True, "runs with no check at first use, which needs attnfuse-reference")
-    if case.others:
-        return Verdict(True, f"runs with no check at first use, which lacks {case.others[0]}")
+    if unknown := set(case.others) - OTHERS_DRAWN:
+        return Verdict(True, f"runs with no check at first use, which lacks {min(unknown)}")
     try:
         if reasons := candidate.refusals(case):
             return _judged(case, f"it refuses that case: {'; '.join(reasons)}")

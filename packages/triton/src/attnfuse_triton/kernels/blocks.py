@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from attnfuse_triton.kernels.arithmetic import dot, narrow
+from attnfuse_triton.kernels.quantize import widened
 from attnfuse_triton.kernels.records import KernelInputs, Side, Tokens, unsealed
 from attnfuse_triton.kernels.sequences import Sequence, Span, clamp
 
@@ -72,11 +73,16 @@ def _cells(
 
 
 @triton.jit
-def load(rows: tl.tensor, step: tl.tensor, real: tl.tensor, DIM: tl.constexpr) -> tl.tuple:
-    """Rows that are not `real` read as zeros, whatever is there. None says that all are real."""
+def load(
+    rows: tl.tensor, step: tl.tensor, real: tl.tensor, DIM: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tuple:
+    """Rows that are not `real` read as zeros, whatever is there. None says that all are real.
+
+    `DTYPE` is that of the queries, which decides how every block is cut.
+    """
     block = ()
-    for part in tl.static_range(_parts(DIM, rows.dtype.element_ty)):
-        cells, inside = _cells(rows, step, real, DIM, rows.dtype.element_ty, part)
+    for part in tl.static_range(_parts(DIM, DTYPE)):
+        cells, inside = _cells(rows, step, real, DIM, DTYPE, part)
         block += (tl.load(cells, inside, 0.0),)
     return block
 
@@ -90,7 +96,6 @@ def store(
     DIM: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> None:
-    """`DTYPE` is that of the inputs, which decided how the block was cut."""
     for part in tl.static_range(len(block)):
         cells, inside = _cells(rows, step, real, DIM, DTYPE, part)
         tl.store(cells, narrow(block[part], rows.dtype.element_ty), inside)
@@ -100,7 +105,8 @@ def store(
 def load_tokens(
     x: Tokens, span: Span, head: tl.tensor, positions: tl.tensor, DIM: tl.constexpr
 ) -> tl.tuple:
-    return load(rows_of(x, span, head, positions), x.step, positions < span.length, DIM)
+    rows = rows_of(x, span, head, positions)
+    return load(rows, x.step, positions < span.length, DIM, rows.dtype.element_ty)
 
 
 @triton.jit
@@ -130,7 +136,8 @@ def load_tile(
     else:
         within = tl.arange(0, TILE)
         rows = rows_of(x, span, head, first) + within * stride(x.data, x.token_bytes)
-        block = load(rows, x.step, within < span.length - first if EDGE else None, DIM)
+        real = within < span.length - first if EDGE else None
+        block = load(rows, x.step, real, DIM, rows.dtype.element_ty)
     return block
 
 
@@ -146,9 +153,10 @@ def load_keys(
     EDGE: tl.constexpr,
     VARIANT: tl.constexpr,
 ) -> tl.tuple:
-    """A tile of keys, and their values. It may span any number of pages."""
+    """A tile of keys, and their values, in the dtype of q. It may span any number of pages."""
+    DTYPE: tl.constexpr = call.q.data.dtype.element_ty
     span = sequence.keys
-    if call.pages is None:
+    if call.pages is None and call.k.data.dtype.element_ty == DTYPE:
         k = load_tile(
             call.k, k_descriptor, call.keys, span, head, first, TILE, VARIANT.head_dim, EDGE
         )
@@ -158,13 +166,40 @@ def load_keys(
     else:
         j = first + tl.arange(0, TILE)
         real = j < span.length if EDGE else None
-        entries = call.pages.table + sequence.index.to(tl.int64) * unsealed(call.pages.width)
-        page = tl.load(entries + j // VARIANT.page_size, real)
-        page = clamp(page, 0, unsealed(call.pages.pool) - 1)
-        slot = j % VARIANT.page_size
-        k = load(_address(call.k, page, head, slot), call.k.step, real, VARIANT.head_dim)
-        v = load(_address(call.v, page, head, slot), call.v.step, real, VARIANT.v_head_dim)
+        if call.pages is None:
+            where = span.batch, head, span.start + j
+        else:
+            entries = call.pages.table + sequence.index.to(tl.int64) * unsealed(call.pages.width)
+            page = tl.load(entries + j // VARIANT.page_size, real)
+            if EDGE:  # Behind a window a table may hold -1, and only an edge reaches there.
+                real &= page >= 0
+            where = clamp(page, 0, unsealed(call.pages.pool) - 1), head, j % VARIANT.page_size
+        k = _load_stored(call.k, call.k_scales, where, real, VARIANT.head_dim, DTYPE)
+        v = _load_stored(call.v, call.v_scales, where, real, VARIANT.v_head_dim, DTYPE)
     return k, v
+
+
+@triton.jit
+def _load_stored(
+    x: Tokens,
+    scales: Tokens,
+    where: tl.tuple,
+    real: tl.tensor,
+    DIM: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tuple:
+    """What some rows stand for, however few bits they have. `where` is as `_address` takes it."""
+    stored = load(_address(x, where[0], where[1], where[2]), x.step, real, DIM, DTYPE)
+    if scales is not None:
+        inside = tl.full(where[2].shape, True, tl.int1) if real is None else real
+        scale = tl.load(_address(scales, where[0], where[1], where[2]), inside, 0.0)[:, None]
+    block = ()
+    for part in tl.static_range(len(stored)):
+        if scales is None:
+            block += (stored[part].to(DTYPE),)
+        else:
+            block += (narrow(widened(stored[part]) * scale, DTYPE),)
+    return block
 
 
 @triton.jit

@@ -55,7 +55,7 @@ def attend(
         walk = ranges.share_of(walk, tl.program_id(1), tl.num_programs(1))
 
     state = softmax.start(ROWS)
-    sums = blocks.zeros(call.v, ROWS, VARIANT.v_head_dim)
+    sums = blocks.zeros(call.q, ROWS, VARIANT.v_head_dim)
     first_run, end_run = sparse.runs_seen_by(call, sequence, lead, first_row // PACK)
     for EDGE in tl.static_range(2):
         for run in range(first_run, end_run):
@@ -86,7 +86,7 @@ def attend(
         # Peak and total stay apart: their lse would lose the total beside a bias of finfo.min.
         slot = query * tl.num_programs(1) + tl.program_id(1)
         starts = partials.sums + slot * VARIANT.v_head_dim
-        blocks.store(starts, 1, real, sums, VARIANT.v_head_dim, call.v.data.dtype.element_ty)
+        blocks.store(starts, 1, real, sums, VARIANT.v_head_dim, call.q.data.dtype.element_ty)
         tl.store(partials.softmaxes + 2 * slot, state.peak, real)
         tl.store(partials.softmaxes + 2 * slot + 1, state.total, real)
 

@@ -1,6 +1,6 @@
-"""Rounds tokens to 8 bits, to the very values that attnfuse_ops/cache/storage.py gives.
+"""Rounds tokens to 8 bits, just as attnfuse_ops/cache/storage.py does, and reads them back.
 
-E4M3 values are made by hand, as uint8: Triton knows that type only on some chips.
+E4M3 values are handled by hand, as uint8: Triton knows that type only on some chips.
 """
 
 import torch
@@ -49,3 +49,16 @@ def _e4m3(x: tl.tensor) -> tl.tensor:
 def quantized(x: tl.tensor, scale: tl.tensor, STORAGE: tl.constexpr) -> tl.tensor:
     x = tl.div_rn(x.to(tl.float32), tl.broadcast_to(scale, x.shape))
     return (_nearest(x) if STORAGE == tl.int8 else _e4m3(x)).to(STORAGE)  # noqa: SIM300
+
+
+@triton.jit
+def widened(x: tl.tensor) -> tl.tensor:
+    """8-bit values as float32, exactly."""
+    if x.dtype == tl.int8:
+        wide = x.to(tl.float32)
+    else:
+        # With its bits in the places of a float16's, a value is 2**8 times too small.
+        code = x.to(tl.uint16)
+        bits = tl.where(code & 0x7F == 0x7F, 0x7E00, (code & 0x7F) << 7 | (code & 0x80) << 8)
+        wide = bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 2.0**8
+    return wide

@@ -114,6 +114,8 @@ class KernelInputs(NamedTuple):
     q: Tokens
     k: Tokens
     v: Tokens
+    k_scales: Tokens | None  # of 8-bit rows
+    v_scales: Tokens | None
     heads: int
     queries: Side
     keys: Side
