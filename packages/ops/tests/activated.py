@@ -20,6 +20,13 @@ def results(function, *args, **kwargs):
     return [out, *torch.autograd.grad(out, leaves, upstream.to(out), materialize_grads=True)]
 
 
+def second_derivatives(*inputs, **options):
+    out = torch.nn.functional.scaled_dot_product_attention(*inputs, **options)
+    leaves = list({id(x): x for x in inputs}.values())
+    first = torch.autograd.grad(out.square().sum(), leaves, create_graph=True)
+    return *first, *torch.autograd.grad(sum(x.square().sum() for x in first), leaves)
+
+
 @contextlib.contextmanager
 def served_by(*expected, reason=""):
     totals = tally.start()

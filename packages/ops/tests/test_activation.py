@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from torch.autograd import forward_ad
 from torch.nn import attention as registry
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
@@ -21,7 +20,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import attnfuse
 from attnfuse_core import Outputs, Priority, Support
 from attnfuse_ops import backends, plans
-from packages.ops.tests.activated import qkv, results, served_by
+from packages.ops.tests.activated import qkv, results, second_derivatives, served_by
 
 pytestmark = pytest.mark.filterwarnings("error::attnfuse.FallbackWarning")
 
@@ -197,27 +196,9 @@ def test_autocast():
     assert torch.equal(after[0], expected[0])
 
 
-def second_derivatives(*inputs, **options):
-    out = sdpa(*inputs, **options)
-    leaves = list({id(x): x for x in inputs}.values())
-    first = torch.autograd.grad(out.square().sum(), leaves, create_graph=True)
-    return *first, *torch.autograd.grad(sum(x.square().sum() for x in first), leaves)
-
-
 def under_math():
     with sdpa_kernel(SDPBackend.MATH):
         return second_derivatives(*qkv(2, 3))
-
-
-def tangent():
-    q, k, v = qkv(2, 2, 3)
-    with forward_ad.dual_level():
-        return forward_ad.unpack_dual(sdpa(forward_ad.make_dual(q, q.detach()), k, v)).tangent
-
-
-def hessian():
-    q, k, v = qkv(1, 1, 1)
-    return torch.func.hessian(lambda q: sdpa(q, k, v).sum())(q)
 
 
 def strided_nested():
@@ -237,8 +218,6 @@ def strided_nested():
         (lambda: sdpa(*(x.to("meta") for x in qkv(2, 3))).shape, "no kernel for meta"),
         (lambda: sdpa(*(TwoTensor(x, -x) for x in qkv(2, 3))).b, "TwoTensor"),
         (strided_nested, "nested"),
-        (tangent, "forward mode"),
-        (hessian, "torch.func"),
     ],
 )
 def test_what_goes_on_to_torch_gives_its_very_bits(call, reason):
@@ -253,40 +232,6 @@ def test_going_on_to_torch_does_not_use_up_our_own_warning():
         sdpa(*inputs, bias)
     with pytest.warns(attnfuse.FallbackWarning):
         attnfuse.scaled_dot_product_attention(*inputs, bias)
-
-
-@pytest.mark.parametrize(
-    "inputs",
-    [
-        lambda: qkv(2, 2, 3),
-        lambda: qkv(2, 2, 3)[:1] * 3,
-        lambda: [*qkv(2, 3), torch.randn(5, 7, requires_grad=True)],
-    ],
-    ids=["five axes", "one tensor thrice", "trained mask"],
-)
-def test_second_derivatives_where_torch_chooses_its_math(inputs):
-    before, after = before_and_after(lambda: second_derivatives(*inputs()), "cpu")
-    for actual, expected in zip(after, before, strict=True):
-        assert (actual - expected).abs().max() < 1e-5 * expected.abs().max()
-
-
-def test_second_derivatives_drop_what_forward_dropped():
-    def by_hand(q, k, v):
-        return (q @ k.mT / 8**0.5).softmax(-1) * kept / 0.7 @ v
-
-    def penalty(attend):
-        (first,) = torch.autograd.grad(attend(q, k, v).square().sum(), q, create_graph=True)
-        return torch.autograd.grad(first.square().sum(), (q, k, v))
-
-    def dropping(*inputs):
-        torch.manual_seed(1)
-        return sdpa(*inputs, dropout_p=0.3)
-
-    q, k, v = qkv(2, 3)
-    with attnfuse.activate(), served_by("cpu"):
-        kept = dropping(q, k, torch.eye(7).expand(2, 3, 7, 7)) != 0
-        actual = penalty(dropping)
-    torch.testing.assert_close(actual, penalty(by_hand), rtol=1e-4, atol=1e-4)
 
 
 def test_the_output_may_be_written_where_torch_chooses_its_math():

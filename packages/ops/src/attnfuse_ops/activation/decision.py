@@ -9,7 +9,6 @@ from torch import Tensor
 from attnfuse_core import Options, Problem, Tensors, Trait, check_call
 from attnfuse_core.symbols import certainly
 from attnfuse_ops import drop_in, selection
-from attnfuse_ops.activation.like_math import can_replace_math
 from attnfuse_ops.activation.torch_private import (
     example_of,
     has_own_dispatch,
@@ -27,13 +26,11 @@ Given = tuple[Tensor, Tensor, Tensor, Tensor | None]
 Settings = tuple[float, bool, float | None, bool]
 """dropout_p, is_causal, scale and enable_gqa."""
 
-_NO_GAIN = {Trait.QUADRATIC, Trait.TORCHS_KERNELS}
-
 
 class Ours(NamedTuple):
     form: drop_in.Form
     plan: Plan | None  # None if the call has to go down the whole route
-    # Whether torch would have recorded plain matrix products, which allow more than a kernel does.
+    # Whether torch would have recorded plain matrix products. Callers may write into their result.
     replaces_math: bool
 
 
@@ -41,6 +38,7 @@ class ForTorch(NamedTuple):
     # A problem stands for its backends' refusals, which take a while to collect.
     reason: str | Problem
     is_final: bool = True  # whether it holds for the next call that is like this one
+    second_order: drop_in.Form | None = None  # for the derivatives that torch's kernel lacks
 
     def in_words(self) -> str:
         return self.reason if isinstance(self.reason, str) else _refusals(self.reason)
@@ -56,17 +54,22 @@ def decide(given: Given, settings: Settings) -> Ours | ForTorch:
     except (RuntimeError, TypeError, ValueError) as error:
         # torch either takes the call, or raises the error that its callers know.
         return ForTorch(str(error).partition("\n")[0], is_final=False)
-    if not _NO_GAIN.isdisjoint(choice.backend.traits):
-        return ForTorch(problem, is_final=not choice.warnings)
+    traits, is_final = choice.backend.traits, not choice.warnings
+    if Trait.QUADRATIC in traits:
+        return ForTorch(problem, is_final)
     # Compiled code has no second derivatives, on torch's kernels either.
+    is_recorded = problem.training and plan is not None
     dropout_p, is_causal, scale, enable_gqa = settings
-    replaces_math = (
-        problem.training
-        and plan is not None
-        and torch_would_use_math(*given, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+    replaces_math = is_recorded and torch_would_use_math(
+        *given, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )
-    if replaces_math and not can_replace_math(problem, choice):
-        return ForTorch("only torch could give it second derivatives")
+    is_transformed = is_in_torch_func() or any_tangent(given)
+    has_every_derivative = not problem.dropout or Trait.DEFINED_DROPOUT in traits
+    if Trait.TORCHS_KERNELS in traits and not (is_transformed and not problem.dropout):
+        can_add = is_recorded and not replaces_math and not dropout_p
+        return ForTorch(problem, is_final, form if can_add else None)
+    if (replaces_math or is_transformed) and not has_every_derivative:
+        return ForTorch("only torch could replay its dropout for more than a first derivative")
     return Ours(form, plan, replaces_math)
 
 
@@ -82,8 +85,6 @@ def _reason_to_keep_out(given: Given) -> str | None:
         return "there is nothing to compute"
     if given[3] is not None and given[3].dim() < 2:
         return "torch takes a mask of one axis on some of its kernels only"
-    if is_in_torch_func() or any_tangent(given):
-        return "torch.func or forward mode may ask for more than a first derivative"
     return None
 
 
@@ -93,10 +94,12 @@ def _problem_of(tensors: Tensors, options: Options) -> tuple[Problem, Plan | Non
         options = options._replace(**settings)
     if options.dropout:
         tensors = tensors._replace(seed=torch.empty((), dtype=torch.int64, device=tensors.q.device))
-    if not any(map(is_traced, [*tensors[:3], *tensors.biases, tensors.mask])):
+    given = *tensors[:3], *tensors.biases, tensors.mask
+    if not (is_in_torch_func() or any(map(is_traced, given))):
         plan = prepare(tensors, options)
         return plan.problem, plan
-    # Selection on symbols would leave guards. The op selects again as it runs, on the real sizes.
+    # These have no memory of their own, and selection on symbols would leave guards. The op
+    # selects again as it runs, on the real tensors.
     check_call(tensors, options)
     return tree_map(example_of, Problem.of(tensors, options)), None
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from attnfuse_ops import running, tally
 from attnfuse_ops._native import signature
 from attnfuse_ops.activation.decision import ForTorch, Given, Ours, Settings, decide
-from attnfuse_ops.activation.like_math import like_math
+from attnfuse_ops.activation.second_order import TwiceDifferentiable
 from attnfuse_ops.activation.torch_private import (
     example_of,
     is_flash_enabled,
@@ -23,6 +23,7 @@ from attnfuse_ops.route import attend
 _RULED_OUT = ForTorch("sdpa_kernel rules out flash attention")
 _FROM_A_BACKEND = ForTorch("a backend made the call")
 _MOST_SHORTCUTS = 1024
+_UNTALLIED = nullcontext()
 
 _IN_BACKEND = ContextVar("in_backend", default=False)
 
@@ -59,15 +60,16 @@ def kernel_ahead_of(torchs: Callable[..., Tensor]) -> Callable[..., Tensor]:
                 tensors = form.seeded(form.tensors(query, key, value, attn_mask))
                 if plan is not None:
                     return form.result(running.forward_on(plan.choice, plan.problem, tensors)[0])
-                if replaces_math:
-                    return form.result(like_math(tensors, form.options))
-                return form.result(attend(tensors, form.options)[0])
+                out = attend(tensors, form.options)[0]
+                # Backward needs the original.
+                return form.result(out.clone() if replaces_math else out)
             finally:
                 _IN_BACKEND.reset(entered)
-        if not tally.OPEN:
-            return torchs(*given, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
-        with _tallied(way, given):
-            return torchs(*given, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+        with _tallied(way, given) if tally.OPEN else _UNTALLIED:
+            out = torchs(*given, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+        if way.second_order is None:
+            return out
+        return TwiceDifferentiable.apply(out, way.second_order, *given)
 
     return kernel
 
@@ -89,4 +91,4 @@ def _tallied(way: ForTorch, given: Given) -> AbstractContextManager[None]:
     if not is_traced(given[0]):
         return tally.timed(kind)
     tally.add(kind._replace(step="compiled"))  # Compiled code will not come back here.
-    return nullcontext()
+    return _UNTALLIED
