@@ -32,7 +32,8 @@ attnfuse.attention(*(x[:, :, :PROMPT] for x in (q, k, v)), causal=True, cache=ca
 out = attnfuse.attention(*(x[:, :, PROMPT:] for x in (q, k, v)), mask=mask, cache=cache)
 
 deepest = [*range(PROMPT), *(PROMPT + node for node in (0, 1, 3, 6))]
-alone = F.scaled_dot_product_attention(*(x[:, :, deepest] for x in (q, k, v)), is_causal=True)
+path_q, path_k, path_v = (x[:, :, deepest] for x in (q, k, v))
+alone = F.scaled_dot_product_attention(path_q, path_k, path_v, is_causal=True)
 torch.testing.assert_close(out[:, :, -1], alone[:, :, -1])
 
 cache.accept([0, 1, 3, 6], len(PARENTS))  # Decoding goes on from that path.

@@ -183,6 +183,8 @@ class Programmable(torch.nn.Module):
 def programmable():
     inputs = {name: torch.randn(1, 2, 70, 8) for name in "qkv"} | {"ends": torch.arange(70) + 1}
     return torch.export.export(Programmable(), (), inputs), inputs
+
+
 class Compact(torch.nn.Module):
     """A long step and a token, on caches with narrow storage that hold 30 tokens already."""
 

@@ -22,7 +22,7 @@ import neighbour
 
 class Point: ...
 
-atexit.register(lambda: print("at exit", len(pickle.dumps(Point())) > 0 if __spec__ is None else ""))
+atexit.register(lambda: print("at exit", bool(pickle.dumps(Point())) if __spec__ is None else ""))
 print(json.dumps([sys.argv, __name__, __file__, sys.path[0], input()]))
 if "attnfuse" in sys.modules:
     import torch

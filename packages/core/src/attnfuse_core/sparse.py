@@ -46,9 +46,7 @@ def _search(rising: Tensor, values: Tensor) -> Tensor:
     return torch.searchsorted(rising, values, right=True)
 
 
-def dense_mask(
-    queries: Tensor, runs: Tensor, kv_len: int, search: Search = _search
-) -> Tensor:
+def dense_mask(queries: Tensor, runs: Tensor, kv_len: int, search: Search = _search) -> Tensor:
     """[..., kv_len] booleans, for any of the rows of `sparse_queries`."""
     return mask_at(queries, runs, torch.arange(kv_len, device=runs.device), search)
 

@@ -67,7 +67,8 @@ def _refuse() -> None:
 def _leave_keys_in_their_pages() -> None:
     write_and_copy = PagedAttentionCache.update
 
-    @torch.compiler.disable  # as the original is
+    # Never compiled, like the original.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     @functools.wraps(write_and_copy, updated=())
     def update(
         self: Any, key_states: Tensor, value_states: Tensor, layer_idx: int, kwargs: dict[str, Any]

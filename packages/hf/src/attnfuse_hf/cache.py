@@ -51,8 +51,8 @@ class TransformersCache(Cache):
     def __iter__(self) -> Iterator[tuple[Tensor | None, Tensor | None, Tensor | None]]:
         """As from `DynamicCache`: each layer's keys and values in use, and its sliding window."""
         for layer in self.layers:
-            window = layer.sliding_window
-            yield *layer.in_use(), None if window is None else torch.tensor(window)
+            (keys, values), window = layer.in_use(), layer.sliding_window
+            yield keys, values, None if window is None else torch.tensor(window)
 
     def crop(self, tokens_to_remove: int) -> None:
         """Layers with a window may refuse, so they are asked before any other has changed."""

@@ -66,7 +66,7 @@ def packed(
     kv_offsets, kv_lens, max_kv = _sequences(key, has_holes)
     v_offsets, v_lens, _ = _sequences(value, has_holes)
     for of_key, of_value in ((kv_offsets, v_offsets), (kv_lens, v_lens)):
-        if of_key is not None and of_key is not of_value:
+        if of_key is not None and of_value is not None and of_key is not of_value:
             assert_async((of_key == of_value).all(), "key and value must hold the same sequences")
     q, k, v = [x.flatten(0, 1).transpose(0, 1) for x in tensors[:3]]
     tensors = tensors._replace(

@@ -191,7 +191,7 @@ class ConvertingModule(torch.nn.Module):
         raise NotImplementedError
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        return super()._apply(self._converter(fn), recurse)
+        return super()._apply(self._converter(fn), recurse)  # type: ignore[no-untyped-call]
 
 
 def argument_names(op: Any) -> list[str]:

@@ -75,7 +75,7 @@ def _packed(size: Size) -> Call:
     )
 
 
-def _cache_step(size: Size, sequences: int, **paging: int) -> Call:
+def _cache_step(size: Size, sequences: int, **paging: Any) -> Call:
     """A step that takes new pages, with the cache put back after it."""
     cache = KVCache(sequences, 64, size.heads, size.dim, dtype=size.dtype, **paging)
     x = torch.randn(sequences, size.heads, 2, size.dim, dtype=size.dtype)

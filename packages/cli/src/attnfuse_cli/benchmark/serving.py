@@ -27,8 +27,8 @@ def mixed_prompts(model: Any, count: int, longest: int) -> list[list[int]]:
     generator = torch.Generator().manual_seed(0)
     vocabulary = model.config.get_text_config().vocab_size
     lengths = torch.linspace(longest, math.ceil(longest / 10), count).long()
-    lengths = lengths[torch.randperm(count, generator=generator)].tolist()
-    return [torch.randint(vocabulary, (n,), generator=generator).tolist() for n in lengths]
+    shuffled = lengths[torch.randperm(count, generator=generator)].tolist()
+    return [torch.randint(vocabulary, (n,), generator=generator).tolist() for n in shuffled]
 
 
 def time_serving(

@@ -267,9 +267,12 @@ class KVCache(ConvertingModule):
         given = [f"{name}={x}" for name, x in options.items() if x is not None]
         return ", ".join([f"{self.batch}, {self.max_len}, {heads}, {head_dim}", *given])
 
+    def _whole_state(self) -> dict[str, Any]:
+        return super().__getstate__()  # type: ignore[no-untyped-call]
+
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds the tokens in use, and only the shapes of the buffers."""
-        state: dict[str, Any] = super().__getstate__()
+        state = self._whole_state()
         keys = self.keys
         if type(keys) is not Tensor or keys.is_meta or (keys.is_cpu and keys.is_shared()):
             return state
@@ -280,7 +283,7 @@ class KVCache(ConvertingModule):
         return state_with_buffers(state, shapes) | {"_saved": saved}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         for name in TENSORS:
             if name not in buffers_of(self):
                 self.register_buffer(name, None, persistent=False)
@@ -292,12 +295,12 @@ class KVCache(ConvertingModule):
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
-        twin.__setstate__(super().__getstate__())
+        twin.__setstate__(self._whole_state())
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = object.__new__(type(self))
-        twin.__setstate__(copy.deepcopy(super().__getstate__(), memo))
+        twin.__setstate__(copy.deepcopy(self._whole_state(), memo))
         return twin
 
     def _converter(self, convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:

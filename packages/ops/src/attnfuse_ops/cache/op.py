@@ -116,7 +116,7 @@ def _fake(op: Any, *inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
 def _autograd(op: Any, *inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
     _refuse_derivatives(split(op, inputs)[2])
     with below_autograd():
-        return op(*inputs, **settings)  # type: ignore[no-any-return]
+        return op(*inputs, **settings)
 
 
 def _refuse_derivatives(new: Tensors) -> None:

@@ -46,7 +46,8 @@ def checked(store: Store, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """`given` on the cache's device, if it is whole and its tokens are of the cache's kind."""
     if not isinstance(given, Mapping) or not all(isinstance(x, Tensor) for x in given.values()):
         raise TypeError(f"saved must be a dict of tensors from KVCache.save, got {type(given)}")
-    if (version := given["version"].tolist() if "version" in given else None) != VERSION:
+    version: object = given["version"].tolist() if "version" in given else None
+    if version != VERSION:
         raise ValueError(f"this release loads version {VERSION} of a saved cache, got {version}")
     kinds = {
         name: (x.dtype, x.shape[1], x.shape[3]) for name, x in zip(POOLS, store.pools, strict=False)
