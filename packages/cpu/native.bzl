@@ -2,10 +2,13 @@
 
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512 = _AVX2 + ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+_PAIRS = ["-DATTNFUSE_BFLOAT16_DOT"]
+_SQUARES = _PAIRS + ["-DATTNFUSE_MATRIX_UNIT"]
 
 # Each build of the kernel, best first: its name, float32 lanes and flags.
 _X86 = [
-    ("avx512_bf16", 16, _AVX512 + ["-mavx512bf16", "-DATTNFUSE_BFLOAT16_DOT"]),
+    ("amx", 16, _AVX512 + _SQUARES + ["-mavx512bf16", "-mamx-tile", "-mamx-bf16"]),
+    ("avx512_bf16", 16, _AVX512 + _PAIRS + ["-mavx512bf16"]),
     ("avx512", 16, _AVX512),
     ("avx2", 8, _AVX2),
 ]
@@ -14,7 +17,8 @@ _PORTABLE = [
     ("portable", 4, []),
     # Never the best: these let any machine test the tiling and the packing of the wider builds.
     ("portable8", 8, ["-O1"]),
-    ("portable16", 16, ["-O1", "-DATTNFUSE_BFLOAT16_DOT"]),
+    ("portable16", 16, ["-O1"] + _PAIRS),
+    ("portable_amx", 16, ["-O1"] + _SQUARES),
 ]
 
 # No -march=native, which would tie the binary to one CPU, and no -ffast-math, which breaks -inf.

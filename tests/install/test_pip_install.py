@@ -48,7 +48,13 @@ def t5(env):
 def best_build():
     """By the operating system's word on the CPU, not the product's."""
     flags = Path("/proc/cpuinfo").read_text().split()
-    needs = {"avx512_bf16": "avx512_bf16", "avx512": "avx512vl", "avx2": "avx2", "neon": "asimd"}
+    needs = {
+        "amx": "amx_bf16",
+        "avx512_bf16": "avx512_bf16",
+        "avx512": "avx512vl",
+        "avx2": "avx2",
+        "neon": "asimd",
+    }
     return next((build for build, flag in needs.items() if flag in flags), "portable")
 
 

@@ -131,7 +131,7 @@ struct Pool {
   void (*run)(const Pool& pool, int64_t tasks, size_t scratch_bytes, Task task, const void* job);
 };
 
-enum CpuFeature : unsigned { kAvx2 = 1, kAvx512 = 2, kAvx512Bf16 = 4 };
+enum CpuFeature : unsigned { kAvx2 = 1, kAvx512 = 2, kAvx512Bf16 = 4, kAmx = 8 };
 
 // The kernel, compiled for one instruction set.
 struct Build {

@@ -353,9 +353,9 @@ class BackwardTask {
   }
 
   // Computes the block's gradients of k and v. Near a causal or window edge, many tiles see only
-  // some of the block, so each quarter of it is summed over just the tiles that see that quarter.
+  // some of the block, so each part of it is summed over just the tiles that see that part.
   void sum_over_queries(KeyRange block) {
-    constexpr int64_t kPartKeys = kBlockKeys / 4;
+    constexpr int64_t kPartKeys = Format::kOnMatrixUnit ? 2 * kLanes : kBlockKeys / 4;
     const auto tiles_seeing = [&](KeyRange keys) {
       KeyRange tiles = {0, 0};
       for (int64_t t = share_.tiles - 1; t >= 0; --t) {

@@ -10,7 +10,8 @@ namespace {
 
 constexpr int64_t kMaxBackwardQueries = 256;
 // A key's gradient is a sum over the queries of its KV head. With this few of them, their rounding
-// errors do not average out. So they always recount, and sum their dot products in shorter runs.
+// errors do not average out. So they always recount, and sum their dot products in shorter runs
+// unless bfloat16's own rounding would drown the gain.
 constexpr int64_t kFewQueries = 16, kShortRunLength = 8;
 
 struct BackwardJob {
@@ -20,7 +21,7 @@ struct BackwardJob {
         survey(call, pool),
         work(call, pool, kMaxBackwardQueries),
         few(!gradients.partial && call.max_q_len * call.group <= kFewQueries),
-        run_length(few ? kShortRunLength : kMaxRunLength),
+        run_length(few && call.q.dtype != DType::kBFloat16 ? kShortRunLength : kMaxRunLength),
         trains_bias(any_bias_gradient()),
         takes_turns(trains_bias || work.has_shared_keys),
         turns(takes_turns ? work.tasks() : 0),

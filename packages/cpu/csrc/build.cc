@@ -11,7 +11,9 @@
 namespace attnfuse {
 namespace {
 
-#if defined(__AVX512BF16__)
+#if defined(__AMX_BF16__)
+constexpr unsigned kNeeds = kAvx2 | kAvx512 | kAvx512Bf16 | kAmx;
+#elif defined(__AVX512BF16__)
 constexpr unsigned kNeeds = kAvx2 | kAvx512 | kAvx512Bf16;
 #elif defined(__AVX512F__)
 constexpr unsigned kNeeds = kAvx2 | kAvx512;
@@ -28,24 +30,32 @@ using FormatForBFloat16 = BFloat16Format;
 using FormatForBFloat16 = Float32Format;
 #endif
 
+#if defined(ATTNFUSE_MATRIX_UNIT)
+using PoolForBFloat16 = MatrixPool;
+#else
+using PoolForBFloat16 = const Pool&;
+#endif
+
 void forward_any(const Call& call, const Pool& pool) {
   if (call.q.dtype == DType::kBFloat16 && !call.k.scales)
-    return forward<FormatForBFloat16>(call, pool);
+    return forward<FormatForBFloat16>(call, PoolForBFloat16(pool));
   forward<Float32Format>(call, pool);
 }
 
 void backward_any(const Call& call, const Gradients& gradients, const Pool& pool) {
-  if (call.q.dtype == DType::kBFloat16) return backward<FormatForBFloat16>(call, gradients, pool);
+  if (call.q.dtype == DType::kBFloat16)
+    return backward<FormatForBFloat16>(call, gradients, PoolForBFloat16(pool));
   backward<Float32Format>(call, gradients, pool);
 }
 
 void tangents_any(const Call& call, const Call& tangent, const Pool& pool) {
-  if (call.q.dtype == DType::kBFloat16) return tangents<FormatForBFloat16>(call, tangent, pool);
+  if (call.q.dtype == DType::kBFloat16)
+    return tangents<FormatForBFloat16>(call, tangent, PoolForBFloat16(pool));
   tangents<Float32Format>(call, tangent, pool);
 }
 
 double saturate_any(DType dtype, int64_t steps, const Pool& pool) {
-  if (dtype == DType::kBFloat16) return saturate<FormatForBFloat16>(steps, pool);
+  if (dtype == DType::kBFloat16) return saturate<FormatForBFloat16>(steps, PoolForBFloat16(pool));
   return saturate<Float32Format>(steps, pool);
 }
 

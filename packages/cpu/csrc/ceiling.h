@@ -7,8 +7,23 @@
 namespace attnfuse {
 namespace {
 
+inline double saturate_matrix_unit(int64_t steps, const Pool& pool) {
+  constexpr int kChains = kSquares - 2;
+  const Pool::Task task = [](const void* job, int64_t, char*) {
+    const Floats row = splat(0.5f);
+    load_square<kChains>({reinterpret_cast<const float*>(&row), 0});
+    load_square<kChains + 1>({reinterpret_cast<const float*>(&row), 0});
+    for (int64_t step = 0; step < *static_cast<const int64_t*>(job); ++step) {
+      for_each_square<kChains>([]<int kSums>() { add_product<kSums, kChains, kChains + 1>(); });
+    }
+  };
+  pool.run(pool, pool.threads, 0, task, &steps);
+  return 4.0 * kLanes * kLanes * kLanes * kChains * steps * pool.threads;
+}
+
 template <class Format>
 double saturate(int64_t steps, const Pool& pool) {
+  if constexpr (Format::kOnMatrixUnit) return saturate_matrix_unit(steps, pool);
   constexpr int kChains = tile_rows(kTileVectors) * kTileVectors;
   const Pool::Task task = [](const void* job, int64_t, char* scratch) {
     const int64_t count = *static_cast<const int64_t*>(job);

@@ -13,7 +13,26 @@
 namespace attnfuse {
 namespace {
 
+// The left operand of a product. Its words are broadcast one by one, so it may lie either way.
+struct Scalars {
+  const float* data;
+  int64_t row_stride, depth_stride;
+
+  Scalars from(int64_t row, int64_t word) const {
+    return {data + row * row_stride + word * depth_stride, row_stride, depth_stride};
+  }
+};
+
+// Rows of words, `pitch` apart. As a right operand there is a row for each step of the sum.
+struct Rows {
+  const float* data;
+  int64_t pitch;
+
+  Rows from(int64_t row, int64_t column = 0) const { return {data + row * pitch + column, pitch}; }
+};
+
 struct Float32Format {
+  static constexpr bool kOnMatrixUnit = false;
   static constexpr int kDepth = 1;
   static constexpr DType kStored = DType::kFloat32;
 
@@ -40,6 +59,11 @@ struct Float32Format {
 
 // Only for bfloat16 tensors, whose bits it keeps.
 struct BFloat16Format {
+#if defined(ATTNFUSE_MATRIX_UNIT)
+  static constexpr bool kOnMatrixUnit = true;
+#else
+  static constexpr bool kOnMatrixUnit = false;
+#endif
   static constexpr int kDepth = 2;
   static constexpr DType kStored = DType::kBFloat16;
 

@@ -1,7 +1,8 @@
-// The one register-tile routine behind every matrix product.
+// The one routine behind every matrix product, and its register tiles.
 #pragma once
 
 #include "formats.h"
+#include "matrix_gemm.h"
 #include "prefetch.h"
 #include "simd.h"
 
@@ -52,20 +53,6 @@ void pack_strips(Strip* strips, int64_t count, int vectors) {
   }
 }
 
-// The left operand of a product. Its words are broadcast one by one, so it may lie either way.
-struct Scalars {
-  const float* data;
-  int64_t row_stride, depth_stride;
-};
-
-// Rows of words, `pitch` apart. As a right operand there is a row for each step of the sum.
-struct Rows {
-  const float* data;
-  int64_t pitch;
-
-  Rows from(int64_t row, int64_t column = 0) const { return {data + row * pitch + column, pitch}; }
-};
-
 ATTNFUSE_INLINE Rows rows_of_strips(const Strip* strips) {
   return {reinterpret_cast<const float*>(strips), kTileWidth};
 }
@@ -74,7 +61,7 @@ template <class Format, int kRows, int kVectors, class Finish>
 ATTNFUSE_INLINE void multiply_tile(const Scalars& a, Rows b, int64_t first_row, int64_t words,
                                    Prefetcher& ahead, const Finish& finish) {
   Floats sums[kRows][kVectors] = {};
-  const float* column = a.data + first_row * a.row_stride;
+  const float* column = a.from(first_row, 0).data;
   const auto step = [&]() __attribute__((always_inline)) {
     Floats across[kVectors];
     ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -106,16 +93,22 @@ ATTNFUSE_INLINE void multiply_tile(const Scalars& a, Rows b, int64_t first_row, 
   }
 }
 
-// sums = the dot product of a and b in each lane, added up in the same order as by `dot_with_tile`.
+// sums = the dot product of a and b in each lane, added up in the order that `multiply` uses.
 template <class Format>
 void multiply_lanes(const Strip* a, const Strip* b, int64_t depth, int vectors, Strip& sums) {
   for (int v = 0; v < vectors; ++v) {
     sums[v] = Floats{};
     for (int64_t first = 0; first < depth; first += kMaxRunLength) {
+      const int64_t begin = first / Format::kDepth;
       const int64_t end = words_of<Format>(min(depth, first + kMaxRunLength));
       Floats run = {};
-      for (int64_t word = first / Format::kDepth; word < end; ++word) {
-        run = Format::multiply_add(a[word][v], b[word][v], run);
+      if constexpr (Format::kOnMatrixUnit) {
+        run = diagonal_of_product(rows_of_strips(a).from(begin, v * kLanes),
+                                  rows_of_strips(b).from(begin, v * kLanes), end - begin);
+      } else {
+        for (int64_t word = begin; word < end; ++word) {
+          run = Format::multiply_add(a[word][v], b[word][v], run);
+        }
       }
       sums[v] += run;
     }
@@ -129,6 +122,9 @@ ATTNFUSE_INLINE void multiply(Scalars a, Rows b, int64_t rows, int64_t depth, Pr
                               Finish finish) {
   constexpr int kRows = tile_rows(kVectors);
   const int64_t words = words_of<Format>(depth);
+  if constexpr (Format::kOnMatrixUnit) {
+    return multiply_squares<kVectors>(a, b, rows, words, ahead, finish);
+  }
   int64_t row = 0;
   // Fewer than four rows can't hide the multiply-add's latency, so 8 rows go as 4 + 4, not 6 + 2.
   for (; rows - row >= kRows && (kRows == 8 || rows - row != 8); row += kRows) {

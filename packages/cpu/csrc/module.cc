@@ -9,6 +9,12 @@
 #include <string>
 #include <vector>
 
+#if defined(__x86_64__) && defined(__linux__)
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
 #include "abi.h"
 #include "bound_call.h"
 #include "outputs.h"
@@ -20,6 +26,22 @@ extern const Build ATTNFUSE_BUILDS;  // A comma-separated list, best first.
 
 namespace {
 
+#if defined(__x86_64__)
+// Linux lets a process use AMX only once it has asked, since each signal then needs more stack.
+bool may_use_amx() {
+#if defined(__linux__)
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  constexpr unsigned kBFloat16AndTiles = 1 << 22 | 1 << 24;
+  unsigned a, b, c, d = 0;
+  __get_cpuid_count(7, 0, &a, &b, &c, &d);
+  return (d & kBFloat16AndTiles) == kBFloat16AndTiles &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
+#endif
+
 unsigned cpu_features() {
   unsigned features = 0;
 #if defined(__x86_64__)
@@ -30,6 +52,7 @@ unsigned cpu_features() {
     features |= kAvx512;
   }
   if (__builtin_cpu_supports("avx512bf16")) features |= kAvx512Bf16;
+  if (may_use_amx()) features |= kAmx;
 #endif
   return features;
 }

@@ -1,4 +1,5 @@
-// The vector types. Every intrinsic is in this file, each beside a portable form of the same thing.
+// The vector types. Every vector intrinsic is in this file, each beside a portable form of the same
+// thing.
 #pragma once
 
 #include <stdint.h>

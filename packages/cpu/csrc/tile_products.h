@@ -53,7 +53,12 @@ struct Sums {
 template <class Format>
 void add_weighted_rows(Rows rows, int64_t keys, int64_t dims, const Strip* weights, int64_t queries,
                        const Strip& decay, Sums sums, Prefetcher& ahead) {
-  const Scalars by_query = {reinterpret_cast<const float*>(weights), 1, kTileWidth};
+  Scalars by_query = {reinterpret_cast<const float*>(weights), 1, kTileWidth};
+  constexpr int64_t kWords = words_of<Format>(kBlockKeys);
+  alignas(kCacheLine) float copy[Format::kOnMatrixUnit ? kTileWidth * kWords : 1];
+  if constexpr (Format::kOnMatrixUnit) {
+    by_query = transposed(by_query, queries, words_of<Format>(keys), copy, kWords);
+  }
   const float* const decays = reinterpret_cast<const float*>(&decay);
   for_each_chunk(dims, [=, &ahead]<int kVectors>(int64_t dim) __attribute__((noinline)) {
     multiply<Format, kVectors>(by_query, rows.from(0, dim), queries, keys, ahead,
@@ -102,18 +107,21 @@ class TileProducts {
   }
 
   // A product reads each key once for each tile, so keys stay where they are if they can. It reads
-  // each value once for every few queries, so with many of those a dense, aligned copy pays.
+  // each value once for every few queries, so with many of those a dense, aligned copy pays. The
+  // matrix unit reads so fast that this holds for its keys too.
   void load_block(Block block, Block next) {
     constexpr int64_t kMostQueriesInPlace = 128;
     block_ = block, unfetched_ = next;
     const HeadRows keys = rows_of(call_.k, block);
-    k_ = keys.in_place<Format>(block.keys, call_.head_dim, 1);
+    const bool is_few = queries_ <= kMostQueriesInPlace;
+    k_ = is_few || !Format::kOnMatrixUnit ? keys.in_place<Format>(block.keys, call_.head_dim, 1)
+                                          : Rows{};
     if (!k_.data) {
       keys.read<Format>(block.keys, call_.head_dim, k_copy_, k_pitch_);
       k_ = {k_copy_, k_pitch_};
     }
     const HeadRows values = rows_of(call_.v, block);
-    const bool may_stay = Format::kDepth == 1 && queries_ <= kMostQueriesInPlace;
+    const bool may_stay = Format::kDepth == 1 && is_few;
     v_ = may_stay ? values.in_place<Format>(block.keys, call_.v_head_dim, kLanes) : Rows{};
     if (!v_.data) copy_values();
   }

@@ -42,13 +42,29 @@ def results(call):
     return run(functools.partial(attention, backend="cpu"), call, trained, call["q"].dtype)
 
 
-@pytest.mark.parametrize("build", {BUILDS[0]: None, "portable16": None})
+@pytest.mark.parametrize(
+    ("build", "dtype"),
+    [(BUILDS[0], torch.float32), ("portable16", torch.float32), ("portable_amx", torch.bfloat16)],
+)
 @pytest.mark.parametrize("row", THREADED.values(), ids=THREADED)
-def test_threads_are_right_and_repeat_bit_for_bit(row, build, five_threads, monkeypatch):
+def test_threads_are_right_and_repeat_bit_for_bit(row, build, dtype, five_threads, monkeypatch):
     monkeypatch.setenv("ATTNFUSE_CPU_ISA", build)
-    check(row, torch.float32, not row.page_size, "cpu")
-    call = arguments(row, torch.float32)
+    check(row, dtype, not row.page_size, "cpu")
+    call = arguments(row, dtype)
     torch.testing.assert_close(results(call), results(call), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dim", [40, 128])
+def test_a_key_with_all_the_weight_gives_q_and_k_no_gradient(dim, dtype, build, monkeypatch):
+    monkeypatch.setenv("ATTNFUSE_CPU_ISA", build)
+    q, k, v, grad = torch.randn(4, 1, 1, 700, dim).to(dtype)
+    q, k = q.requires_grad_(), k.requires_grad_()
+    bias = 500 * (torch.eye(700) - 1)  # Other weights are 0, though no block can be skipped.
+    out = attnfuse.attention(q, k, v, bias=bias.to(dtype), backend="cpu")
+    for gradient in torch.autograd.grad(out, (q, k), grad):
+        assert gradient.count_nonzero() == 0
 
 
 @pytest.mark.parametrize("build", BUILDS)

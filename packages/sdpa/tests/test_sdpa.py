@@ -42,14 +42,15 @@ def qkv(length=40, dim=16, dtype=torch.float32):
         (True, {}, True),
         (True, {"right": 0, "mask": MASK}, True),
         (True, {"dtype": torch.float32}, False),
-        (True, {"dtype": torch.float16}, False),
+        (True, {"dtype": torch.bfloat16}, False),
         (True, {"q_len": 1}, False),
         (True, {"left": 100}, False),
         (True, {"dropout": 0.1}, False),
     ],
 )
 def test_on_a_cpu_it_takes_only_what_ours_does_worse(amx, changes, takes, monkeypatch):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": amx})
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_fp16": amx})
+    changes = {"dtype": torch.float16} | changes
     assert explain_problem(problem(**changes)).backend == ("sdpa" if takes else "cpu")
 
 

@@ -34,9 +34,8 @@ SUPPORT = Support(
     checked_on=("cuda",),
 )
 
-# The instructions that let torch's CPU kernel outrun vector code, and how many queries it takes to
-# repay packing k and v for them.
-_AMX = {torch.bfloat16: "amx_bf16", torch.float16: "amx_fp16"}
+# Where AMX takes float16, torch's CPU kernel outruns vector code. It takes this many queries to
+# repay packing k and v for it.
 _AMX_QUERIES = 64
 
 
@@ -58,8 +57,8 @@ def refusals(problem: Problem) -> list[str]:
 def priority(problem: Problem) -> int:
     if problem.device.type == "cuda":
         return Priority.PROVEN if _is_fused_as_it_is(problem) else Priority.GENERAL
-    amx = _AMX.get(problem.dtype) if problem.device.type == "cpu" else None
-    if amx is None or not torch.cpu.get_capabilities().get(amx):
+    is_half_on_cpu = problem.device.type == "cpu" and problem.dtype == torch.float16
+    if not (is_half_on_cpu and torch.cpu.get_capabilities().get("amx_fp16")):
         return Priority.GENERAL
     # torch computes every score that a window or padding hides, where a tuned kernel skips them.
     wastes = {Feature.WINDOW, Feature.LENGTHS, Feature.DROPOUT}.intersection(problem.features)
