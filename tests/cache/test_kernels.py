@@ -296,7 +296,8 @@ def test_the_kernel_rejects_what_torch_rejects(seed):
             failures.clear()
             bookkeepers.check_contents(problem, tensors)
             assert bool(failures) == bool(expected), (failures, expected)
-            assert all(name in rule for rule in failures[:1]), (failures, name)
+            for rule in failures[:1]:  # A shorter room puts the blame on its length.
+                assert name in rule or expected[0].split()[0] == rule.split()[0], (rule, expected)
             verdicts.add(bool(expected))
     assert verdicts == {False, True}
 

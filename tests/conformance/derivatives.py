@@ -5,7 +5,7 @@ import functools
 import torch
 from torch.autograd import forward_ad
 
-from tests.conformance.check import DIFFERENTIABLE, _assert_accurate, attention, plain_row
+from tests.conformance.check import DIFFERENTIABLE, assert_accurate, attention, plain_row
 from tests.conformance.table import arguments
 
 
@@ -79,4 +79,4 @@ def check_derivative(derivative, row, dtype, backend, device="cpu"):
     plain = run(functools.partial(plain_row, row), call)
     for name in expected:
         assert (actual[name].shape, actual[name].dtype) == (plain[name].shape, plain[name].dtype)
-        _assert_accurate(name, actual[name], plain[name], expected[name], dtype)
+        assert_accurate(name, actual[name], plain[name], expected[name], dtype)

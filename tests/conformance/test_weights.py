@@ -5,7 +5,7 @@ import torch
 
 import attnfuse
 from attnfuse_core import from_bhsd
-from tests.conformance.check import DTYPES, _assert_accurate, plain_row
+from tests.conformance.check import DTYPES, assert_accurate, plain_row
 from tests.conformance.table import TABLE, arguments
 
 # A second bias is an argument of the op alone.
@@ -57,7 +57,7 @@ def test_lower_precisions(name, dtype):
     exact = {n: x.double() if getattr(x, "dtype", 0) == dtype else x for n, x in call.items()}
     actual = ours(call)
     assert actual.dtype == dtype and actual.is_contiguous()
-    _assert_accurate("weights", actual, plain(row, call), plain(row, exact), dtype)
+    assert_accurate("weights", actual, plain(row, call), plain(row, exact), dtype)
 
 
 @pytest.mark.parametrize(

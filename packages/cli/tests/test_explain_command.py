@@ -40,7 +40,7 @@ def test_cudnn_is_chosen(explain, flags):
     ("flags", "reason"),
     [
         (f"--arch sm100 --cudnn 9.10 {LATENT} --training", "needs cuDNN 9.11"),
-        ("--arch sm80 --cudnn 9.10.1", "known faults"),
+        ("--arch sm80 --cudnn 9.10.1", "known fault"),
         ("--arch sm80 --cudnn 9.24 --head-dim 256 --training", "256/256 on sm80"),
         ("--arch sm90 --cudnn 9.24 --dtype float32", "float32"),
         ("--arch sm90 --cudnn 9.24 --mask", "boolean mask"),

@@ -104,7 +104,7 @@ def test_cudnn_refuses_to_train_the_head_dims_that_the_table_lacks(arch, dims):
         (90, True, "bias_gradient softcap top_left lengths dropout"),
         (90, False, "cached_pages one_query grouped causal"),
         (90, False, "cached_pages packed causal softcap"),
-        (100, False, "one_query grouped 256/256"),
+        (100, False, "grouped 256/256"),
         (100, True, "192/128 causal packed"),
     ],
 )

@@ -2,7 +2,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, sdpa_flop_count
 
-import attnfuse  # noqa: F401  (defines the ops)
+import attnfuse_distributed  # noqa: F401  (defines the ops)
 
 
 def test_a_rank_counts_its_queries_against_the_keys_of_all():

@@ -90,19 +90,21 @@ def test_it_trains_and_leaves_the_first_program_and_later_ones_alone():
 
 
 class Cached(torch.nn.Module):
-    def __init__(self, page_size):
+    def __init__(self, **kind):
         super().__init__()
-        self.cache = attnfuse.KVCache(3, 16, 2, 8, dtype=torch.float32, page_size=page_size)
+        self.cache = attnfuse.KVCache(3, 16, 2, 8, dtype=torch.float32, **kind)
 
     def forward(self, q, k, v, slots):
-        return attnfuse.attention(q, k, v, causal=True, cache=self.cache, slots=slots)
+        return attnfuse.attention(q, k, v, window=(4, 0), cache=self.cache, slots=slots)
 
 
 @pytest.mark.sweep(each=[])
-@pytest.mark.parametrize("page_size", [None, 4])
-def test_a_cache_still_advances(page_size):
-    model = Cached(page_size)
-    plain = decomposed(Cached(page_size), (*cases.dense(2, 3, 3), torch.tensor([0, 1]))).module()
+@pytest.mark.parametrize(
+    "kind", [{}, {"page_size": 4}, {"storage": torch.int8}, {"window": 4}], ids=str
+)
+def test_a_cache_still_advances(kind):
+    model = Cached(**kind)
+    plain = decomposed(Cached(**kind), (*cases.dense(2, 3, 3), torch.tensor([0, 1]))).module()
     for slots in torch.tensor([[2, 0], [0, 1], [1, 0]]):
         inputs = *cases.dense(2, 3, 3), slots
         assert_close(plain(*inputs), model(*inputs), **CLOSE)

@@ -261,7 +261,7 @@ def test_vmap_and_torchscript_still_work():
     with attnfuse.activate(), warnings.catch_warnings(action="ignore"):
         torch.testing.assert_close(torch.vmap(attend)(*inputs), expected)
         traced = torch.jit.trace(attend, inputs)
-        assert "attnfuse" not in str(traced.graph)
+        assert "attnfuse::" not in str(traced.graph)
         with served_by("cpu"):
             torch.testing.assert_close(traced(*inputs), expected)
 

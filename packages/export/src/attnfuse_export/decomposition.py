@@ -13,8 +13,8 @@ from torch.export import ExportedProgram
 from attnfuse_core import Options, Tensors, UnsupportedError
 from attnfuse_export import for_onnx
 from attnfuse_export.torch_private import RetracingMode
+from attnfuse_ops.cache.op import attention_cached, attention_compact, split
 from attnfuse_ops.cache.step import Step
-from attnfuse_ops.cache.store import Store
 from attnfuse_ops.library import fp8_as_forward
 from attnfuse_ops.score_mod import index_copies
 
@@ -63,14 +63,13 @@ def _forward(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
     return in_aten.forward(tensors, options)
 
 
-def _cached(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
+def _cached(op: Any, *inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
     if _is_for_onnx():
         raise UnsupportedError(
             "an ONNX file keeps no state, so it can't hold a KVCache: "
             "make past keys and values inputs and outputs of the model"
         )
-    count = len(Store._fields)
-    store, slots, new = Store(*inputs[:count]), inputs[count], Tensors(*inputs[count + 1 :])
+    store, slots, new = split(op, inputs)
     # A step with a score function is one that torch's operators alone carry out.
     options = Options(**settings)._replace(backend="reference", score_mod=lambda score, *_: score)
     return Step.plan(store, slots, new, options).run()
@@ -88,7 +87,8 @@ def _rule(
 for name, replacement in (
     ("attention_forward", _forward),
     ("attention_fp8", fp8_as_forward),
-    ("attention_cached", _cached),
+    ("attention_cached", functools.partial(_cached, attention_cached)),
+    ("attention_compact", functools.partial(_cached, attention_compact)),
     ("checked_indices", index_copies),
 ):
     rule = functools.partial(_rule, replacement)

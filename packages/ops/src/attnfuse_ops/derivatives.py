@@ -154,7 +154,9 @@ def _compute(call: Derivative, options: Options) -> tuple[Outputs | None, list[T
 
     if call.is_forward_mode and hasattr(backend, "tangents"):
         given = dict(zip(call.path[0], call.directions, strict=True))
-        if (fused := backend.tangents(problem, call.tensors, given)) is not None:
+        with running.observed("forward mode", plan.choice, problem):
+            fused = backend.tangents(problem, call.tensors, given)
+        if fused is not None:
             return fused[0], [fused[1][WEIGHTS.index(x)].contiguous() for x in call.path[-1]]
 
     if problem.dropout and Trait.DEFINED_DROPOUT not in backend.SUPPORT.traits:

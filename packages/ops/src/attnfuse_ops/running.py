@@ -29,7 +29,7 @@ def backward(results: Results, tensors: Tensors, options: Options) -> list[Tenso
 
 def forward_on(choice: Choice, problem: Problem, tensors: Tensors) -> tuple[Tensor, Tensor]:
     if problem.score_mod is None and _is_observed():  # Dynamo could not trace the question.
-        with _observed("forward", choice, problem):
+        with observed("forward", choice, problem):
             out, lse = choice.backend.forward(problem, tensors)
     else:
         out, lse = choice.backend.forward(problem, tensors)
@@ -44,7 +44,7 @@ def backward_on(
     grad_out, grad_lse, out, lse = results
     arguments = problem, tensors, Outputs(out, lse), grad_out, grad_lse
     if _is_observed():
-        with _observed("backward", choice, problem):
+        with observed("backward", choice, problem):
             gradients = choice.backend.backward(*arguments)
     else:
         gradients = choice.backend.backward(*arguments)
@@ -68,7 +68,7 @@ def _is_observed() -> bool:
 
 
 @contextlib.contextmanager
-def _observed(step: str, choice: Choice, problem: Problem) -> Iterator[None]:
+def observed(step: str, choice: Choice, problem: Problem) -> Iterator[None]:
     """Names the kernel in a profile, and counts the call in any open tally."""
     with tally.timed(tally.Kind.of(problem, step, choice.name)), contextlib.ExitStack() as stack:
         if is_profiling():

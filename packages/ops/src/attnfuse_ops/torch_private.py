@@ -26,6 +26,7 @@ _AUTOCAST_KEYS = functools.reduce(
     [key for name, key in _Key.__members__.items() if name.startswith("Autocast")],
     torch._C.DispatchKeySet(_Key.AutocastCPU),
 )
+_JVP = torch._C._functorch.TransformType.Jvp
 _LEGACY_LEVELS = 64
 _included_keys = torch._C._dispatch_tls_local_include_set
 _has_function_mode = torch._C._is_torch_function_mode_enabled
@@ -74,9 +75,9 @@ def is_watched() -> bool:
 
 def is_in_forward_mode() -> bool:
     """Whether a tensor can have a tangent. Asking each tensor is slow."""
-    level = torch._C._functorch.peek_interpreter_stack()
     return forward_ad._current_level >= 0 or (
-        level is not None and level.key() == torch._C._functorch.TransformType.Jvp
+        torch._C._are_functorch_transforms_active()
+        and torch._C._functorch.peek_interpreter_stack().key() == _JVP
     )
 
 

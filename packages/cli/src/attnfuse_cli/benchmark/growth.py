@@ -46,14 +46,14 @@ def _windowed(options: Callable[[Size], dict[str, Any]], size: Size) -> Call:
 
 
 def _sparse(size: Size) -> Call:
-    """Each query sees its latest keys and the first four. Building the mask is part of the call."""
+    """Each query sees 64 keys in a row, and the first four. The call builds the mask too."""
     qkv = [size.noise(size.batch, size.heads, size.tokens, size.dim) for _ in "qkv"]
-    ends = torch.arange(size.tokens) + 1
+    ends = torch.arange(size.tokens) % (size.tokens - 64) + 64
 
     def call() -> object:
-        latest = SparseMask.from_ranges((ends - 64).clamp(min=0), ends, size.tokens)
+        band = SparseMask.from_ranges(ends - 64, ends, size.tokens)
         first = SparseMask.from_ranges(ends * 0, ends.clamp(max=4), size.tokens)
-        return _trained(qkv, mask=latest | first)()
+        return _trained(qkv, mask=band | first)()
 
     return call
 

@@ -79,7 +79,7 @@ def _case_for(name: str, candidate: Candidate, problem: Problem) -> tuple[Candid
     if case.dropout and not case.training:
         # Checkpointing runs the call again with gradients, and must get the same backend's mask.
         trained = case._replace(gradients=("q", "k", "v"))
-        if not case.fp8 and not candidate.refusals(trained):
+        if not case.fp8 and case.kv_dtype is None and not candidate.refusals(trained):
             return candidate, trained
     return candidate, case
 

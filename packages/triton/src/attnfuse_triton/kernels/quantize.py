@@ -48,6 +48,7 @@ def _e4m3(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def quantized(x: tl.tensor, scale: tl.tensor, STORAGE: tl.constexpr) -> tl.tensor:
     x = tl.div_rn(x.to(tl.float32), tl.broadcast_to(scale, x.shape))
+    x = tl.where(x == x, x, 0)  # The scale is not finite then, so this reads back as NaN.
     return (_nearest(x) if STORAGE == tl.int8 else _e4m3(x)).to(STORAGE)  # noqa: SIM300
 
 
