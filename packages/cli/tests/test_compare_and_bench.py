@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from attnfuse_cli import main
-from attnfuse_cli.benchmark import contenders, derivatives, growth, workloads
+from attnfuse_cli.benchmark import contenders, derivatives, growth, programmable, workloads
 from attnfuse_cli.benchmark.workloads import Workload
 from attnfuse_cpu import current_instruction_set
 
@@ -188,6 +188,17 @@ def test_bench_gives_the_cost_of_each_derivative(monkeypatch, capsys):
     monkeypatch.setattr(derivatives, "best_times", lambda calls, *_, **__: dict.fromkeys(calls, 1))
     assert main(["bench", "--suite", "derivatives", "--dtype", "float32"]) == 0
     assert re.search(r"1x1x40x64 causal +jvp +(1000 ms +0 MiB +){2}", capsys.readouterr().out)
+
+
+def test_bench_races_masks_and_score_functions(monkeypatch, capsys):
+    for size in ("_MASKED_TOKENS", "_SCORED_TOKENS", "_PACKED_TOKENS"):
+        monkeypatch.setattr(programmable, size, 256)
+    monkeypatch.setattr(programmable, "_MASKS", {"documents": (programmable._documents, 256)})
+    monkeypatch.setattr(programmable, "best_times", lambda calls, *_, **__: dict.fromkeys(calls, 1))
+    assert main(["bench", "--suite", "programmable", "--dtype", "float32", "--json", "--peers"]) == 0
+    (suite,) = json.loads(capsys.readouterr().out)["suites"]
+    peers = [list(row["seconds"])[1:] for row in suite["rows"]]
+    assert peers == [["drop-in"], [], [], [], ["packed"]]
 
 
 @pytest.mark.parametrize("feature", growth.FEATURES)

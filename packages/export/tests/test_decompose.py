@@ -147,7 +147,7 @@ def test_an_op_that_stays_is_named():
 
     with pytest.raises(attnfuse.UnsupportedError, match=r"attnfuse::sparse_\w+ has no form"):
         decomposed(Calling(attend), cases.dense(2, 5, 8))
-    functional = export(Cached(None), (*cases.dense(2, 3, 3), torch.tensor([0, 1])))
+    functional = export(Cached(), (*cases.dense(2, 3, 3), torch.tensor([0, 1])))
     with pytest.raises(attnfuse.UnsupportedError, match="attnfuse::attention_cached has no form"):
         attnfuse.decompose(functional.run_decompositions({}))
     with pytest.raises(TypeError, match="got Block"):

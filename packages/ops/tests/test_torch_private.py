@@ -192,3 +192,13 @@ def test_groups_and_traced_collectives():
         lambda x: seen.append(torch_private.is_tracing_collectives())
     )(X)
     assert seen == [False, True]
+
+
+def test_a_tensor_of_any_length_compiles_once():
+    graphs = []
+    doubled = torch.compile(lambda x: 2 * x, backend=lambda graph, _: graphs.append(graph) or graph)
+    for length in (5, 9):
+        x = torch.ones(length)
+        torch_private.expect_any_length(x)
+        assert doubled(x).sum() == 2 * length
+    assert len(graphs) == 1

@@ -19,7 +19,8 @@ class Kind(NamedTuple):
     q: tuple[int, ...]
     k: tuple[int, ...]
     dtype: torch.dtype
-    step: str  # "forward", "backward", or "compiled" for what compiled code leaves to torch
+    # "forward", "backward", "forward mode", or "compiled" for what compiled code leaves to torch
+    step: str
     backend: str  # "torch" for a call that activation did not take
     reason: str = ""  # why it did not
 
