@@ -62,31 +62,24 @@ ATTNFUSE_INLINE void multiply_tile(const Scalars& a, Rows b, int64_t first_row, 
                                    Prefetcher& ahead, const Finish& finish) {
   Floats sums[kRows][kVectors] = {};
   const float* column = a.from(first_row, 0).data;
-  const auto step = [&]() __attribute__((always_inline)) {
-    Floats across[kVectors];
-    ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) {
-      across[v] = in_register(load<Floats>(b.data + v * kLanes));
-    }
-    ATTNFUSE_UNROLL for (int r = 0; r < kRows; ++r) {
-      const Floats scalar = splat(load<float>(column + r * a.row_stride));
-      ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) {
-        sums[r][v] = Format::multiply_add(scalar, across[v], sums[r][v]);
-      }
-    }
-    column += a.depth_stride, b.data += b.pitch;
-  };
   // With few queries, memory sets the pace, and must be kept busy within a tile too.
   const int64_t interval = max<int64_t>(ahead.work_per_step / (kRows * kVectors), 4);
   for (int64_t left = words; left > 0; left -= interval) {
     int64_t steps = min(left, interval);
     ahead.step(steps * kRows * kVectors);
-    // Unrolling saves the loop's own instructions, which matters when two threads share a core. A
-    // wider tile is not unrolled: its step is long already, and GCC would add moves between
-    // registers.
-    if constexpr (kTileVectors == 2) {
-      for (; steps >= 4; steps -= 4) step(), step(), step(), step();
+    // Unrolled, GCC would move sums between registers, and one of them to the stack.
+    _Pragma("GCC unroll 1") for (; steps; --steps, column += a.depth_stride, b.data += b.pitch) {
+      Floats across[kVectors];
+      ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) {
+        across[v] = in_register(load<Floats>(b.data + v * kLanes));
+      }
+      ATTNFUSE_UNROLL for (int r = 0; r < kRows; ++r) {
+        const Floats scalar = splat(load<float>(column + r * a.row_stride));
+        ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) {
+          sums[r][v] = Format::multiply_add(scalar, across[v], sums[r][v]);
+        }
+      }
     }
-    _Pragma("GCC unroll 1") for (; steps; --steps) step();
   }
   ATTNFUSE_UNROLL for (int r = 0; r < kRows; ++r) {
     ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) finish(first_row + r, v, sums[r][v]);
