@@ -195,7 +195,9 @@ def test_bench_races_masks_and_score_functions(monkeypatch, capsys):
         monkeypatch.setattr(programmable, size, 256)
     monkeypatch.setattr(programmable, "_MASKS", {"documents": (programmable._documents, 256)})
     monkeypatch.setattr(programmable, "best_times", lambda calls, *_, **__: dict.fromkeys(calls, 1))
-    assert main(["bench", "--suite", "programmable", "--dtype", "float32", "--json", "--peers"]) == 0
+    assert (
+        main(["bench", "--suite", "programmable", "--dtype", "float32", "--json", "--peers"]) == 0
+    )
     (suite,) = json.loads(capsys.readouterr().out)["suites"]
     peers = [list(row["seconds"])[1:] for row in suite["rows"]]
     assert peers == [["drop-in"], [], [], [], ["packed"]]
