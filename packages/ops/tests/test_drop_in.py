@@ -154,6 +154,27 @@ def test_bad_input_raises_as_in_torch(changes, message):
         ours(**good | changes)
 
 
+def test_a_repeated_call_follows_whatever_changes_around_it():
+    q, k, v = (noise(2, 4, 9, 8) for _ in range(3))
+    with torch.no_grad():
+        for _ in range(2):
+            torch.testing.assert_close(ours(q, k, v), theirs(q, k, v))
+            q.normal_()
+        inside_out = q.transpose(1, 2).contiguous().transpose(1, 2)
+        assert ours(inside_out, k, v).stride() == theirs(inside_out, k, v).stride()
+        assert not torch.equal(ours(q, k, v, dropout_p=0.5), ours(q, k, v, dropout_p=0.5))
+        with torch.autocast("cpu"):
+            assert ours(q, k, v).dtype == torch.bfloat16
+        with torch.profiler.profile() as profile:
+            ours(q, k, v)
+        assert "attnfuse::attention_forward" in {event.name for event in profile.events()}
+    for _ in range(2):
+        torch.testing.assert_close(results(ours, q, k, v), results(theirs, q, k, v))
+    k.untyped_storage().resize_(0)
+    with torch.no_grad(), pytest.raises(ValueError, match="must have memory"):
+        ours(q, k, v)
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 @torch._dynamo.config.patch(error_on_recompile=True)
 def test_compiles_whole(dynamic):

@@ -6,13 +6,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from attnfuse_core import Options, Tensors
 from attnfuse_core.symbols import can_broadcast, certainly
 from attnfuse_ops import nested
+from attnfuse_ops._native import signature, wants_gradients
 from attnfuse_ops.arguments import as_type, autocast, draw_seed
+from attnfuse_ops.plans import SHORTCUTS, Plan, keep_shortcut, prepare
 from attnfuse_ops.route import attend
-from attnfuse_ops.torch_private import FUSES_ONE_KV_HEAD, FUSES_THREE_AXES
+from attnfuse_ops.torch_private import FUSES_ONE_KV_HEAD, FUSES_THREE_AXES, is_watched
 
 # By whether heads lie inside tokens, and then by how many of the two the batch lies inside.
 _ORDERS = {False: ("bhsd", "hbsd", "hsbd"), True: ("bshd", "sbhd", "shbd")}
@@ -67,10 +70,13 @@ def scaled_dot_product_attention(
         else:
             (attn_mask,) = autocast(attn_mask)
 
-    form = form_of(q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa, align)
-    tensors, options = form.seeded(form.tensors(q, k, v, attn_mask)), form.options
+    settings = dropout_p, is_causal, scale, enable_gqa, align
     if not is_nested:
-        return form.result(attend(tensors, options)[0])
+        given = q, k, v, attn_mask
+        form, plan = _form_and_plan(given, settings)
+        return form.result(attend(form.seeded(form.tensors(*given)), form.options, plan)[0])
+    form = form_of(q, k, v, attn_mask, *settings)
+    tensors, options = form.seeded(form.tensors(q, k, v, attn_mask)), form.options
     if nested.has_ragged_tokens(query):
         out = attend(*nested.packed(tensors, options, query, key, value))[0]
         out = out.transpose(0, 1).unflatten(0, tensors.q.shape[:2])
@@ -154,6 +160,18 @@ def form_of(
         gradient_order=gradient_order,
     )
     return Form(options, outer, dropout_p == 1)
+
+
+def _form_and_plan(given: tuple[Any, ...], settings: tuple[Any, ...]) -> tuple[Form, Plan | None]:
+    """Working these out takes longer than a small attention, so a repeated call looks them up."""
+    if is_compiling() or is_watched() or (seen_as := signature(given, settings)) is None:
+        return form_of(*given, *settings), None
+    if (found := SHORTCUTS.get(seen_as)) is None:
+        form = form_of(*given, *settings)
+        is_direct = form.outer is None and not form.options.dropout and not wants_gradients(given)
+        found = form, prepare(form.tensors(*given), form.options) if is_direct else None
+        keep_shortcut(seen_as, found)
+    return found
 
 
 def _is_bhsd(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> bool:

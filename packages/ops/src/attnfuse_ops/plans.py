@@ -32,6 +32,7 @@ Results = tuple[Any, ...]
 _MEMO = _native.Memo()
 # What a way in has made of a plan, by `_native.signature`. It is emptied whenever plans are.
 SHORTCUTS: dict[bytes | None, Any] = {}
+_MOST_SHORTCUTS = 1024
 _CHOICES_OF_A_KIND = 16
 # Options that count tokens. The checks ask only that they are not negative.
 _COUNTS = ("window_left", "window_right", "max_seqlen_q", "max_seqlen_kv")
@@ -100,6 +101,12 @@ def prepare(
 def prepare_own(tensors: Tensors, options: Options) -> Plan:
     """`prepare` for a call whose lengths, offsets and pages we worked out or checked ourselves."""
     return _MEMO.find(tensors, options, ()) or _first_plan(tensors, options, (), contents=False)
+
+
+def keep_shortcut(seen_as: bytes, way: Any) -> None:
+    if len(SHORTCUTS) >= _MOST_SHORTCUTS:  # Each step of decoding adds one.
+        SHORTCUTS.clear()
+    SHORTCUTS[seen_as] = way
 
 
 def register_backend(name: str, backend: Backend) -> None:

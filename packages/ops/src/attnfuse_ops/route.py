@@ -11,13 +11,18 @@ from attnfuse_ops import running, score_mod, selection
 from attnfuse_ops.arguments import op_settings, typed
 from attnfuse_ops.autograd import recorded, training_settings
 from attnfuse_ops.dispatch import can_skip_dispatcher
-from attnfuse_ops.plans import prepare
+from attnfuse_ops.plans import Plan, prepare
 from attnfuse_ops.schemas import attention_forward, attention_in_forward_mode
 from attnfuse_ops.torch_private import is_tracing_forward_mode
 
 
-def attend(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor]:
-    """Takes unchecked arguments, and returns out and lse."""
+def attend(tensors: Tensors, options: Options, plan: Plan | None = None) -> tuple[Tensor, Tensor]:
+    """Takes unchecked arguments, and returns out and lse.
+
+    `plan` is that of a call with the same `signature`, if nothing has to see or record this one.
+    """
+    if plan is not None:
+        return running.forward_on(plan.choice, plan.problem, tensors)
     if options.score_mod is not None:
         problem, tensors = _with_score_mod(tensors, options)
         selection.announce(choice := selection.select(problem))

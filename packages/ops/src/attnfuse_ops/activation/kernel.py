@@ -6,7 +6,7 @@ from contextvars import ContextVar
 
 from torch import Tensor
 
-from attnfuse_ops import running, tally
+from attnfuse_ops import tally
 from attnfuse_ops._native import signature
 from attnfuse_ops.activation.decision import ForTorch, Given, Ours, Settings, decide
 from attnfuse_ops.activation.second_order import TwiceDifferentiable
@@ -17,12 +17,11 @@ from attnfuse_ops.activation.torch_private import (
     is_watched_in_kernel,
     never_traced,
 )
-from attnfuse_ops.plans import SHORTCUTS
+from attnfuse_ops.plans import SHORTCUTS, keep_shortcut
 from attnfuse_ops.route import attend
 
 _RULED_OUT = ForTorch("sdpa_kernel rules out flash attention")
 _FROM_A_BACKEND = ForTorch("a backend made the call")
-_MOST_SHORTCUTS = 1024
 _UNTALLIED = nullcontext()
 
 _IN_BACKEND = ContextVar("in_backend", default=False)
@@ -58,9 +57,7 @@ def kernel_ahead_of(torchs: Callable[..., Tensor]) -> Callable[..., Tensor]:
             try:
                 form, plan, replaces_math = way
                 tensors = form.seeded(form.tensors(query, key, value, attn_mask))
-                if plan is not None:
-                    return form.result(running.forward_on(plan.choice, plan.problem, tensors)[0])
-                out = attend(tensors, form.options)[0]
+                out = attend(tensors, form.options, plan)[0]
                 # Backward needs the original.
                 return form.result(out.clone() if replaces_math else out)
             finally:
@@ -79,9 +76,7 @@ def _decided(given: Given, settings: Settings, seen_as: bytes | None) -> Ours | 
     if isinstance(way, Ours) and way.plan and (seen_as is None or way.plan.problem.training):
         way = way._replace(plan=None)  # Autograd or the dispatcher has to see the call first.
     if seen_as is not None and (isinstance(way, Ours) or way.is_final):
-        if len(SHORTCUTS) >= _MOST_SHORTCUTS:  # Each step of decoding adds one.
-            SHORTCUTS.clear()
-        SHORTCUTS[seen_as] = way
+        keep_shortcut(seen_as, way)
     return way
 
 
