@@ -10,7 +10,10 @@ BUILDS = [name for name, runs_here in attnfuse_cpu.instruction_sets().items() if
 FP8 = torch.float8_e4m3fn
 
 
-@pytest.mark.sweep(at_least=700)
+@pytest.mark.sweep(
+    at_least=700,
+    always=lambda row, build, **_: row is ROWS["large_logits"] and build == "reference",
+)
 @pytest.mark.parametrize("build", [*BUILDS, "reference"])
 @pytest.mark.parametrize("storage", STORAGES)
 @pytest.mark.parametrize("row", ROWS.values(), ids=ROWS)

@@ -106,9 +106,8 @@ class Attention:
 
 
 def _scaled_products(q: Tensor, k: Tensor, scale: float) -> Tensor:
-    """scale * (q @ k.mT). Scaling inside the product spares each derivative a pass over it."""
-    flat = torch.baddbmm(q.new_zeros(()), q.flatten(0, 1), k.flatten(0, 1).mT, beta=0, alpha=scale)
-    return flat.view(*q.shape[:3], k.shape[2])
+    """Not `baddbmm`'s alpha: that may round each scaled key, which shows in large scores."""
+    return (q @ k.mT).mul_(scale)
 
 
 def _for_each_head(x: Tensor, problem: Problem) -> Tensor:
