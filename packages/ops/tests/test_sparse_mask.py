@@ -151,6 +151,14 @@ def test_it_can_be_built_in_compiled_code(compiler):
     torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), x) for out in outs))
 
 
+def test_compiled_ranges_reach_a_last_group_that_is_not_full():
+    def attend(x, ends):
+        return attnfuse.attention(x, x, x, mask=SparseMask.from_ranges(ends // 2, ends, x.shape[2]))
+
+    inputs = torch.randn(1, 2, 50, 8), torch.randint(51, (50,))
+    torch.testing.assert_close(torch.compile(attend, fullgraph=True)(*inputs), attend(*inputs))
+
+
 def test_an_exported_program_takes_another_mask():
     class Attend(torch.nn.Module):
         def forward(self, x, mask):

@@ -55,7 +55,9 @@ def _of_queries(planes: Tensor, first: Tensor, count: int, q_len: int) -> tuple[
     """The row and the word of `count` queries of one group, from each of `first` on."""
     # The last query fills the rest of its group, which then needs no care.
     stop = torch.where(first + count < q_len, first % GROUP + count, GROUP)
-    return planes * ceil_div(q_len, GROUP) + first // GROUP, (1 << stop) - (1 << first % GROUP)
+    # Given `arange(n) // GROUP`, Inductor's CPU loop stops at the last whole group.
+    group = first >> (GROUP.bit_length() - 1)
+    return planes * ceil_div(q_len, GROUP) + group, (1 << stop) - (1 << first % GROUP)
 
 
 def _changes(x: Tensor) -> Tensor:
