@@ -71,6 +71,9 @@ def _stacked(*fields: Tensor) -> Tensor:
 
 def _words(mask: Tensor) -> Tensor:
     """Packs the queries of each group. It goes by way of bytes, to keep what it holds small."""
+    if torch.compiler.is_compiling():  # Inductor holds no terms, and gets sums of bytes wrong.
+        places = torch.arange(GROUP, device=mask.device)[:, None]
+        return (mask.unflatten(2, (-1, GROUP)).long() << places).sum(dim=3)
     powers = 2 ** torch.arange(8, device=mask.device)[:, None]
     bits = mask.unflatten(2, (-1, GROUP // 8, 8)) * powers.byte()
     return (bits.sum(dim=4, dtype=torch.uint8) * powers[: GROUP // 8] ** 8).sum(dim=3)
