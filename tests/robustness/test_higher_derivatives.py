@@ -154,6 +154,28 @@ def test_a_row_that_sees_no_key_gives_zeros(kind, backend):
     assert not any(x.any() for x in kind(attend, QKV))
 
 
+@pytest.mark.parametrize("kind", [penalty, through_jvp])
+@pytest.mark.parametrize("layout", ["bhsd", "sbhd"])
+@pytest.mark.parametrize("planes", [(1, 1), (2, 4)])
+def test_keys_between_those_that_a_block_sees_are_left_out(kind, layout, planes, monkeypatch):
+    monkeypatch.setattr(blocks, "_CPU_SCORES", 1)
+    monkeypatch.setattr(blocks, "_LEAST_QUERIES", 32)
+    i, j = torch.arange(70)[:, None], torch.arange(203)
+    band = (j - 2 * i - torch.randint(60, (*planes, 1, 1))).abs() < 5
+    dense = band | (j < 3) | (j % 50 == 1) | (j == 202)
+    shapes = (2, 4, 70, 8), (2, 2, 203, 8), (2, 2, 203, 8)
+    qkv = [torch.randn([shape["bhsd".index(x)] for x in layout]) for shape in shapes]
+    inputs = *qkv, torch.randn(4, 1, 203), torch.rand(4) / 9
+
+    def attend(mask, q, k, v, bias, alibi):
+        torch.manual_seed(0)
+        terms = {"bias": bias, "alibi": alibi, "window": (150, 9), "dropout": 0.2}
+        return attnfuse.attention(q, k, v, layout=layout, mask=mask, **terms)
+
+    masks = attnfuse.SparseMask.from_dense(dense), dense
+    assert_close(*(kind(functools.partial(attend, mask), inputs) for mask in masks))
+
+
 @pytest.mark.parametrize("kind", [jvp, penalty, through_jvp])
 def test_memory_and_work_grow_with_the_length(kind, monkeypatch):
     scores, follow = [], blocks.Block.indices
@@ -165,6 +187,7 @@ def test_memory_and_work_grow_with_the_length(kind, monkeypatch):
     def cost(tokens):
         ends = torch.arange(tokens) + 1
         mask = attnfuse.SparseMask.from_ranges((ends - 50).clamp(min=0), ends, tokens)
+        mask |= attnfuse.SparseMask.from_ranges(ends * 0, ends.clamp(max=4), tokens)
         # A score_mod keeps the fused pass from taking forward mode.
         attend = functools.partial(attnfuse.attention, mask=mask, score_mod=lambda x, *_: 2 * x)
         scores.clear()

@@ -58,12 +58,3 @@ def mask_at(queries: Tensor, runs: Tensor, keys: Tensor, search: Search = _searc
     found = search(place_of(lists, ends), place_of(first, keys))
     found = found.clamp(max=runs.shape[0] - 1)
     return (found < end) & (begins[found] <= keys) & (words[found] & bit != 0)
-
-
-def span_of(queries: Tensor, runs: Tensor) -> range:
-    """A range that holds every key which some of these rows of `sparse_queries` see."""
-    first, end = queries[..., :2].long().unbind(-1)
-    ends = torch.stack([first, end - 1])[:, first < end].clamp(0, runs.shape[0] - 1)
-    if ends.numel() == 0:
-        return range(0)
-    return range(int(runs[ends[0], 1].min()), int(runs[ends[1], 2].max()))

@@ -188,7 +188,7 @@ def _sum_over_blocks(call: Derivative, problem: Problem, inputs: dict[str, Tenso
     for block in blocks_of(problem, call.tensors):
         parts = _follow(call.path, block, call.tensors, inputs)
         for (name, total), part in zip(totals.items(), parts, strict=True):
-            block.view(shaped_like(name), total).add_(part)
+            block.add(shaped_like(name), total, part)
     return [totals.pop(name).to(x.dtype) for name, x in wanted.items()]
 
 
@@ -198,7 +198,7 @@ def _follow(
     """One block's part of the result."""
     leaves = {}
     for name, whole in inputs.items():
-        x = block.view(shaped_like(name), whole)
+        x = block.part(shaped_like(name), whole)
         x = x.to(lse_dtype(x.dtype), copy=x.is_inference())  # Autograd can't save one of those.
         leaves[name] = x.detach().requires_grad_(any(name in step for step in path))
 

@@ -20,7 +20,7 @@ class Indices(NamedTuple):
     batch: Tensor
     heads: Tensor
     queries: Tensor
-    keys: Tensor  # adjacent, and starting where a draw of dropout does
+    keys: Tensor  # rising, and in whole draws of dropout but for the last
 
     @classmethod
     def of(cls, problem: Problem) -> "Indices":

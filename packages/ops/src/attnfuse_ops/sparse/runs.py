@@ -82,6 +82,30 @@ def unpacked(queries: Tensor, table: Tensor, batch: int, heads: int, q_len: int)
     return Runs(row, begin, end, word & EVERY_QUERY)
 
 
+def excerpt(queries: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
+    """Some rows of `sparse_queries`, as `mask_at` needs them, with a table of only their runs."""
+    first, end = queries[..., :2].long().clamp(0, len(table)).unbind(-1)
+    lists, list_of_query = place_of(first, end.maximum(first)).unique(return_inverse=True)
+    first, end = lists // (2 * OPEN_END), lists % (2 * OPEN_END)
+    owner, index = _each_in(first, end)
+    ends = (end - first).cumsum(0)
+    edges = torch.stack([ends - (end - first), ends], dim=1).int()
+    runs = torch.cat([edges[owner, :1], table[index, 1:]], dim=1)
+    spare = table.new_tensor([[len(runs), 0, 0, 0]])  # A search needs somewhere to land.
+    return torch.cat([edges[list_of_query], queries[..., 2:3]], dim=-1), torch.cat([runs, spare])
+
+
+def covered(table: Tensor, within: range, unit: int) -> Tensor:
+    """The keys of `within` that lie in some run, once each run is widened to whole `unit`s."""
+    _, begin, end, _ = table.long().unbind(1)
+    begin, end = (
+        x.clamp(within.start, within.stop) for x in (begin // unit * unit, -(-end // unit) * unit)
+    )
+    runs = Runs(torch.zeros_like(begin), begin, end, torch.ones_like(begin)).kept(begin < end)
+    union = added(runs, join=torch.sign)
+    return _each_in(union.begin, union.end)[1]
+
+
 def _each_in(begin: Tensor, end: Tensor) -> tuple[Tensor, Tensor]:
     """Every number of every range, and before that the range that it is in."""
     counts = end - begin
