@@ -6,7 +6,7 @@ import torch
 import attnfuse
 from attnfuse_core.sparse import BLOCK
 from attnfuse_triton.tiles import Tile
-from tests.conformance import interpreter
+from tests.conformance import flash_cases, interpreter
 from tests.conformance.check import DTYPES, check
 from tests.conformance.first_use_cases import check_first_use
 from tests.conformance.stored_cases import ROWS, STORAGES, check_stored
@@ -63,3 +63,18 @@ def test_it_passes_its_check_at_first_use(name, dtype, monkeypatch, tmp_path):
     monkeypatch.setattr("attnfuse_triton.launch.tile_for", whole_sequences)
     call = arguments(TABLE[name], dtype)
     check_first_use(call, call.keys(), "triton", tmp_path)
+
+
+@pytest.mark.sweep(at_least=3)
+@pytest.mark.parametrize("queries", [1, 40])
+@pytest.mark.parametrize("store", flash_cases.STORES)
+def test_flash_attns_left_padding_is_never_read(store, queries, monkeypatch):
+    interpreter.hurry(monkeypatch)
+    flash_cases.force(monkeypatch, "triton")
+    flash_cases.check_left_padding(store, queries, dtype=torch.float16, heads=(2, 1))
+
+
+def test_one_split_gives_the_same_bits_in_any_batch(monkeypatch):
+    interpreter.hurry(monkeypatch)
+    flash_cases.force(monkeypatch, "triton")
+    flash_cases.check_same_bits("block_table", 1, 800, heads=(2, 1))

@@ -20,7 +20,7 @@ struct View {
   const View* scales;  // For 8-bit keys and values: a float32 factor for each row.
 };
 
-// One sequence of the batch. The starts are 0 unless sequences are packed.
+// One sequence of the batch. The starts are 0 unless sequences are packed or left-padded.
 struct Sequence {
   int64_t q_start, q_len, kv_start, kv_len;
 };
@@ -105,6 +105,7 @@ struct Call {
   const MaskRun* sparse_runs;
   int64_t sparse_run_count;
   ScoreMod score_mod;
+  bool batch_invariant;  // whether only a sequence's own sizes may decide the order of its sums
   bool is_on_zen4;
 };
 

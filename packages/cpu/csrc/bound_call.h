@@ -97,6 +97,7 @@ struct BoundCall {
         .reset_after = static_cast<int>(size_or(ATTNFUSE_FIELD(problem, reset_after), -1)),
         .page_table = to_view(ATTNFUSE_FIELD(tensors, page_table), "bs"),
         .page_size = page_size,
+        .batch_invariant = ATTNFUSE_FIELD(problem, batch_invariant).ptr() == Py_True,
     };
     call.group = call.kv_heads ? call.q_heads / call.kv_heads : 1;
     if (!call.q_heads || !call.max_q_len) call.batch = 0;  // An empty call may have any batch.
@@ -172,6 +173,7 @@ struct BoundCall {
   void read_sequences(py::handle tensors) {
     const View q_lens = to_view(ATTNFUSE_FIELD(tensors, q_lens), "b");
     const View kv_lens = to_view(ATTNFUSE_FIELD(tensors, kv_lens), "b");
+    const View kv_starts = to_view(ATTNFUSE_FIELD(tensors, kv_starts), "b");
     const View q_offsets = to_view(ATTNFUSE_FIELD(tensors, cu_seqlens_q), "b");
     const View kv_offsets = to_view(ATTNFUSE_FIELD(tensors, cu_seqlens_kv), "b");
     pads_queries = q_lens.data || q_offsets.data;
@@ -180,8 +182,10 @@ struct BoundCall {
     for (int64_t b = 0; b < call.batch; ++b) {
       const auto [q_start, q_len] = extent(b, call.max_q_len, q_lens, q_offsets);
       const auto [kv_start, kv_len] = extent(b, call.max_kv_len, kv_lens, kv_offsets);
-      sequences[b] = {q_start, q_len, kv_start, kv_len};
-      call.longest_kv = std::max(call.longest_kv, kv_len);
+      const int64_t padding =
+          kv_starts.data ? std::clamp<int64_t>(integer_at(kv_starts, b), 0, kv_len) : 0;
+      sequences[b] = {q_start, q_len, kv_start + padding, kv_len - padding};
+      call.longest_kv = std::max(call.longest_kv, sequences[b].kv_len);
     }
     call.sequences = sequences.data();
   }

@@ -37,7 +37,7 @@ inline void write_outputs(const ForwardJob& job, const QueryTile& tile,
   for (int64_t dim = 0; dim < call.v_head_dim; dim += kLanes) {
     is_nan |= load<Floats>(sums[0] + dim) * 0 != 0;
   }
-  if (any(is_nan)) __atomic_store_n(&job.wrote_nan, true, __ATOMIC_RELAXED);
+  if (any(is_nan)) __atomic_store_n(&job.wrote_nan[tile.batch], true, __ATOMIC_RELAXED);
 }
 
 template <class Products>
@@ -57,7 +57,7 @@ class ForwardTask {
     const ForwardJob::Part part = job_.part(index);
     const Work::Place place = job_.work.head_by_head(part.task);
     const Share share = job_.work.assign(place, tiles_);
-    if (share.tiles == 0) return;
+    if (job_.skips(share)) return;
     const KeyRange keys = job_.keys_of(part, share.keys);
     faint_.start(share);
     look_ahead(place, share.tiles * products_.work(tiles_[0], keys.size()),
@@ -83,7 +83,7 @@ class ForwardTask {
 
   // Joins the splits of one tile, in order, so that the result does not depend on timing.
   void merge(int64_t task, bool) {
-    if (job_.work.assign(job_.work.head_by_head(task), tiles_).tiles == 0) return;
+    if (job_.skips(job_.work.assign(job_.work.head_by_head(task), tiles_))) return;
     OnlineSoftmax& softmax = job_.softmax_of({task, 0});
     const Sums sums = job_.sums_of({task, 0});
     for (int64_t split = 1; split < job_.splits; ++split) {
@@ -189,26 +189,28 @@ class ForwardTask {
   Block following_ = {};  // the first of this thread's next task
 };
 
-// Returns whether some output may be NaN.
 template <class Products>
-bool forward_pass(const Call& call, const Pool& pool, bool silences_hidden_values) {
+void forward_pass(const ForwardJob& job, const Pool& pool) {
   using Task = ForwardTask<Products>;
-  const ForwardJob job(call, pool, silences_hidden_values);
   const int64_t tasks = job.work.tasks() * job.splits;
   run_tasks<Task, &Task::run>(pool, tasks, job.work.batch_size(tasks, pool), job);
   if (job.splits > 1) run_tasks<Task, &Task::merge>(pool, job.work.tasks(), 1, job);
-  return job.wrote_nan;
 }
 
 template <class Format>
 void forward(const Call& call, const Pool& pool) {
   if (Work::is_empty(call)) return;
-  const bool wrote_nan = RowProducts::suits(call)
-                             ? forward_pass<RowProducts>(call, pool, false)
-                             : forward_pass<TileProducts<Format>>(call, pool, false);
+  Shared<bool> wrote_nan(call.batch);
+  if (RowProducts::suits(call)) {
+    forward_pass<RowProducts>({call, pool, wrote_nan, false}, pool);
+  } else {
+    forward_pass<TileProducts<Format>>({call, pool, wrote_nan, false}, pool);
+  }
   // A hidden key has a weight of 0, which does not silence a NaN in its value. That is rare, so it
   // is looked for only once the harm has shown.
-  if (wrote_nan && may_hide(call)) forward_pass<TileProducts<Format>>(call, pool, true);
+  if (may_hide(call) && __builtin_memchr(&wrote_nan[0], true, call.batch)) {
+    forward_pass<TileProducts<Format>>({call, pool, wrote_nan, true}, pool);
+  }
 }
 
 }  // namespace

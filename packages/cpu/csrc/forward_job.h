@@ -19,8 +19,10 @@ constexpr int64_t kMinSplitKeys = 4 * kBlockKeys;
 // The keys of a task that has a single tile may be split into parts, whose results are then merged.
 // That occupies the threads when there are few tiles, and lets heads be interleaved.
 struct ForwardJob {
-  ForwardJob(const Call& call, const Pool& pool, bool silences_hidden_values)
+  ForwardJob(const Call& call, const Pool& pool, Shared<bool>& wrote_nan,
+             bool silences_hidden_values)
       : call(call),
+        wrote_nan(wrote_nan),
         silences_hidden_values(silences_hidden_values),
         survey(call, pool),
         work(call, pool, kMaxForwardQueries),
@@ -48,6 +50,11 @@ struct ForwardJob {
     return all & KeyRange{boundary(part.split), boundary(part.split + 1)};
   }
 
+  bool skips(const Share& share) const {
+    if (share.tiles == 0) return true;
+    return silences_hidden_values && !__atomic_load_n(&wrote_nan[share.batch], __ATOMIC_RELAXED);
+  }
+
   OnlineSoftmax& softmax_of(Part part) const {
     return partial_softmax[part.task * splits + part.split];
   }
@@ -56,13 +63,14 @@ struct ForwardJob {
   }
 
   const Call& call;
+  Shared<bool>& wrote_nan;  // for each sequence
+  // A second pass does this, for the sequences in which the first wrote NaN.
   const bool silences_hidden_values;
   const Survey survey;
   const Work work;
   const int64_t interleaved_heads, splits, pitch, partial_queries;
   const Shared<OnlineSoftmax> partial_softmax;
   const Shared<float> partial_sums;
-  mutable bool wrote_nan = false;
 
  private:
   // In [B, S, H, D], a head's rows are short pieces of many pages. With few queries, a thread then
@@ -70,7 +78,7 @@ struct ForwardJob {
   // its caches.
   bool should_interleave() const {
     constexpr int64_t kMostQueries = min(32, kTileWidth);
-    return call.kv_heads > 1 && call.k.strides[1] < call.k.strides[2] &&
+    return !call.batch_invariant && call.kv_heads > 1 && call.k.strides[1] < call.k.strides[2] &&
            call.max_q_len * call.group <= kMostQueries && usual_keys() >= 2 * kMinSplitKeys;
   }
 
@@ -81,7 +89,7 @@ struct ForwardJob {
   }
 
   int64_t count_splits(const Pool& pool) const {
-    if (work.tiles_per_task > 1) return 1;
+    if (call.batch_invariant || work.tiles_per_task > 1) return 1;
     if (interleaved_heads > 1) return usual_keys() / kMinSplitKeys;
     return min(Work::cuts(work.tasks(), 1, pool), max<int64_t>(call.longest_kv / kMinSplitKeys, 1));
   }

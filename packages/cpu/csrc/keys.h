@@ -50,11 +50,13 @@ struct HeadRows {
   // Calls `use(n, row, count)` for each run of evenly spaced rows. n counts from the range's start.
   template <class Use>
   ATTNFUSE_INLINE void for_each_run(KeyRange keys, Use use) const {
+    const int64_t start = call.sequences[batch].kv_start;
     for (int64_t key = keys.begin; key < keys.end;) {
-      char* row = address(view, batch, kv_head, call.sequences[batch].kv_start + key);
+      char* row = address(view, batch, kv_head, start + key);
       int64_t run_end = keys.end;
       if (call.page_table.data) {
-        const int64_t index = key / call.page_size, first = index * call.page_size;
+        const int64_t index = (start + key) / call.page_size;
+        const int64_t first = index * call.page_size - start;
         row = address(view, load<int64_t>(address(call.page_table, batch, 0, index)), kv_head,
                       key - first);
         run_end = min(run_end, first + call.page_size);

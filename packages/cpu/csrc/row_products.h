@@ -21,7 +21,7 @@ class RowProducts {
 
   // A tile does several queries for the price of one, and has less to set up for a short sequence.
   static bool suits(const Call& call) {
-    const int64_t most = call.longest_kv > 2 * kBlockKeys ? 8 : 4;
+    const int64_t most = call.batch_invariant || call.longest_kv > 2 * kBlockKeys ? 8 : 4;
     return call.max_q_len * call.group <= min<int64_t>(most, kLanes);
   }
 

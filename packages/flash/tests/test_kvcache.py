@@ -109,7 +109,7 @@ def test_it_has_no_gradients_and_leaves_the_lengths_to_its_caller():
 
 NEW = torch.ones(3, 2, 2, 16)
 BAD = {
-    "num_splits must be 0": {"num_splits": 1},
+    "num_splits must be an int": {"num_splits": 1.0},
     "k needs v": {"v": None},
     "v needs k": {"k": None},
     "k needs cache_seqlens": {"cache_seqlens": None},
@@ -117,13 +117,17 @@ BAD = {
     "rotary_cos needs k": {**ROTARY, "k": None, "v": None},
     "cos must cover each position": {"rotary_cos": ANGLE[:21], "rotary_sin": ANGLE[:21]},
     "must leave the cache room.*23": {"cache_seqlens": LENGTHS + 3},
-    "must leave the cache room.*-1": {"cache_seqlens": LENGTHS - 1},
+    "must leave the cache room.*-2": {"cache_seqlens": LENGTHS - 2},
     "cache_seqlens must have dtype": {"cache_seqlens": LENGTHS.float()},
     "cache_seqlens must be an int": {"cache_seqlens": 2.0},
     r"cache_seqlens must have shape \(batch\), batch = 3": {"cache_seqlens": LENGTHS[:2]},
     "cache_leftpad must have shape": {"cache_leftpad": LEFT[:1]},
     "must name blocks or rows.*-1": {"cache_batch_idx": ROWS - 1},
     "must name blocks or rows.*5": {"block_table": ROWS[:, None] + 1},
+    "must name blocks or rows.*-1, -1": {
+        "block_table": torch.tensor([[0, -1]] * 3),
+        "cache_seqlens": ROOM,
+    },
     "cache_batch_idx must be None with": {"cache_batch_idx": ROWS, "block_table": TABLE},
     "v must have shape": {"v": NEW[:, :1]},
     "v must be torch.float32": {"v": NEW.half()},

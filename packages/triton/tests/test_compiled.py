@@ -39,6 +39,7 @@ def call(dtype, dims, lengths=(1024, 1024), terms=(), batch=1, **options):
         "alibi": empty(8, dtype=torch.float32),
         "sinks": empty(8),
         "kv_lens": empty(batch, dtype=torch.int32),
+        "kv_starts": empty(batch, dtype=torch.int32),
         "cu_seqlens_q": empty(5, dtype=torch.int32),
         "cu_seqlens_kv": empty(5, dtype=torch.int32),
         "page_table": empty(batch, -(-kv_len // 16), dtype=torch.int32),
@@ -105,6 +106,11 @@ VARIANTS = {
     "float32_dim_128": (call(FP32, (128, 128), terms=("mask",)), (90,)),
     "ones": (ones(), (90,)),
     "decode_paged": (call(BF16, (128, 128), (1, 4096), (*PAGED, "sinks"), **GEMMA), (80, 90, 100)),
+    "left_padded": (call(BF16, (128, 128), terms=("kv_lens", "kv_starts"), causal=True), (90,)),
+    "decode_left_padded_in_one_split": (
+        call(BF16, (128, 128), (1, 4096), (*PAGED, "kv_starts"), batch_invariant=True),
+        (90,),
+    ),
     "int8": (call(BF16, (128, 128), terms=SCALES, causal=True, kv_dtype=torch.int8), (80, 90, 100)),
     "decode_paged_e4m3": (
         call(FP16, (128, 128), (1, 4096), (*PAGED, *SCALES), kv_dtype=torch.float8_e4m3fn),

@@ -91,6 +91,8 @@ class Tensors(NamedTuple):
     # shapes of k and v, but for a last axis of 1.
     k_scale: Annotated[Tensor | None, TensorRow("K", (torch.float32,), Feature.QUANTIZED_KV)] = None
     v_scale: Annotated[Tensor | None, TensorRow("K", (torch.float32,))] = None
+    # Where each sequence's keys start. Those before are padding, like those past `kv_lens`.
+    kv_starts: Annotated[Tensor | None, TensorRow("b", INTEGERS, Feature.LEFT_PADDING)] = None
 
     def has_terms(self) -> bool:
         """Whether there is a bias or a mask, whose shape must fit the lengths."""
@@ -169,6 +171,8 @@ class Options(NamedTuple):
     kv_dtype: Annotated[torch.dtype | None, OptionRow("ScalarType?")] = None
     # What a cache's step promises about its own keys and values: see `Problem`.
     finite_padding: Annotated[bool, OptionRow(None)] = False
+    # Gives a sequence the same bits in any batch with the same Sq, on any number of threads.
+    batch_invariant: Annotated[bool, OptionRow("bool")] = False
 
 
 class Outputs(NamedTuple):

@@ -35,6 +35,12 @@ class Feature(enum.Enum):
     DESCALE_GRADIENT = "the gradient of FP8 scales"
     LSE_GRADIENT = "gradients through lse"
     PAGED_GRADIENT = "gradients with paged keys and values"
+    LEFT_PADDING = "left-padded keys"
+    # A kernel can skip left padding by numbering the keys from its end, unless these need numbers.
+    INDEXED_LEFT_PADDING = (
+        "left-padded keys with a bias, a mask, dropout, score_mod, top-left alignment or gradients"
+    )
+    BATCH_INVARIANCE = "giving the same bits in any batch"
 
 
 class Trait(enum.Enum):

@@ -92,6 +92,7 @@ class Problem(NamedTuple):
     # A promise to a backend that `READS_PADDING`: k and v are finite past each of `kv_lens`, up to
     # the next multiple of `PADDING_TILE`, and every entry of the page table names a page.
     finite_padding: bool = False
+    batch_invariant: bool = False
 
     @classmethod
     def of(
@@ -139,6 +140,7 @@ class Problem(NamedTuple):
             untraced=options.untraced,
             score_program=options.score_program,
             finite_padding=options.finite_padding,
+            batch_invariant=options.batch_invariant,
             others=tuple([name for name in _OTHERS if getattr(tensors, name) is not None]),
         )
 
@@ -178,6 +180,13 @@ class Problem(NamedTuple):
         return self.q_heads // self.kv_heads if self.kv_heads else 1
 
     @property
+    def _indexes_keys(self) -> bool:
+        """Whether a key's own index matters, and not only its distance from the last key."""
+        terms = self.biases or self.mask or self.has("sparse_queries") or self.dropout
+        is_modified = self.score_mod is not None or self.score_program is not None
+        return bool(terms) or is_modified or self.align == "top_left" or self.training
+
+    @property
     def features(self) -> list[Feature]:
         used = {
             Feature.GROUPED_HEADS: self.q_heads != self.kv_heads,
@@ -195,6 +204,8 @@ class Problem(NamedTuple):
             Feature.BACKWARD: self.training,
             Feature.LSE_GRADIENT: self.return_lse and self.training,
             Feature.PAGED_GRADIENT: self.page_size is not None and self.training,
+            Feature.INDEXED_LEFT_PADDING: self.has("kv_starts") and self._indexes_keys,
+            Feature.BATCH_INVARIANCE: self.batch_invariant,
         }
         trained = [argument_of(name) for name in self.gradients]
         for name, row in TENSORS.items():

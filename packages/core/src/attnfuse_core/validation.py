@@ -56,6 +56,8 @@ def check_call(tensors: Tensors, options: Options) -> None:
             raise ValueError(f"reset_after={after} needs a mask, got None")
         if not 0 <= after < len(tensors.biases):
             raise ValueError(f"reset_after must index {len(tensors.biases)} biases, got {after}")
+    if tensors.kv_starts is not None and tensors.kv_lens is None:
+        raise ValueError("kv_starts needs kv_lens, got None")
     if options.dropout > 0 and tensors.seed is None:
         raise ValueError(f"dropout={options.dropout} needs a seed, got None")
     if options.gradients:

@@ -26,6 +26,8 @@ SUPPORT = Support(
         Feature.RESET,
         Feature.SINKS,
         Feature.LENGTHS,
+        Feature.LEFT_PADDING,
+        Feature.BATCH_INVARIANCE,
         Feature.PACKED,
         Feature.PAGED,
         Feature.DROPOUT,

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfuse_core import Trait
-from attnfuse_ops import attention, installed_backends
-from attnfuse_ops.arguments import check_is_tensor
+from attnfuse_core import Options, Trait
+from attnfuse_ops import attention, installed_backends, route
+from attnfuse_ops.arguments import check_is_tensor, pack
 
 Window = Sequence[int]
 
@@ -31,8 +31,9 @@ def attend(
     check_is_tensor("q", q)
     if alibi_slopes is not None:
         check_is_tensor("alibi_slopes", alibi_slopes)
+    run = _with_op_arguments if "kv_starts" in more or "batch_invariant" in more else attention
     with _keeping_dtypes(q.device.type):
-        results = attention(
+        results = run(
             q,
             k,
             v,
@@ -67,6 +68,13 @@ def check_shape(name: str, x: Tensor, axes: str, **sizes: int) -> None:
     if x.dim() != len(names) or any(x.shape[names.index(n)] != sizes[n] for n in sizes):
         known = "".join([f", {axis} = {size}" for axis, size in sizes.items()])
         raise ValueError(f"{name} must have shape ({axes}){known}, got {tuple(x.shape)}")
+
+
+def _with_op_arguments(q: Tensor, k: Tensor, v: Tensor, **call: Any) -> Any:
+    """`attention`, with arguments that only the op takes."""
+    tensors, settings = pack({"q": q, "k": k, "v": v, **call})
+    out, lse = route.attend(tensors, Options(**settings))
+    return (out, lse) if call["return_lse"] else out
 
 
 def _keeping_dtypes(device: str) -> contextlib.AbstractContextManager[Any]:

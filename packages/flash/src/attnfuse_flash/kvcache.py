@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfuse_core import UnsupportedError, require
+from attnfuse_core import require
 from attnfuse_core.call import INTEGERS
+from attnfuse_core.contents import is_readable
 from attnfuse_flash.conventions import Window, attend, check_shape, window_of
 from attnfuse_flash.layers.rotary import rotated
 from attnfuse_ops.arguments import as_type
@@ -41,47 +42,48 @@ def flash_attn_with_kvcache(
         rotary_cos, rotary_sin: [positions, D / 2 or less]. They turn q and the new keys, which sit
             at `cache_seqlens` and after. With neither `causal` nor a window, all of q sits there.
         cache_seqlens: Where each sequence ends before this call. The caller advances it.
+            -1 marks a row that only pads the batch: it writes nothing, and gives zeros.
         cache_batch_idx: [B] the row of each sequence. By default its own.
-        cache_leftpad: [B] where each sequence starts in its row.
-        block_table: [B, blocks] the blocks of each sequence.
+        cache_leftpad: [B] where each sequence starts in its row. No key before that is read.
+        block_table: [B, blocks] the blocks of each sequence. A row of -1 is padding too.
+        num_splits: 1 gives a sequence the same bits alone as in any batch. Any other value is a
+            hint, which the kernels don't need: they split the keys to fill the device.
     """
-    _check_combination(k, v, rotary_cos, rotary_sin, cache_seqlens, num_splits)
+    _check_combination(k, v, rotary_cos, rotary_sin, cache_seqlens)
     check_shape("q", q, "batch, seqlen, nheads, headdim")
     batch, device = q.shape[0], q.device
     keys, values = pool_of("k_cache", k_cache), pool_of("v_cache", v_cache)
     table = _table(batch, keys, cache_batch_idx, block_table)
     room = keys.shape[2] * (1 if table is None else table.shape[1])
-    lengths = _lengths(cache_seqlens, batch, device)
+    lengths = _lengths(room if cache_seqlens is None else cache_seqlens, batch, device)
+    live = _live_rows(lengths, block_table)
 
-    call: dict[str, Any] = {}
+    call: dict[str, Any] = {"page_table": table}
     if cache_leftpad is not None:
         _check_integers("cache_leftpad", cache_leftpad, "batch", batch)
-        call["mask"] = torch.arange(room, device=device) >= cache_leftpad[:, None, None, None]
+        call["kv_starts"] = cache_leftpad
+    if as_type("num_splits", num_splits, int) == 1:
+        call["batch_invariant"] = True
     with torch.no_grad():
-        if k is not None and v is not None and lengths is not None:
+        if k is not None and v is not None:
             _check_new_tokens(k, v, k_cache, v_cache, batch)
-            positions = lengths[:, None] + torch.arange(k.shape[1], device=device)
-            fits = (lengths >= 0) & (lengths + k.shape[1] <= room)
-            require(fits, "cache_seqlens must leave the cache room for the new tokens", lengths)
+            positions = _positions(lengths, k.shape[1], live)
+            starts, lengths = lengths, lengths + k.shape[1]
+            rule = "cache_seqlens must leave the cache room for the new tokens, or be -1"
+            require((positions >= 0) & (positions < room), rule, starts)
             if rotary_cos is not None and rotary_sin is not None:
-                q_positions = lengths[:, None]
-                if causal or any(side is not None for side in window_of(window_size)):
-                    q_positions = q_positions + torch.arange(q.shape[1], device=device)
+                in_order = causal or any(side is not None for side in window_of(window_size))
+                q_positions = _positions(starts, q.shape[1] if in_order else 1, live)
                 q = rotated(q, rotary_cos, rotary_sin, q_positions, rotary_interleaved)
                 k = rotated(k, rotary_cos, rotary_sin, positions, rotary_interleaved)
-            places = _places(positions, table, keys)
-            k_cache[places], v_cache[places] = k, v
-            lengths = lengths + k.shape[1]
+            _write((k_cache, v_cache), (k, v), _places(positions, table, keys, live), live)
 
         if table is None:
             keys, values = k_cache[:batch], v_cache[:batch]
-        else:
-            call["page_table"] = table
-            lengths = _lengths(room, batch, device) if lengths is None else lengths
+        if not (cache_seqlens is None and table is None and cache_leftpad is None):
+            call["kv_lens"] = _or_zero(lengths, live)
         scores = softmax_scale, causal, window_size, softcap, alibi_slopes
-        return attend(
-            q, keys, values, *scores, return_softmax_lse, layout="bshd", kv_lens=lengths, **call
-        )
+        return attend(q, keys, values, *scores, return_softmax_lse, layout="bshd", **call)
 
 
 def pool_of(name: str, cache: Tensor) -> Tensor:
@@ -107,33 +109,64 @@ def _table(
     return None
 
 
-def _lengths(given: int | Tensor | None, batch: int, device: torch.device) -> Tensor | None:
-    if given is None:
-        return None
+def _lengths(given: int | Tensor, batch: int, device: torch.device) -> Tensor:
     if isinstance(given, Tensor):
         _check_integers("cache_seqlens", given, "batch", batch)
         return given
     return torch.full((batch,), as_type("cache_seqlens", given, int), device=device)
 
 
-def _places(positions: Tensor, table: Tensor | None, pool: Tensor) -> tuple[Tensor, Tensor]:
+def _live_rows(lengths: Tensor, block_table: Tensor | None) -> Tensor | None:
+    """[B]: False for a row that only pads the batch. None if there is plainly no such row."""
+    live = lengths != -1
+    if block_table is not None and block_table.shape[1]:
+        live = live & (block_table.amax(dim=1) != -1)
+    return None if is_readable(live) and live.all() else live
+
+
+def _or_zero(x: Tensor, live: Tensor | None) -> Tensor:
+    """x, [B] or [B, S], with zeros in the rows of padding."""
+    return x if live is None else x * (live if x.dim() == 1 else live[:, None])
+
+
+def _positions(starts: Tensor, count: int, live: Tensor | None) -> Tensor:
+    return _or_zero(starts[:, None] + torch.arange(count, device=starts.device), live)
+
+
+def _places(
+    positions: Tensor, table: Tensor | None, pool: Tensor, live: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """The row or block of each new token, and its place in that."""
     if table is None:
         return torch.arange(positions.shape[0], device=pool.device)[:, None], positions
-    pages = table.gather(1, positions // pool.shape[2])
+    pages = _or_zero(table.gather(1, positions // pool.shape[2]), live)
     # Indexing would take -1 for the last page, which may be another sequence's.
     rule = "block_table and cache_batch_idx must name blocks or rows that the cache has"
     require((pages >= 0) & (pages < pool.shape[0]), rule, pages)
     return pages, positions % pool.shape[2]
 
 
-def _check_combination(
-    k: Any, v: Any, cos: Any, sin: Any, cache_seqlens: Any, num_splits: int
+def _write(
+    caches: tuple[Tensor, Tensor],
+    tokens: tuple[Tensor, Tensor],
+    places: tuple[Tensor, Tensor],
+    live: Tensor | None,
 ) -> None:
-    if num_splits != 0:
-        raise UnsupportedError(
-            f"num_splits must be 0, as each kernel decides how to split the keys, got {num_splits}"
-        )
+    """Dropping the rows of padding would wait for the device, so they write what changes nothing.
+
+    Each repeats the first live row's write. If there is none, they write back what they find.
+    """
+    if live is None or not live.shape[0]:
+        caches[0][places], caches[1][places] = tokens
+        return
+    is_any_live, first_live = live.max(dim=0)
+    rows = torch.arange(live.shape[0], device=live.device).where(live, first_live)
+    places = places[0][rows], places[1][rows]
+    for cache, new in zip(caches, tokens, strict=True):
+        cache[places] = new[rows].where(is_any_live, cache[places])
+
+
+def _check_combination(k: Any, v: Any, cos: Any, sin: Any, cache_seqlens: Any) -> None:
     for name, given, other, needed in (
         ("k", k, "v", v),
         ("v", v, "k", k),

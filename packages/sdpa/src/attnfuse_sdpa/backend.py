@@ -79,7 +79,7 @@ def _translate(problem: Problem, tensors: Tensors, kernel: Kernel) -> tuple[Oper
     if tensors.q_lens is not None:
         q = q.where(real_tokens(tensors.q_lens, problem.q_len), 0)
     if tensors.kv_lens is not None:
-        real = real_tokens(tensors.kv_lens, problem.kv_len)
+        real = real_tokens(tensors.kv_lens, problem.kv_len, tensors.kv_starts)
         k, v = k.where(real, 0), v.where(real, 0)
     if problem.scale <= 0:  # They also scale the -inf of causal masking.
         q = q * _sign(problem)

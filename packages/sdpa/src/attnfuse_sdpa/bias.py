@@ -53,9 +53,11 @@ def needs_bias(problem: Problem, kernel: Kernel) -> bool:
     return Feature.WINDOW in problem.features or not same_diagonal or blind_rows
 
 
-def real_tokens(lens: Tensor, length: int) -> Tensor:
+def real_tokens(lens: Tensor, length: int, starts: Tensor | None = None) -> Tensor:
     """[B, 1, S, 1]: True at a token, False in the padding."""
-    return torch.arange(length, device=lens.device)[:, None] < lens[:, None, None, None]
+    positions = torch.arange(length, device=lens.device)[:, None]
+    real = positions < lens[:, None, None, None]
+    return real if starts is None else real & (positions >= starts[:, None, None, None])
 
 
 def fold(problem: Problem, tensors: Tensors, kernel: Kernel) -> tuple[Tensor, Rows | None]:
@@ -102,7 +104,7 @@ def _visibility(problem: Problem, tensors: Tensors) -> list[Tensor]:
         conditions.append(real_tokens(tensors.q_lens, problem.q_len))
         q_len = tensors.q_lens[:, None, None, None]
     if tensors.kv_lens is not None:
-        conditions.append(real_tokens(tensors.kv_lens, problem.kv_len).mT)
+        conditions.append(real_tokens(tensors.kv_lens, problem.kv_len, tensors.kv_starts).mT)
         kv_len = tensors.kv_lens[:, None, None, None]
     if has_band(problem):
         keys = torch.arange(problem.kv_len, device=problem.device)

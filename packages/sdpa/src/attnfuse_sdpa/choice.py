@@ -19,6 +19,7 @@ _TRANSLATED = (
     Feature.BIAS,
     Feature.MASK,
     Feature.LENGTHS,
+    Feature.LEFT_PADDING,
     Feature.PAGED,
     Feature.DROPOUT,
     Feature.BACKWARD,

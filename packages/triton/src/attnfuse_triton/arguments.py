@@ -70,6 +70,7 @@ def kernel_inputs(problem: Problem, tensors: Tensors) -> KernelInputs:
         heads=problem.q_heads,
         queries=_side(q, problem.q_len, tensors.q_lens, tensors.cu_seqlens_q),
         keys=_side(k, kv_len, tensors.kv_lens, tensors.cu_seqlens_kv),
+        kv_starts=tensors.kv_starts,
         pages=pages,
         left=problem.left,
         right=problem.right,

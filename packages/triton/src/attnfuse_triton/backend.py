@@ -52,6 +52,8 @@ SUPPORT = Support(
         Feature.RESET,
         Feature.SINKS,
         Feature.LENGTHS,
+        Feature.LEFT_PADDING,
+        Feature.BATCH_INVARIANCE,
         Feature.PACKED,
         Feature.PAGED,
         Feature.QUANTIZED_KV,

@@ -71,8 +71,9 @@ def options(
         # Without a stated limit, ptxas may spill to stay under a lower one of its own.
         "maxnreg": registers,
         # Left to fuse multiply-adds where it likes, the compiler would round one score
-        # differently from kernel to kernel. Only float32 is fine enough to show that.
-        "enable_fp_fusion": problem.dtype != torch.float32,
+        # differently from kernel to kernel. Only float32 is fine enough to show that, unless
+        # the bits must match: another batch may have strides that compile another kernel.
+        "enable_fp_fusion": problem.dtype != torch.float32 and not problem.batch_invariant,
     }
 
 

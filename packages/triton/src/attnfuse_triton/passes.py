@@ -16,7 +16,10 @@ from attnfuse_triton.tiles import Stage, is_decode, keys_share_a_pass, tile_for
 _OCCUPANCY = 2
 _FEWEST_KEYS_A_SPLIT = 256
 # Kernels take these without their strides.
-_INDICES = ("q_lens", "kv_lens", "cu_seqlens_q", "cu_seqlens_kv", "page_table", "sparse_runs")
+_INDICES = (
+    *("q_lens", "kv_lens", "kv_starts", "cu_seqlens_q", "cu_seqlens_kv"),
+    *("page_table", "sparse_runs"),
+)
 
 
 def forward(problem: Problem, tensors: Tensors, run: Runner) -> Outputs:
@@ -143,7 +146,7 @@ def _splits(problem: Problem, tensors: Tensors) -> int:
     """
     packs = problem.batch * problem.q_heads // plans.heads_a_tile(problem, tensors)
     room = _OCCUPANCY * multiprocessors(problem) // max(packs, 1)
-    if room < 2:
+    if room < 2 or problem.batch_invariant:
         return 0
     seen = problem.kv_len
     if problem.left is not None and problem.right is not None:

@@ -20,6 +20,8 @@ FEATURES = {
     Feature.RESET,
     Feature.SINKS,
     Feature.LENGTHS,
+    Feature.LEFT_PADDING,
+    Feature.INDEXED_LEFT_PADDING,
     Feature.PACKED,
     Feature.PAGED,
     Feature.DROPOUT,

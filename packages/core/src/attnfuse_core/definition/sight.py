@@ -25,6 +25,8 @@ class Sight:
         rules = []
         if queries.is_padded or keys.is_padded:
             rules += [queries.real[:, None, :, None], keys.real[:, None, None, :]]
+        if tensors.kv_starts is not None:
+            rules.append(keys.positions >= tensors.kv_starts[:, None, None, None])
         if tensors.mask is not None and problem.reset_after is None:
             rules.append(tensors.mask)
         if tensors.sparse_queries is not None and tensors.sparse_runs is not None:

@@ -21,7 +21,7 @@ _LARGEST_PAGE = 512
 # Scores of this size make a few keys stand out, so that losing a tile shows in the output.
 _SCORE_SIZE = 2.0
 
-OTHERS_DRAWN = {"k_scale", "sparse_queries"}
+OTHERS_DRAWN = {"k_scale", "kv_starts", "sparse_queries"}
 """Those of `Problem.others` that `Inputs` can draw."""
 
 
@@ -117,6 +117,7 @@ class Inputs:
             descale=torch.tensor([0.75, 1.25, 1.5], dtype=torch.float32) if case.fp8 else None,
             k_scale=k_scale,
             v_scale=v_scale,
+            kv_starts=_integers(self.kv_lens) // 3 if case.has("kv_starts") else None,
             **self._sparse_mask()._arguments() if case.has("sparse_queries") else {},
         )
 

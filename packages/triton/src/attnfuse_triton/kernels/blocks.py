@@ -169,6 +169,8 @@ def load_keys(
         if call.pages is None:
             where = span.batch, head, span.start + j
         else:
+            if call.kv_starts is not None:
+                j += span.start.to(tl.int32)
             entries = call.pages.table + sequence.index.to(tl.int64) * unsealed(call.pages.width)
             page = tl.load(entries + j // VARIANT.page_size, real)
             if EDGE:  # Behind a window a table may hold -1, and only an edge reaches there.

@@ -119,6 +119,7 @@ class KernelInputs(NamedTuple):
     heads: int
     queries: Side
     keys: Side
+    kv_starts: tl.tensor | None
     pages: Pages | None
     left: int | None
     right: int | None

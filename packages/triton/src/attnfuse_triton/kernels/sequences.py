@@ -12,7 +12,7 @@ class Span(NamedTuple):
     """The real tokens of one side of a sequence."""
 
     batch: tl.tensor  # 0 when packed
-    start: tl.tensor  # 0 unless packed
+    start: tl.tensor  # 0 unless packed or left-padded
     length: tl.tensor
 
 
@@ -47,6 +47,9 @@ def _span(side: Side, index: tl.tensor) -> Span:
 def find_sequence(call: KernelInputs, index: tl.tensor, VARIANT: tl.constexpr) -> Sequence:
     queries = _span(call.queries, index)
     keys = _span(call.keys, index)
+    if call.kv_starts is not None:
+        padding = clamp(tl.load(call.kv_starts + index), 0, keys.length).to(tl.int32)
+        keys = Span(keys.batch, keys.start + padding, keys.length - padding)
     diagonal = 0 if VARIANT.top_left else keys.length - queries.length
     return Sequence(index, queries, keys, diagonal)
 
