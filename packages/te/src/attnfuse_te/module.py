@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from attnfuse_core import UnsupportedError
 from attnfuse_ops import draw_seed
 from attnfuse_ops.ranks import seed_of_rank
-from attnfuse_te import inputs, masks, padding, parallel, scores, switches, unread
+from attnfuse_te import dense_offsets, inputs, masks, padding, parallel, scores, switches
 from attnfuse_te.dropout import Tracker, seeded_attention
 from attnfuse_te.inference import InferenceParams
 from attnfuse_te.inputs import FORMATS, Features, one_of, positive
@@ -228,14 +228,18 @@ class DotProductAttention(ModuleWithIgnoredState):
             gaps = _given(pad_between_seqs, True)
             pads = padding.from_packing(queries, keys, q, k, gaps, context.size)
         elif "padding" not in mask_type:
-            unread.without_padding(queries, keys, layout, mask_type)
             pads = Padding(layout, {})
         elif attention_mask is None:
-            unread.beside_lengths(queries, keys, layout)
             pads = padding.from_lengths(queries, keys, layout)
         else:
-            unread.beside_a_mask(queries, keys, layout)
             pads = padding.from_mask(attention_mask, q, k, layout, self.attention_type)
+        if layout != "thd":
+            (batch, q_len), (_, kv_len) = (inputs.batch_and_length(x, layout) for x in (q, k))
+            if cached:
+                dense_offsets.check_step((queries, keys), batch)
+            else:  # Offsets count the tokens of every rank.
+                widths = q_len * context.size, kv_len * context.size
+                dense_offsets.check((queries, keys), batch, widths, features, pads.lengths)
 
         features |= switches.backend_features(q, self.deterministic)
         if self.training and self.attention_dropout:

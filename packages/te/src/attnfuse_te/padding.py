@@ -26,7 +26,7 @@ class Offsets(NamedTuple):
     def checked(self, why: str) -> Tensor:
         if self.cu_seqlens is None:
             raise ValueError(f"{why} needs cu_seqlens_{self.side}, got None")
-        return _check_offsets(f"cu_seqlens_{self.side}", self.cu_seqlens)
+        return check_offsets(f"cu_seqlens_{self.side}", self.cu_seqlens)
 
 
 class Padding(NamedTuple):
@@ -130,7 +130,7 @@ def _checked_padded(offsets: Offsets, tight: Tensor, tokens: int, gaps: bool, ra
     name, padded = f"cu_seqlens_{offsets.side}", tight
     if offsets.padded is not None:
         name += "_padded"
-        padded = _check_offsets(name, offsets.padded)
+        padded = check_offsets(name, offsets.padded)
         if padded.shape != tight.shape:
             got = tuple(padded.shape)
             raise ValueError(f"{name} must have shape {tuple(tight.shape)}, got {got}")
@@ -160,7 +160,7 @@ def _packed_order(tight: Tensor, padded: Tensor, tokens: int, ranks: int) -> Ten
     return (tight[sequence] + position).where(real, tokens * ranks).flatten().argsort(stable=True)
 
 
-def _check_offsets(name: str, x: Any) -> Tensor:
+def check_offsets(name: str, x: Any) -> Tensor:
     if tensor(name, x).dtype not in INTEGERS:
         raise TypeError(f"{name} must have dtype torch.int32 or torch.int64, got {x.dtype}")
     if x.dim() != 1 or x.shape[0] == 0:
