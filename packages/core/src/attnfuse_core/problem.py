@@ -251,4 +251,6 @@ def _longest(tensors: Tensors, cu_seqlens: Tensor, stated: int | None, tokens: i
 
 def _reach(bound: int | None, q_len: int, kv_len: int) -> int | None:
     """Drops a window bound that hides nothing, so kernels never see one that could overflow."""
+    if isinstance(kv_len, Tensor):  # `jit.trace` would repeat the answer for longer inputs.
+        return bound
     return None if bound is None or bound >= max(q_len, kv_len) else bound

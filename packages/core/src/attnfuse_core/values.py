@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from attnfuse_core.call import Tensors
-from attnfuse_core.contents import require
+from attnfuse_core.contents import is_readable, require
 from attnfuse_core.problem import Problem
 from attnfuse_core.validation import MAX_LENGTH, check_shapes
 
@@ -78,4 +78,5 @@ def token_counts(longest: int, lens: Tensor | None, offsets: Tensor | None) -> T
 
 def _plainly_within(lens: Tensor, longest: int) -> bool:
     """For a few lengths, Python takes a tenth of the time of torch's operators."""
-    return lens.is_cpu and len(lens) <= 256 and all(0 <= n <= longest for n in lens.tolist())
+    is_few = is_readable(lens) and len(lens) <= 256
+    return is_few and all(0 <= n <= longest for n in lens.tolist())

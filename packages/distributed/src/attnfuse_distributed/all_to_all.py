@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from attnfuse_core import Options, Tensors
+from attnfuse_core.contents import is_traced
 from attnfuse_core.layout import token_axis
 from attnfuse_distributed.group import Group, wait
 from attnfuse_distributed.shards import join, split
@@ -39,7 +39,7 @@ def attend(
         for x, n in ((tensors.q, 1), (tensors.k, copies), (tensors.v, copies))
     ]
     local = _own_heads(tensors, group)
-    if not torch.compiler.is_compiling():
+    if not is_traced():
         shaped = local._replace(q=parts[0][0], k=parts[1][0], v=parts[2][0])
         options = Options(**settings | training_settings(shaped))
         # A backend's refusal comes before any communication.

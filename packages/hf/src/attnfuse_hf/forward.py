@@ -188,8 +188,10 @@ def _chosen_keys(indices: Tensor, heads: int, kv_len: int) -> Tensor:
     return chosen if groups == 1 else chosen.repeat_interleave(heads // groups, dim=1)
 
 
-def _longest(stated: int | Tensor | None, rows: Tensor) -> int:
+def _longest(stated: int | Tensor | None, rows: Tensor) -> int | None:
     """Reading a tensor would wait for its device, and no sequence is longer than its row."""
+    if isinstance(rows.shape[1], Tensor):  # `jit.trace` would keep the example's length.
+        return None
     return rows.shape[1] if stated is None or isinstance(stated, Tensor) else stated
 
 

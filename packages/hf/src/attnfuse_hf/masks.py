@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
+from attnfuse_core.contents import has_values
 from attnfuse_hf.lazy_mask import LazyMask, Visibility
 from attnfuse_hf.packing import sequence_offsets
 from attnfuse_hf.patterns import Pattern, read_pattern
@@ -113,9 +114,8 @@ def _key_mask(padding: Tensor, kv_length: int, kv_offset: int, causal: bool) -> 
     padding = padding[:, kv_offset : kv_offset + kv_length]
     # The unused end of a cache of fixed size. The mask must hide it, unless causality does.
     room = kv_length - padding.shape[1]
-    # To look at the values would break a traced graph. On a GPU it would also wait for the device,
-    # which a cache of fixed size is meant to avoid.
-    may_look = not torch.compiler.is_compiling() and (padding.is_cpu or not room)
+    # On a GPU, looking waits for the device, which a cache of fixed size is meant to avoid.
+    may_look = has_values(padding) and (padding.is_cpu or not room)
     if may_look and (causal or not room) and padding.all():
         return None
     return torch.nn.functional.pad(padding, (0, room))[:, None, None]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from attnfuse_core import Options, Problem, Tensors, check_call, lse_dtype
 from attnfuse_core.call import INTEGERS, TENSORS
+from attnfuse_core.contents import is_traced
 from attnfuse_ops import batching
 from attnfuse_ops.arguments import op_settings
 from attnfuse_ops.autograd import training_settings
@@ -26,7 +27,7 @@ _checked_indices = define("checked_indices", call_arguments(), "Tensor[]")
 
 def checked(tensors: Tensors, options: Options) -> tuple[Problem, Tensors]:
     """`prepare`, in a form that Dynamo can trace: the problem, and the tensors to run it on."""
-    if not torch.compiler.is_compiling():
+    if not is_traced():
         return prepare(tensors, options).problem, tensors
     for_an_op = options._replace(score_mod=None, untraced=None)
     copies = _checked_indices(*tensors, **op_settings(tensors, for_an_op))
@@ -39,7 +40,7 @@ def traced_problem(tensors: Tensors, options: Options) -> Problem:
     if Problem.reads_values(tensors, options):
         raise ValueError(
             "attention_weights or score_mod with layout 'thd' needs max_seqlen_q and max_seqlen_kv "
-            "when it is compiled"
+            "when it is compiled or traced"
         )
     return Problem.of(tensors, options, lambda device: None)
 

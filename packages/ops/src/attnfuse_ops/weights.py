@@ -17,6 +17,7 @@ from attnfuse_core import (
     require,
 )
 from attnfuse_core.call import INTEGERS, TENSORS, argument_of
+from attnfuse_core.contents import is_traced
 from attnfuse_core.definition import Attention, Indices
 from attnfuse_core.layout import axes_of
 from attnfuse_ops import score_mod
@@ -69,7 +70,7 @@ def _checked(q: Tensor, k: Tensor, same: dict[str, Any]) -> tuple[Problem, Tenso
     options = Options(**settings)
     if tensors.descale is not None:  # Refuses its gradients.
         check_call(tensors, options._replace(**training_settings(tensors)))
-    if torch.compiler.is_compiling():
+    if is_traced():
         return score_mod.checked(tensors, options)
     check_call(tensors, options)
     check_backend_name(options.backend)
