@@ -12,6 +12,7 @@ import attnfuse
 from attnfuse.hf import TransformersCache
 from attnfuse_hf.held import Held
 from tests.hf.pairs import CACHE, assert_close, decoders, left_padded, pair, tokens
+from tests.models import zoo
 
 STEPS = [3, 40, 1, 1, 2, 20, *[1] * 20, 3]  # Long ones push out keys that they need.
 
@@ -115,7 +116,7 @@ def test_crop_goes_back_as_far_as_max_rollback():
     eager, ours = decoders("gemma2", layer_types=["full_attention", "sliding_attention"])
     text, cache = tokens(1, 90), TransformersCache(ours.config, 99, max_rollback=20)
     ours(text, **{CACHE: cache})
-    with pytest.raises(ValueError, match="dropped"):
+    with pytest.raises(ValueError, match=r"dropped.*max_rollback=20"):
         cache.crop(-60)
     assert [cache.get_seq_length(layer) for layer in range(2)] == [90, 90]
     cache.crop(-20)
@@ -197,3 +198,69 @@ def test_three_graphs_serve_any_length(attention, storage):
 def test_a_bad_max_rollback(max_rollback):
     with pytest.raises(ValueError, match="max_rollback must be an int of 0 or more"):
         TransformersCache(transformers.LlamaConfig(), 8, max_rollback=max_rollback)
+
+
+def drafting(kind, name, count):
+    """An assistant with the model's own weights is always right, so its drafts get longer."""
+    if kind == "lookup":
+        return {"prompt_lookup_num_tokens": count}
+    assistant = decoders(name, **{"intermediate_size": 16} if kind == "wrong" else {})[0]
+    assistant.generation_config.update(
+        num_assistant_tokens=count,
+        num_assistant_tokens_schedule="heuristic_transient",
+        assistant_confidence_threshold=0.0,
+    )
+    return {"assistant_model": assistant}
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "count", "max_rollback"),
+    [
+        ("llama", "lookup", 10, 64),
+        ("gemma2", "lookup", 100, 64),
+        ("mistral", "lookup", 40, 0),
+        ("gemma2", "wrong", 40, 0),
+        ("gemma2", "right", 2, 0),
+    ],
+)
+@pytest.mark.parametrize("reused", [False, True])
+def test_drafts_may_pass_max_len_and_max_rollback(name, kind, count, max_rollback, reused):
+    eager, ours = decoders(name)
+    new = 45 if kind == "wrong" and not reused else 12
+    prompt = torch.cat([torch.arange(3, zoo.VOCAB)[None], tokens(1, 110).repeat(1, 2)], dim=1)
+    settings = {"max_new_tokens": new, "min_new_tokens": new}
+    cache = TransformersCache(ours.config, prompt.shape[1] + new - 1, max_rollback=max_rollback)
+    if reused:
+        ours(prompt[:, :9], **{CACHE: cache})
+        cache.reset()
+    drafts = drafting(kind, "llama" if kind == "wrong" else name, count)
+    with never_copied():
+        actual = ours.generate(prompt, **settings, **drafts, **{CACHE: cache})
+    assert actual.tolist() == eager.generate(prompt, **settings).tolist()
+
+
+def test_a_draft_that_outgrows_the_prompt_and_every_earlier_one():
+    eager, ours = decoders("gemma2")
+    text, cache = tokens(1, 700), TransformersCache(ours.config, 600, max_rollback=0)
+    cache.activate_past_recording()
+    expected, start = eager(text).logits, 0
+    for count, kept in ((3, 3), (150, 100), (290, 290), (307, 1), (2, 2)):
+        logits = ours(text[:, start : start + count], **{CACHE: cache}).logits
+        assert_close(logits, expected[:, start : start + count])
+        cache.crop(kept - count)
+        start += kept
+    assert cache.layers[0].held.dropped > 0
+
+
+def test_drafts_leave_max_len_a_limit_and_a_window_small():
+    _, ours = decoders("gemma2")
+    prompt, cache = tokens(1, 100).repeat(1, 9), TransformersCache(ours.config, 910)
+    with pytest.raises(ValueError, match="the cache is full: a sequence may hold 910 tokens"):
+        ours.generate(
+            prompt,
+            max_new_tokens=20,
+            min_new_tokens=20,
+            prompt_lookup_num_tokens=9,
+            **{CACHE: cache},
+        )
+    assert held_bytes(cache.layers[0]) < held_bytes(cache.layers[1]) / 2

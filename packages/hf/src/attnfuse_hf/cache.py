@@ -8,19 +8,22 @@ from torch import Tensor
 from transformers import DynamicCache, PreTrainedConfig
 from transformers.cache_utils import Cache, CacheLayerMixin
 
-from attnfuse_core import UnsupportedError
+from attnfuse_core import UnsupportedError, require
 from attnfuse_hf.held import Held
 from attnfuse_ops import attention
 from attnfuse_ops.cache import KVCache
 
 _LAYER_TYPES = ("full_attention", "sliding_attention", "chunked_attention")
+# A step that holds both a prompt and a draft does not say where the draft starts. It is taken to be
+# no longer than this, or than `generate` announced.
+_USUAL_DRAFT_LIMIT = 256
 
 
 class TransformersCache(Cache):
     """A `KVCache` for each layer of a model. A step copies its new tokens and nothing else.
 
     Its shapes never change, so it compiles once. Under `attn_implementation="attnfuse"`, a step's
-    time follows the tokens held, and not `max_len`.
+    time follows the tokens held, and not `max_len`. Assisted decoding adds room for its drafts.
 
     Args:
         config: The model's.
@@ -54,6 +57,13 @@ class TransformersCache(Cache):
             (keys, values), window = layer.in_use(), layer.sliding_window
             yield keys, values, None if window is None else torch.tensor(window)
 
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        """`generate` asks this before each step, and outside compiled code, so layers grow here."""
+        if not torch.compiler.is_compiling() and query_length > 1:
+            for layer in self.layers:
+                layer.make_room_for_draft(query_length)
+        return super().get_mask_sizes(query_length, layer_idx)
+
     def crop(self, tokens_to_remove: int) -> None:
         """Layers with a window may refuse, so they are asked before any other has changed."""
         for layer in sorted(self.layers, key=lambda layer: not layer.is_sliding):
@@ -82,6 +92,9 @@ class _Layer(CacheLayerMixin):
     sliding_window: int | None = None
     max_rollback = 0
     was_reset = False
+    record_past = False  # Whether steps may hold drafts. transformers turns it off by this name.
+    draft_limit = 0
+    draft_room = 0  # what has been added to both `max_cache_len` and `max_rollback`
 
     def __init__(  # The base would set `keys` and `values`.
         self, max_len: int, storage: torch.dtype | None, window: int | None, max_rollback: int
@@ -118,6 +131,29 @@ class _Layer(CacheLayerMixin):
         self.held = self._new_cache(batch, heads, head_dim, value_states.shape[3], dtype, device)
         self.batch_size, self.is_initialized = batch, True
 
+    def activate_past_recording(self, recurrent_states_to_keep: int = 0, **_: Any) -> None:
+        """`generate` announces drafts, and in its later releases how long the first will be."""
+        self.record_past = True
+        self.draft_limit = max(int(recurrent_states_to_keep), _USUAL_DRAFT_LIMIT)
+
+    def make_room_for_draft(self, queries: int) -> None:
+        """All but the first token of a step may overshoot `max_len`, and may be cropped again."""
+        if not self.record_past:
+            return
+        draft = min(queries - 1, self.draft_limit)
+        if draft == queries - 1:  # A good assistant's drafts get longer and longer.
+            self.draft_limit = max(self.draft_limit, 2 * draft)
+        if draft <= self.draft_room:
+            return
+        more = max(draft - self.draft_room, self.draft_room)  # Doubling keeps copies rare.
+        if self.is_initialized:
+            roomier = self._like_held(self.batch_size, more)
+            roomier.load(self.held.save())
+            self.held = roomier
+        self.draft_room += more
+        self.max_cache_len += more
+        self.max_rollback += more
+
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
         batch, _heads, queries, _head_dim = key_states.shape
         if not self.is_initialized or (batch != self.batch_size and self.was_reset):
@@ -153,6 +189,7 @@ class _Layer(CacheLayerMixin):
 
     def reset(self) -> None:
         """The memory stays, for graphs that hold it, unless the next batch has another size."""
+        self.record_past = False
         if self.is_initialized:
             self.held.reset()
             self.was_reset = True
@@ -165,8 +202,17 @@ class _Layer(CacheLayerMixin):
         """transformers counts them in negative numbers."""
         if tokens_to_remove > 0:
             raise ValueError(f"crop takes minus the tokens to remove, got {tokens_to_remove}")
-        if self.is_initialized:
-            self.held.rollback(-tokens_to_remove)
+        if not self.is_initialized:
+            return
+        if self.draft_room:
+            kept, max_len = (
+                self.held.lengths + tokens_to_remove,
+                self.max_cache_len - self.draft_room,
+            )
+            require(
+                kept <= max_len, f"the cache is full: a sequence may hold {max_len} tokens", kept
+            )
+        self.held.rollback(-tokens_to_remove)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         if self.is_initialized:
@@ -178,12 +224,17 @@ class _Layer(CacheLayerMixin):
             return
         old = self.held
         slots = torch.arange(self.batch_size, device=old.keys.device)[indices]
-        sizes = len(slots), old.keys.shape[1], old.keys.shape[3], old.values.shape[3]
-        new = self._new_cache(*sizes, old.dtype, old.keys.device)
+        new = self._like_held(len(slots))
         distinct, order = slots.unique(return_inverse=True)
         new.load(old.save(distinct))
         new.reorder(order)
         self.held, self.batch_size = new, len(slots)
+
+    def _like_held(self, batch: int, more: int = 0) -> KVCache:
+        """An empty cache, with room for `more` tokens of drafts."""
+        keys, values = self.held.keys, self.held.values
+        sizes = batch, keys.shape[1], keys.shape[3], values.shape[3]
+        return self._new_cache(*sizes, self.held.dtype, keys.device, more)
 
     def _new_cache(
         self,
@@ -193,11 +244,12 @@ class _Layer(CacheLayerMixin):
         v_head_dim: int,
         dtype: torch.dtype,
         device: torch.device,
+        more: int = 0,
     ) -> KVCache:
         options: dict[str, Any] = {"v_head_dim": v_head_dim, "storage": self.storage}
         if self.is_sliding and self.sliding_window is not None:  # It counts the query's own key.
-            options.update(window=self.sliding_window - 1, max_rollback=self.max_rollback)
-        sizes = batch, self.max_cache_len, heads, head_dim
+            options.update(window=self.sliding_window - 1, max_rollback=self.max_rollback + more)
+        sizes = batch, self.max_cache_len + more, heads, head_dim
         return KVCache(*sizes, dtype=dtype, device=device, **options)
 
     def _holds_the_room(self) -> bool:
