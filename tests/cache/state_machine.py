@@ -53,7 +53,8 @@ class Machine:
             count, length = actual.shape[2], expected.shape[2]
             assert count == length or count >= self.window
             assert torch.equal(actual, expected[:, :, length - count :])
-            pages += -(-count // (cache.page_size or 1))
+            size = cache.page_size or 1
+            pages += -(-length // size) - (length - count) // size
         assert not cache.page_size or cache.num_pages - cache.free_pages() <= pages
 
     def lengths(self):
@@ -134,13 +135,23 @@ class Machine:
         """Saves two sequences, or loads the two that were saved last."""
         slots = self.random.sample(range(BATCH), 2)
         if self.swapped is None:
-            self.swapped = self.cache.save(slots), [(self.held[i], self.floors[i]) for i in slots]
+            saved = self.in_other_pages(self.cache.save(slots))
+            self.swapped = saved, [(self.held[i], self.floors[i]) for i in slots]
         elif not self.attempt(
             lambda: self.cache.load(self.swapped[0], slots), self.risks((), True)
         ):
             for slot, sequence in zip(slots, self.swapped[1], strict=True):
                 self.put(slot, *sequence)
             self.swapped = None
+
+    def in_other_pages(self, saved):
+        """A window may then have dropped part of one of our pages."""
+        kind = {"storage": self.storage, "window": self.window}
+        kind["max_rollback"] = self.cache.max_rollback
+        kind["page_size"] = (self.cache.keys.shape[2], 1, 7)[sum(self.lengths()) % 3]
+        other = attnfuse.KVCache(2, self.max_len, HEADS, DIM, dtype=torch.float32, **kind)
+        other.load(saved)
+        return other.save()
 
     def append(self):
         draw = self.random

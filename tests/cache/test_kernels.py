@@ -96,6 +96,25 @@ def test_more_sequences_and_pages_than_one_block_holds(rows, tokens, monkeypatch
     assert_same(cache, expected, holders)
 
 
+def test_a_first_page_that_starts_with_a_gap():
+    source, cache = (
+        attnfuse.KVCache(1, 99, 1, 8, dtype=torch.float32, window=7, page_size=n) for n in (1, 8)
+    )
+    attnfuse.attention(*torch.randn(3, 1, 1, 42, 8), window=(7, 0), cache=source)
+    cache.load(source.save())
+    assert cache.dropped == 35
+    with bookkeeping_kernels() as failures:
+        q, k, v = torch.randn(3, 1, 1, 2, 8)
+        attnfuse.attention(q, k[:, :, :1], v[:, :, :1], window=(7, 0), cache=cache)
+        assert "dropped" in failures.pop()
+        for count, dropped in ((1, 35), (5, 35), (1, 40)):
+            new = torch.randn(3, 1, 1, count, 8)
+            outputs = [attnfuse.attention(*new, window=(7, 0), cache=x) for x in (cache, source)]
+            torch.testing.assert_close(*outputs)
+            assert (cache.lengths, cache.dropped) == (source.lengths, dropped)
+    assert not failures
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.float8_e4m3fn], ids=str)
 def test_any_dtype_width_and_strides(dtype):
     cache = attnfuse.KVCache(2, 9, 2, 136, v_head_dim=3, dtype=dtype, page_size=4)

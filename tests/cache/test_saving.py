@@ -6,9 +6,10 @@ import itertools
 
 import pytest
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 
 import attnfuse
-from tests.cache.harness import STORAGES, over_the_kinds
+from tests.cache.harness import STORAGES, over_the_kinds, poison
 
 
 def new_cache(batch=3, max_len=4096, heads=2, **options):
@@ -94,6 +95,49 @@ def test_it_loads_into_another_layout(source, target):
         assert_go_on_alike(cache, other)
 
 
+@pytest.mark.parametrize(
+    ("window", "length", "sizes"),
+    [(1023, 4200, (16, None)), (7, 61, (3, 16, 5)), (7, 64, (1, 50, 4)), (0, 32, (16, 5, 7))],
+    ids=str,
+)
+def test_a_window_loads_into_pages_that_start_elsewhere(window, length, sizes):
+    q, k, v = torch.randn(3, 1, 2, length + 70, 64)
+    cache = new_cache(1, 5000, window=window, page_size=sizes[0])
+    attnfuse.attention(q[:, :, :0], k[:, :, :length], v[:, :, :length], cache=cache)
+    dropped = int(cache.dropped)
+    for size in sizes[1:]:
+        saved, cache = cache.save(), new_cache(1, 5000, window=window, page_size=size)
+        poison(cache)
+        cache.load(saved)
+        assert cache.dropped == dropped
+        assert torch.equal(cache.read(0)[0], k[0, :, dropped:length])
+    with pytest.raises(ValueError, match="dropped"):
+        cache.rollback(length - dropped - window + 1)
+
+    bias = torch.randn(length + 70)  # It counts keys from the start.
+    for first, end in itertools.pairwise([length + n for n in (0, 1, 2, 5, 45, 46, 70)]):
+        new = (x[:, :, first:end] for x in (q, k, v))
+        out = attnfuse.attention(*new, window=(window, 0), bias=bias, cache=cache)
+        behind = torch.arange(first, end)[:, None] - torch.arange(length + 70)
+        mask = bias.where((behind >= 0) & (behind <= window), -torch.inf)
+        torch.testing.assert_close(
+            out, scaled_dot_product_attention(q[:, :, first:end], k, v, mask)
+        )
+
+
+@pytest.mark.parametrize("size", [1, 3, 16, 50])
+def test_a_shared_prefix_stays_shared_at_any_page_size(size):
+    cache = new_cache(page_size=4)
+    attnfuse.attention(*torch.randn(3, 1, 2, 200, 64), cache=cache)
+    cache.fork(0, [1, 2], [200, 197])
+    attnfuse.attention(*torch.randn(3, 2, 2, 3, 64), cache=cache)
+    other = new_cache(page_size=size, num_pages=200 // size + 3 * -(-10 // size) + 3)
+    other.load(cache.save())
+    assert_go_on_alike(cache, other)
+    for slot in range(3):
+        torch.testing.assert_close(other.read(slot), cache.read(slot), rtol=0, atol=0)
+
+
 def test_a_sequence_goes_out_and_comes_back_in_another_slot():
     cache = filled(page_size=4, num_pages=5)
     expected, saved = cache.read(2), cache.save(2)
@@ -107,8 +151,8 @@ def test_a_sequence_goes_out_and_comes_back_in_another_slot():
 
 T = torch.tensor
 BAD = {
-    "newer": (lambda x: x | {"version": T(2)}, "loads version 1 of a saved cache, got 2"),
-    "foreign": (lambda x: {"weight": T(0)}, "loads version 1 of a saved cache, got None"),
+    "newer": (lambda x: x | {"version": T(3)}, "loads saved caches up to version 2, got 3"),
+    "foreign": (lambda x: {"weight": T(0)}, "loads saved caches up to version 2, got None"),
     "storage": (lambda x: filled(storage=torch.int8).save(), "storage, heads, D"),
     "heads": (lambda x: new_cache(heads=1).save(), "storage, heads, D"),
     "batch": (lambda x: new_cache(batch=4).save(), "room for 3 sequences"),

@@ -93,3 +93,44 @@ def test_casting_a_model_changes_the_dtype_and_keeps_what_is_stored():
     assert torch.equal(cache.read(0)[0][:, :2], as_stored(x, E4M3)[0].bfloat16())
     assert cache.to("meta", torch.float16).key_scales.is_meta
     assert (cache.dtype, cache.key_scales.dtype) == (torch.float16, torch.float32)
+
+
+CASTS = {
+    "half": lambda x: x.half(),
+    "bfloat16": lambda x: x.bfloat16(),
+    "double": lambda x: x.double(),
+    "type": lambda x: x.type(torch.float16),
+    "there_and_back": lambda x: x.half().double().float(),
+    "channels_last": lambda x: x.to(memory_format=torch.channels_last),
+    "inference_mode": torch.inference_mode()(lambda x: x.half()),
+}
+
+
+@pytest.mark.parametrize("kind", [{}, {"window": 9}], ids=["contiguous", "window"])
+@pytest.mark.parametrize("storage", [None, *STORAGES], ids=str)
+@pytest.mark.parametrize("cast", CASTS.values(), ids=CASTS)
+def test_steps_go_on_after_any_cast(cast, storage, kind):
+    q, k, v = torch.randn(3, 2, 2, 6, 8)
+    cache = KVCache(2, 8, 2, 8, dtype=torch.float32, storage=storage, **kind)
+    attnfuse.attention(q[:, :, :0], k[:, :, :5], v[:, :, :5], cache=cache)
+    before, dtype = cache.read(1), cast(torch.nn.Conv2d(1, 1, 1)).weight.dtype
+    assert cast(cache).dtype == dtype and cache.lengths.dtype == torch.int64
+    keeps_storage = storage is not None and (storage.itemsize == 1 or dtype == torch.float32)
+    assert cache.keys.dtype == (storage if keeps_storage else dtype)
+    torch.testing.assert_close([x.float() for x in cache.read(1)], before, rtol=2**-8, atol=1e-6)
+
+    q, k, v = (x[:, :, 5:].to(dtype) for x in (q, k, v))
+    out = attnfuse.attention(q, k, v, window=(9, 0), cache=cache)
+    expected = scaled_dot_product_attention(q[1].double(), *(x.double() for x in cache.read(1)))
+    tolerance = 16 * torch.finfo(torch.float32).eps + 4 * torch.finfo(dtype).eps
+    torch.testing.assert_close(out[1].double(), expected, rtol=tolerance, atol=tolerance)
+
+
+def test_a_cache_from_the_meta_device_starts_empty():
+    cache = KVCache(64, 8, 1, 8, dtype=torch.float32, storage=torch.int8, window=3, device="meta")
+    torch.use_deterministic_algorithms(True)  # Then fresh memory holds the largest integer.
+    try:
+        cache.to_empty(device="cpu")
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert not any(x.any() for x in cache.buffers())

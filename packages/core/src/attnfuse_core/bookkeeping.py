@@ -48,7 +48,7 @@ class Append(Protocol):
 
     @property
     def ends(self) -> Tensor:
-        """The lengths of the step's sequences after it, less what they had dropped before."""
+        """The lengths of the step's sequences after it, less the pages that they had dropped."""
 
     @property
     def longest(self) -> int | None:

@@ -82,7 +82,7 @@ class _Room(NamedTuple):
         width = 0 if table is None else table.shape[1]
         room = self.max_len if self.page_size is None else min(self.max_len, width * self.page_size)
         reach = min(self.window + self.max_rollback, room)
-        counts = lengths.shape[0], room, width, self.pool, self.window, reach
+        counts = lengths.shape[0], room, width, self.pool, self.page_size or 0, self.window, reach
         return Cache(lengths, table, dropped, *map(sealed, counts))
 
 

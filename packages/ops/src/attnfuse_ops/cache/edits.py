@@ -19,7 +19,7 @@ def can_end_at(store: Store, rows: Tensor, lengths: Tensor, rule: str, got: Tens
     valid = require((lengths >= 0) & (lengths <= store.lengths[rows]), rule, got)
     if store.dropped is None:
         return valid
-    return valid & require_in_view(store, rows, lengths - store.dropped[rows], lengths == 0)
+    return valid & require_in_view(store, rows, lengths - store.fronts[rows], lengths == 0)
 
 
 def shortening(store: Store, lengths: Tensor) -> Writes:
@@ -53,7 +53,7 @@ def pruning(store: Store, rows: Tensor, path: Tensor, tokens: Tensor, valid: Ten
     rule = "path must name at most `tokens` indices below `tokens`, followed only by -1"
     valid = valid & require(named.all(1) & (counts <= tokens), rule, path)
     rule = "tokens must lie between 0 and what each sequence holds, less any that were dropped"
-    valid = valid & require(tokens <= held, rule, tokens)
+    valid = valid & require(tokens <= held - store.gaps[rows], rule, tokens)
     valid = valid & can_end_at(store, rows, lengths - tokens + counts, rule, tokens)
     tokens, counts = tokens * valid, counts * valid
     starts, owners = held - tokens, rows[:, None]

@@ -14,7 +14,7 @@ from attnfuse_core.validation import MAX_LENGTH
 from attnfuse_ops.cache import edits, pages, reading, saving
 from attnfuse_ops.cache.long_step import pages_needed
 from attnfuse_ops.cache.placement import rows_of
-from attnfuse_ops.cache.storage import check_storage
+from attnfuse_ops.cache.storage import can_store, check_storage
 from attnfuse_ops.cache.store import TENSORS, Store, check_own_memory, pages_for
 from attnfuse_ops.cache.turns import in_turn
 from attnfuse_ops.cache.window import most_tokens, own_page_size
@@ -67,7 +67,8 @@ class KVCache(ConvertingModule):
     # A cache that was pickled before it had these finds them here.
     window: int | None = None
     max_rollback: int = 0
-    _dtype: torch.dtype | None = None  # if it is not the storage's
+    _dtype: torch.dtype | None = None  # if it was given a storage
+    _storage: torch.dtype | None = None  # that storage, once a cast may have set it aside
 
     def __init__(
         self,
@@ -304,14 +305,25 @@ class KVCache(ConvertingModule):
         return twin
 
     def _converter(self, convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-        """A new dtype is that of q, k and v. Storage and scales stay as they are."""
-        if self._dtype is None:
-            return convert
-        self._dtype = convert(self.keys.new_empty(0, dtype=self._dtype)).dtype
+        """A new dtype is that of q, k and v. The storage stays wherever it can go with that."""
+        dtype = stored = convert(self.keys.new_empty(0, dtype=self.dtype)).dtype
+        if not dtype.is_floating_point:
+            raise TypeError(f"a cache's dtype must be a floating-point one, got {dtype}")
+        if self._dtype is not None:
+            self._dtype, self._storage = dtype, self._storage or self.keys.dtype
+            if self.key_scales is not None or can_store(dtype, self._storage):
+                stored = self._storage
+        tokens = self.keys, self.values
 
         def move(x: Tensor) -> Tensor:
+            wanted = stored if any(x is pool for pool in tokens) else x.dtype
             trial = convert(x.new_empty(0))
-            return convert(x) if trial.dtype == x.dtype else x.to(trial.device)
+            with torch.inference_mode(False):  # As in `_allocate`
+                moved = convert(x) if trial.dtype == wanted else x.to(trial.device, wanted)
+                if x.is_meta:  # `to_empty` would leave any number in the lengths.
+                    moved.zero_()
+            mark_static_address(moved)
+            return moved
 
         return move
 

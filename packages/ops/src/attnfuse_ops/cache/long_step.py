@@ -93,7 +93,7 @@ def _slid(
     """The cache, and a step's starts and ends, as if `gone` pages had been dropped before it."""
     assert store.table is not None and store.dropped is not None
     tokens = gone * store.page_size
-    starts, dropped = (starts - tokens).clamp_(min=0), store.dropped[rows] + tokens
+    starts, dropped = (starts - tokens).clamp_(min=0), store.fronts[rows] + tokens
     after = store._replace(
         table=store.table.index_copy(0, rows, window.shifted(store.table[rows], gone)),
         dropped=store.dropped.index_copy(0, rows, dropped),

@@ -15,7 +15,7 @@ from attnfuse_ops.cache.store import Store
 
 class Placement(NamedTuple):
     rows: Tensor | slice | None  # the cache's sequences that the step extends; None for all
-    ends: Tensor  # their lengths after it, less what they had dropped before
+    ends: Tensor  # their lengths after it, less the pages that they had dropped before
     # Each new token's page, and its slot there: they index [B, S], or [T] if packed.
     pages: Tensor | slice
     offsets: Tensor | slice
@@ -59,8 +59,8 @@ def _place_on_host(
     if first < 0 or last + added > limit:
         return None
     if store.dropped is not None:
-        dropped = store.dropped.tolist()
-        starts = [lengths[row] - dropped[row] for row in rows]
+        dropped, size = store.dropped.tolist(), store.page_size
+        starts = [lengths[row] - dropped[row] // size * size for row in rows]
         first, last = min(starts), max(starts)
         if first < 0 or last >= min(store.reach + store.page_size, store.room):  # It drops a page.
             return None
@@ -82,9 +82,12 @@ def _place_on_host(
             offsets = [start % store.page_size for start in starts]
             page, slot = store.lengths.new_tensor([homes, offsets]).unsqueeze(2).unbind()
             where = page, slot
-    if slots is None and step.batch == len(lengths):
-        return Placement(None, store.held.add(added), where[0], where[1], last + added)
-    return Placement(index, store.held[index] + added, where[0], where[1], last + added)
+    is_whole = slots is None and step.batch == len(lengths)
+    if store.dropped is not None:
+        ends = store.lengths.new_tensor([start + added for start in starts])
+    else:
+        ends = (store.lengths if is_whole else store.lengths[index]).add(added)
+    return Placement(None if is_whole else index, ends, where[0], where[1], last + added)
 
 
 def _place_anywhere(
@@ -105,7 +108,7 @@ def _place_anywhere(
         rule = f"a mask or bias must span the cached keys too: it has room for {limit}"
     has_room, lengths = (starts >= 0) & (starts <= ends), ends
     if store.dropped is not None:
-        has_room, lengths = has_room & (ends <= store.room), ends + store.dropped[rows]
+        has_room, lengths = has_room & (ends <= store.room), ends + store.fronts[rows]
     fits = require(has_room & (lengths <= limit), rule, lengths)
     if window.may_look_back(store, step, new):
         queries = torch.zeros_like(ends) + token_counts(step.q_len, new.q_lens, new.cu_seqlens_q)

@@ -8,17 +8,19 @@ from attnfuse_ops.cache.store import Store, pages_for
 
 
 def sequence(store: Store, slot: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    count = int(store.held[slot])
+    first, end = int(store.gaps[slot]), int(store.held[slot])
     if store.table is None:
-        return decoded([x[slot, :, :count].clone() for x in store.pools], dtype)
-    held = store.table[slot, : pages_for(count, store.page_size)]
-    return decoded([x[held].transpose(0, 1).flatten(1, 2)[:, :count] for x in store.pools], dtype)
+        return decoded([x[slot, :, :end].clone() for x in store.pools], dtype)
+    held = store.table[slot, : pages_for(end, store.page_size)]
+    return decoded(
+        [x[held].transpose(0, 1).flatten(1, 2)[:, first:end] for x in store.pools], dtype
+    )
 
 
 def last_tokens(store: Store, count: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     rows = torch.arange(len(store.lengths), device=store.lengths.device)
     positions = store.held[:, None] + torch.arange(-count, 0, device=rows.device)
-    real = positions >= 0
+    real = positions >= store.gaps[:, None]
     page, slot = store.locate(store.table, rows[:, None], positions, real)
     k, v = decoded([pool[page, :, slot] for pool in store.pools], dtype)
     k, v = (x.where(real[:, :, None, None], 0).transpose(1, 2) for x in (k, v))

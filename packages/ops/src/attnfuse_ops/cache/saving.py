@@ -1,13 +1,16 @@
 """Sequences as a dict of tensors, which holds each token in use once.
 
-Version 1 has these entries. Those that are not tokens are int64.
+Version 2 has these entries. Those that are not tokens are int64.
 
 - `version` and `page_size`: scalars.
 - `lengths` and `dropped`: [sequences]. A sequence holds its tokens from `dropped` to its length.
 - `keys` and `values`: [tokens, Hkv, D], as the cache stored them. With 8 bits there are also
   `key_scales` and `value_scales`: [tokens, Hkv, 1].
-- `starts`: for each `page_size` tokens that each sequence holds, in order, where they begin among
-  those. Sequences that shared a page have the same number.
+- `starts`: for each page that each sequence reaches, in order, where it begins among those.
+  Sequences that shared a page have the same number. Pages start at multiples of `page_size`, so a
+  sequence's first page may start with rows that stand for dropped tokens.
+
+In version 1, `dropped` is always a multiple of `page_size`.
 """
 
 from collections.abc import Mapping
@@ -21,7 +24,7 @@ from attnfuse_ops.cache import edits, pages
 from attnfuse_ops.cache.store import POOLS, Store, pages_for, ragged
 from attnfuse_ops.cache.writes import Writes
 
-VERSION = 1
+VERSION = 2
 _DIMS = {"version": 0, "page_size": 0, "lengths": 1, "dropped": 1, "starts": 1}
 
 
@@ -36,7 +39,7 @@ def saved(store: Store, rows: Tensor) -> dict[str, Tensor]:
         "version": lengths.new_tensor(VERSION),
         "page_size": lengths.new_tensor(size),
         "lengths": lengths,
-        "dropped": lengths - held,
+        "dropped": lengths - held + store.gaps[rows],
         "starts": (fills.cumsum(0) - fills)[which],
         **{name: x[distinct[page], :, slot] for name, x in zip(POOLS, store.pools, strict=False)},
     }
@@ -47,8 +50,8 @@ def checked(store: Store, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
     if not isinstance(given, Mapping) or not all(isinstance(x, Tensor) for x in given.values()):
         raise TypeError(f"saved must be a dict of tensors from KVCache.save, got {type(given)}")
     version: object = given["version"].tolist() if "version" in given else None
-    if version != VERSION:
-        raise ValueError(f"this release loads version {VERSION} of a saved cache, got {version}")
+    if version not in range(1, VERSION + 1):
+        raise ValueError(f"this release loads saved caches up to version {VERSION}, got {version}")
     kinds = {
         name: (x.dtype, x.shape[1], x.shape[3]) for name, x in zip(POOLS, store.pools, strict=False)
     }
@@ -65,7 +68,7 @@ def checked(store: Store, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
     _expect(size > 0 and lengths.shape == dropped.shape)
     _expect(((dropped >= 0) & (dropped <= lengths)).all())
     _expect(len({len(state[name]) for name in kinds}) == 1)
-    _expect(pages_for(lengths - dropped, size).sum() == len(state["starts"]))
+    _expect(_pages_reached(state).sum() == len(state["starts"]))
     rule = f"the cache is full: a sequence may hold {store.max_len} tokens"
     require((lengths <= store.max_len).cpu(), rule, lengths)
     return state
@@ -74,26 +77,29 @@ def checked(store: Store, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def loading(store: Store, state: dict[str, Tensor], rows: Tensor, emptied: Tensor) -> Writes:
     """`rows` become the sequences of a `checked` state, and the rest of `emptied` become empty."""
     lengths, size, saved_size = state["lengths"], store.page_size, int(state["page_size"])
-    dropped = _dropped(store, lengths, state["dropped"])
-    runs = pages_for(lengths - state["dropped"], saved_size)
-    first_runs, skipped = runs.cumsum(0) - runs, dropped - state["dropped"]
+    dropped, saved_pages = _dropped(store, lengths, state["dropped"]), _pages_reached(state)
+    origins = saved_pages.cumsum(0) - saved_pages - state["dropped"] // saved_size
+    starts = torch.nn.functional.pad(state["starts"], (0, 1))  # A window of 0 may hold no token.
 
-    def sources(owners: Tensor, positions: Tensor) -> Tensor:
-        at = positions + skipped[owners]
-        found = state["starts"][first_runs[owners] + at // saved_size] + at % saved_size
-        _expect(((found >= 0) & (found < len(state["keys"]))).all())
-        return found
+    def saved_start(owners: Tensor, positions: Tensor) -> Tensor:
+        return starts[origins[owners] + positions // saved_size]
 
-    # Pages that were shared are so again, and the holder of the most tokens fills each.
-    owners, columns = ragged(pages_for(lengths - dropped, size))
-    entries = torch.arange(count := len(owners), device=owners.device)
-    can_share = store.table is not None and size == saved_size
-    names = sources(owners, columns * size) if can_share else entries
+    # Each page that a sequence will reach, and the positions of the tokens in it.
+    owners, columns = ragged(pages_for(lengths, size) - dropped // size)
+    fronts = (dropped[owners] // size + columns) * size
+    firsts, ends = fronts.maximum(dropped[owners]), (fronts + size).minimum(lengths[owners])
+    # Sequences that shared a saved page agree in all before it too. So they share each page that
+    # ends there, and the holder of the most tokens fills it.
+    names = entries = torch.arange(count := len(owners), device=owners.device)
+    if store.table is not None:
+        names = saved_start(owners, ends - 1) * (store.max_len + 1) + firsts
     distinct, which = names.unique(return_inverse=True)
-    fills = ((lengths - dropped)[owners] - columns * size).clamp_(max=size)
-    fillers = _largest_of_each(which, fills * count + entries, len(distinct)) % max(count, 1)
-    page, slot = ragged(fills[fillers])
-    tokens = sources(owners[fillers][page], columns[fillers][page] * size + slot)
+    ranks = (ends - fronts) * count + entries
+    fillers = _largest_of_each(which, ranks, len(distinct)) % max(count, 1)
+    page, nth = ragged((ends - firsts)[fillers])
+    positions = firsts[fillers][page] + nth
+    tokens = saved_start(owners[fillers][page], positions) + positions % saved_size
+    _expect(((tokens >= 0) & (tokens < len(state["keys"]))).all())
 
     writes = edits.shortening(store, rest := store.lengths.index_fill(0, emptied, 0))
     writes.append((store.lengths, rows, lengths))
@@ -104,9 +110,17 @@ def loading(store: Store, state: dict[str, Tensor], rows: Tensor, emptied: Tenso
     else:
         homes = pages.take(store._replace(lengths=rest), len(distinct), before=store)
         writes.append((store.table, (rows[owners], columns), homes[which]))
-    where = homes[page], slice(None), slot
-    pools = zip(POOLS, store.pools, strict=False)
-    return writes + [(pool, where, state[name][tokens]) for name, pool in pools]
+    # No query sees a gap, but a kernel's tile may reach into it, and must not find NaN there.
+    gap_page, gap_slot = ragged((firsts - fronts)[fillers])
+    for name, pool in zip(POOLS, store.pools, strict=False):
+        writes.append((pool, (homes[page], slice(None), positions % size), state[name][tokens]))
+        writes.append((pool, (homes[gap_page], slice(None), gap_slot), pool.new_zeros(())))
+    return writes
+
+
+def _pages_reached(state: dict[str, Tensor]) -> Tensor:
+    size = int(state["page_size"])
+    return pages_for(state["lengths"], size) - state["dropped"] // size
 
 
 def _dropped(store: Store, lengths: Tensor, missing: Tensor) -> Tensor:
@@ -114,8 +128,7 @@ def _dropped(store: Store, lengths: Tensor, missing: Tensor) -> Tensor:
     dropped, size = missing, store.page_size
     complete = missing == 0
     if store.window is not None:
-        unwanted = (lengths - store.reach - SHORT_STEP) // size
-        dropped = pages_for(missing, size).maximum(unwanted) * size
+        dropped = missing.maximum((lengths - store.reach - SHORT_STEP) // size * size)
         complete = (dropped == 0) | (lengths - dropped >= store.window)
     rule = f"a cache with window={store.window} needs tokens that the saved one had dropped"
     require(complete.cpu(), rule, missing)

@@ -15,10 +15,12 @@ from attnfuse_ops.cache.store import Store
 _LEAST_SCALE = torch.finfo(torch.float32).tiny
 
 
+def can_store(dtype: torch.dtype, storage: torch.dtype) -> bool:
+    return dtype in FLOATS if storage in QUANTIZED else storage in HALVES and dtype == torch.float32
+
+
 def check_storage(dtype: torch.dtype, storage: torch.dtype) -> None:
-    if not (storage in QUANTIZED and dtype in FLOATS) and not (
-        storage in HALVES and dtype == torch.float32
-    ):
+    if not can_store(dtype, storage):
         raise TypeError(
             "storage must be torch.int8 or torch.float8_e4m3fn under a wider dtype, or "
             f"torch.bfloat16 or torch.float16 under torch.float32, got {storage!r} under {dtype}"

@@ -43,7 +43,8 @@ class Store(NamedTuple):
     # With 8-bit storage, [pages, Hkv, page size, 1].
     key_scales: Tensor | None = None
     value_scales: Tensor | None = None
-    # With a window, [batch]: the tokens that have left the front of the table, in whole pages.
+    # With a window, [batch]: the tokens that are gone. Whole pages of them have left the front of
+    # the table. After `load` from other pages, the first page may start with a gap for the rest.
     dropped: Tensor | None = None
     window: int | None = None
     max_rollback: int = 0
@@ -61,9 +62,22 @@ class Store(NamedTuple):
         return self.keys, self.values, self.key_scales, self.value_scales
 
     @property
+    def fronts(self) -> Tensor:
+        """With a window, the position at which each sequence's first page starts."""
+        assert self.dropped is not None
+        return self.dropped - self.dropped % self.page_size
+
+    @property
     def held(self) -> Tensor:
-        """How many tokens each sequence holds."""
-        return self.lengths if self.dropped is None else self.lengths - self.dropped
+        """How far each sequence reaches into its pages."""
+        return self.lengths if self.dropped is None else self.lengths - self.fronts
+
+    @property
+    def gaps(self) -> Tensor:
+        """How many of the places that `held` counts, at their start, have no token."""
+        if self.dropped is None:
+            return torch.zeros_like(self.lengths)
+        return self.dropped % self.page_size
 
     @property
     def room(self) -> int:

@@ -70,14 +70,15 @@ class TorchAppend(NamedTuple):
         store, placement = self.store, self.placement
         rows, claim, lengths = placement.rows, placement.claim, placement.ends
         if store.dropped is not None:
-            lengths = lengths + (store.dropped if rows is None else store.dropped[rows])
+            lengths = lengths + (store.fronts if rows is None else store.fronts[rows])
         if claim is not None:
             table = claim.table
             writes: Writes = [(store.lengths, rows, lengths)]
             if store.dropped is not None:
                 gone = window.pages_to_drop(store, store.held[rows], placement.ends)
                 table = window.shifted(table, gone)
-                writes.append((store.dropped, rows, store.dropped[rows] + gone * store.page_size))
+                fronts = store.fronts[rows] + gone * store.page_size
+                writes.append((store.dropped, rows, store.dropped[rows].maximum(fronts)))
             write_together([*writes, (store.table, (rows, slice(table.shape[1])), table)])
         elif rows is None:
             store.lengths.copy_(lengths)

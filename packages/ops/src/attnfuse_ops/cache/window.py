@@ -71,10 +71,10 @@ class Renumbering(NamedTuple):
     ) -> "Renumbering":
         assert store.dropped is not None
         rows = slice(len(ends)) if slots is None else slots.clamp(0, len(store.dropped) - 1)
-        lengths = ends + (dropped := store.dropped[rows])
+        lengths = ends + (fronts := store.fronts[rows])
         span = min(max([0, *lengths.tolist()]), limit) if is_readable(lengths) else limit
         whole = table.new_empty(len(table), pages_for(span, store.page_size))
-        return cls(lengths, span, whole, table, dropped // store.page_size)
+        return cls(lengths, span, whole, table, fronts // store.page_size)
 
     def fill(self) -> None:
         if self.held_table.numel() and self.table.numel():
@@ -94,8 +94,9 @@ def may_look_back(store: Store, step: Problem, new: Tensors) -> bool:
 def require_in_view(store: Store, rows: Tensor, diagonals: Tensor, exempt: Tensor) -> Tensor:
     """That the window behind each of `diagonals`, counted in the tokens held, is still there."""
     assert store.dropped is not None and store.window is not None
-    dropped = store.dropped[rows]
+    dropped, positions = store.dropped[rows], store.fronts[rows] + diagonals
     rule = (
-        f"the cache has dropped the tokens that window={store.window} would need at this position"
+        f"the cache has dropped the tokens that window={store.window} would need at this position "
+        f"(to go further back than max_rollback={store.max_rollback}, give it a greater one)"
     )
-    return require((diagonals >= store.window) | (dropped == 0) | exempt, rule, dropped + diagonals)
+    return require((positions - dropped >= store.window) | (dropped == 0) | exempt, rule, positions)

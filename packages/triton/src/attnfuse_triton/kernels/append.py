@@ -166,9 +166,10 @@ def commit(cache: Cache, placed: Placed, PAGE: tl.constexpr) -> None:
         gone = gone.to(tl.int32)
         changed = tl.where(gone > 0, gone, changed)
         dropped = tl.load(cache.dropped + entry.row)
-        length += dropped
+        front = dropped - dropped % PAGE
+        length += front
         tl.debug_barrier()  # Every thread reads what one of them then writes.
-        tl.store(cache.dropped + entry.row, dropped + gone * PAGE, grows)
+        tl.store(cache.dropped + entry.row, tl.maximum(dropped, front + gone * PAGE), grows)
     tl.store(cache.lengths + entry.row, length, grows)
     if PAGE is not None:
         row = cache.table + entry.row.to(tl.int64) * unsealed(cache.width)

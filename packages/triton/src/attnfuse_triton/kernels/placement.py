@@ -30,6 +30,7 @@ class Cache(NamedTuple):
     room: int  # how many tokens a sequence can hold
     width: int  # of the table
     pool: int  # how many pages it hands out
+    page_size: int
     window: int
     reach: int  # how far back it keeps tokens
 
@@ -43,7 +44,7 @@ class Placed(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """One sequence of the step. Its start and end leave out the tokens that it had dropped."""
+    """One sequence of the step. Its start and end leave out the pages that it had dropped."""
 
     row: tl.tensor
     start: tl.tensor
@@ -72,14 +73,19 @@ def held_page(cache: Cache, row: tl.tensor, column: tl.tensor, mask: tl.tensor) 
 
 
 @triton.jit
-def _dropped(cache: Cache, row: tl.tensor, real: tl.tensor) -> tl.tensor:
-    return tl.zeros_like(row) if cache.dropped is None else tl.load(cache.dropped + row, real, 0)
+def _front(cache: Cache, row: tl.tensor, real: tl.tensor) -> tl.tensor:
+    """The position at which its first page starts."""
+    front = tl.zeros_like(row)
+    if cache.dropped is not None:
+        dropped = tl.load(cache.dropped + row, real, 0).to(tl.int32)
+        front += dropped - dropped % unsealed(cache.page_size)
+    return front
 
 
 @triton.jit
 def _length(cache: Cache, row: tl.tensor, real: tl.tensor) -> tl.tensor:
-    """The tokens that it holds."""
-    held = tl.load(cache.lengths + row, real, 0) - _dropped(cache, row, real)
+    """How far it reaches into its pages."""
+    held = tl.load(cache.lengths + row, real, 0) - _front(cache, row, real)
     return clamp(held, 0, unsealed(cache.room))
 
 
@@ -125,9 +131,9 @@ def _check_room(
     for first in range(0, unsealed(step.batch), _BLOCK):
         b, real, row, start, end = _sequences(cache, step, slots, first)
         valid &= check_sequences(step, b)
-        dropped = _dropped(cache, row, real)
-        is_sound = tl.load(cache.lengths + row, real, 0) == dropped + start
-        fits &= every(is_sound & (end <= unsealed(cache.room)) & (dropped + end <= limit))
+        front = _front(cache, row, real)
+        is_sound = tl.load(cache.lengths + row, real, 0) == front + start
+        fits &= every(is_sound & (end <= unsealed(cache.room)) & (front + end <= limit))
     return valid & require(fits, FULL)
 
 
@@ -140,9 +146,10 @@ def _check_window(
     for first in range(0, unsealed(step.batch), _BLOCK):
         b, real, row, _start, end = _sequences(cache, step, slots, first)
         queries = tokens_of(step.queries, b, real)
-        in_view = (_dropped(cache, row, real) == 0) | (queries == 0)
+        dropped = tl.load(cache.dropped + row, real, 0)
+        in_view = (dropped == 0) | (queries == 0)
         if BOTTOM_RIGHT:
-            in_view |= end - queries >= unsealed(cache.window)
+            in_view |= _front(cache, row, real) + end - queries - dropped >= unsealed(cache.window)
         valid &= every(in_view)
     return require(valid, "the cache has dropped the tokens that its window would need")
 
@@ -150,7 +157,7 @@ def _check_window(
 @triton.jit
 def _rank(cache: Cache, row: tl.tensor, real: tl.tensor, length: tl.tensor) -> tl.tensor:
     """Of a page's holders, only the one of highest rank may write to it."""
-    return (_dropped(cache, row, real) + length) * unsealed(cache.rows) + row
+    return (_front(cache, row, real) + length) * unsealed(cache.rows) + row
 
 
 @triton.jit
