@@ -57,11 +57,12 @@ class Log:
         self.outcomes: dict[str, str] = {}
         self.has_collected = False
 
-    def write(self, name: str, outcome: str, detail: str) -> None:
+    def write(self, name: str, outcome: str, detail: str, seconds: float = 0) -> None:
         if self.outcomes.get(name) != "failed":  # The first failure says the most.
             self.outcomes[name] = outcome
+            row = {"name": name, "outcome": outcome, "detail": detail, "seconds": round(seconds, 1)}
             with self.path.open("a") as file:
-                print(json.dumps({"name": name, "outcome": outcome, "detail": detail}), file=file)
+                print(json.dumps(row), file=file)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
@@ -84,4 +85,4 @@ class Log:
         # xdist reports a dead worker in none of a case's phases. The case then stays as it was.
         if report.when == "call" or (report.when in ("setup", "teardown") and not report.passed):
             why = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longrepr
-            self.write(report.nodeid, report.outcome, str(why or "")[-2000:])
+            self.write(report.nodeid, report.outcome, str(why or "")[-2000:], report.duration)

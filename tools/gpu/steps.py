@@ -157,11 +157,12 @@ def _is_ready(worker: subprocess.Popen[str], deadline: float) -> bool:
 
 
 def tune(run: Run, deadline: float, first: bool) -> None:
-    """Searches for Triton's tiles. The last search that it starts needs time to end."""
+    """Searches for Triton's tiles. The last one that it tries needs time to compile."""
     if first:
         return
-    table, seconds = run.out / "tile_table.py", 0.7 * (deadline - time.monotonic())
-    with run.child("attnfuse_triton.tune", "--output", table, "--seconds", seconds) as process:
+    table, seconds = run.out / "tile_table.py", 0.8 * (deadline - time.monotonic())
+    flags = "--output", table, "--seconds", seconds, "--jobs", run.jobs
+    with run.child("attnfuse_triton.tune", *flags) as process:
         output = _finish(process, deadline)
     outcome = "unfinished" if output is None else "failed" if process.returncode else "passed"
     run.note("tune", "attnfuse_triton.tune", outcome, "see stderr.log")

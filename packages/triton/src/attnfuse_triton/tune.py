@@ -3,14 +3,16 @@
 import argparse
 import functools
 import math
+import multiprocessing
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
 from torch import Tensor
-from triton.runtime.errors import OutOfResources
 from triton.testing import do_bench
 
 from attnfuse_core import Options, Problem, Tensors
@@ -28,6 +30,7 @@ from attnfuse_triton.tiles import (
     Table,
     Tile,
     row_for,
+    tile_for,
 )
 
 # A tile must win by more than the noise of a measurement.
@@ -78,29 +81,50 @@ def workload(row: Row, stage: Stage, device: str) -> tuple[Problem, Tensors]:
     return Problem.of(tensors, Options(causal=True, gradients=gradients)), tensors
 
 
-def milliseconds(problem: Problem, tensors: Tensors, tuned: Stage, tile: Tile) -> float:
+def milliseconds(
+    problem: Problem, tensors: Tensors, tuned: Stage, gpu: threading.Lock, tile: Tile
+) -> float:
     """The time of one stage's kernels. Infinite for a tile that does not fit, or that spills."""
+    launches: list[Launch] = []
     timed: list[Launch] = []
 
-    def run(
+    def collect(
         problem: Problem, stage: Stage, plan: TiledPlan, tensors: Tensors, *own: Tensor | None
     ) -> None:
-        if stage != tuned:
-            return launch.run(problem, stage, plan, tensors, *own)
-        for each in plan(problem, tile, tensors, *own):
-            each.starter()(*each.arguments)
-            timed.append(each)
+        planned = plan(problem, tile if stage == tuned else tile_for(problem, stage), tensors, *own)
+        launches.extend(planned)
+        timed.extend(planned if stage == tuned else [])
 
-    try:
-        outputs = passes.forward(problem, tensors, run)
-        if problem.training:
-            passes.backward(problem, tensors, outputs, torch.randn_like(outputs.out), None, run)
-    except OutOfResources:
+    outputs = passes.forward(problem, tensors, collect)
+    if problem.training:  # The output stands in for its own gradient.
+        passes.backward(problem, tensors, outputs, outputs.out, None, collect)
+    if not all(each.fits() for each in launches):  # This compiles them.
         return math.inf
     if problem.head_dim <= _WIDEST_WITHOUT_SPILLS and any(map(launch.spills, timed)):
         return math.inf
     starts = [functools.partial(each.starter(), *each.arguments) for each in timed]
-    return float(do_bench(lambda: [start() for start in starts], return_mode="median"))
+    with gpu:
+        for each in launches:
+            each.starter()(*each.arguments)
+        return float(do_bench(lambda: [start() for start in starts], return_mode="median"))
+
+
+def search(row: Row, stage: Stage, start: Tile, gpu: threading.Lock, deadline: float) -> Tile:
+    """The best tile by the deadline. Searches compile side by side, and take turns on `gpu`."""
+    with gpu:
+        problem, tensors = workload(row, stage, "cuda")
+        torch.cuda.synchronize()
+
+    @functools.cache
+    def cost(tile: Tile) -> float:
+        if time.monotonic() > deadline:
+            return math.inf
+        return milliseconds(problem, tensors, stage, gpu, tile)
+
+    before, best = cost(start), descend(start, row, cost)
+    report = f"{start} {before:.3f} ms -> {best} {cost(best):.3f} ms"
+    print(f"sm{row.arch}, {row.bits} bits, dim {row.dim}, {stage}: {report}", file=sys.stderr)
+    return best
 
 
 def source_of(table: Table) -> str:
@@ -120,8 +144,9 @@ def main(argv: list[str] | None = None) -> str | None:
     parser.add_argument("--bits", type=int, nargs="+", choices=(16, 32), default=[16])
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)
     parser.add_argument(
-        "--seconds", type=float, default=math.inf, help="start no further search after so long"
+        "--seconds", type=float, default=math.inf, help="try no further tile after so long"
     )
+    parser.add_argument("--jobs", type=int, help="searches at once; by default one for each core")
     parser.add_argument("--output", type=Path, help="write the file here instead of printing it")
     args = parser.parse_args(argv)
 
@@ -136,15 +161,18 @@ def main(argv: list[str] | None = None) -> str | None:
     borrowed, arch = row_for(probe).arch, probe.gpu.arch
     table |= {row._replace(arch=arch): dict(TILES[row]) for row in TILES if row.arch == borrowed}
     deadline = time.monotonic() + args.seconds
-    for row in (Row(arch, bits, dim) for bits in args.bits for dim in args.dims):
-        for stage, before in table[row].items():
-            if stage not in args.stages or time.monotonic() > deadline:
-                continue
-            call = workload(row, stage, "cuda")
-            cost = functools.cache(functools.partial(milliseconds, *call, stage))
-            table[row][stage] = after = descend(before, row, cost)
-            report = f"{before} {cost(before):.3f} ms -> {after} {cost(after):.3f} ms"
-            print(f"sm{arch}, {row.bits} bits, dim {row.dim}, {stage}: {report}", file=sys.stderr)
+    rows = [Row(arch, bits, dim) for bits in args.bits for dim in args.dims]
+    spawn = multiprocessing.get_context("spawn")  # CUDA does not survive a fork.
+    with spawn.Manager() as manager, ProcessPoolExecutor(args.jobs, spawn) as pool:
+        gpu = manager.Lock()
+        searches = {
+            (row, stage): pool.submit(search, row, stage, tile, gpu, deadline)
+            for row in rows
+            for stage, tile in table[row].items()
+            if stage in args.stages
+        }
+        for (row, stage), found in searches.items():
+            table[row][stage] = found.result()
 
     if args.output:
         args.output.write_text(source_of(table))
