@@ -17,6 +17,25 @@ def test_a_right_backend_passes(name, backend, tmp_path):
     check_first_use(call, () if name == "decode" else ("q", "k", "v"), backend, tmp_path, share=1)
 
 
+def test_a_default_device_fails_no_backend(backend, tmp_path):
+    call = arguments(TABLE["causal"], torch.bfloat16, "cuda")
+    torch.set_default_tensor_type(torch.cuda.FloatTensor)
+    try:
+        check_first_use(call, "qkv", backend, tmp_path, share=1)
+    finally:
+        torch.set_default_tensor_type(torch.FloatTensor)
+
+
+def test_a_ban_on_waiting_fails_no_backend(backend, tmp_path):
+    call = arguments(TABLE["causal"], torch.bfloat16, "cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        check_first_use(call, "qkv", backend, tmp_path, share=1)
+        assert torch.cuda.get_sync_debug_mode() == 2
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
 def test_no_check_runs_under_capture(backend, tmp_path):
     x = torch.randn(1, 2, 128, 64, dtype=torch.bfloat16, device="cuda")
     with checked_strictly(backend, "cuda", tmp_path, share=1) as found:

@@ -1,9 +1,6 @@
 """Whether a backend may serve a problem: from memory, from disk, or by running its small case."""
 
 import os
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
 from typing import NamedTuple
 
 import torch
@@ -12,6 +9,7 @@ from attnfuse_core import Backend, Problem, Trait
 from attnfuse_ops.adapters import Candidate
 from attnfuse_ops.backends import installed_backends
 from attnfuse_ops.first_use.comparison import mismatch
+from attnfuse_ops.first_use.isolation import run_isolated
 from attnfuse_ops.first_use.record import Record
 from attnfuse_ops.first_use.small_case import OTHERS_DRAWN, in_words, small_case
 
@@ -92,7 +90,7 @@ def _checked(candidate: Candidate, case: Problem) -> Verdict:
     try:
         if reasons := candidate.refusals(case):
             return _judged(case, f"it refuses that case: {'; '.join(reasons)}")
-        fault = _on_its_own_thread(lambda: mismatch(candidate, reference, case) or "")
+        fault = run_isolated(lambda: mismatch(candidate, reference, case) or "")
     except (torch.OutOfMemoryError, MemoryError):
         raise  # That says nothing about the kernel.
     except Exception as error:
@@ -111,20 +109,3 @@ def _judged(case: Problem, fault: str) -> Verdict:
 def _reference() -> Backend | None:
     backends = installed_backends().values()
     return next((x for x in backends if Trait.DEFINITION in x.SUPPORT.traits), None)
-
-
-def _on_its_own_thread(work: Callable[[], str]) -> str:
-    """A new thread has none of the caller's modes, autocast, transforms, hooks or profiler.
-
-    An executor would refuse the work once the main thread has ended, as it may have in a server.
-    """
-    result: Future[str] = Future()
-
-    def run() -> None:
-        try:
-            result.set_result(work())
-        except BaseException as error:
-            result.set_exception(error)
-
-    threading.Thread(target=run, name="attnfuse check").start()
-    return result.result()
