@@ -60,6 +60,13 @@ def test_views(name):
         check_views(name, "cpu")
 
 
+@pytest.mark.parametrize(("arch", "token_stride"), [(90, 3 * 4 * 32), (120, 4 * 32)])
+def test_only_sm120_copies_packed_views(arch, token_stride):
+    with modelled_gpu(arch) as built:
+        check_views("packed_qkv", "cpu")
+    assert {x.strides[2] for x in built[-1].operands if x.name in ("q", "k", "v")} == {token_stride}
+
+
 @pytest.mark.sweep(each=["dtype", "training"], at_least=16)
 @over_the_rows
 def test_it_passes_its_check_at_first_use(row, dtype, training, tmp_path):

@@ -107,6 +107,24 @@ REFUSED = {
     "dropout": ((90, 91300, {"dropout": 0.5}), [{"cudnn": 91100}, {"cudnn": 91400}]),
     "one_key": ((90, 92400, {"kv_len": 1}), [{"kv_len": 2}]),
     "sm107": ((107, 92500, dims(256, 256)), [{"cudnn": 92501}, {"arch": 103}, dims(192, 128)]),
+    "cache_sm89": ((89, 92400, CACHED), [{"arch": 86}, {"finite_padding": False}]),
+    "cache_sm120": ((120, 92400, PAGED | ONE), [{"arch": 121}, {"arch": 90}]),
+    "deterministic_sm120": (
+        (120, 92400, TRAINING | {"deterministic": True}),
+        [{"deterministic": False}, {"arch": 90}, {"training": False}],
+    ),
+    "deterministic_workspace": (
+        (90, 92400, TRAINING | LONG | {"deterministic": True, "batch": 4}),
+        [{"batch": 3}, {"deterministic": False}, {"arch": 100}],
+    ),
+    "huge_bias": (
+        (
+            90,
+            92400,
+            LONG | {"batch": 8, "biases": (ScoreTerm((8, 4, 8192, 8192), torch.bfloat16),)},
+        ),
+        [{"biases": (ScoreTerm((1, 4, 8192, 8192), torch.bfloat16),)}],
+    ),
 }
 
 

@@ -4,6 +4,7 @@ Most rows come from cudnn-frontend's Python layer. Its C++ layer, which we use, 
 A check at first use is no substitute: some faults need special data, and some end the process.
 """
 
+import math
 from collections.abc import Callable, Container
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ from attnfuse_cudnn.terms import (
 FORWARD_GUARDS = "cudnn-frontend, cudnn/sdpa/fwd/backend_guard.py"
 BACKWARD_GUARDS = "cudnn-frontend, cudnn/sdpa/bwd/backend_guard.py"
 TORCH = "torch, aten/src/ATen/native/transformers/cuda/sdp_utils.cpp"
+TRANSFORMER_ENGINE = "TransformerEngine, get_attention_backend"
 
 
 class Engines(NamedTuple):
@@ -169,10 +171,7 @@ FAULTS = (
         [BLACKWELL],
         range(92501),
         lambda p: (
-            p.gpu is not None
-            and p.gpu.arch == 107
-            and max(dims := (p.head_dim, p.v_head_dim)) > 128
-            and dims != (192, 128)
+            _is_on(p, 107) and max(dims := (p.head_dim, p.v_head_dim)) > 128 and dims != (192, 128)
         ),
     ),
     Fault(
@@ -196,6 +195,36 @@ FAULTS = (
         [91400],
         lambda p: p.left is not None and band(p)[0] is None,
     ),
+    Fault(
+        "KV caches on sm89 and sm120",
+        TRANSFORMER_ENGINE,
+        [AMPERE, RTX_BLACKWELL],
+        ANY_VERSION,
+        lambda p: _is_on(p, 89, 120) and (p.finite_padding or p.page_size),
+    ),
+    Fault(
+        "deterministic training on sm12x",
+        "TransformerEngine, fused_attn.cpp",
+        [RTX_BLACKWELL],
+        ANY_VERSION,
+        lambda p: p.training and p.deterministic,
+    ),
+    Fault(
+        "deterministic training on 2**30 scores or more takes gigabytes of workspace",
+        f"{TRANSFORMER_ENGINE}, and the plans' own sizes",
+        [HOPPER],
+        ANY_VERSION,
+        lambda p: (
+            p.training and p.deterministic and p.batch * p.q_heads * p.q_len * p.kv_len >= 2**30
+        ),
+    ),
+    Fault(
+        "an illegal access with a bias of 2**31 elements or more",
+        "XLA, issue 36454",
+        EVERY,
+        ANY_VERSION,
+        lambda p: any(math.prod(bias.shape) >= 2**31 for bias in p.biases),
+    ),
     # The backend's own work hides these.
     Fault(
         "a sequence with no key gets no output or statistics, and in FP8 never ends",
@@ -213,7 +242,19 @@ FAULTS = (
         lambda p: p.training and p.layout == "thd",
         mended="Backward then makes both contiguous.",
     ),
+    Fault(
+        "packed q, k and v that are views of one tensor",
+        TRANSFORMER_ENGINE,
+        [RTX_BLACKWELL],
+        ANY_VERSION,
+        lambda p: p.layout == "thd",
+        mended="They are made contiguous.",
+    ),
 )
+
+
+def _is_on(problem: Problem, *chips: int) -> bool:
+    return problem.gpu is not None and problem.gpu.arch in chips
 
 
 def faults_of(problem: Problem) -> list[Fault]:

@@ -16,6 +16,7 @@ from attnfuse_cudnn.graph import (
     split_offsets_name,
 )
 from attnfuse_cudnn.sequences import Sequences
+from attnfuse_cudnn.terms import RTX_BLACKWELL
 from attnfuse_cudnn.torch_private import current_stream
 
 _ALIGNMENT = 16  # bytes
@@ -119,6 +120,8 @@ class GraphCall:
 
     def _input(self, of_keys: bool, x: Tensor) -> Tensor:
         source = "paged" if of_keys and self.problem.page_size else self.form.layout
+        if source == "thd" and self.form.gpu.arch // 10 == RTX_BLACKWELL:  # See faults.py.
+            x = x.contiguous()
         x = _addressable(x, source)
         if not (self.recipe.stage_keys if of_keys else self.recipe.stage_queries):
             # One query is often a slice of a growing tensor, whose strides would want new plans.

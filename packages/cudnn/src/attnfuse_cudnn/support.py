@@ -206,7 +206,7 @@ RULES = (
     Rule(
         "deterministic training on packed sequences needs sm90 or sm100",
         lambda p: p.training and p.deterministic and p.layout == "thd",
-        archs=[AMPERE, RTX_BLACKWELL],
+        archs=[AMPERE],
     ),
     Rule(
         "deterministic training needs cuDNN 9.18 on this architecture",
