@@ -11,8 +11,9 @@ import torch
 
 from attnfuse_core import Options
 from attnfuse_core.call import OPTIONS, RESULTS, TENSORS
+from attnfuse_ops.aoti import AotiLibrary
 
-LIBRARY = torch.library.Library("attnfuse", "DEF")
+LIBRARY = AotiLibrary("attnfuse", "DEF")
 
 
 def option_arguments(names: Iterable[str]) -> str:
