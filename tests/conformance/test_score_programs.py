@@ -14,7 +14,8 @@ import attnfuse_cpu
 from attnfuse_core.score_program import OPERATIONS, OUTPUTS
 from attnfuse_cpu import _native
 from attnfuse_ops import attention_forward, plans, tracing
-from attnfuse_ops.tracing.value import FUNCTIONS
+from attnfuse_ops.tracing import signatures
+from attnfuse_ops.tracing.functions import FUNCTIONS
 from tests.conformance.check import DTYPES, on_threads
 from tests.conformance.score_mod_cases import ROWS, check_score_mod
 
@@ -45,8 +46,8 @@ def by_hand(q, k, v, score_mod, causal=False):
 
 def on_the_reference(q, k, v, score_mod, causal=False):
     """The program, as an exported model would run it where no kernel takes it."""
-    text, floats, ints = tracing._traced(score_mod, q.device)
-    program = {"score_program": text, "score_floats": floats, "score_ints": ints}
+    text, program = tracing._traced(score_mod, q.device)
+    program["score_program"] = text
     return attention_forward(q, k, v, [], **program, causal=causal, backend="reference")[0]
 
 
@@ -123,6 +124,11 @@ EACH = {
     "constants": lambda s, w, m, n: s + torch.full_like(s, 2) * s.new_ones(()) + s.new_zeros(()),
     "finite": lambda s, w, m, n: s + (1 / n).isinf() + (n / n).isnan() * 2 + (1 / m).isfinite(),
     "large": lambda s, w, m, n: s + (m * 9.0).sigmoid() + 1 / (1 + (m * 9.0).exp()),
+    "operators": lambda s, w, m, n: +s + abs(m) / 50 + 9 // (n + 4.6) + (n > 1) + (1 & n),
+    "float remainder": lambda s, w, m, n: s + (m / 4).fmod(w) + (m / 4) % w,
+    "other tensors' types": lambda s, w, m, n: (
+        s + n.type_as(FEATURES) * ONE.to(s) + s.new_tensor(2)
+    ),
     "no score": lambda s, w, m, n: w * n,
 }
 
@@ -247,6 +253,13 @@ def test_a_custom_gradient_is_not_traced_away():
         compare(lambda: lambda s, *_: StraightThrough.apply(s * 1e6) / 1e6)
 
 
+def catching(s, b, h, i, j):
+    try:
+        return s.sinc()
+    except Exception:
+        return s
+
+
 FEATURES = torch.randn(101, 3)
 UNTRACEABLE = {
     "`lgamma`": lambda s, b, h, i, j: s + torch.lgamma(j + 1.0) / 99,
@@ -255,6 +268,8 @@ UNTRACEABLE = {
     "a cast to torch.float64": lambda s, b, h, i, j: s.to(torch.float64),
     "a tensor of torch.float64": lambda s, b, h, i, j: s + FEATURES.double()[j, 0],
     "an operand of type slice": lambda s, b, h, i, j: s + FEATURES[j, :][0],
+    "`detach`": lambda s, b, h, i, j: s + s.detach(),
+    "`sinc`": catching,
     "these arguments of `round`": lambda s, b, h, i, j: s + torch.round(j / 7, decimals=1),
 }
 
@@ -349,6 +364,22 @@ def test_the_op_refuses_a_program_that_is_not_sound(text):
         attention_forward(*qkv(), [], score_program=text, **pools)
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("tensor 1;load 0;result 1", r"reads captured\[1\], got 1 tensors"),
+        ("tensor 0;load 0;result 1", "load after 0 indices must fit"),
+        ("tensor 0;key;select 0 1;int_load 2;to_float 3;result 4", "int_load after 1 indices"),
+        ("tensor 0;key;select 0 1;size 2;to_float 3;result 4", "size after 1 indices"),
+        ("tensor -1;load 0;result 1", "valid steps"),
+    ],
+)
+def test_the_op_refuses_a_program_that_does_not_fit_its_tensors(text, message):
+    pools = {"score_floats": torch.zeros(0), "score_ints": torch.zeros(0).long()}
+    with pytest.raises(ValueError, match=message):
+        attention_forward(*qkv(), [], score_program=text, captured=[torch.ones(3)], **pools)
+
+
 def test_a_program_reads_zero_outside_its_pools():
     pools = {"score_floats": torch.ones(2), "score_ints": torch.zeros(0).long()}
     text = "key;whole 1;int_sub 0 1;element 2;integer 2;to_float 4;add 3 5;result 6"
@@ -360,7 +391,7 @@ def test_a_program_reads_zero_outside_its_pools():
 
 
 def test_the_kernel_and_torch_know_every_name():
-    assert {*OPERATIONS, *OUTPUTS} <= {*_native.OPERATIONS}
-    for name in (x.removeprefix("Tensor.") for x in FUNCTIONS):
-        homes = (torch, name), (torch.Tensor, name), (torch.Tensor, f"__{name}__"), (F, name)
-        assert name == "log_sigmoid" or any(hasattr(*home) for home in homes), name
+    lowered_away = {"tensor", "number", "element", "integer"}
+    assert {*OPERATIONS, *OUTPUTS} - lowered_away <= {*_native.OPERATIONS}
+    known = {FUNCTIONS[name] for name in signatures._names().values()}
+    assert known == set(FUNCTIONS.values())

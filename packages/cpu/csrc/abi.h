@@ -9,7 +9,18 @@
 
 namespace attnfuse {
 
-enum class DType : int { kFloat32, kBFloat16, kFloat16, kBool, kInt64, kInt32, kInt8, kFloat8 };
+enum class DType : int {
+  kFloat32,
+  kBFloat16,
+  kFloat16,
+  kBool,
+  kInt64,
+  kInt32,
+  kInt8,
+  kFloat8,
+  kInt16,
+  kUInt8
+};
 
 // A tensor of up to four axes, with strides in bytes. A broadcast axis has stride 0, and an absent
 // tensor has no data.
@@ -34,15 +45,18 @@ struct MaskRun {
   uint32_t word;
 };
 
-// The operations of attnfuse_core/score_program.py. `spread` is the kernel's own (interpreter.h).
+// The operations of attnfuse_core/score_program.py, as attnfuse_cpu/programs.py lowers them: each
+// read is a load from a `Source`. `spread` and `torch_math` are the kernel's own.
 // clang-format off
 #define ATTNFUSE_OPERATIONS(X)                                                                   \
-  X(score) X(batch) X(head) X(query) X(key) X(real) X(whole) X(number) X(element) X(integer)     \
-  X(abs) X(exp) X(expm1) X(log) X(log1p) X(sqrt) X(tanh) X(sigmoid) X(sin) X(cos) X(atan) X(erf) \
-  X(floor) X(round) X(add) X(sub) X(mul) X(div) X(pow) X(less) X(less_equal) X(equal) X(where)   \
-  X(int_abs) X(int_add) X(int_sub) X(int_mul) X(int_floor_div) X(int_and) X(int_or) X(int_xor)   \
-  X(int_less) X(int_less_equal) X(int_equal) X(int_where) X(to_float) X(to_int) X(index)         \
-  X(spread) X(int_spread) X(result) X(slope) X(scatter) X(bad_index) X(bad_divisor)
+  X(score) X(batch) X(head) X(query) X(key) X(real) X(whole) X(size) X(select) X(load)           \
+  X(int_load) X(abs) X(exp) X(expm1) X(log) X(log2) X(log10) X(log1p) X(sqrt) X(sigmoid) X(erf)  \
+  X(sin) X(cos) X(tan) X(atan) X(sinh) X(cosh) X(tanh) X(floor) X(round) X(to_float16)           \
+  X(to_bfloat16) X(add) X(sub) X(mul) X(div) X(fmod) X(pow) X(fma) X(less) X(less_equal)         \
+  X(equal) X(where) X(int_abs) X(int_add) X(int_sub) X(int_mul) X(int_floor_div) X(int_and)      \
+  X(int_or) X(int_xor) X(int_less) X(int_less_equal) X(int_equal) X(int_where) X(to_float)       \
+  X(to_int) X(index) X(spread) X(int_spread) X(result) X(slope) X(scatter) X(bad_index)          \
+  X(bad_divisor) X(torch_math)
 // clang-format on
 #define ATTNFUSE_ENUMERATOR(name) name,
 enum class Operation : int64_t { ATTNFUSE_OPERATIONS(ATTNFUSE_ENUMERATOR) };
@@ -51,12 +65,15 @@ enum class Operation : int64_t { ATTNFUSE_OPERATIONS(ATTNFUSE_ENUMERATOR) };
 struct Instruction {
   Operation operation;
   int64_t result, operands[3];
-  int64_t literal;  // an integer, or the bits of a double
+  // A constant, whose bits may be a double's; whether to be exact; a source and its axis; or the
+  // address and the mode of `torch_math`.
+  int64_t literal, detail;
 };
 
 // As attnfuse_cpu/programs.py writes it. The instructions follow in memory.
 struct Program {
   int64_t narrow_registers, wide_registers, reads_scores;
+  int64_t is_exact;       // whether any instruction is
   int64_t keyless, size;  // The first `keyless` instructions give the same for every key.
 
   const Instruction* code() const { return reinterpret_cast<const Instruction*>(this + 1); }
@@ -68,14 +85,23 @@ struct Fault {
   int64_t index, size;
 };
 
+// A tensor that a score program reads where it lies. Strides and offsets count elements.
+struct Source {
+  struct Axis {
+    int64_t size, stride;
+  };
+  const char* data;
+  DType dtype;
+  const Axis* axes;
+  int64_t count, extent;  // how many elements it has, and one past the greatest offset
+};
+
 // A traced `score_mod`. Without one, `main` is null.
 struct ScoreMod {
   // `main` gives the result, and in backward the slope too. `second` has the checks in forward. In
-  // backward it has the gradient of `floats`.
+  // backward it has the gradients of the sources.
   const Program *main, *second;
-  const float* floats;
-  const int64_t* ints;
-  int64_t float_count, int_count;
+  const Source* sources;  // `score_floats`, `score_ints`, and then each of `captured`
   Fault* fault;
 };
 
@@ -118,9 +144,10 @@ struct Gradients {
   // The rest are float32, start as zeros, and have no data unless they are wanted.
   View alibi, sinks;   // like `lse`: each query's share
   const View* biases;  // like `Call::biases`, or like `lse` for one that is the same for all keys
-  // [copy][float]: sums for the gradient of `ScoreMod::floats`, so that tasks need not share one.
-  double* score_floats;
-  int64_t score_float_copies;
+  // [source][copy][element]: sums for a score program's gradients, so that tasks need not share
+  // one.
+  double* const* source_sums;
+  int64_t source_sum_copies;  // 0 if none is wanted
   bool partial;  // whether `lse` and `out` cover other keys too, so that these can't recount them
 };
 

@@ -54,7 +54,7 @@ class BackwardTask {
         grad_v_(call_.v_head_dim, capacity_, arena) {}
 
   void run(int64_t task, bool has_next) {
-    job_.with_float_sums(task, [&](double* sums) { float_sums_ = sums, sweep(task, has_next); });
+    job_.with_source_sums(task, [&](int64_t copy) { sums_copy_ = copy, sweep(task, has_next); });
   }
 
  private:
@@ -284,7 +284,9 @@ class BackwardTask {
       plain() ? through_softmax<true, false>(t, first) : through_softmax<false, false>(t, first);
     }
     if (job_.gradients.alibi.data) add_alibi_gradient(t);
-    if (float_sums_) score_mod_.differentiate(block_of(t, grad_logits(t)), float_sums_);
+    if (job_.gradients.source_sum_copies) {
+      score_mod_.differentiate(block_of(t, grad_logits(t)), job_.gradients.source_sums, sums_copy_);
+    }
 
     Strip undecayed;
     fill(undecayed, 1);
@@ -324,7 +326,8 @@ class BackwardTask {
     const Strip *const logits = scores_, *const kept = kept_, *const slope = slope_;
     Strip *const grad = grad_p_, *const grad_logit = grad_logits(t);
     const int64_t count = state.keys.size();
-    const bool keeps_grad_logits = job_.trains_bias || job_.gradients.alibi.data || float_sums_;
+    const bool keeps_grad_logits =
+        job_.trains_bias || job_.gradients.alibi.data || job_.gradients.source_sum_copies;
     for (int v = 0; v < tiles_[t].vectors; ++v) {
       const Floats shift = state.totals.softmax.shift(v),
                    inverse = state.totals.softmax.inverse_total(v);
@@ -425,7 +428,7 @@ class BackwardTask {
   Prefetcher ahead_;
   Share share_ = {};
   int64_t q_start_ = 0;
-  double* float_sums_ = nullptr;
+  int64_t sums_copy_ = 0;  // which of `Gradients::source_sums` this task adds to
   // A task that has its keys to itself writes their gradients once, with no sums to go through.
   bool is_alone_ = false;
   const float* k_for_grad_q_ = nullptr;  // `k_` or `k_across_`
@@ -437,7 +440,7 @@ void backward(const Call& call, const Gradients& gradients, const Pool& pool) {
   const BackwardJob job(call, gradients, pool);
   // Tasks that take turns must start in order.
   const int64_t tasks = job.work.tasks();
-  const bool waits = job.takes_turns || gradients.score_floats;
+  const bool waits = job.takes_turns || gradients.source_sum_copies;
   const int64_t each = waits && pool.threads > 1 ? 1 : job.work.batch_size(tasks, pool);
   run_tasks<BackwardTask<Format>, &BackwardTask<Format>::run>(pool, tasks, each, job);
 }

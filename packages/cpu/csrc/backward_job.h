@@ -25,7 +25,7 @@ struct BackwardJob {
         trains_bias(any_bias_gradient()),
         takes_turns(trains_bias || work.has_shared_keys),
         turns(takes_turns ? work.tasks() : 0),
-        turns_at_floats(gradients.score_floats ? work.tasks() : 0) {}
+        turns_at_sources(gradients.source_sum_copies ? work.tasks() : 0) {}
 
   bool any_bias_gradient() const {
     for (int n = 0; n < call.bias_count; ++n) {
@@ -34,14 +34,12 @@ struct BackwardJob {
     return false;
   }
 
-  // Calls `run(sums)`, with a copy of the sums for a score_mod's floats that no other task is
-  // using. Each copy goes from task to task in a fixed order, so every run gives the same bits.
-  void with_float_sums(int64_t task, auto run) const {
-    if (!gradients.score_floats) return run(nullptr);
-    const int64_t copies = gradients.score_float_copies;
-    turns_at_floats.take(task, task - copies, kUnbounded, [&] {
-      run(gradients.score_floats + task % copies * call.score_mod.float_count);
-    });
+  // Calls `run(copy)`, with a copy of `source_sums` that no other task is using. Each copy goes
+  // from task to task in a fixed order, so every run gives the same bits.
+  void with_source_sums(int64_t task, auto run) const {
+    const int64_t copies = gradients.source_sum_copies;
+    if (!copies) return run(0);
+    turns_at_sources.take(task, task - copies, kUnbounded, [&] { run(task % copies); });
   }
 
   // For a task's prefetches: the rows that it writes last, and those that the next reads first.
@@ -86,7 +84,7 @@ struct BackwardJob {
   const bool few;
   const int64_t run_length;
   const bool trains_bias, takes_turns;
-  const Turns turns, turns_at_floats;
+  const Turns turns, turns_at_sources;
 };
 
 }  // namespace

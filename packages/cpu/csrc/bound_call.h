@@ -26,13 +26,14 @@ inline int32_t code_of(DType dtype) {
   static const auto codes = [] {
     const auto code = [](std::string name) { return TorchAbi::get().code("dtype_" + name); };
     return std::array{code("float32"), code("bfloat16"), code("float16"), code("bool"),
-                      code("int64"),   code("int32"),    code("int8"),    code("float8_e4m3fn")};
+                      code("int64"),   code("int32"),    code("int8"),    code("float8_e4m3fn"),
+                      code("int16"),   code("uint8")};
   }();
   return codes[int(dtype)];
 }
 
 inline DType dtype_of(const TorchTensor& tensor) {
-  for (int n = 0, code = tensor.dtype(); n <= int(DType::kFloat8); ++n) {
+  for (int n = 0, code = tensor.dtype(); n <= int(DType::kUInt8); ++n) {
     if (code_of(DType(n)) == code) return DType(n);
   }
   throw py::type_error("the CPU kernel was given a dtype that it refuses");
@@ -127,6 +128,8 @@ struct BoundCall {
   std::string layout;
   std::vector<View> biases;
   std::vector<Sequence> sequences;
+  std::vector<Source> sources;
+  std::vector<std::vector<Source::Axis>> source_axes;
   Call call;
   View k_scales, v_scales;
   Fault fault = {};
@@ -148,16 +151,11 @@ struct BoundCall {
     return {start, lens.data ? integer_at(lens, b) : room};
   }
 
-  // The data of a contiguous tensor, and the size of its first axis.
-  template <class T>
-  static void read_array(py::handle object, const T*& data, int64_t& count) {
-    const TorchTensor tensor(object);
-    data = reinterpret_cast<const T*>(tensor.data()), count = tensor.sizes()[0];
-  }
-
   void read_sparse_mask(py::handle tensors) {
     call.sparse_queries = to_view(ATTNFUSE_FIELD(tensors, sparse_queries), "bhsd");
-    read_array(ATTNFUSE_FIELD(tensors, sparse_runs), call.sparse_runs, call.sparse_run_count);
+    const TorchTensor runs(ATTNFUSE_FIELD(tensors, sparse_runs));
+    call.sparse_runs = reinterpret_cast<const MaskRun*>(runs.data());
+    call.sparse_run_count = runs.sizes()[0];
   }
 
   void read_score_mod(py::handle tensors, py::handle programs) {
@@ -165,9 +163,23 @@ struct BoundCall {
       const py::bytes bytes = py::reinterpret_borrow<py::tuple>(programs)[n];
       return reinterpret_cast<const Program*>(std::string_view(bytes).data());
     };
-    ScoreMod& mod = call.score_mod = {.main = program(0), .second = program(1), .fault = &fault};
-    read_array(ATTNFUSE_FIELD(tensors, score_floats), mod.floats, mod.float_count);
-    read_array(ATTNFUSE_FIELD(tensors, score_ints), mod.ints, mod.int_count);
+    read_source(ATTNFUSE_FIELD(tensors, score_floats));
+    read_source(ATTNFUSE_FIELD(tensors, score_ints));
+    if (const py::handle captured = ATTNFUSE_FIELD(tensors, captured); !captured.is_none()) {
+      for (py::handle tensor : captured) read_source(tensor);
+    }
+    call.score_mod = {program(0), program(1), sources.data(), &fault};
+  }
+
+  void read_source(py::handle object) {
+    const TorchTensor tensor(object);
+    std::vector<Source::Axis>& axes = source_axes.emplace_back();
+    int64_t count = 1, last = 0;
+    for (const int64_t size : tensor.sizes()) {
+      axes.push_back({size, tensor.strides()[axes.size()]});
+      count *= size, last += (size - 1) * axes.back().stride;
+    }
+    sources.push_back({tensor.data(), dtype_of(tensor), axes.data(), count, count ? last + 1 : 0});
   }
 
   void read_sequences(py::handle tensors) {

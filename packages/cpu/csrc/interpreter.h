@@ -5,12 +5,34 @@
 // single row: of queries, which then serves every key, or of keys, which `spread` makes wide.
 #pragma once
 
+#include <math.h>
+
 #include "memory.h"
 #include "scores.h"
 #include "vector_math.h"
 
 namespace attnfuse {
 namespace {
+
+// The kernel flushes subnormal results to 0 on x86, which would move the edge of `exp(-x) > 0`.
+class KeepSubnormals {
+#if defined(__x86_64__)
+ public:
+  explicit KeepSubnormals(bool is_on) : saved_(is_on ? __builtin_ia32_stmxcsr() : 0) {
+    if (saved_ & kFlushToZero) __builtin_ia32_ldmxcsr(saved_ & ~kFlushToZero);
+  }
+  ~KeepSubnormals() {
+    if (saved_ & kFlushToZero) __builtin_ia32_ldmxcsr(saved_);
+  }
+
+ private:
+  static constexpr unsigned kFlushToZero = 1 << 15;
+  const unsigned saved_;
+#else
+ public:
+  explicit KeepSubnormals(bool) {}
+#endif
+};
 
 class Interpreter {
  public:
@@ -33,9 +55,9 @@ class Interpreter {
     if (is_suspect_) run(*mod_.second, logits, false);
   }
 
-  // Adds to the gradient of the floats, given that of the scores that `modify` last made.
-  void differentiate(const ScoreBlock& gradient, double* sums) {
-    sums_ = sums;
+  // Adds to the gradients of the sources, given that of the scores that `modify` last made.
+  void differentiate(const ScoreBlock& gradient, double* const* sums, int64_t copy) {
+    sums_ = sums, copy_ = copy;
     run(*mod_.second, gradient, false);
   }
 
@@ -70,6 +92,7 @@ class Interpreter {
   }
 
   __attribute__((noinline)) void run(const Program& program, const ScoreBlock& block, bool is_new) {
+    const KeepSubnormals subnormals(program.is_exact);
     tile_ = &block.tile;
     const Instruction *const code = program.code(), *const end = code + program.size;
     for (const Instruction* next = code; next < code + program.keyless; ++next) execute(*next);
@@ -139,27 +162,67 @@ class Interpreter {
     });
   }
 
+  // An offset outside the source reads 0. Only a bad index leads there, and `check` judges that.
   template <class T>
-  static T element_of(const T* pool, uint64_t count, uint64_t place) {
-    return place < count ? pool[place] : 0;
+  static T element_of(const Source& source, uint64_t offset) {
+    return offset < uint64_t(source.extent) ? load<T>(source.data + offset * sizeof(T)) : 0;
+  }
+
+  void load_ints(const Instruction& i) const {
+    const Source source = mod_.sources[i.literal];
+    const auto as = [&]<class T>(T) {
+      map<Int, Int>(i, [source](Int offset) { return element_of<T>(source, offset); });
+    };
+    switch (source.dtype) {
+      case DType::kBool:
+        return map<Int, Int>(i, [source](Int n) { return element_of<uint8_t>(source, n) != 0; });
+      case DType::kUInt8:
+        return as(uint8_t{});
+      case DType::kInt8:
+        return as(int8_t{});
+      case DType::kInt16:
+        return as(int16_t{});
+      case DType::kInt32:
+        return as(int32_t{});
+      default:
+        return as(int64_t{});
+    }
+  }
+
+  void load_floats(const Instruction& instruction) const {
+    const Source source = mod_.sources[instruction.literal];
+    const Register<Int> offsets = at<Int>(instruction.operands[0]);
+    const Register<Floats> to = at<Floats>(instruction.result);
+    const auto each = [&](auto gather) {
+      for_each_vector_of(to,
+                         [=](int n, int v) { to.row(n)[v] = gather(offsets.row(n) + v * kLanes); });
+    };
+    if (source.dtype == DType::kFloat32) {
+      each([=](const Int* x) {
+        return gather<float, Floats>(source, x, [](Floats y) { return y; });
+      });
+    } else if (source.dtype == DType::kFloat16) {
+      each([=](const Int* x) { return gather<uint16_t, Halves>(source, x, from_float16); });
+    } else {
+      each([=](const Int* x) { return gather<uint16_t, Halves>(source, x, from_bfloat16); });
+    }
   }
 
   // Adjacent queries mostly read adjacent floats, as of a table of relative positions.
-  void gather_floats(const Instruction& instruction) const {
-    const Register<Int> places = at<Int>(instruction.operands[0]);
-    const Register<float> to = at<float>(instruction.result);
-    for_each_vector_of(to, [=, pool = mod_.floats, count = mod_.float_count](int n, int v) {
-      const Int* const place = places.row(n) + v * kLanes;
-      float* const values = to.row(n) + v * kLanes;
-      const Int first = min(place[0], place[kLanes - 1]);
-      const WordPairs low = load<WordPairs>(place) - first,
-                      high = load<WordPairs>(place + kLanes / 2) - first;
-      if (first >= 0 && first <= count - kLanes && !any((Ints)((low | high) / kLanes))) {
-        const Ints picks = (Ints)shuffle<LowWords>((Floats)low, (Floats)high);
-        return store(values, permute(load<Floats>(pool + first), picks));
-      }
-      for (int lane = 0; lane < kLanes; ++lane) values[lane] = element_of(pool, count, place[lane]);
-    });
+  template <class T, class Vector>
+  ATTNFUSE_INLINE static Floats gather(const Source& source, const Int* offsets, auto to_floats) {
+    const Int first = min(offsets[0], offsets[kLanes - 1]);
+    const WordPairs low = load<WordPairs>(offsets) - first,
+                    high = load<WordPairs>(offsets + kLanes / 2) - first;
+    if (first >= 0 && first <= source.extent - kLanes && !any((Ints)((low | high) / kLanes))) {
+      const Ints picks = (Ints)shuffle<LowWords>((Floats)low, (Floats)high);
+      return permute(to_floats(load<Vector>(source.data + first * sizeof(T))), picks);
+    }
+    Vector values;
+    ATTNFUSE_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+      values[lane] = element_of<T>(source, offsets[lane]);
+    }
+    return to_floats(values);
   }
   struct LowWords {
     static constexpr int lane(int n) { return 2 * n; }
@@ -170,8 +233,16 @@ class Interpreter {
       generate<Int>(i, [&](int lane) { return QueryTile::at(x, min(lane, tile_->count - 1)); });
     };
     const auto vectors = [&](auto function) { map<Floats, Floats>(i, function); };
+    // Where the last bit may pick a bucket or a branch, the result is rounded from a double.
+    const bool is_exact = i.literal;
+    const auto exactly = [&](double (*function)(double)) { map<float, float>(i, function); };
     // These are rare enough to be left to the C library, a lane at a time.
-    const auto scalars = [&](float (*function)(float)) { map<float, float>(i, function); };
+    const auto scalars = [&](float (*quick)(float), double (*exact)(double)) {
+      is_exact ? exactly(exact) : map<float, float>(i, quick);
+    };
+    const auto logarithm = [&](float factor, double (*exact)(double)) {
+      is_exact ? exactly(exact) : vectors([factor](Floats x) { return log_of_any(x) * factor; });
+    };
     const auto floats = [&](auto function) { map<Floats, Floats, Floats>(i, function); };
     const auto ints = [&](auto function) { map<Int, Int, Int>(i, function); };
     const Register<Floats> first = at<Floats>(i.operands[0]);
@@ -186,30 +257,50 @@ class Interpreter {
       case query: return of_lane(tile_->position);
       case key:
         return generate<Int>(i, [keys = keys_](int n) { return min(keys.begin + n, keys.end - 1); });
-      case real: return generate<float>(i, [x = load<double>(&i.literal)](int) { return x; });
+      case real: return generate<float>(i, [x = attnfuse::load<double>(&i.literal)](int) { return x; });
       case whole: return generate<Int>(i, [x = i.literal](int) { return x; });
-      case number: case element: return gather_floats(i);
-      case integer: 
-        return map<Int, Int>(i, [mod = mod_](Int n) { return element_of(mod.ints, mod.int_count, n); });
+      case load: return load_floats(i);
+      case int_load: return load_ints(i);
+      case size: return generate<Int>(i, [x = axis_of(i).size](int) { return x; });
+      case select:
+        if (axis_of(i).stride == 1) return ints([](Wrapping start, Wrapping n) { return start + n; });
+        return ints([stride = axis_of(i).stride](Wrapping start, Wrapping n) { return start + n * stride; });
       case spread: return this->spread<float>(i);
       case int_spread: return this->spread<Int>(i);
 
+      case torch_math: return call_torch_math(i);
       case abs: return vectors([](Floats x) { return attnfuse::abs(x); });
-      case exp: return vectors([](Floats x) { return exp_of_any(x); });
-      case log: return vectors([](Floats x) { return log_of_any(x); });
-      case sigmoid: return vectors([](Floats x) { return attnfuse::sigmoid(x); });
+      case exp: return is_exact ? exactly(::exp) : vectors([](Floats x) { return exp_of_any(x); });
+      case log: return logarithm(1, ::log);
+      case log2: return logarithm(kLog2E, ::log2);
+      case log10: return logarithm(0.434294482f, ::log10);
+      case sigmoid:  // torch rounds each of its three steps.
+        if (is_exact) return map<float, float>(i, [](float x) { return 1 / (1 + float(::exp(double(-x)))); });
+        return vectors([](Floats x) { return attnfuse::sigmoid(x); });
       case tanh:
+        if (is_exact) return exactly(::tanh);
         return vectors([cap = SoftCap(1)](Floats x) { return any(cap.is_far(x)) ? cap(x) : cap.near(x); });
       case sqrt: return map<float, float>(i, [](float x) { return __builtin_sqrtf(x); });
       case floor: return map<float, float>(i, [](float x) { return __builtin_floorf(x); });
       case round: return map<float, float>(i, [](float x) { return __builtin_rintf(x); });
-      case expm1: return scalars([](float x) { return __builtin_expm1f(x); });
-      case log1p: return scalars([](float x) { return __builtin_log1pf(x); });
-      case sin: return scalars([](float x) { return __builtin_sinf(x); });
-      case cos: return scalars([](float x) { return __builtin_cosf(x); });
-      case atan: return scalars([](float x) { return __builtin_atanf(x); });
-      case erf: return scalars([](float x) { return __builtin_erff(x); });
-      case pow: return map<float, float, float>(i, [](float a, float b) { return __builtin_powf(a, b); });
+      case to_float16: return vectors([](Floats x) { return from_float16(attnfuse::to_float16(x)); });
+      case to_bfloat16: return vectors([](Floats x) { return from_bfloat16(attnfuse::to_bfloat16(x)); });
+      case expm1: return scalars(::expm1f, ::expm1);
+      case log1p: return scalars(::log1pf, ::log1p);
+      case sin: return scalars(::sinf, ::sin);
+      case cos: return scalars(::cosf, ::cos);
+      case tan: return scalars(::tanf, ::tan);
+      case atan: return scalars(::atanf, ::atan);
+      case sinh: return scalars(::sinhf, ::sinh);
+      case cosh: return scalars(::coshf, ::cosh);
+      case erf: return scalars(::erff, ::erf);
+      case pow:
+        if (is_exact) return map<float, float, float>(i, [](double a, double b) { return __builtin_pow(a, b); });
+        return map<float, float, float>(i, [](float a, float b) { return __builtin_powf(a, b); });
+      case fmod: return floats([](Floats a, Floats b) { return truncated_remainder(a, b); });
+      case fma:
+        return apply(at<float>(i.result), [](float a, float b, float c) { return __builtin_fmaf(a, b, c); },
+                     at<float>(i.operands[0]), at<float>(i.operands[1]), at<float>(i.operands[2]));
       case add: return floats([](Floats a, Floats b) { return a + b; });
       case sub: return floats([](Floats a, Floats b) { return a - b; });
       case mul: return floats([](Floats a, Floats b) { return a * b; });
@@ -241,11 +332,26 @@ class Interpreter {
         return for_each_vector([first, to = scores_](int n, int v) { to[n][v] = first.row(n)[v]; });
       case slope:
         return for_each_vector([first, to = slopes_ + first_](int n, int v) { to[n][v] *= first.row(n)[v]; });
-      case scatter: return this->scatter(at<Int>(i.operands[0]), at<float>(i.operands[1]));
+      case scatter: return this->scatter(i.literal, at<Int>(i.operands[0]), at<float>(i.operands[1]));
       case bad_index: return report(i, Fault::kIndex);
       case bad_divisor: return report(i, Fault::kDivisor);
     }
     // clang-format on
+  }
+
+  Source::Axis axis_of(const Instruction& i) const {
+    return mod_.sources[i.literal].axes[i.detail];
+  }
+
+  // attnfuse_cpu/torch_math.py describes the routine.
+  void call_torch_math(const Instruction& i) const {
+    const auto routine = reinterpret_cast<void (*)(int, const float*, float*, int64_t)>(i.literal);
+    const Register<float> to = at<float>(i.result), from = at<float>(i.operands[0]);
+    if (!to.stride || tile_->vectors == kTileVectors) {
+      return routine((to.stride ? keys_.size() : 1) * kTileWidth, from.data, to.data, i.detail);
+    }
+    for (int n = 0; n < keys_.size(); ++n)
+      routine(tile_->vectors * kLanes, from.row(n), to.row(n), i.detail);
   }
 
   Int floor_divide(Int a, Int b) {
@@ -290,9 +396,10 @@ class Interpreter {
   }
 
   // The slope of a hidden score may be NaN, so a gradient of 0 adds nothing.
-  void scatter(Register<Int> places, Register<float> slopes) const {
-    const auto add = [&](uint64_t place, double part) {
-      if (place < uint64_t(mod_.float_count)) sums_[place] += part;
+  void scatter(int64_t source, Register<Int> places, Register<float> slopes) const {
+    const int64_t count = mod_.sources[source].count;
+    const auto add = [count, sums = sums_[source] + copy_ * count](uint64_t place, double part) {
+      if (place < uint64_t(count)) sums[place] += part;
     };
     double totals[kTileWidth] = {};
     for (int n = 0; n < keys_.size(); ++n) {
@@ -316,7 +423,8 @@ class Interpreter {
   Row *const narrow_, *const wide_;
   Strip* const inputs_;  // [key]: the block's scores as they came, if the second program needs them
   Strip* slopes_ = nullptr;
-  double* sums_ = nullptr;
+  double* const* sums_ = nullptr;  // `Gradients::source_sums`
+  int64_t copy_ = 0;
   bool is_suspect_ = false;  // whether any index or divisor was bad, if only for a hidden score
 
   // The chunk at hand.

@@ -130,7 +130,17 @@ py::tuple backward(py::tuple problem, py::tuple tensors, py::handle programs, py
   std::vector<View> biases;
   for (int n = 0; n < call.bias_count; ++n)
     biases.push_back(sum("bias" + std::to_string(n), "bhsd"));
-  PyObject* const floats = PyDict_GetItemString(sums.ptr(), "score_floats");
+  std::vector<double*> source_sums(bound.sources.size());
+  int64_t copies = 0;
+  for (size_t n = 0; n < source_sums.size(); ++n) {
+    const std::string name = n == 0   ? "score_floats"
+                             : n == 1 ? "score_ints"
+                                      : "captured" + std::to_string(n - 2);
+    if (PyObject* const found = PyDict_GetItemString(sums.ptr(), name.c_str())) {
+      const TorchTensor tensor(found);
+      source_sums[n] = reinterpret_cast<double*>(tensor.data()), copies = tensor.sizes()[0];
+    }
+  }
   const Gradients gradients = {
       .out = to_view(grad_out, axes),
       .lse = to_view(grad_lse, "bhs"),
@@ -142,8 +152,8 @@ py::tuple backward(py::tuple problem, py::tuple tensors, py::handle programs, py
       .alibi = sum("alibi", "bhs"),
       .sinks = sum("sinks", "bhs"),
       .biases = biases.data(),
-      .score_floats = floats ? reinterpret_cast<double*>(TorchTensor(floats).data()) : nullptr,
-      .score_float_copies = floats ? TorchTensor(floats).sizes()[0] : 0,
+      .source_sums = source_sums.data(),
+      .source_sum_copies = copies,
       .partial = ATTNFUSE_FIELD(problem, partial).cast<bool>(),
   };
   {

@@ -6,6 +6,8 @@
 namespace attnfuse {
 namespace {
 
+using Doubles = double __attribute__((vector_size(8 * kLanes)));
+
 constexpr float kLog2E = 1.44269504f;
 
 // e^x for x <= 0, and for what rounding leaves just above. -inf gives exactly 0, 0 gives exactly 1,
@@ -49,7 +51,6 @@ ATTNFUSE_INLINE Floats exp_nonpositive(Floats x) {
 
 // addend + log(x), rounded only once. x is positive and normal, or else the addend is -inf.
 ATTNFUSE_INLINE Floats plus_log(Floats addend, Floats x) {
-  using Doubles = double __attribute__((vector_size(8 * kLanes)));
   // x = 2^exponent * m, with m between sqrt(1/2) and sqrt(2).
   const Ints exponent = ((Ints)x - 0x3f3504f3) >> 23;
   const Floats m = (Floats)((Words)x - ((Words)exponent << 23));
@@ -77,6 +78,19 @@ ATTNFUSE_INLINE Floats sigmoid(Floats x) {
 ATTNFUSE_INLINE Floats log_of_any(Floats x) {
   const Floats special = x < 0 ? __builtin_nanf("") : x < 1 ? -kInfinity : x;
   return (x >= 0x1p-126f) & (x < kInfinity) ? plus_log(Floats{}, x) : special;
+}
+
+// C's fmod, which is exact. So is this in double, while the quotient has few enough bits.
+ATTNFUSE_INLINE Floats truncated_remainder(Floats a, Floats b) {
+  const Ints is_small = (abs(a) < abs(b) * 0x1p24f) & (abs(b) < kInfinity);
+  if (any(~is_small)) {
+    for (int lane = 0; lane < kLanes; ++lane) a[lane] = __builtin_fmodf(a[lane], b[lane]);
+    return a;
+  }
+  const Doubles x = __builtin_convertvector(a, Doubles), y = __builtin_convertvector(b, Doubles);
+  const Doubles whole = __builtin_convertvector(__builtin_convertvector(x / y, Ints), Doubles);
+  const Floats rest = __builtin_convertvector(x - whole * y, Floats);
+  return (Floats)((Words)rest | ((Words)a & 0x80000000));
 }
 
 // x -> limit * tanh(x / limit).

@@ -25,7 +25,7 @@ ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 class TensorRow(NamedTuple):
     # A letter for each axis: b is the batch, h the heads, q the queries and k the keys; o is
     # the batch plus one, p pages, n any size, and a digit that size. "|" parts two shapes, the
-    # fuller last.
+    # fuller last, and "*" is any shape.
     # "Q" and "K" stand for the call's layout, with the tokens of that side.
     axes: str
     dtypes: tuple[torch.dtype, ...]
@@ -44,6 +44,12 @@ class OptionRow(NamedTuple):
 _QUERIES = TensorRow("Q", FLOATS, gradient=Feature.BACKWARD, kind="Tensor")
 _KEYS = _QUERIES._replace(axes="K")
 _SPARSE = TensorRow("bhq5", (torch.int32,), Feature.SPARSE_MASK, broadcasts=True)
+_CAPTURED = TensorRow(
+    "*",
+    (torch.float32, *HALVES, *INTEGERS, torch.int16, torch.int8, torch.uint8, torch.bool),
+    gradient=Feature.CAPTURED_GRADIENT,
+    kind="Tensor[]?",
+)
 
 
 class Tensors(NamedTuple):
@@ -82,7 +88,7 @@ class Tensors(NamedTuple):
     sparse_queries: Annotated[Tensor | None, _SPARSE] = None
     sparse_keys: Annotated[Tensor | None, _SPARSE._replace(axes="bh2k", feature=None)] = None
     sparse_runs: Annotated[Tensor | None, TensorRow("n4", (torch.int32,))] = None
-    # The numbers and tensors that `Options.score_program` reads, flattened and laid end to end.
+    # The numbers that `Options.score_program` reads.
     score_floats: Annotated[
         Tensor | None, TensorRow("n", (torch.float32,), None, Feature.CAPTURED_GRADIENT)
     ] = None
@@ -93,22 +99,32 @@ class Tensors(NamedTuple):
     v_scale: Annotated[Tensor | None, TensorRow("K", (torch.float32,))] = None
     # Where each sequence's keys start. Those before are padding, like those past `kv_lens`.
     kv_starts: Annotated[Tensor | None, TensorRow("b", INTEGERS, Feature.LEFT_PADDING)] = None
+    # The tensors that `Options.score_program` indexes. A schema's list can't default to empty.
+    captured: Annotated[Sequence[Tensor] | None, _CAPTURED] = None
 
     def has_terms(self) -> bool:
         """Whether there is a bias or a mask, whose shape must fit the lengths."""
         return bool(self.biases) or self.mask is not None or self.sparse_queries is not None
 
     def flattened(self) -> tuple[Any, ...]:
-        """Each field's tensor or None, with None for the biases, and then the biases one by one."""
+        """Each field's tensor, or None if it has none or a list. Then the lists, parted by None."""
+        if self.captured is not None:
+            return (*self._replace(captured=None).flattened(), None, *self.captured)
         return (*self[:3], None, *self[4:], *self.biases)
 
     @classmethod
     def unflattened(cls, flat: Sequence[Any]) -> "Tensors":
         count = len(cls._fields)
+        for end in range(count, len(flat)):
+            if flat[end] is None:
+                return cls.unflattened(flat[:end])._replace(captured=flat[end + 1 :])
         return cls(flat[0], flat[1], flat[2], flat[count:], *flat[4:count])
 
     def flattened_names(self) -> tuple[str, ...]:
-        """The fields' names, and then bias0, bias1..."""
+        """The fields' names, and then bias0, bias1... and captured0, captured1..."""
+        if self.captured is not None:
+            names = [f"captured{index}" for index in range(len(self.captured))]
+            return (*self._replace(captured=None).flattened_names(), "captured", *names)
         if not self.biases:
             return self._fields
         return (*self._fields, *[f"bias{index}" for index in range(len(self.biases))])
@@ -128,6 +144,9 @@ class Tensors(NamedTuple):
         named: dict[str, Any] = {name: self[n] for name, n in _TRAINABLE if self[n] is not None}
         for index, bias in enumerate(self.biases):
             named[f"bias{index}"] = bias
+        for index, x in enumerate(self.captured or ()):
+            if x.is_floating_point():
+                named[f"captured{index}"] = x
         return named
 
 
@@ -196,13 +215,14 @@ OPTIONS: dict[str, OptionRow] = _rows_of(Options)
 # What backward takes ahead of the call, in that order, each with its axes.
 RESULTS = {"grad_out": "Q", "grad_lse": "bhq", "out": "Q", "lse": "bhq"}
 
+_LISTS = {"bias": "biases", "captured": "captured"}
 _TRAINABLE = tuple(
     (name, position)
     for position, (name, row) in enumerate(TENSORS.items())
-    if row.gradient is not None and name != "biases"
+    if row.gradient is not None and "[]" not in row.kind
 )
 
 
 def argument_of(name: str) -> str:
     """The field of `Tensors` that holds one of `flattened_names`."""
-    return "biases" if name.rstrip("0123456789") == "bias" else name
+    return _LISTS.get(name.rstrip("0123456789"), name)

@@ -1,19 +1,20 @@
 """A `score_mod` as data: a list of steps, each of which computes one number from earlier ones.
 
-As text, `score + table[key]` for a table of 8 floats could be
+As text, `score + table[key]` is
 
-    score;key;whole 8;index 1 2;element 3;add 0 4;result 5
+    score;key;tensor 0;size 2;index 1 3;select 2 4;load 5;add 0 6;result 7
 
 where an operand is the position of an earlier step. Exported programs hold such text, so an
 operation never changes its meaning. Floats have 32 bits and integers 64. A boolean is 0 or 1.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 
 class Operation(NamedTuple):
-    """A letter for each operand and for the result: f is a float and i an integer."""
+    """A letter for each operand and for the result: f is a float, i an integer, t a tensor."""
 
     takes: str
     gives: str
@@ -23,17 +24,21 @@ def _alike(names: str, takes: str, gives: str) -> dict[str, Operation]:
     return dict.fromkeys(names.split(), Operation(takes, gives))
 
 
-# These two take a literal in place of an operand.
-LITERALS = {"real": float, "whole": int}
+# These take a literal in place of an operand.
+LITERALS = {"real": float, "whole": int, "tensor": int}
 OPERATIONS = {
     **_alike("score real", "", "f"),
     **_alike("batch head query key whole", "", "i"),
-    # `number` and `element` read `score_floats`, and only the second has a gradient. `integer`
-    # reads `score_ints`.
+    # `number` reads `score_floats`, and `integer` reads `score_ints`. `element` is `number` with a
+    # gradient, for stored programs that keep their captured tensors in those two.
     **_alike("number element to_float", "i", "f"),
     **_alike("integer int_abs", "i", "i"),
-    **_alike("abs exp expm1 log log1p sqrt tanh sigmoid sin cos atan erf floor round", "f", "f"),
-    **_alike("add sub mul div pow", "ff", "f"),
+    **_alike("abs exp expm1 log log2 log10 log1p sqrt sigmoid erf", "f", "f"),
+    **_alike("sin cos tan atan sinh cosh tanh floor round", "f", "f"),
+    # The nearest float that the dtype has.
+    **_alike("to_float16 to_bfloat16", "f", "f"),
+    **_alike("add sub mul div fmod pow", "ff", "f"),
+    "fma": Operation("fff", "f"),  # a * b + c, rounded once
     **_alike("less less_equal equal", "ff", "i"),
     **_alike("int_add int_sub int_mul int_floor_div int_and int_or int_xor", "ii", "i"),
     **_alike("int_less int_less_equal int_equal", "ii", "i"),
@@ -42,12 +47,19 @@ OPERATIONS = {
     "int_where": Operation("iii", "i"),
     # (position, size): a negative position counts from the end, as in Python.
     "index": Operation("ii", "i"),
+    # One of `captured`. `size` and `select` act on its first axis, and a load needs none left.
+    "tensor": Operation("", "t"),
+    "select": Operation("ti", "t"),
+    "load": Operation("t", "f"),
+    **_alike("size int_load", "t", "i"),
     "result": Operation("f", ""),
 }
 # What `score_analysis` adds to a program. No text holds these.
 OUTPUTS = {
     "slope": Operation("f", ""),  # the result's derivative by the score
-    "scatter": Operation("if", ""),  # the result's derivative by this one of `score_floats`
+    # The result's derivative by this element, counted in row-major order, of the tensor that the
+    # step's literal names: an index into `captured`, or None for `score_floats`.
+    "scatter": Operation("if", ""),
     "bad_index": Operation("iii", ""),  # whether a position is out of bounds, it, and the size
     "bad_divisor": Operation("i", ""),  # whether an integer is divided by 0
 }
@@ -98,11 +110,28 @@ def parse(text: str) -> Program:
     return tuple(steps)
 
 
+def origin(steps: Sequence[Step], position: int) -> tuple[int, int]:
+    """Which of `captured` a step of kind t is part of, and how many of its axes are selected."""
+    axis = 0
+    while steps[position].name == "select":
+        position, axis = steps[position].operands[0], axis + 1
+    return steps[position].literal, axis
+
+
+@functools.lru_cache(maxsize=256)
+def tensors_read(text: str) -> frozenset[tuple[str, int, int]]:
+    """The name of each step that takes a tensor, and that tensor's `origin`."""
+    program = parse(text)
+    readers = [step for step in program if OPERATIONS[step.name].takes.startswith("t")]
+    named = [("tensor", step.literal, 0) for step in program if step.name == "tensor"]
+    return frozenset([*named, *[(x.name, *origin(program, x.operands[0])) for x in readers]])
+
+
 def _step(words: list[str], earlier: list[Step]) -> Step:
     name, *numbers = words
     if name in LITERALS:
         (literal,) = map(LITERALS[name], numbers)
-        if name == "whole" and not -(2**63) <= literal < 2**63:
+        if name != "real" and not (-(2**63) if name == "whole" else 0) <= literal < 2**63:
             raise ValueError
         return Step(name, (), literal)
     operands = tuple(map(int, numbers))

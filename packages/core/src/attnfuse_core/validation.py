@@ -17,7 +17,7 @@ from attnfuse_core.errors import UnsupportedError
 from attnfuse_core.fp8 import FP8
 from attnfuse_core.layout import LAYOUTS, bhsd_shape, kv_layout, lse_dtype, output_shapes
 from attnfuse_core.problem import paged_length
-from attnfuse_core.score_program import parse
+from attnfuse_core.score_program import tensors_read
 from attnfuse_core.sparse import shape_of
 from attnfuse_core.symbols import can_broadcast, certainly
 
@@ -85,7 +85,7 @@ def label_of(name: str) -> str:
     """What the caller calls one of `Tensors.flattened_names`."""
     if name.startswith("sparse_"):
         return "mask"
-    if name.startswith("score_"):
+    if name.startswith(("score_", "captured")):
         return "a tensor in score_mod"
     return "bias" if argument_of(name) == "biases" else name
 
@@ -295,10 +295,23 @@ def _check_score_program(tensors: Tensors, options: Options) -> None:
     missing = [x is None for x in (options.score_program, tensors.score_floats, tensors.score_ints)]
     if any(missing) and not all(missing):
         raise ValueError("score_program, score_floats and score_ints go together, got only some")
-    if options.score_program is not None:
-        parse(options.score_program)
-        if options.reset_after is not None:
-            raise ValueError(f"score_program needs reset_after=None, got {options.reset_after}")
+    if options.score_program is None:
+        if tensors.captured:
+            raise ValueError("captured needs a score_program, got None")
+        return
+    if options.reset_after is not None:
+        raise ValueError(f"score_program needs reset_after=None, got {options.reset_after}")
+    captured = tensors.captured or ()
+    for step, index, axis in tensors_read(options.score_program):
+        if index >= len(captured):
+            raise ValueError(f"score_program reads captured[{index}], got {len(captured)} tensors")
+        x = captured[index]
+        is_loaded = axis == x.dim() and x.is_floating_point() == (step == "load")
+        if not (is_loaded if step.endswith("load") else step == "tensor" or axis < x.dim()):
+            raise ValueError(
+                f"score_program's {step} after {axis} indices must fit captured[{index}], "
+                f"got {x.dtype} of shape {tuple(x.shape)}"
+            )
 
 
 def _check_paging(tensors: Tensors, table: Tensor, batch: int, options: Options) -> int:

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from attnfuse_core import Feature, Gradients, Outputs, Priority, Problem, Support, Tensors, Trait
 from attnfuse_core.call import argument_of
+from attnfuse_core.score_analysis import trained_tensors
 from attnfuse_cpu import _native, programs
 from attnfuse_cpu.builds import current_instruction_set
 
@@ -67,19 +68,24 @@ def forward(problem: Problem, tensors: Tensors) -> Outputs:
 def backward(
     problem: Problem, tensors: Tensors, outputs: Outputs, grad_out: Tensor, grad_lse: Tensor | None
 ) -> Gradients:
-    others, sums = {}, {}
+    others, sums, lowered = {}, {}, None
     for name in problem.gradients:
         if name not in ("q", "k", "v"):
             others[name] = tensors.differentiable()[name]
-            sums[name] = _zeros_for(name, others[name], outputs.lse)
-    lowered = None if (text := problem.score_program) is None else programs.for_backward(text)
+    if (text := problem.score_program) is not None:
+        scattered = trained_tensors(problem.gradients)
+        lowered = programs.for_backward(text, tuple(scattered.values()))
+        sums = _copies_of_sums({name: others[name] for name in scattered})
+    for name, x in others.items():
+        if name not in sums:
+            sums[name] = _zeros_for(name, x, outputs.lse)
     q, k, v = _native.backward(
         problem, _readable(tensors), lowered, *outputs, grad_out, grad_lse, sums
     )
     gradients = {"q": q, "k": k, "v": v}
     for name, x in others.items():
         total = sums.pop(name)
-        if name == "score_floats":
+        if argument_of(name) in ("score_floats", "captured"):
             total = total.sum(dim=0)
         elif _is_summed_by_query(name, x):
             axes = 2 if name in ("alibi", "sinks") else 0  # Those have none for queries or keys.
@@ -108,10 +114,14 @@ def _is_summed_by_query(name: str, x: Tensor) -> bool:
     return name in ("alibi", "sinks") or x.shape[-1:] in ((), (1,))
 
 
+def _copies_of_sums(trained: dict[str, Tensor]) -> dict[str, Tensor]:
+    """For a program's tensors. A task adds to a copy that no other is using, or waits for it."""
+    elements = max(sum(x.numel() for x in trained.values()), 1)
+    copies = max(min(2 * torch.get_num_threads(), _MOST_SUMS // elements), 1)
+    return {n: x.new_zeros(copies, x.numel(), dtype=torch.float64) for n, x in trained.items()}
+
+
 def _zeros_for(name: str, x: Tensor, lse: Tensor) -> Tensor:
-    if name == "score_floats":  # A task adds to a copy that no other is using, or waits for it.
-        copies = min(2 * torch.get_num_threads(), _MOST_SUMS // max(len(x), 1))
-        return lse.new_zeros(max(copies, 1), len(x), dtype=torch.float64)
     if not _is_summed_by_query(name, x):
         return lse.new_zeros(x.shape)
     return lse.new_zeros(lse.shape if name in ("alibi", "sinks") else (*lse.shape, 1))

@@ -9,9 +9,9 @@ import functools
 import itertools
 import struct
 
-from attnfuse_core.score_analysis import CHECKS, steps_for
-from attnfuse_core.score_program import OPERATIONS, Program, Step
-from attnfuse_cpu import _native
+from attnfuse_core.score_analysis import CHECKS, EXACT, Trained, steps_for
+from attnfuse_core.score_program import OPERATIONS, Program, Step, origin
+from attnfuse_cpu import _native, torch_math
 
 
 class _Varies(enum.Flag):
@@ -29,6 +29,9 @@ _OF_INPUTS = {
 }
 # Two wide registers lie in the block of scores itself. They may be the same memory.
 _SCORES, _RESULT = -1, -2
+# The order of `ScoreMod::sources`.
+_FLOATS, _INTS, _CAPTURED = range(3)
+_POOLS = {"number": _FLOATS, "element": _FLOATS, "integer": _INTS}
 
 
 @functools.lru_cache(maxsize=256)
@@ -37,24 +40,44 @@ def for_forward(text: str) -> tuple[bytes, bytes]:
 
 
 @functools.lru_cache(maxsize=256)
-def for_backward(text: str) -> tuple[bytes, bytes]:
-    return _lowered(text, ("result", "slope")), _lowered(text, ("scatter",))
+def for_backward(text: str, trained: Trained) -> tuple[bytes, bytes]:
+    return _lowered(text, ("result", "slope")), _lowered(text, ("scatter",), trained)
 
 
-def _lowered(text: str, outputs: tuple[str, ...]) -> bytes:
+def _lowered(text: str, outputs: tuple[str, ...], trained: Trained = ()) -> bytes:
     """A `Program` of csrc/abi.h."""
-    steps, varies = _with_spreads(steps_for(text, outputs), outputs)
+    program = steps_for(text, outputs, trained)
+    steps, varies = _with_spreads(tuple(_instruction(program, x) for x in program), outputs)
     registers = _registers(steps, varies)
     keyless = [n for n, how in enumerate(varies) if _Varies.BY_KEY not in how]
     order = keyless + [n for n, how in enumerate(varies) if _Varies.BY_KEY in how]
     counts = max([-1, *registers]) + 1, _RESULT - min([_RESULT, *registers])
-    words = [struct.pack("5q", *counts, _SCORES in registers, len(keyless), len(steps))]
+    flags = _SCORES in registers, any(step.literal == EXACT for step in program)
+    words = [struct.pack("6q", *counts, *flags, len(keyless), len(steps))]
     for n in order:
         name, operands, literal = steps[n]
         numbers = [_native.OPERATIONS.index(name), registers[n], *(registers[x] for x in operands)]
         numbers += [0] * (3 - len(operands))
-        words.append(struct.pack("5qd" if name == "real" else "6q", *numbers, literal or 0))
+        words.append(struct.pack("5qdq" if name == "real" else "7q", *numbers, *literal or (0, 0)))
     return b"".join(words)
+
+
+def _instruction(program: Program, step: Step) -> Step:
+    """With an `Instruction`'s literal and detail. A step of kind t becomes an offset."""
+    name, operands, literal = step
+    if name == "tensor":
+        return Step("whole", (), (0, 0))
+    if name in _POOLS:
+        return Step("int_load" if name == "integer" else "load", operands, (_POOLS[name], 0))
+    if name == "scatter":
+        return Step(name, operands, (_FLOATS if literal is None else _CAPTURED + literal, 0))
+    if name in ("size", "select", "load", "int_load"):
+        index, axis = origin(program, operands[0])
+        # A size is the same wherever the earlier indices lead.
+        return Step(name, () if name == "size" else operands, (_CAPTURED + index, axis))
+    if literal == EXACT and (address := torch_math.address_of(name)) is not None:
+        return Step("torch_math", operands, (address, torch_math.MODE))
+    return Step(name, operands, ({None: 0, EXACT: 1}.get(literal, literal), 0))
 
 
 def _with_spreads(program: Program, outputs: tuple[str, ...]) -> tuple[list[Step], list[_Varies]]:
@@ -64,7 +87,7 @@ def _with_spreads(program: Program, outputs: tuple[str, ...]) -> tuple[list[Step
 
     @functools.cache
     def spread(n: int) -> int:
-        is_float = OPERATIONS[steps[n].name].gives == "f"
+        is_float = steps[n].name == "torch_math" or OPERATIONS[steps[n].name].gives == "f"
         steps.append(Step("spread" if is_float else "int_spread", (n,)))
         varies.append(_Varies.BY_SCORE)
         return len(steps) - 1

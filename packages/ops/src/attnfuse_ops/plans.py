@@ -176,11 +176,11 @@ def _guards(
     first_of: dict[str, int] = {}
     for name, x in listed:
         broadcasts = name in TENSORS and TENSORS[name].broadcasts
-        axes = axes_of(name, problem.layout, paged).rjust(x.dim())
+        axes = axes_of(name, problem.layout, paged).rjust(x.dim(), "*")
         for axis, size in zip(axes[len(axes) - x.dim() :], x.shape, strict=True):
             if axis in "qk" and not pinned and not (broadcasts and size == 1):
                 guards.append((0, MAX_LENGTH, first_of.setdefault(axis, len(guards))))
-            elif axis == "n":
+            elif axis in "n*":
                 guards.append((min(size, 1), 2**63 - 1, len(guards)))
             else:
                 guards.append((size, size, len(guards)))

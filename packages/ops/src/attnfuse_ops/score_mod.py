@@ -64,7 +64,7 @@ def _probe(problem: Problem) -> list[Tensor]:
         return []
 
     def first_score(score: Tensor, index: Tensor) -> Tensor:
-        result = score_mod(score, index, index, index, index)
+        result = score_mod(score, *[index.clone() for _ in range(4)])
         if not isinstance(result, Tensor):
             raise TypeError(f"score_mod must return a tensor, got {type(result).__name__}")
         if result.dim() != 0:

@@ -60,8 +60,8 @@ def backward(
             "sinks": -(a.p_sink * delta).sum(dim=(0, 2, 3)),
         }
     gradients |= {f"bias{index}": before_reset for index in range(problem.reset_after or 0)}
-    if "score_floats" in problem.gradients:
-        gradients["score_floats"] = a.program.gradient_of_floats(grad_scores)
+    if problem.score_program is not None:
+        gradients |= a.program.gradients(problem.gradients, grad_scores)
     if "alibi" in problem.gradients:
         gradients["alibi"] = -(grad_scores * a.sight.distance()).sum(dim=(2, 3))
 

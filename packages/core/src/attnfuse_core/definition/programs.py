@@ -1,14 +1,16 @@
 """What each operation of a score program means."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from attnfuse_core.call import Tensors
+from attnfuse_core.call import Gradients, Tensors
 from attnfuse_core.contents import is_readable, require
 from attnfuse_core.definition.sequences import Indices
-from attnfuse_core.score_analysis import CHECKS, steps_for
+from attnfuse_core.score_analysis import CHECKS, Trained, steps_for, trained_tensors
+from attnfuse_core.symbols import certainly
 
 # The others are torch's functions of the same name.
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
@@ -17,12 +19,32 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "equal": lambda a, b: (a == b).long(),
     "where": lambda condition, a, b: torch.where(condition != 0, a, b),
     "floor_div": lambda a, b: a // b.where(b != 0, 1),
+    "fma": lambda a, b, c: torch.addcmul(c, a, b),
     "and": torch.bitwise_and,
     "or": torch.bitwise_or,
     "xor": torch.bitwise_xor,
     "to_int": lambda a: a.long(),
+    "to_float16": lambda a: a.half().to(a.dtype),
+    "to_bfloat16": lambda a: a.bfloat16().to(a.dtype),
     "index": lambda n, size: torch.where(n < 0, n + size, n),
 }
+_AXES = ("batch", "head", "query", "key")
+
+
+class _Selection(NamedTuple):
+    """A tensor, and the indices of its first axes."""
+
+    tensor: Tensor
+    indices: tuple[Tensor, ...] = ()
+
+    def load(self) -> Tensor:
+        """An index out of bounds reads some other element. `check` says whether that matters."""
+        x, indices = self
+        if certainly(x.numel() == 0):
+            return x.new_zeros((1, 1, 1, 1))
+        if not indices:
+            return x.reshape(1, 1, 1, 1)
+        return x[tuple([n.clamp(0, size - 1) for n, size in zip(indices, x.shape, strict=True)])]
 
 
 class Evaluation:
@@ -31,7 +53,8 @@ class Evaluation:
     def __init__(self, text: str, tensors: Tensors, scores: Tensor, indices: Indices) -> None:
         assert tensors.score_floats is not None and tensors.score_ints is not None
         self.text, self.scores, self.indices = text, scores, indices
-        self.floats, self.ints = tensors.score_floats.to(scores.dtype), tensors.score_ints
+        self.floats, self.ints = tensors.score_floats, tensors.score_ints
+        self.captured = tensors.captured or ()
 
     def result(self) -> Tensor:
         ((result,),) = self._outputs(("result",))
@@ -41,13 +64,17 @@ class Evaluation:
         ((slope,),) = self._outputs(("slope",))
         return slope
 
-    def gradient_of_floats(self, grad: Tensor) -> Tensor:
-        """`grad` is that of the result."""
-        total = self.floats.new_zeros(len(self.floats) + 1, dtype=torch.float64)
-        for places, slope in self._outputs(("scatter",)):
-            parts = (grad * slope).where(grad != 0, 0).double().sum_to_size(places.shape)
-            total = total.index_add(0, _within(places, self.floats).flatten(), parts.flatten())
-        return total[:-1]
+    def gradients(self, names: Sequence[str], grad: Tensor) -> Gradients:
+        """For those of these tensors that the program reads. `grad` is that of the result."""
+        found = {}
+        for name, index in trained_tensors(names).items():
+            x = self.floats if index is None else self.captured[index]
+            total = x.new_zeros(x.numel() + 1, dtype=torch.float64)
+            for places, slope in self._outputs(("scatter",), (index,)):
+                parts = (grad * slope).where(grad != 0, 0).double().sum_to_size(places.shape)
+                total = total.index_add(0, _within(places, x.numel()).flatten(), parts.flatten())
+            found[name] = total[:-1].view(x.shape)
+        return found
 
     def check(self, counts: Tensor) -> None:
         """Raises if a score that counts came from an index out of bounds, or a division by 0."""
@@ -63,34 +90,58 @@ class Evaluation:
                     f"score_mod's index {position} is out of bounds for an axis of size {size}"
                 )
 
-    def _outputs(self, names: tuple[str, ...]) -> list[list[Tensor]]:
+    def _outputs(self, names: tuple[str, ...], trained: Trained = ()) -> list[list[Tensor]]:
         """The operands of each step that has one of these names."""
-        values: list[Tensor] = []
+        values: list[Any] = []
         found = []
-        for name, positions, literal in steps_for(self.text, names):
+        for name, positions, literal in steps_for(self.text, names, trained):
             operands = [values[n] for n in positions]
             if name in names:
                 found.append(operands)
-            values.append(self.scores if name in names else self._value(name, operands, literal))
+            values.append(None if name in names else self._value(name, operands, literal))
         return found
 
-    def _value(self, name: str, operands: list[Tensor], literal: float | None) -> Tensor:
-        axes = ("batch", "head", "query", "key")
-        if name in axes:
-            shape = [n if x == name else 1 for x, n in zip(axes, self.scores.shape, strict=True)]
-            return self.indices[axes.index(name)].view(shape)
-        if literal is not None:
-            return (self.floats if name == "real" else self.ints).new_full((1, 1, 1, 1), literal)
-        if name in ("number", "element", "integer"):
-            pool = self.ints if name == "integer" else self.floats
-            value = torch.cat([pool, pool.new_zeros(1)])[_within(operands[0], pool)]
-            return value.detach() if name == "number" else value
-        if name in ("score", "to_float"):
-            return operands[0].to(self.scores.dtype) if operands else self.scores
+    def _value(self, name: str, operands: list[Any], literal: Any) -> Tensor | _Selection:
+        dtype = self.scores.dtype
+        match name, *operands:
+            case ("score",):
+                return self.scores
+            case ("batch" | "head" | "query" | "key",):
+                sizes = zip(_AXES, self.scores.shape, strict=True)
+                return self.indices[_AXES.index(name)].view(
+                    [n if x == name else 1 for x, n in sizes]
+                )
+            case ("real",):
+                return self._constant(literal, dtype)
+            case ("whole",):
+                return self._constant(literal, torch.int64)
+            case "number", places:
+                return _read(self.floats, places).to(dtype).detach()
+            case "element", places:
+                return _read(self.floats, places).to(dtype)
+            case "integer", places:
+                return _read(self.ints, places)
+            case ("tensor",):
+                return _Selection(self.captured[literal])
+            case "size", (x, indices):
+                return self._constant(x.shape[len(indices)], torch.int64)
+            case "select", (x, indices), index:
+                return _Selection(x, (*indices, index))
+            case "load" | "int_load", selection:
+                return selection.load().to(dtype if name == "load" else torch.int64)
+            case "to_float", x:
+                return x.to(dtype)
         name = name.removeprefix("int_")
         return (_FUNCTIONS.get(name) or getattr(torch, name))(*operands)
 
+    def _constant(self, x: Any, dtype: torch.dtype) -> Tensor:
+        return torch.full((1, 1, 1, 1), x, dtype=dtype, device=self.scores.device)
 
-def _within(places: Tensor, pool: Tensor) -> Tensor:
-    """Sends a place outside the pool to a spare one at its end."""
-    return places.where((places >= 0) & (places < pool.shape[0]), pool.shape[0])
+
+def _read(pool: Tensor, places: Tensor) -> Tensor:
+    return torch.cat([pool, pool.new_zeros(1)])[_within(places, pool.shape[0])]
+
+
+def _within(places: Tensor, count: int) -> Tensor:
+    """Sends a place outside `count` elements to a spare one after them."""
+    return places.where((places >= 0) & (places < count), count)

@@ -1,9 +1,10 @@
 """Turns a `score_mod` into a program, by calling it with stand-ins that note what is done to them.
 
-That is plain Python, so it takes microseconds, and Dynamo can trace it in turn.
+That is plain Python, which Dynamo can trace in turn. It can't trace torch's own tracers, and they
+would take milliseconds for each call.
 """
 
-import contextlib
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,12 +12,13 @@ from torch import Tensor
 from attnfuse_core import Feature, Options, ScoreMod, Tensors, Trait
 from attnfuse_core.layout import out_dtype
 from attnfuse_ops.backends import installed_backends
-from attnfuse_ops.tracing import functions  # noqa: F401  (It teaches them to `Value`.)
+from attnfuse_ops.torch_private import not_traced
+from attnfuse_ops.tracing.stand_in import StandIn, Tracing, value_of
+from attnfuse_ops.tracing.torch_private import have_dynamo_dispatch_everything, is_dynamo_imported
 from attnfuse_ops.tracing.trace import Trace, Untraceable
-from attnfuse_ops.tracing.value import TupleIndices, Value
+from attnfuse_ops.tracing.value import FLOAT, INT, Value
 
-# It then fails on `~` of a stand-in, among others, in a way that nobody can catch.
-_DYNAMO_STUMBLES = torch.__version__ < (2, 14)  # type: ignore[operator]
+_INPUTS = {"score": FLOAT, "batch": INT, "head": INT, "query": INT, "key": INT}
 
 
 def with_program(tensors: Tensors, options: Options) -> tuple[Tensors, Options]:
@@ -24,30 +26,32 @@ def with_program(tensors: Tensors, options: Options) -> tuple[Tensors, Options]:
     score_mod, q = options.score_mod, tensors.q
     if not (callable(score_mod) and isinstance(q, Tensor) and _is_wanted(tensors, options)):
         return tensors, options
+    is_alone = not torch.compiler.is_dynamo_compiling() and is_dynamo_imported()
     try:
-        text, floats, ints = _traced(score_mod, q.device)
+        text, arguments = (_traced_alone if is_alone else _traced)(score_mod, q.device)
     except Untraceable as stop:
         return tensors, options._replace(untraced=stop.args[0])
     except (TypeError, AttributeError, RuntimeError):
         # If the function itself is at fault, it raises again on real tensors.
         return tensors, options._replace(untraced="code that needs real tensors")
-    tensors = tensors._replace(score_floats=floats, score_ints=ints)
-    return tensors, options._replace(score_mod=None, score_program=text)
+    return tensors._replace(**arguments), options._replace(score_mod=None, score_program=text)
 
 
-def _traced(score_mod: ScoreMod, device: torch.device) -> tuple[str, Tensor, Tensor]:
-    if _DYNAMO_STUMBLES and torch.compiler.is_dynamo_compiling():
-        raise Untraceable("torch.compile before torch 2.14")
+def _traced(score_mod: ScoreMod, device: torch.device) -> tuple[str, dict[str, Any]]:
+    if torch.compiler.is_dynamo_compiling():
+        have_dynamo_dispatch_everything(StandIn)
     trace = Trace(device)
-    score = Value(trace, trace.add("score"), torch.float32)
-    indices = [Value(trace, trace.add(x), torch.int64) for x in ("batch", "head", "query", "key")]
-    with TupleIndices() if torch.compiler.is_dynamo_compiling() else contextlib.nullcontext():
-        result = score_mod(score, *indices)  # type: ignore[arg-type]
-    if not isinstance(result, (Value, Tensor)):
-        raise Untraceable("a result that is not one score")
-    trace.add("result", score.like(result).float().position)
-    floats, ints = trace.pools()
-    return trace.text(), floats, ints
+    inputs = [StandIn.of(Value(trace, trace.add(name), dtype)) for name, dtype in _INPUTS.items()]
+    with Tracing(trace):
+        result = score_mod(*inputs)
+    if trace.obstacle is not None or not isinstance(result, Tensor):
+        raise Untraceable(trace.obstacle or "a result that is not one score")
+    trace.add("result", value_of(trace, result, "a result").cast(FLOAT).position)
+    return trace.text(), trace.arguments()
+
+
+# After a graph break, Dynamo would compile the function for the stand-ins that it is given.
+_traced_alone = not_traced(_traced)
 
 
 def _is_wanted(tensors: Tensors, options: Options) -> bool:

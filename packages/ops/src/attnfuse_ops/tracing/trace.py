@@ -15,54 +15,52 @@ class Untraceable(Exception):
     """Its argument names what a program can't express."""
 
 
-class _Pool:
-    """`score_floats` or `score_ints`: Python's numbers, and then whole tensors."""
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
-        self.numbers: list[Any] = []
-        self.tensors: list[Tensor] = []
-        self.starts: list[int] = []  # which of the integers says where each tensor starts
-
-    def flattened(self, device: torch.device) -> Tensor:
-        if self.dtype.is_floating_point and self.numbers:
-            # torch.compile keeps a float symbolic only if it goes into arithmetic with a tensor.
-            one = torch.ones(1, dtype=self.dtype, device=device)
-            numbers = [one * x for x in self.numbers]
-        else:
-            numbers = [torch.tensor(self.numbers, dtype=self.dtype, device=device)]
-        return torch.cat([*numbers, *[x.reshape(-1).to(self.dtype) for x in self.tensors]])
-
-
 class Trace(Steps):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.device, self.is_differentiated = device, torch.is_grad_enabled()
-        self._floats, self._ints = _Pool(torch.float32), _Pool(torch.int64)
+        self.obstacle: str | None = None
+        self._floats: list[Any] = []
+        self._ints: list[Any] = []
+        self._captured: list[Tensor] = []
+
+    def stop(self, obstacle: str) -> Untraceable:
+        """The exception to raise. Its cause is noted too, as the traced function may catch it."""
+        self.obstacle = self.obstacle or obstacle
+        return Untraceable(obstacle)
 
     def number(self, x: Any, is_float: bool) -> int:
         """The step that reads a Python number, which may be symbolic."""
         pool = self._floats if is_float else self._ints
-        pool.numbers.append(x)
-        return self._read(len(pool.numbers) - 1, is_float)
+        pool.append(x)
+        place = self.add("whole", literal=len(pool) - 1)
+        return self.add("number" if is_float else "integer", place)
 
-    def start_of(self, x: Tensor) -> int:
-        """The step that says where a tensor's elements start."""
-        pool = self._floats if x.is_floating_point() else self._ints
-        for known, start in zip(pool.tensors, pool.starts, strict=True):
+    def tensor(self, x: Tensor) -> int:
+        """The step that names a captured tensor."""
+        for index, known in enumerate(self._captured):
             if known is x:
-                return self._read(start, is_float=False)
-        pool.tensors.append(x)
-        pool.starts.append(len(self._ints.numbers))
-        return self.number(0, is_float=False)  # `pools` puts the true start there.
+                return self.add("tensor", literal=index)
+        # Backward reads it again. A scalar is often a counter, which has changed in place by then.
+        is_copied = x.dim() == 0 or (self.is_differentiated and _cannot_be_saved(x))
+        self._captured.append(x.clone() if is_copied else x)
+        return self.add("tensor", literal=len(self._captured) - 1)
 
-    def pools(self) -> tuple[Tensor, Tensor]:
-        for pool in (self._floats, self._ints):
-            end = len(pool.numbers)
-            for x, start in zip(pool.tensors, pool.starts, strict=True):
-                self._ints.numbers[start] = end
-                end = end + x.numel()
-        return self._floats.flattened(self.device), self._ints.flattened(self.device)
+    def arguments(self) -> dict[str, Any]:
+        """What the program reads, as fields of `Tensors`."""
+        return {
+            "score_floats": self._float_tensor(),
+            "score_ints": torch.tensor(self._ints, dtype=torch.int64, device=self.device),
+            "captured": self._captured or None,
+        }
 
-    def _read(self, place: int, is_float: bool) -> int:
-        return self.add("number" if is_float else "integer", self.add("whole", literal=place))
+    def _float_tensor(self) -> Tensor:
+        if not (self._floats and torch.compiler.is_compiling()):
+            return torch.tensor(self._floats, dtype=torch.float32, device=self.device)
+        # torch.compile keeps a float symbolic only if it goes into arithmetic with a tensor.
+        one = torch.ones(1, dtype=torch.float32, device=self.device)
+        return torch.cat([one * x for x in self._floats])
+
+
+def _cannot_be_saved(x: Tensor) -> bool:
+    return not torch.compiler.is_dynamo_compiling() and x.is_inference()

@@ -1,0 +1,79 @@
+"""The private names of torch that tracing a `score_mod` needs, each with its reason."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnfuse_ops.torch_private import run_while_tracing
+
+# A tensor with a dtype, a shape and a device but no memory. No mode or tracer sees it being made.
+hollow_tensor = Tensor._make_wrapper_subclass
+
+_Key = torch._C.DispatchKey
+_ROUTINE_KEYS = torch._C.DispatchKeySet(_Key.BackendSelect).add(_Key.ADInplaceOrView)
+_AUTOCAST_KEYS = torch._C.DispatchKeySet(_Key.AutocastCPU).add(_Key.AutocastCUDA)
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """Runs ops on real tensors, out of sight of any mode, transform, tracer or autocast."""
+    keys = torch._C._ForceDispatchKeyGuard(_ROUTINE_KEYS, _AUTOCAST_KEYS)
+    with torch._C.DisableTorchFunction(), keys:
+        yield
+
+
+def is_dynamo_imported() -> bool:
+    """`not_traced` would import it at the first call, which takes a second."""
+    return "torch._dynamo" in sys.modules
+
+
+@run_while_tracing
+def have_dynamo_dispatch_everything(subclass: type) -> None:
+    """Dynamo traces a few calls without `__torch_function__`. This mends that for one subclass.
+
+    They are `abs(x)`, `+x` and `pow(x, y)` in torch 2.14, and functions such as `torch.relu_(x)`.
+    """
+    _mend_dynamo(subclass)
+
+
+@functools.cache
+def _mend_dynamo(subclass: type) -> None:
+    from torch._dynamo.variables.lists import BaseListVariable
+    from torch._dynamo.variables.torch import TorchInGraphFunctionVariable as Function
+    from torch._dynamo.variables.torch_function import TensorWithTFOverrideVariable as Variable
+
+    def is_ours(x: Any) -> bool:
+        if isinstance(x, BaseListVariable):
+            return any(map(is_ours, x.items))
+        return isinstance(x, Variable) and x.class_type is subclass
+
+    def mend(owner: type, name: str, replacement: Callable[..., Any]) -> None:
+        """The replacement returns None for what it leaves to Dynamo."""
+        if (original := getattr(owner, name, None)) is None:
+            return
+
+        def method(*args: Any, **kwargs: Any) -> Any:
+            result = replacement(*args, **kwargs)
+            return original(*args, **kwargs) if result is None else result
+
+        setattr(owner, name, method)
+
+    def call(x: Any, tx: Any, method: str, *others: Any) -> Any:
+        return x.call_method(tx, method, list(others), {}) if is_ours(x) else None
+
+    def power(x: Any, tx: Any, other: Any, z: Any, reverse: bool = False) -> Any:
+        return call(x, tx, "__rpow__" if reverse else "pow", other)
+
+    def writes_to_ours(function: Any, tx: Any, args: Any, kwargs: Any) -> bool | None:
+        is_in_place = getattr(function.value, "__name__", "").endswith("_")
+        return True if is_in_place and any(map(is_ours, list(args)[:1])) else None
+
+    mend(Variable, "nb_absolute_impl", lambda x, tx: call(x, tx, "abs"))
+    mend(Variable, "nb_positive_impl", lambda x, tx: call(x, tx, "positive"))
+    mend(Variable, "nb_power_impl", power)
+    mend(Function, "torch_function_override_enabled", writes_to_ours)
