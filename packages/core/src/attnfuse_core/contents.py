@@ -38,7 +38,7 @@ def require(valid: Tensor, rule: str, got: Tensor) -> Tensor:
             raise ValueError(f"{rule}, got {got.tolist() if got.numel() <= 64 else got}")
     elif torch.compiler.is_compiling():
         torch_private.assert_async(valid, rule)
-    elif torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+    elif torch.jit.is_tracing():
         return _scripted_assertion(rule)(valid)
     else:
         torch_private.assert_async(torch_private.all_samples(valid), rule)

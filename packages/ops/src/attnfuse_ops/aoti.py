@@ -20,7 +20,7 @@ class AotiLibrary(torch.library.Library):
     """A library whose kernels get the same arguments from a package as from any other caller."""
 
     def __init__(self, namespace: str, kind: str) -> None:
-        super().__init__(namespace, kind)
+        super().__init__(namespace, kind)  # type: ignore[no-untyped-call]
         self._lists: dict[str, list[int]] = {}  # where each op takes a list
 
     def define(self, schema: str, *rest: Any, **options: Any) -> Any:
@@ -28,11 +28,11 @@ class AotiLibrary(torch.library.Library):
         self._lists[name] = [n for n, each in enumerate(arguments.split(",")) if "[] " in each]
         return super().define(schema, *rest, **options)  # type: ignore[no-untyped-call]
 
-    def impl(self, op: Any, kernel: Callable[..., Any], *rest: Any, **options: Any) -> None:
-        name = (op if isinstance(op, str) else op.name()).rpartition("::")[2]
-        if self._lists[name] and kernel is not torch.library.fallthrough_kernel:
-            kernel = _restoring(kernel, self._lists[name])
-        super().impl(op, kernel, *rest, **options)  # type: ignore[no-untyped-call]
+    def impl(self, op_name: Any, fn: Callable[..., Any], *rest: Any, **options: Any) -> None:
+        name = (op_name if isinstance(op_name, str) else op_name.name()).rpartition("::")[2]
+        if self._lists[name] and fn is not torch.library.fallthrough_kernel:
+            fn = _restoring(fn, self._lists[name])
+        super().impl(op_name, fn, *rest, **options)  # type: ignore[no-untyped-call]
 
 
 def _restoring(kernel: Callable[..., Any], lists: list[int]) -> Callable[..., Any]:

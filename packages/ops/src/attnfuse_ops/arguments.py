@@ -93,7 +93,7 @@ def window_sides(window: Any) -> tuple[int | None, int | None]:
     if not isinstance(window, (tuple, list)) or len(window) != 2:
         raise TypeError(f"window must be a pair (left, right) or None, got {window}")
     left, right = window
-    if (isinstance(left, Tensor) or isinstance(right, Tensor)) and torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+    if (isinstance(left, Tensor) or isinstance(right, Tensor)) and torch.jit.is_tracing():
         raise UnsupportedError(
             "window must hold ints under torch.jit.trace, which would keep the example's value of "
             "a tensor or a size. torch.export follows sizes"
