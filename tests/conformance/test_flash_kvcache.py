@@ -117,6 +117,20 @@ def test_one_split_is_refused_where_no_kernel_can_promise_it():
         flash_attn_with_kvcache(**call, num_splits=1)
 
 
+def test_standard_operators_keep_the_padding_but_refuse_one_split():
+    class Step(torch.nn.Module):
+        def forward(self, call):
+            return flash_attn_with_kvcache(**call)
+
+    batch = Batch([(0, 3), (4, 20)], 1)
+    call = batch.call("block_table") | {"cache_seqlens": torch.tensor([-1, 20])}
+    out = attnfuse.decompose(torch.export.export(Step(), (call,))).module()(call)
+    assert not out[0].any()
+    batch.check(out, 1)
+    with pytest.raises(attnfuse.UnsupportedError, match="the same bits in any batch"):
+        attnfuse.decompose(torch.export.export(Step(), (call | {"num_splits": 1},)))
+
+
 @pytest.mark.parametrize("num_splits", [-1, 2, 128])
 def test_other_numbers_of_splits_are_hints(num_splits):
     batch = Batch([(0, 900)], 1)

@@ -69,6 +69,15 @@ def test_other_lengths_give_their_own_results(tracer, name):
             traced(x, torch.tensor([-3, 4]))
 
 
+def test_a_cache_under_jit_follows_its_sizes():
+    def attend(x):
+        whole = flash_attn_with_kvcache(x, x, x)
+        return whole, flash_attn_with_kvcache(x, x, x, cache_seqlens=x.shape[1] - 2)
+
+    traced, longer = TRACERS["jit"](attend, torch.randn(2, 4, 2, 8)), torch.randn(2, 9, 2, 8)
+    torch.testing.assert_close(traced(longer), attend(longer))
+
+
 def test_a_window_that_jit_would_freeze_is_refused():
     def attend(x):
         return attnfuse.attention(x, x, x, window=(x.shape[2] // 2, 0))

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
 import attnfuse_reference
-from attnfuse_core import Feature, Options, Problem, Tensors, as_bhsd, from_bhsd
+from attnfuse_core import Feature, Options, Problem, Tensors, UnsupportedError, as_bhsd, from_bhsd
 from attnfuse_core.definition.sequences import Sequences
 from attnfuse_core.definition.sight import Sight
 from attnfuse_core.layout import empty_outputs, token_axis
@@ -29,6 +29,10 @@ _SDPA_FEATURES = {
 
 
 def forward(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor]:
+    if options.batch_invariant:
+        raise UnsupportedError(
+            "num_splits=1 asks for the same bits in any batch, which standard operators don't give"
+        )
     problem = _problem_of(tensors, options)
     if _fits_sdpa(problem):
         out = _on_sdpa(problem, tensors)

@@ -55,8 +55,10 @@ def flash_attn_with_kvcache(
     keys, values = pool_of("k_cache", k_cache), pool_of("v_cache", v_cache)
     table = _table(batch, keys, cache_batch_idx, block_table)
     room = keys.shape[2] * (1 if table is None else table.shape[1])
-    lengths = _lengths(room if cache_seqlens is None else cache_seqlens, batch, device)
-    live = _live_rows(lengths, block_table)
+    lengths, live = None, None
+    if cache_seqlens is not None or table is not None or cache_leftpad is not None:
+        lengths = _lengths(room if cache_seqlens is None else cache_seqlens, batch, device)
+        live = _live_rows(lengths, block_table)
 
     call: dict[str, Any] = {"page_table": table}
     if cache_leftpad is not None:
@@ -65,7 +67,7 @@ def flash_attn_with_kvcache(
     if as_type("num_splits", num_splits, int) == 1:
         call["batch_invariant"] = True
     with torch.no_grad():
-        if k is not None and v is not None:
+        if k is not None and v is not None and lengths is not None:
             _check_new_tokens(k, v, k_cache, v_cache, batch)
             positions = _positions(lengths, k.shape[1], live)
             starts, lengths = lengths, lengths + k.shape[1]
@@ -80,7 +82,7 @@ def flash_attn_with_kvcache(
 
         if table is None:
             keys, values = k_cache[:batch], v_cache[:batch]
-        if not (cache_seqlens is None and table is None and cache_leftpad is None):
+        if lengths is not None:
             call["kv_lens"] = _or_zero(lengths, live)
         scores = softmax_scale, causal, window_size, softcap, alibi_slopes
         return attend(q, keys, values, *scores, return_softmax_lse, layout="bshd", **call)
@@ -111,6 +113,7 @@ def _table(
 
 def _lengths(given: int | Tensor, batch: int, device: torch.device) -> Tensor:
     if isinstance(given, Tensor):
+        given = given if given.dim() else given.expand(batch)  # Under `jit.trace`, so is a size.
         _check_integers("cache_seqlens", given, "batch", batch)
         return given
     return torch.full((batch,), as_type("cache_seqlens", given, int), device=device)
@@ -118,10 +121,9 @@ def _lengths(given: int | Tensor, batch: int, device: torch.device) -> Tensor:
 
 def _live_rows(lengths: Tensor, block_table: Tensor | None) -> Tensor | None:
     """[B]: False for a row that only pads the batch. None if there is plainly no such row."""
-    live = lengths != -1
     if block_table is not None and block_table.shape[1]:
-        live = live & (block_table.amax(dim=1) != -1)
-    return None if is_readable(live) and live.all() else live
+        lengths = lengths.masked_fill(block_table.amax(dim=1) == -1, -1)
+    return None if is_readable(lengths) and -1 not in lengths.tolist() else lengths != -1
 
 
 def _or_zero(x: Tensor, live: Tensor | None) -> Tensor:
