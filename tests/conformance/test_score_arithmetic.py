@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import attnfuse
 from attnfuse_ops import attention_forward, tracing
-from tests.conformance.test_score_programs import BUILDS
+from tests.conformance.score_program_checks import BUILDS
 
 pytestmark = pytest.mark.filterwarnings("error::attnfuse.FallbackWarning")
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)

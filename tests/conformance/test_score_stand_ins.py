@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import attnfuse
-from tests.conformance.test_score_programs import BUILDS, by_hand, compare, on_the_reference, qkv
+from tests.conformance.score_program_checks import BUILDS, by_hand, compare, on_the_reference, qkv
 
 pytestmark = [
     pytest.mark.filterwarnings("error::attnfuse.FallbackWarning"),
