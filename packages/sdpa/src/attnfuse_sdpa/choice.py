@@ -31,7 +31,13 @@ SUPPORT = Support(
     dtypes=FLOATS,
     features={*_TRANSLATED, *CPU_FLASH.features, *FLASH.features, *EFFICIENT.features},
     max_head_dim=65536,
-    traits={Trait.FLASH_ATTENTION_2, Trait.UNORDERED_SUMS, Trait.TRUSTS_LSE, Trait.TORCHS_KERNELS},
+    traits={
+        Trait.FLASH_ATTENTION_2,
+        Trait.UNORDERED_SUMS,
+        Trait.TRUSTS_LSE,
+        Trait.TORCHS_KERNELS,
+        Trait.DEFINED_DROPOUT,
+    },
     checked_on=("cuda",),
 )
 
