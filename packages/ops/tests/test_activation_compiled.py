@@ -1,11 +1,15 @@
 """Stock `torch.compile` and `torch.export`, while attnfuse is active and around that."""
 
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
@@ -132,6 +136,37 @@ def test_an_exported_program_keeps_torchs_op(strict):
         torch.testing.assert_close(program.module()(*inputs), out)
 
 
+def test_so_does_one_that_is_decomposed_or_traced_by_hand():
+    model = torch.nn.Module()
+    model.forward = attend
+    inputs = tuple(qkv(2, 3))
+    with attnfuse.activate():
+        graphs = [torch.export.export(model, inputs).run_decompositions().graph_module]
+        graphs += [make_fx(attend, tracing_mode=mode)(*inputs) for mode in ("real", "fake")]
+    assert not any("attnfuse" in graph.code for graph in graphs)
+
+
+def test_an_aotinductor_package_runs_without_attnfuse(tmp_path):
+    model = torch.nn.Module()
+    model.forward = attend
+    inputs = tuple(x.detach() for x in qkv(2, 3))
+    expected, package = attend(*inputs), str(tmp_path / "model.pt2")
+    with attnfuse.activate():
+        program = torch.export.export(model, inputs)
+        torch._inductor.aoti_compile_and_package(program, package_path=package)
+        torch.testing.assert_close(torch._inductor.aoti_load_package(package)(*inputs), expected)
+    torch.save((inputs, expected), tmp_path / "call.pt")
+    script = (
+        "import sys, torch, torch._inductor.codecache\n"
+        "inputs, expected = torch.load('call.pt')\n"
+        "actual = torch._inductor.aoti_load_package('model.pt2')(*inputs)\n"
+        "torch.testing.assert_close(actual, expected)\n"
+        "assert not any(name.startswith('attnfuse') for name in sys.modules)"
+    )
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)
+
+
 def test_a_size_that_depends_on_data():
     def selected(q, k, v, keep):
         return sdpa(q, k[:, :, keep], v[:, :, keep])
@@ -149,5 +184,3 @@ def test_the_private_names_tell_tensors_and_kernels_apart():
         fake = torch.ones(2)
     assert torch_private.is_traced(fake) and not torch_private.is_traced(x)
     assert not any(map(torch_private.has_own_dispatch, (fake, x, torch.nn.Parameter(x))))
-    assert torch_private.torch_would_use_math(x, x, x, dropout_p=0.5)
-    assert not torch_private.torch_would_use_math(x, x, x)

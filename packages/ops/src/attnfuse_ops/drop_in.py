@@ -11,11 +11,18 @@ from torch.compiler import is_compiling
 from attnfuse_core import Options, Tensors
 from attnfuse_core.symbols import can_broadcast, certainly
 from attnfuse_ops import nested
-from attnfuse_ops._native import signature, wants_gradients
+from attnfuse_ops._native import signature
 from attnfuse_ops.arguments import as_type, autocast, draw_seed
 from attnfuse_ops.plans import SHORTCUTS, Plan, keep_shortcut, prepare
 from attnfuse_ops.route import attend
-from attnfuse_ops.torch_private import FUSES_ONE_KV_HEAD, FUSES_THREE_AXES, is_watched
+from attnfuse_ops.schemas import LIBRARY, define
+from attnfuse_ops.torch_private import (
+    FUSES_ONE_KV_HEAD,
+    FUSES_THREE_AXES,
+    is_in_torch_func,
+    is_watched,
+    untracked_view,
+)
 
 # By whether heads lie inside tokens, and then by how many of the two the batch lies inside.
 _ORDERS = {False: ("bhsd", "hbsd", "hsbd"), True: ("bshd", "sbhd", "shbd")}
@@ -72,11 +79,9 @@ def scaled_dot_product_attention(
 
     settings = dropout_p, is_causal, scale, enable_gqa, align
     if not is_nested:
-        given = q, k, v, attn_mask
-        form, plan = _form_and_plan(given, settings)
-        return form.result(attend(form.seeded(form.tensors(*given)), form.options, plan)[0])
+        return _dense((q, k, v, attn_mask), settings)
     form = form_of(q, k, v, attn_mask, *settings)
-    tensors, options = form.seeded(form.tensors(q, k, v, attn_mask)), form.options
+    tensors, options = form.inputs(q, k, v, attn_mask), form.options
     if nested.has_ragged_tokens(query):
         out = attend(*nested.packed(tensors, options, query, key, value))[0]
         out = out.transpose(0, 1).unflatten(0, tensors.q.shape[:2])
@@ -85,14 +90,52 @@ def scaled_dot_product_attention(
     return nested.like(query, form.result(out))
 
 
+def _dense(given: tuple[Any, ...], settings: tuple[Any, ...]) -> Tensor:
+    if is_compiling() or is_watched() or (seen_as := signature(given, settings)) is None:
+        if torch.jit.is_tracing():
+            return _traceable(*given, *_typed(*settings[:4]), settings[4])
+        return form_of(*given, *settings).run(given)
+    # Working these out takes longer than a small attention, so a repeated call looks them up.
+    if (found := SHORTCUTS.get(seen_as)) is None:
+        form = form_of(*given, *settings)
+        is_direct = form.outer is None and not form.options.dropout and not form.is_recorded
+        found = form, prepare(form.tensors(*given), form.options) if is_direct else None
+        keep_shortcut(seen_as, found)
+    form, plan = found
+    return form.run(given, plan)
+
+
+# `torch.jit.trace` would keep the example's shapes and grad mode. An op looks at each call afresh.
+_traceable = define(
+    "scaled_dot_product_attention",
+    "Tensor query, Tensor key, Tensor value, Tensor? attn_mask, float dropout_p, bool is_causal, "
+    "float? scale, bool enable_gqa, str align",
+    "Tensor",
+)
+LIBRARY.impl(_traceable, lambda *call: _dense(call[:4], call[4:]), "CompositeImplicitAutograd")
+
+
 class Form(NamedTuple):
-    """How a checked call of SDPA is put to `attention`. It holds no tensor, so it can be kept."""
+    """How a checked call of SDPA is put to `attention`. It holds no tensor, so it can be kept.
+
+    Callers may edit any tensor that torch would not save for backward, or make it in inference
+    mode. torch's fused kernels save all but a boolean mask, and its plain matrix products save
+    nothing that a caller can count on. Our backward needs them all, so it gets copies of those.
+    """
 
     options: Options
     # The result's shape less its last two axes, or None if q, k and v need no reshaping. The last
     # of these axes stands for heads, and the others for the batch.
     outer: tuple[int, ...] | None
     drops_all: bool
+    is_fused: bool  # whether torch would use a fused kernel
+    is_recorded: bool  # by autograd
+
+    def run(self, given: tuple[Any, ...], plan: Plan | None = None) -> Tensor:
+        """`plan` is as for `attend`. Most calls that have one need nothing else done."""
+        if plan is None or self.outer is not None or self.drops_all or self.options.dropout:
+            return self.result(attend(self.inputs(*given), self.options, plan)[0])
+        return attend(self.tensors(*given), self.options, plan)[0]
 
     def tensors(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensors:
         if (outer := self.outer) is not None:
@@ -108,14 +151,33 @@ class Form(NamedTuple):
             else Tensors(q, k, v, [mask])
         )
 
-    def seeded(self, tensors: Tensors) -> Tensors:
-        return (
-            tensors._replace(seed=draw_seed(tensors.q.device)) if self.options.dropout else tensors
-        )
+    def inputs(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensors:
+        """`tensors` for a call that will run: with the copies, and dropout's seed."""
+        if self.is_recorded:
+            if not self.is_fused:
+                q, k, v = copied(q), copied(k), copied(v)
+            if mask is not None and (mask.dtype == torch.bool or not self.is_fused):
+                mask = copied(mask)
+        tensors = self.tensors(q, k, v, mask)
+        return tensors._replace(seed=draw_seed(q.device)) if self.options.dropout else tensors
 
     def result(self, out: Tensor) -> Tensor:
+        """It is a view only where torch's would be: autograd limits what may be done to one."""
         out = out * 0 if self.drops_all else out
-        return out if self.outer is None else out.view(*self.outer, *out.shape[-2:])
+        if self.outer is None:
+            return out.clone() if self.is_recorded and not self.is_fused else out
+        shape = (*self.outer, *out.shape[-2:])
+        if self.is_recorded:
+            return out.view(shape) if self.is_fused else out.view(shape).clone()
+        return out.view(shape) if is_compiling() else untracked_view(out, shape)
+
+
+def copied(x: Tensor) -> Tensor:
+    """A copy that is still expanded wherever x is, unless each element may need a gradient."""
+    is_expanded = [certainly(stride == 0) for stride in x.stride()]
+    if x.requires_grad or not any(is_expanded) or is_in_torch_func():
+        return x.clone()
+    return x[tuple([slice(1 if each else None) for each in is_expanded])].clone().expand(x.shape)
 
 
 def form_of(
@@ -128,13 +190,13 @@ def form_of(
     scale: float | None,
     enable_gqa: bool,
     align: str = "top_left",
+    is_fused: bool | None = None,
 ) -> Form:
-    """Checks SDPA's arguments, once autocast is done with them and none is nested."""
-    if type(dropout_p) is not float:  # torch takes `dropout_p=training and p`.
-        dropout_p = 0.0 if dropout_p is False else as_type("dropout_p", dropout_p, float)
-    if type(is_causal) is not bool or type(enable_gqa) is not bool:
-        is_causal = as_type("is_causal", is_causal, bool)
-        enable_gqa = as_type("enable_gqa", enable_gqa, bool)
+    """Checks SDPA's arguments, once autocast is done with them and none is nested.
+
+    `is_fused` is for a caller that has asked torch. Otherwise it follows from the arguments.
+    """
+    dropout_p, is_causal, scale, enable_gqa = _typed(dropout_p, is_causal, scale, enable_gqa)
     if not 0 <= dropout_p <= 1:
         raise RuntimeError(f"dropout_p must lie between 0 and 1, got {dropout_p}")
     outer = None
@@ -147,8 +209,10 @@ def form_of(
         _check_mask(mask, q, (*(q.shape[:2] if outer is None else outer), q.shape[-2], k.shape[-2]))
 
     out_order = gradient_order = None
-    has_fused_shapes = outer is None or _has_fused_shapes(q, k, v, enable_gqa)
-    if has_fused_shapes and _torch_would_fuse(q, k, v, mask, dropout_p):
+    if is_fused is None:
+        has_fused_shapes = outer is None or _has_fused_shapes(q, k, v, enable_gqa)
+        is_fused = has_fused_shapes and _torch_would_fuse(q, k, v, mask, dropout_p)
+    if is_fused:
         out_order = _memory_order(q)
         gradient_order = "bshd" if q.is_cpu else out_order
     options = Options(
@@ -159,19 +223,22 @@ def form_of(
         out_order=out_order,
         gradient_order=gradient_order,
     )
-    return Form(options, outer, dropout_p == 1)
+    # Under `vmap`, a tensor does not show that it requires grad.
+    is_recorded = torch.is_grad_enabled() and (
+        any(x is not None and x.requires_grad for x in (q, k, v, mask)) or is_in_torch_func()
+    )
+    return Form(options, outer, dropout_p == 1, is_fused, is_recorded)
 
 
-def _form_and_plan(given: tuple[Any, ...], settings: tuple[Any, ...]) -> tuple[Form, Plan | None]:
-    """Working these out takes longer than a small attention, so a repeated call looks them up."""
-    if is_compiling() or is_watched() or (seen_as := signature(given, settings)) is None:
-        return form_of(*given, *settings), None
-    if (found := SHORTCUTS.get(seen_as)) is None:
-        form = form_of(*given, *settings)
-        is_direct = form.outer is None and not form.options.dropout and not wants_gradients(given)
-        found = form, prepare(form.tensors(*given), form.options) if is_direct else None
-        keep_shortcut(seen_as, found)
-    return found
+def _typed(
+    dropout_p: Any, is_causal: Any, scale: Any, enable_gqa: Any
+) -> tuple[float, bool, float | None, bool]:
+    return (
+        0.0 if dropout_p is False else as_type("dropout_p", dropout_p, float),  # `training and p`
+        as_type("is_causal", is_causal, bool),
+        None if scale is None else as_type("scale", scale, float),
+        as_type("enable_gqa", enable_gqa, bool),
+    )
 
 
 def _is_bhsd(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> bool:
@@ -210,7 +277,7 @@ def _torch_would_fuse(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, drop
     if q.stride()[-1] != 1:
         return False
     if not q.is_cpu:
-        return True
+        return q.dtype != torch.float64
     if mask is not None and (mask.requires_grad or (q.dim() == 4 and mask.dim() not in (2, 4))):
         return False
     return not dropout and v.shape[-1] == q.shape[-1] and k.stride()[-1] == v.stride()[-1] == 1

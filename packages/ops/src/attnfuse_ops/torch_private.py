@@ -41,6 +41,10 @@ SingleLevelFunction: Any = _SingleLevelFunction
 allow_single_level_functions = enable_single_level_autograd_function
 # Keeps Dynamo out of a function. Unlike the public one, this does not import it.
 not_traced = torch._disable_dynamo
+# A transform's wrappers look like plain tensors.
+is_in_torch_func = torch._C._are_functorch_transforms_active
+# `view` for a tensor that nobody else holds. Autograd takes the result for a tensor of its own.
+untracked_view = torch.ops.aten._unsafe_view.default
 
 
 def _fuses(q_shape: tuple[int, ...], kv_shape: tuple[int, ...]) -> bool:
@@ -76,8 +80,7 @@ def is_watched() -> bool:
 def is_in_forward_mode() -> bool:
     """Whether a tensor can have a tangent. Asking each tensor is slow."""
     return forward_ad._current_level >= 0 or (
-        torch._C._are_functorch_transforms_active()
-        and torch._C._functorch.peek_interpreter_stack().key() == _JVP
+        is_in_torch_func() and torch._C._functorch.peek_interpreter_stack().key() == _JVP
     )
 
 

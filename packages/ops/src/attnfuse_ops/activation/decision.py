@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.backends import cuda
 
 from attnfuse_core import Options, Problem, Tensors, Trait, check_call
 from attnfuse_core.symbols import certainly
@@ -12,14 +13,13 @@ from attnfuse_ops import drop_in, selection
 from attnfuse_ops.activation.torch_private import (
     example_of,
     has_own_dispatch,
-    is_in_torch_func,
+    is_recorded_for_later,
     is_traced,
-    torch_would_use_math,
 )
 from attnfuse_ops.autograd import any_tangent, training_settings
 from attnfuse_ops.backends import installed_backends
 from attnfuse_ops.plans import Plan, prepare
-from attnfuse_ops.torch_private import tree_map
+from attnfuse_ops.torch_private import FUSES_THREE_AXES, is_in_torch_func, tree_map
 
 Given = tuple[Tensor, Tensor, Tensor, Tensor | None]
 """query, key, value and attn_mask."""
@@ -30,8 +30,6 @@ Settings = tuple[float, bool, float | None, bool]
 class Ours(NamedTuple):
     form: drop_in.Form
     plan: Plan | None  # None if the call has to go down the whole route
-    # Whether torch would have recorded plain matrix products. Callers may write into their result.
-    replaces_math: bool
 
 
 class ForTorch(NamedTuple):
@@ -48,35 +46,68 @@ def decide(given: Given, settings: Settings) -> Ours | ForTorch:
     if reason := _reason_to_keep_out(given):
         return ForTorch(reason)
     try:
-        form = drop_in.form_of(*given, *settings)
-        problem, plan = _problem_of(form.tensors(*given), form.options)
-        choice = selection.select(problem) if plan is None else plan.foresee()
+        return _decide(given, settings)
     except (RuntimeError, TypeError, ValueError) as error:
         # torch either takes the call, or raises the error that its callers know.
         return ForTorch(str(error).partition("\n")[0], is_final=False)
-    traits, is_final = choice.backend.traits, not choice.warnings
-    if Trait.QUADRATIC in traits:
-        return ForTorch(problem, is_final)
-    # Compiled code has no second derivatives, on torch's kernels either.
-    is_recorded = problem.training and plan is not None
-    dropout_p, is_causal, scale, enable_gqa = settings
-    replaces_math = is_recorded and torch_would_use_math(
-        *given, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-    )
+
+
+def _decide(given: Given, settings: Settings) -> Ours | ForTorch:
+    query, dropout_p = given[0], settings[0]
+    is_fused = _is_fused_on_gpu(given, settings) if query.is_cuda else None
+    form = drop_in.form_of(*given, *settings, is_fused=is_fused)
     is_transformed = is_in_torch_func() or any_tangent(given)
-    has_every_derivative = not problem.dropout or Trait.DEFINED_DROPOUT in traits
-    if Trait.TORCHS_KERNELS in traits and not (is_transformed and not problem.dropout):
-        can_add = is_recorded and not replaces_math and not dropout_p
-        return ForTorch(problem, is_final, form if can_add else None)
-    if (replaces_math or is_transformed) and not has_every_derivative:
-        return ForTorch("only torch could replay its dropout for more than a first derivative")
-    return Ours(form, plan, replaces_math)
+    needs_our_derivatives = is_transformed and not dropout_p
+    # Compiled code has no second derivatives, on torch's kernels either.
+    lacks_second_order = form.is_fused and form.is_recorded and not is_traced(query)
+    second_order = form if lacks_second_order and not (dropout_p or is_transformed) else None
+    if query.is_cuda and not needs_our_derivatives:
+        if is_fused:
+            return ForTorch("torch has a fused kernel for it on this GPU", True, second_order)
+        if not cuda.math_sdp_enabled():
+            return ForTorch("sdpa_kernel leaves no kernel for it")
+
+    tensors = form.tensors(*given)
+    modes = [training_settings(tensors)]
+    if form.options.dropout:
+        # A reentrant checkpoint runs the call without gradients, and then with them.
+        modes += [{}, {"gradients": ",".join(tensors.differentiable())}]
+    plans = []
+    for mode in modes:
+        problem, plan = _problem_of(tensors, form.options._replace(**mode))
+        choice = selection.select(problem) if plan is None else plan.foresee()
+        traits, is_final = choice.backend.traits, not choice.warnings
+        if Trait.QUADRATIC in traits:
+            return ForTorch(problem, is_final)
+        if Trait.TORCHS_KERNELS in traits and not needs_our_derivatives:
+            return ForTorch(problem, is_final, second_order)
+        if problem.dropout and Trait.DEFINED_DROPOUT not in traits:
+            return ForTorch("only torch could replay its dropout", is_final)
+        plans.append(plan)
+    return Ours(form, plans[0])
+
+
+def _is_fused_on_gpu(given: Given, settings: Settings) -> bool:
+    """By torch's own rules, which heed `sdpa_kernel`. Its kernels there are as fast as ours."""
+    dropout_p, is_causal, _, enable_gqa = settings
+    query, key, value, mask = given
+    if FUSES_THREE_AXES and query.dim() == key.dim() == value.dim() == 3:
+        query, key, value = query[None], key[None], value[None]
+        mask = None if mask is None else mask[(None,) * (4 - mask.dim())]
+    call = cuda.SDPAParams(query, key, value, mask, dropout_p, is_causal, enable_gqa)
+    return (
+        cuda.can_use_flash_attention(call)
+        or cuda.can_use_efficient_attention(call)
+        or cuda.can_use_cudnn_attention(call)
+    )
 
 
 def _reason_to_keep_out(given: Given) -> str | None:
     query = given[0]
     if not (query.is_cpu or query.is_cuda):
         return f"attnfuse has no kernel for {query.device.type}"
+    if is_recorded_for_later(query):
+        return "an exported program must run without attnfuse"
     for x in given:
         if x is not None and (x.is_nested or has_own_dispatch(x)):
             kind = "a nested tensor" if x.is_nested else type(x).__name__
@@ -89,9 +120,7 @@ def _reason_to_keep_out(given: Given) -> str | None:
 
 
 def _problem_of(tensors: Tensors, options: Options) -> tuple[Problem, Plan | None]:
-    """As the route will see it, once autograd and the seed have joined in."""
-    if settings := training_settings(tensors):
-        options = options._replace(**settings)
+    """As the route will see it, once the seed has joined in."""
     if options.dropout:
         tensors = tensors._replace(seed=torch.empty((), dtype=torch.int64, device=tensors.q.device))
     given = *tensors[:3], *tensors.biases, tensors.mask

@@ -1,28 +1,36 @@
 """What SDPA does while attnfuse is active: decide whose call it is, and run it."""
 
+import itertools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 
-from torch import Tensor
+from torch import Tensor, is_inference_mode_enabled
+from torch.nn import Parameter
+from torch.nn.attention import sdpa_kernel
 
 from attnfuse_ops import tally
 from attnfuse_ops._native import signature
+from attnfuse_ops.activation import state
 from attnfuse_ops.activation.decision import ForTorch, Given, Ours, Settings, decide
+from attnfuse_ops.activation.policies import saved_as_sdpa
 from attnfuse_ops.activation.second_order import TwiceDifferentiable
 from attnfuse_ops.activation.torch_private import (
+    FLAGGED,
+    Flags,
     example_of,
-    is_flash_enabled,
+    hidden_from_modes,
     is_traced,
     is_watched_in_kernel,
+    may_be_checkpointed,
     never_traced,
+    sdp_flags,
 )
 from attnfuse_ops.plans import SHORTCUTS, keep_shortcut
-from attnfuse_ops.route import attend
 
 _RULED_OUT = ForTorch("sdpa_kernel rules out flash attention")
 _FROM_A_BACKEND = ForTorch("a backend made the call")
-_UNTALLIED = nullcontext()
+_NOTHING = nullcontext()
 
 _IN_BACKEND = ContextVar("in_backend", default=False)
 
@@ -43,26 +51,36 @@ def kernel_ahead_of(torchs: Callable[..., Tensor]) -> Callable[..., Tensor]:
         enable_gqa: bool = False,
     ) -> Tensor:
         given, settings = (query, key, value, attn_mask), (dropout_p, is_causal, scale, enable_gqa)
-        way: Ours | ForTorch
-        if not is_flash_enabled():
+        is_on, flags = state.is_on, (now := sdp_flags())
+        # Deciding takes longer than a small attention, so a call that repeats looks it up.
+        seen_as = None if is_watched_in_kernel() else signature(given, settings + flags)
+        if seen_as is None and is_traced(query):
+            is_on = state.is_on_for_compiled_code()
+        elif may_be_checkpointed() and (dropout_p or not is_inference_mode_enabled()):
+            # Inference mode looks like a checkpoint, and a search would slow down serving.
+            is_on, flags = state.for_call(given, dropout_p, now)
+            seen_as = seen_as if flags == now else None
+        if not is_on:  # The kernel is here for a checkpoint that is yet to run again.
+            return torchs(*given, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+        way: Ours | ForTorch | None
+        if not flags[0]:
             way = _RULED_OUT
         elif _IN_BACKEND.get():
             way = _FROM_A_BACKEND
-        else:
-            # Deciding takes longer than a small attention, so a call that repeats looks it up.
-            seen_as = None if is_watched_in_kernel() else signature(given, settings)
-            way = SHORTCUTS.get(seen_as) or _decided(given, settings, seen_as)
+        elif (way := SHORTCUTS.get(seen_as)) is None:
+            with _under(flags, now) if query.is_cuda else _NOTHING:
+                way = _decided(given, settings, seen_as)
         if isinstance(way, Ours):
+            form, plan = way
             entered = _IN_BACKEND.set(True)
             try:
-                form, plan, replaces_math = way
-                tensors = form.seeded(form.tensors(query, key, value, attn_mask))
-                out = attend(tensors, form.options, plan)[0]
-                # Backward needs the original.
-                return form.result(out.clone() if replaces_math else out)
+                if seen_as is not None or not form.is_fused:
+                    return form.run(given, plan)
+                with saved_as_sdpa(given, settings):
+                    return form.run(given, plan)
             finally:
                 _IN_BACKEND.reset(entered)
-        with _tallied(way, given) if tally.OPEN else _UNTALLIED:
+        with _under(flags, now), _tallied(way, given) if tally.OPEN else _NOTHING:
             out = torchs(*given, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
         if way.second_order is None:
             return out
@@ -71,8 +89,15 @@ def kernel_ahead_of(torchs: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return kernel
 
 
+def _under(flags: Flags, now: Flags) -> AbstractContextManager[object]:
+    """They differ in a recomputation that is outside its forward's `sdpa_kernel`."""
+    return _NOTHING if flags == now else sdpa_kernel([*itertools.compress(FLAGGED, flags)])
+
+
 def _decided(given: Given, settings: Settings, seen_as: bytes | None) -> Ours | ForTorch:
-    way = decide(given, settings)
+    is_plain = all(x is None or type(x) in (Tensor, Parameter) for x in given)
+    with hidden_from_modes() if is_plain else _NOTHING:
+        way = decide(given, settings)
     if isinstance(way, Ours) and way.plan and (seen_as is None or way.plan.problem.training):
         way = way._replace(plan=None)  # Autograd or the dispatcher has to see the call first.
     if seen_as is not None and (isinstance(way, Ours) or way.is_final):
@@ -86,4 +111,4 @@ def _tallied(way: ForTorch, given: Given) -> AbstractContextManager[None]:
     if not is_traced(given[0]):
         return tally.timed(kind)
     tally.add(kind._replace(step="compiled"))  # Compiled code will not come back here.
-    return _UNTALLIED
+    return _NOTHING

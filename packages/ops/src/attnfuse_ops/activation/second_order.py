@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfuse_ops.drop_in import Form
+from attnfuse_ops.drop_in import Form, copied
 from attnfuse_ops.route import attend
 
 
@@ -15,7 +15,7 @@ class TwiceDifferentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, out: Tensor, form: Form, *given: Tensor | None) -> Tensor:
         ctx.form = form
-        ctx.save_for_backward(*given)
+        ctx.save_for_backward(*[x if x is None else _as_torch_saves(x) for x in given])
         return out.detach()
 
     @staticmethod
@@ -29,3 +29,8 @@ class TwiceDifferentiable(torch.autograd.Function):
         wanted = [x for x, wants in zip(given, is_wanted, strict=True) if wants]
         gradients = iter(torch.autograd.grad(out, wanted, grad_out, create_graph=True))
         return None, None, *[next(gradients) if wants else None for wants in is_wanted]
+
+
+def _as_torch_saves(x: Tensor) -> Tensor:
+    """A boolean mask is converted, and what a GPU's kernel can't read in place is padded."""
+    return copied(x) if x.dtype == torch.bool or x.is_inference() else x

@@ -1,27 +1,43 @@
-"""Puts our kernel in torch's dispatcher, and takes it out again."""
+"""Turns activation on and off, through torch's registry of flash attention implementations."""
 
 import contextlib
 import threading
-import warnings
 from contextlib import AbstractContextManager
 
-import torch
 from torch.nn import attention as registry
 
+from attnfuse_ops.activation import state
 from attnfuse_ops.activation.kernel import kernel_ahead_of
-from attnfuse_ops.activation.torch_private import (
-    SDPA,
-    callable_kernel,
-    guard_compiled_sdpa_on_tag,
-    tag_compile_caches,
-)
+from attnfuse_ops.activation.registration import Registration
+from attnfuse_ops.activation.torch_private import guard_compiled_sdpa_on_tag, tag_compile_caches
 
 NAME = "attnfuse"
 
 _SWITCHING = threading.RLock()
-_displaced: str | None = None  # what torch's registry had active before us
-# The dispatcher frees a kernel as it is removed, even if a thread is waiting for the GIL to run it.
-_KERNELS_EVER: list[object] = []
+
+
+class _Activation:
+    """On from its making until torch's registry removes it."""
+
+    def __init__(self) -> None:
+        global _activation
+        if state.registration is None:
+            state.registration = Registration(kernel_ahead_of)
+            # The graph that Dynamo captures is the same either way, and torch keys caches on that.
+            tag_compile_caches(NAME, state.is_on_for_compiled_code)
+            guard_compiled_sdpa_on_tag()
+        self.calls = 1  # of `activate`, less the blocks that have ended
+        self.displaced: str | None = None  # what the registry had active before
+        self._let_go = state.registration.hold(self)
+        _activation, state.is_on = self, True
+
+    def remove(self) -> None:
+        global _activation
+        _activation, state.is_on = None, False
+        self._let_go()
+
+
+_activation: _Activation | None = None
 
 
 def activate() -> AbstractContextManager[object]:
@@ -30,52 +46,37 @@ def activate() -> AbstractContextManager[object]:
     A call that attnfuse has no faster kernel for goes on to torch's own.
 
     Returns:
-        A context manager that may be ignored. Leaving it undoes what this call did.
+        A context manager that may be ignored. Leaving it undoes this call: attnfuse stays active
+        while another block is open, in any thread, or if it was also activated without one.
     """
-    global _displaced
-    undo = contextlib.ExitStack()
     with _SWITCHING:
-        if (current := registry.current_flash_attention_impl()) != NAME:
+        if (activation := _activation) is not None:
+            activation.calls += 1
+        else:
+            displaced = registry.current_flash_attention_impl()
             registry.activate_flash_attention_impl(NAME)
-            _displaced = current
-            undo.callback(deactivate)
+            activation = _activation
+            assert activation is not None
+            activation.displaced = displaced
+    undo = contextlib.ExitStack()
+    undo.callback(_release, activation)
     return undo
 
 
 def deactivate() -> None:
-    """Undoes `activate`. It does nothing if attnfuse is not active."""
-    global _displaced
+    """Undoes every `activate` so far. It does nothing if attnfuse is not active."""
     with _SWITCHING:
-        if registry.current_flash_attention_impl() == NAME:
-            displaced, _displaced = _displaced, None
+        if (activation := _activation) is not None:
             registry.restore_flash_attention_impl()
-            if displaced is not None:
-                registry.activate_flash_attention_impl(displaced)
+            if activation.displaced is not None:
+                registry.activate_flash_attention_impl(activation.displaced)
 
 
-class _Override:
-    """Active from its making until torch's registry removes it."""
-
-    def __init__(self) -> None:
-        # SDPA has one kernel for all devices, with autograd or without: the composite that picks
-        # among torch's fused ops. In its place, the op stays a composite to export and compilers.
-        kernel = kernel_ahead_of(callable_kernel(_composite_kernel()))
-        self._library: torch.library.Library | None = torch.library.Library("aten", "IMPL")
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            self._library.impl(SDPA, kernel, "CompositeImplicitAutograd")
-        _KERNELS_EVER.append(_composite_kernel())
-        # The graph that Dynamo captures is the same either way, and torch keys its caches on that.
-        self._untag = tag_compile_caches(NAME)
-        guard_compiled_sdpa_on_tag()
-
-    def remove(self) -> None:
-        self._library = None  # Its kernels go with it.
-        self._untag()
+def _release(activation: _Activation) -> None:
+    with _SWITCHING:
+        activation.calls -= 1
+        if activation is _activation and not activation.calls:
+            deactivate()
 
 
-def _composite_kernel() -> object:
-    return torch.library.get_kernel(SDPA, "Undefined")  # the key that no device can claim
-
-
-registry.register_flash_attention_impl(NAME, register_fn=_Override)
+registry.register_flash_attention_impl(NAME, register_fn=_Activation)
