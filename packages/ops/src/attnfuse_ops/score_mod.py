@@ -63,8 +63,8 @@ def _probe(problem: Problem) -> list[Tensor]:
     if score_mod is None or any(n == 0 for n in sizes):
         return []
 
-    def first_score(score: Tensor, index: Tensor) -> Tensor:
-        result = score_mod(score, *[index.clone() for _ in range(4)])
+    def first_score(score: Tensor, *indices: Tensor) -> Tensor:
+        result = score_mod(score, *indices)
         if not isinstance(result, Tensor):
             raise TypeError(f"score_mod must return a tensor, got {type(result).__name__}")
         if result.dim() != 0:
@@ -72,7 +72,7 @@ def _probe(problem: Problem) -> list[Tensor]:
         return result
 
     score = torch.zeros(1, dtype=lse_dtype(problem.dtype), device=problem.device)
-    return [torch.vmap(first_score)(score, score.long())]
+    return [torch.vmap(first_score)(score, *[score.long() for _ in range(4)])]
 
 
 def _indices(tensors: Tensors) -> dict[str, Tensor]:
