@@ -76,14 +76,61 @@ def check_minus_one_behind_the_window(backend, queries, size):
         attnfuse.attention(q, *pools, page_table=table, **call)
 
 
-def as_stored(x, storage):
-    """The float32 values that docs/caches.md says a cache keeps of x."""
+def as_stored(x, storage, center=None):
+    """The float32 values that docs/caches.md says a cache keeps of x. Keys have a center."""
     if storage is None or storage.itemsize == 2:
         return x.to(storage or x.dtype).float()
-    largest = 127 if storage == torch.int8 else 448
-    scale = x.float().abs().amax(-1, keepdim=True) * (1 / largest)
-    units = x.float() / scale
-    return (units.round() if storage == torch.int8 else units.to(storage).float()) * scale
+    x, largest = x.float(), 127 if storage == torch.int8 else 448
+    scale = (x.abs().amax(-1, keepdim=True) * (1 / largest)).clamp(min=2**-126)
+    rounded = ((x / scale).round() if storage == torch.int8 else (x / scale).to(storage)).float()
+    if center is None:
+        return rounded * scale
+    is_near = 2 * (x - center).abs().amax(-1, keepdim=True) < x.abs().amax(-1, keepdim=True)
+    return (as_stored(x - center, storage) + center).where(is_near, rounded * scale)
+
+
+def center_of(k):
+    """That of sequences whose first step has these keys, [..., tokens, D]."""
+    tokens = [min(token, k.shape[-2] - 1) for token in (1, 2, 3)]
+    return k[..., tokens, :].float().median(-2, keepdim=True).values
+
+
+def with_a_constant_part(k):
+    """As a key bias gives them. Each sequence and head of [B, H, S, D] has its own."""
+    constant = torch.nn.functional.pad(torch.tensor([130.0, -90, 110, 60]), (0, k.shape[3] - 4))
+    rows = [constant.roll(n) for n in range(k.shape[0] * k.shape[1])]
+    return k + torch.stack(rows).view(*k.shape[:2], 1, -1).to(k)
+
+
+CONSTANT_VARIANTS = {
+    "plain": {},
+    "softcap": {"softcap": 30.0},
+    "sinks": {"sinks": torch.tensor([-9.0, 0, 4, 20])},
+}
+
+
+def check_a_constant_part(backend, storage, steps, dtype, device="cpu", dim=64, **kind):
+    """Keys with a large constant part lose no more than others, in outputs or in lse."""
+    torch.manual_seed(0)
+    variant = kind.pop("variant", {})
+    call = {name: x.to(device) if torch.is_tensor(x) else x for name, x in variant.items()}
+    call |= {"window": (kind.get("window"), 0), "return_lse": True}
+    q, k, v = (torch.randn(2, h, sum(steps), dim, device=device).to(dtype) for h in (4, 2, 2))
+    k = with_a_constant_part(k)
+    cache = attnfuse.KVCache(3, 99, 2, dim, dtype=dtype, device=device, storage=storage, **kind)
+    poison(cache)
+    slots = torch.tensor([2, 0], device=device)
+    parts = [
+        attnfuse.attention(*new, cache=cache, slots=slots, backend=backend, **call)
+        for new in zip(*(x.split(steps, dim=2) for x in (q, k, v)), strict=True)
+    ]
+    out, lse = (torch.cat(x, dim=2).double() for x in zip(*parts, strict=True))
+    exact = attnfuse.attention(q.double(), k.double(), v.double(), backend="reference", **call)
+    allowed = 0.015 if storage == torch.int8 else 0.06
+    assert (out - exact[0]).norm() < allowed * exact[0].norm()
+    assert (lse - exact[1]).abs().mean() < allowed
+    held = cache.read(2)[0]
+    assert (held - k[0, :, -held.shape[1] :]).float().square().mean().sqrt() < allowed
 
 
 def allocated(call):

@@ -9,7 +9,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 import attnfuse
 from attnfuse_core import as_bhsd, from_bhsd
-from tests.cache.harness import as_stored, poison
+from tests.cache.harness import as_stored, center_of, poison
 
 BATCH, HEADS, DIM = 4, 2, 8
 
@@ -162,6 +162,13 @@ class Machine:
         added = draw.choices(sizes, k=count)
         added = added if ragged else [draw.choice([1, 1, 1, added[0] or 3])] * count
         new = [torch.randn(3, HEADS, n, DIM) for n in added]
+        for slot, x in zip(slots, new, strict=True):  # Some keys lie near their sequence's center.
+            near = (
+                self.held[slot][0, :, :1]
+                if self.lengths()[slot]
+                else 3 * torch.randn(HEADS, 1, DIM)
+            )
+            x[1] += near * (self.storage is not None) * (torch.rand(HEADS, x.shape[2], 1) < 0.7)
         offsets = [0, *itertools.accumulate(added)]
 
         call = {"slots": torch.tensor(slots)} if named else {}
@@ -186,7 +193,14 @@ class Machine:
             if not n:
                 continue
             start = self.lengths()[slot]
-            k, v = tokens = torch.cat([self.held[slot], as_stored(x[1:], self.storage)], dim=2)
+            center = (
+                None
+                if (centers := self.cache.key_centers) is None
+                else centers[slot, :, None].cpu()
+            )
+            assert center is None or start or torch.equal(center, center_of(x[1]))
+            stored = as_stored(x[1], self.storage, center), as_stored(x[2], self.storage)
+            k, v = tokens = torch.cat([self.held[slot], torch.stack(stored)], dim=2)
             floor = 0 if self.window is None else start + n * (n > 16) - self.cache.max_rollback
             self.put(slot, tokens, max(floor, self.floors[slot]))
             behind = torch.arange(start, start + n)[:, None] - torch.arange(start + n)

@@ -8,12 +8,15 @@ import torch
 import attnfuse
 from attnfuse_ops import bookkeepers
 from tests.cache.harness import (
+    CONSTANT_VARIANTS,
     SDPA_VARIANTS,
     STORAGES,
     VARIANTS,
+    check_a_constant_part,
     check_decoding,
     over_the_kinds,
     poison,
+    with_a_constant_part,
 )
 from tests.cache.state_machine import Machine
 
@@ -95,3 +98,38 @@ def test_a_step_waits_for_nothing_and_replays_from_a_cuda_graph(kind, count, pag
         graph.replay()
         torch.testing.assert_close(out, attnfuse.attention(*new, cache=twin, **options))
     assert cache.lengths.tolist() == [21 * count] * 2
+
+
+@pytest.mark.parametrize("variant", CONSTANT_VARIANTS.values(), ids=CONSTANT_VARIANTS)
+@pytest.mark.parametrize(
+    ("storage", "dtype", "kind"),
+    [
+        (torch.int8, torch.bfloat16, {"dim": 128}),
+        (torch.int8, torch.float32, {"dim": 136, "window": 20}),
+        (torch.float8_e4m3fn, torch.float16, {"page_size": 4}),
+    ],
+    ids=["int8", "int8_window", "e4m3_paged"],
+)
+def test_keys_with_a_large_constant_part(storage, dtype, kind, variant):
+    check_a_constant_part("triton", storage, [70, 1, 1], dtype, "cuda", variant=variant, **kind)
+    assert all(bookkeepers._verdicts.values()) and bookkeepers._verdicts
+
+
+@over_the_kinds
+@pytest.mark.parametrize("backend", [None, "-triton"])
+def test_a_cuda_graph_finds_the_center_of_each_new_sequence(backend, paging):
+    kind = {"dtype": torch.float16, "device": "cuda"}
+    cache = attnfuse.KVCache(2, 16, 2, 64, storage=torch.int8, **kind, **paging)
+    new, graph = torch.randn(3, 2, 2, 1, 64, **kind), torch.cuda.CUDAGraph()
+    attnfuse.attention(*new, cache=cache, backend=backend)
+    with torch.cuda.graph(graph):
+        out = attnfuse.attention(*new, cache=cache, backend=backend)
+    for sign in (1, -1):
+        cache.reset()
+        q, k, v = torch.randn(3, 2, 2, 16, 64, **kind)
+        k = sign * with_a_constant_part(k)
+        for step in torch.stack([q, k, v]).split(1, dim=3):
+            new.copy_(step)
+            graph.replay()
+        exact = (q[:, :, -1:].double() @ k.double().mT / 8).softmax(-1) @ v.double()
+        assert (out - exact).norm() < 0.02 * exact.norm()

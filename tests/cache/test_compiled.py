@@ -10,7 +10,7 @@ from torch._inductor.utils import run_and_get_code
 
 import attnfuse
 from attnfuse_ops.cache import attention_cached
-from attnfuse_ops.cache.op import attention_compact
+from attnfuse_ops.cache.op import attention_centered, attention_compact
 from tests.cache.harness import KINDS, over_the_kinds
 
 COMPACT = {
@@ -185,4 +185,6 @@ def test_opcheck_with_all_of_the_fields():
     cache = new_cache({"storage": torch.int8, "window": 40})
     step(*tokens(60), cache)
     arguments = (*cache._store(), torch.tensor([1, 0]), *tokens(3), [])
-    torch.library.opcheck(attention_compact, arguments, {"causal": True, "window_left": 40})
+    settings = {"causal": True, "window_left": 40}
+    torch.library.opcheck(attention_centered, arguments, settings)
+    torch.library.opcheck(attention_compact, (*arguments[:10], *arguments[11:]), settings)

@@ -13,7 +13,7 @@ import attnfuse_triton
 from attnfuse_core import Options, Problem, Tensors, empty_outputs, values
 from attnfuse_ops import bookkeepers
 from attnfuse_ops.cache import op, step
-from tests.cache.harness import KINDS, over_the_kinds, poison
+from tests.cache.harness import KINDS, check_a_constant_part, over_the_kinds, poison
 from tests.cache.kernels import bookkeeping_kernels
 from tests.cache.state_machine import Machine
 from tests.conformance import interpreter
@@ -94,6 +94,20 @@ def test_more_sequences_and_pages_than_one_block_holds(rows, tokens, monkeypatch
         attnfuse.attention(k[:0], k, k, cache=cache, **call)
     assert not failures
     assert_same(cache, expected, holders)
+
+
+@pytest.mark.parametrize(
+    ("storage", "dtype", "kind"),
+    [
+        (torch.int8, torch.float32, {"dim": 136, "variant": {"softcap": 30.0}}),
+        (torch.float8_e4m3fn, torch.float16, {"window": 9, "page_size": 4}),
+    ],
+    ids=["int8", "e4m3"],
+)
+def test_keys_with_a_large_constant_part(storage, dtype, kind):
+    with bookkeeping_kernels() as failures:
+        check_a_constant_part("triton", storage, [35, 1], dtype, **kind)
+    assert not failures
 
 
 def test_a_first_page_that_starts_with_a_gap():

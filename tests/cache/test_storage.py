@@ -6,7 +6,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import attnfuse
 from attnfuse import KVCache
-from tests.cache.harness import STORAGES, as_stored, over_the_kinds, poison
+from tests.cache.harness import STORAGES, as_stored, center_of, over_the_kinds, poison
 
 E4M3 = torch.float8_e4m3fn
 
@@ -25,7 +25,7 @@ def test_steps_attend_over_what_is_stored(dtype, storage, backend, paging):
     poison(cache)
     steps = zip(*(x.split([18, 5, 1, 1], 2) for x in (q, k, v)), strict=True)
     parts = [attnfuse.attention(*x, causal=True, cache=cache, backend=backend) for x in steps]
-    k, v = as_stored(k, storage), as_stored(v, storage)
+    k, v = as_stored(k, storage, center_of(k)), as_stored(v, storage)
     expected = scaled_dot_product_attention(q.float(), k, v, is_causal=True, enable_gqa=True)
     assert (cache.dtype, cache.keys.dtype, parts[0].dtype) == (dtype, storage, dtype)
     tolerance = (16 if dtype == torch.float32 else 4) * torch.finfo(dtype).eps
@@ -90,7 +90,7 @@ def test_casting_a_model_changes_the_dtype_and_keeps_what_is_stored():
     torch.nn.ModuleList([cache]).to(torch.bfloat16)
     assert "dtype=torch.bfloat16, storage=torch.float8_e4m3fn" in repr(cache)
     attnfuse.attention(*[x.bfloat16()] * 3, cache=cache)
-    assert torch.equal(cache.read(0)[0][:, :2], as_stored(x, E4M3)[0].bfloat16())
+    assert torch.equal(cache.read(0)[0][:, :2], as_stored(x, E4M3, center_of(x))[0].bfloat16())
     assert cache.to("meta", torch.float16).key_scales.is_meta
     assert (cache.dtype, cache.key_scales.dtype) == (torch.float16, torch.float32)
 

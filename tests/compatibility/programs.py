@@ -212,8 +212,8 @@ def compact():
     return torch.export.export(Compact(), (), inputs), inputs
 
 
-def with_saved_caches(saved):
-    module = Compact()
+def with_saved_caches(saved, make=Compact):
+    module = make()
     for name, cache in module.named_children():
         cache.load(saved["dicts"][name])
     for name, cache in saved["pickles"].items():
@@ -228,6 +228,44 @@ def saved_caches():
         cache.fork(0, 1, 29)
     saved = {"dicts": {name: x.save() for name, x in caches.items()}, "pickles": caches}
     return saved, {name: torch.randn(2, 2, 18, 8) for name in "qkv"}
+
+
+class Centered(torch.nn.Module):
+    """Two steps on 8-bit caches whose keys have a constant part. Sequence 1 is still empty."""
+
+    def __init__(self):
+        super().__init__()
+        sizes = {"batch": 2, "max_len": 99, "kv_heads": 2, "head_dim": 8, "dtype": torch.float32}
+        self.int8 = attnfuse.KVCache(**sizes, storage=torch.int8, window=6, page_size=8)
+        self.e4m3 = attnfuse.KVCache(**sizes, storage=torch.float8_e4m3fn)
+        # Coming from smaller pages, the window's first page starts with a gap.
+        for cache, window in ((self.int8, 6), (self.e4m3, None)):
+            first = attnfuse.KVCache(**sizes, storage=cache.keys.dtype, window=window, page_size=1)
+            q, k, v = torch.randn(3, 1, 2, 33, 8)
+            attnfuse.attention(q, k + self.constant(), v, window=(6, 0), cache=first)
+            cache.load(first.save())
+
+    def constant(self):
+        return 3 * torch.arange(8) - 12
+
+    def forward(self, q, k, v):
+        q, k, v, results = q.detach(), k.detach() + self.constant(), v.detach(), []
+        for cache in self.children():
+            for count in (5, 1):
+                new = (x[:, :, :count] for x in (q, k, v))
+                results += attnfuse.attention(*new, window=(6, 0), cache=cache, return_lse=True)
+        return results
+
+
+def centered():
+    inputs = {name: torch.randn(2, 2, 5, 8) for name in "qkv"}
+    return torch.export.export(Centered(), (), inputs), inputs
+
+
+def saved_centers():
+    caches = dict(Centered().named_children())
+    saved = {"dicts": {name: x.save() for name, x in caches.items()}, "pickles": caches}
+    return saved, {name: torch.randn(2, 2, 5, 8) for name in "qkv"}
 
 
 class RngTracker:

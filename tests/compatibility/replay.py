@@ -21,6 +21,7 @@ MODULES = {
     "softmax_offset": _with_state,
     "pickled": programs.Resumed,
     "saved_caches": programs.with_saved_caches,
+    "saved_centers": lambda saved: programs.with_saved_caches(saved, programs.Centered),
 }
 
 

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::attnfuse.FallbackWarning")
 OPS = torch.ops.attnfuse
 
 
-CACHE_OPS = {"attention_cached", "attention_compact"}
+CACHE_OPS = {"attention_cached", "attention_compact", "attention_centered"}
 
 
 @pytest.fixture

@@ -16,6 +16,8 @@ FIXTURES = [
     "programmable",
     "compact",
     "saved_caches",
+    "centered",
+    "saved_centers",
 ]
 
 

@@ -15,7 +15,7 @@ EDITS = {
         '    SINKS = "sinks"\n': '    GAIN = "gain"\n    GAIN_GRADIENT = "the gradient of gain"\n',
     },
     "attnfuse_core/call.py": {
-        "_CAPTURED] = None\n": "    gain: Annotated[Tensor | None, "
+        "CENTERED_KEYS)\n    ] = None\n": "    gain: Annotated[Tensor | None, "
         'TensorRow("h", FLOATS, Feature.GAIN, Feature.GAIN_GRADIENT)] = None\n',
     },
     "attnfuse_ops/functional.py": {

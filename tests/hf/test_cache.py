@@ -47,10 +47,16 @@ class Rounding(transformers.DynamicCache):
 
     def __init__(self, storage):
         super().__init__()
-        self.storage = storage
+        self.storage, self.centers = storage, {}
 
-    def update(self, keys, values, *args, **kwargs):
-        return super().update(self.rounded(keys), self.rounded(values), *args, **kwargs)
+    def update(self, keys, values, layer, *args, **kwargs):
+        rounded = self.rounded(keys)
+        if self.storage.itemsize == 1:
+            samples = keys[:, :, [min(n, keys.shape[2] - 1) for n in (1, 2, 3)]]
+            center = self.centers.setdefault(layer, samples.median(2, keepdim=True).values)
+            is_near = 2 * (keys - center).abs().amax(3, True) < keys.abs().amax(3, True)
+            rounded = (self.rounded(keys - center) + center).where(is_near, rounded)
+        return super().update(rounded, self.rounded(values), layer, *args, **kwargs)
 
     def rounded(self, x):
         if self.storage.itemsize == 2:

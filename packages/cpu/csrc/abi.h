@@ -29,6 +29,7 @@ struct View {
   DType dtype;
   int64_t strides[4];
   const View* scales;  // For 8-bit keys and values: a float32 factor for each row.
+  const View* center;  // For such keys: [batch, head, dim], added to rows whose factor is negative.
 };
 
 // One sequence of the batch. The starts are 0 unless sequences are packed or left-padded.

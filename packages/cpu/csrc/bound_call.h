@@ -106,6 +106,8 @@ struct BoundCall {
     if (!ATTNFUSE_FIELD(tensors, k_scale).is_none()) {
       call.k.scales = &(k_scales = to_view(ATTNFUSE_FIELD(tensors, k_scale), kv_layout));
       call.v.scales = &(v_scales = to_view(ATTNFUSE_FIELD(tensors, v_scale), kv_layout));
+      k_center = to_view(ATTNFUSE_FIELD(tensors, k_center), "bhd");
+      if (k_center.data) call.k.center = &k_center;
     }
     if (!ATTNFUSE_FIELD(tensors, sparse_runs).is_none()) read_sparse_mask(tensors);
     if (!programs.is_none()) read_score_mod(tensors, programs);
@@ -131,7 +133,7 @@ struct BoundCall {
   std::vector<Source> sources;
   std::vector<std::vector<Source::Axis>> source_axes;
   Call call;
-  View k_scales, v_scales;
+  View k_scales, v_scales, k_center;
   Fault fault = {};
   // Whether there may be rows that belong to no sequence, which the kernel does not write.
   bool pads_queries, pads_keys;

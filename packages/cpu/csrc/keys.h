@@ -114,6 +114,14 @@ struct HeadRows {
 
   HeadRows scales() const { return {call, *view.scales, batch, kv_head}; }
 
+  // One vector of the center, from `dim` on. Zeros follow the last of its `dims`.
+  ATTNFUSE_INLINE Floats center_at(int64_t dim, int64_t dims) const {
+    float values[kLanes];
+    read_as<Float32>(address(*view.center, batch, kv_head, 0, dim), view.center->strides[3],
+                     min<int64_t>(dims - dim, kLanes), values);
+    return load<Floats>(values);
+  }
+
  private:
   // Always as float32.
   __attribute__((noinline)) void read_scaled(KeyRange keys, int64_t dims, float* to,
@@ -124,6 +132,14 @@ struct HeadRows {
                       [=](int64_t n, const char* scale) { to[n * pitch] = load<float>(scale); });
     for_each(keys, [&](int64_t n, const char* row) {
       read_scaled_row(view, row, to[n * pitch], dims, to + n * pitch);
+    });
+    if (!view.center) return;
+    scales().for_each(keys, [&](int64_t n, const char* scale) {
+      if (!(load<float>(scale) < 0)) return;
+      float* const row = to + n * pitch;
+      for (int64_t dim = 0; dim < dims; dim += kLanes) {
+        store(row + dim, load<Floats>(row + dim) + center_at(dim, dims));
+      }
     });
   }
 };

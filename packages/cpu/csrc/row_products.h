@@ -48,6 +48,7 @@ class RowProducts {
       read_row(call_.q, row, call_.head_dim, q_ + lane * q_pitch_);
       if (k_.dtype() == DType::kBFloat16) reorder<EvensThenOdds>(q_ + lane * q_pitch_, q_pitch_);
     }
+    if (call_.k.center) score_center({call_, call_.k, tile.batch, tile.head[0][0] / call_.group});
     __builtin_memset(out_, 0, queries_ * out_pitch_ * sizeof(float));
   }
 
@@ -67,7 +68,7 @@ class RowProducts {
       for_each_group(
           k_, [&]<class Type, int kQueries>(int first) { dot<Type, kQueries>(slots, first); });
     }
-    k_.scale(floats(dense_), order_.slots, width_);
+    k_.scale(floats(dense_), order_.slots, width_, center_scores_);
     apply_softcap(call_.softcap, dense_, dense_strips(), kTileVectors);
   }
 
@@ -136,6 +137,17 @@ class RowProducts {
       store(pair, shuffle<Pick<0>>(a, b));
       store(pair + kLanes, shuffle<Pick<1>>(a, b));
     }
+  }
+
+  void score_center(const HeadRows& keys) {
+    Floats sums[kLanes] = {};
+    for (int64_t dim = 0; dim < call_.head_dim; dim += kLanes) {
+      const Floats center = keys.center_at(dim, call_.head_dim);
+      for (int query = 0; query < queries_; ++query) {
+        sums[query] = fma(load<Floats>(q_ + query * q_pitch_ + dim), center, sums[query]);
+      }
+    }
+    center_scores_ = permute(sum_each(sums) * call_.scale, lane_numbers() & (width_ - 1));
   }
 
   // Slots go a short run at a time: it stays in cache for each group, and its sum stays accurate.
@@ -269,6 +281,7 @@ class RowProducts {
   RowStream k_, v_;
   int queries_ = 0, width_ = 0;
   SlotOrder order_;
+  Floats center_scores_ = {};  // each query's, repeated to fill the lanes
 };
 
 }  // namespace

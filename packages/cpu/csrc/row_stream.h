@@ -112,12 +112,14 @@ class RowStream {
   }
 
   // Multiplies [slot][width] scores or weights by the scales, which spares each row's elements
-  // that.
-  void scale(float* dense, int64_t slots, int width) const {
+  // that. A row with a negative scale also gains the scores of the center, which are [slot][width]
+  // too, for one vector's slots.
+  void scale(float* dense, int64_t slots, int width, Floats of_center = Floats{}) const {
     if (!is_scaled_) return;
     const Ints owners = lane_numbers() >> __builtin_ctz(width);
     for (int64_t slot = 0; slot < slots; slot += kLanes / width, dense += kLanes) {
-      store(dense, load<Floats>(dense) * permute(load<Floats>(scales_ + slot), owners));
+      const Floats scales = permute(load<Floats>(scales_ + slot), owners);
+      store(dense, fma(load<Floats>(dense), scales, scales < 0 ? of_center : Floats{}));
     }
   }
 

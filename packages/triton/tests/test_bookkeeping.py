@@ -12,7 +12,8 @@ from attnfuse_triton.kernels import append, placement
 from packages.triton.tests.ahead import compile_launch, disassemble
 from packages.triton.tests.stub_driver import launches_seen, problem_of, stub_gpu
 
-PLAIN = dict.fromkeys(["key_scales", "value_scales", "dropped", "window"]) | {"max_rollback": 0}
+PLAIN = dict.fromkeys(["key_scales", "value_scales", "key_centers", "dropped", "window"])
+PLAIN["max_rollback"] = 0
 STORAGES = {"int8_window": torch.int8, "e4m3_window": torch.float8_e4m3fn}
 
 
@@ -39,7 +40,7 @@ def launches(kind, tokens=1):
     if kind in STORAGES:
         pool, scales = pool.to(STORAGES[kind]), empty(1000, 2, 16, 1, dtype=torch.float32)
         vars(cache).update(keys=pool, values=pool, key_scales=scales, value_scales=scales)
-        vars(cache).update(dropped=empty(8), window=31)
+        vars(cache).update(dropped=empty(8), window=31, key_centers=empty(8, 2, 128).float())
         options = options._replace(window_left=31)
     found = []
     with mock.patch.object(direct, "run", lambda _, plan, x, xs: found.extend(plan(x, *xs))):

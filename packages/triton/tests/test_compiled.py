@@ -21,7 +21,7 @@ from packages.triton.tests.ahead import (
 )
 
 TRAIN = "q,k,v"
-SCALES = ("k_scale", "v_scale")
+SCALES = ("k_scale", "v_scale", "k_center")
 
 
 def call(dtype, dims, lengths=(1024, 1024), terms=(), batch=1, **options):
@@ -56,6 +56,7 @@ def call(dtype, dims, lengths=(1024, 1024), terms=(), batch=1, **options):
     if storage := options.get("kv_dtype"):
         k, v = k.to(storage), v.to(storage)
         further |= dict.fromkeys(SCALES, empty(*k.shape[:-1], 1, dtype=torch.float32))
+        further["k_center"] = empty(batch, 2, dim, dtype=torch.float32)
     return Tensors(q, k, v, **{name: further[name] for name in terms}), Options(**options)
 
 

@@ -16,6 +16,11 @@ from attnfuse_core.problem import Problem
 SHORT_STEP = 16
 # A token's scale takes its largest magnitude to this.
 LARGEST_STORED = {torch.int8: 127, torch.float8_e4m3fn: 448}
+# A sequence's keys have a center: for each channel, the median of three tokens of its first step,
+# from this one on, as token 0 is often unlike the rest. A shorter step repeats its last token.
+FIRST_CENTER_TOKEN = 1
+# A key is stored relative to the center only if that makes its scale this many times smaller.
+CENTER_GAIN = 2
 
 
 class Pools(Protocol):
@@ -41,6 +46,8 @@ class Pools(Protocol):
     def window(self) -> int | None: ...
     @property
     def max_rollback(self) -> int: ...
+    @property
+    def key_centers(self) -> Tensor | None: ...
 
 
 class Append(Protocol):
@@ -61,6 +68,10 @@ class Append(Protocol):
     @property
     def can_clear(self) -> bool:
         """Whether `write` can keep the promise of `Problem.finite_padding`."""
+
+    @property
+    def key_centers(self) -> Tensor | None:
+        """Those of the step's sequences, if the cache has any. They are ready after `write`."""
 
     def page_table(self, span: int) -> Tensor:
         """That of the step's sequences, as far as `span` tokens. It is ready after `write`."""

@@ -101,6 +101,10 @@ class Tensors(NamedTuple):
     kv_starts: Annotated[Tensor | None, TensorRow("b", INTEGERS, Feature.LEFT_PADDING)] = None
     # The tensors that `Options.score_program` indexes. A schema's list can't default to empty.
     captured: Annotated[Sequence[Tensor] | None, _CAPTURED] = None
+    # [B, Hkv, D]. It is added to each row of k whose scale is negative, as a cache stores them.
+    k_center: Annotated[
+        Tensor | None, TensorRow("bhd", (torch.float32,), Feature.CENTERED_KEYS)
+    ] = None
 
     def has_terms(self) -> bool:
         """Whether there is a bias or a mask, whose shape must fit the lengths."""

@@ -23,6 +23,7 @@ class Feature(enum.Enum):
     DROPOUT = "dropout"
     FP8 = "FP8 inputs"
     QUANTIZED_KV = "8-bit keys and values with scales"
+    CENTERED_KEYS = "8-bit keys that are stored relative to a center"
     NARROW_KV = "16-bit keys and values with float32 queries"
     SCORE_MOD = "score_mod"
     SCORE_PROGRAM = "score_mod as a program"

@@ -51,6 +51,8 @@ def check_call(tensors: Tensors, options: Options) -> None:
     if tensors.page_table is not None:
         lengths = (lengths[0], _check_paging(tensors, tensors.page_table, batch, options))
     check_shapes(tensors, batch, heads, *lengths)
+    if tensors.k_center is not None:
+        _check_center(tensors, tuple(tensors.k_center.shape), batch, options.layout)
     if (after := options.reset_after) is not None:
         if tensors.mask is None:
             raise ValueError(f"reset_after={after} needs a mask, got None")
@@ -192,6 +194,14 @@ def _check_stored_keys(tensors: Tensors, options: Options) -> None:
             f"attention over keys stored in {tensors.k.dtype} has no gradients, but "
             f"{options.gradients} requires grad: use torch.no_grad()"
         )
+
+
+def _check_center(tensors: Tensors, got: tuple[int, ...], batch: int, layout: str) -> None:
+    if tensors.k_scale is None:
+        raise ValueError("k_center needs k_scale, got None")
+    _, heads, _, head_dim = bhsd_shape(tensors.k, kv_layout(tensors, layout))
+    if not _fits(got, shape := (batch, heads, head_dim), broadcasts=False):
+        raise ValueError(f"k_center must have shape [B, Hkv, D] = {shape}, got {got}")
 
 
 def _check_dtypes_and_devices(tensors: Tensors, options: Options) -> None:

@@ -34,6 +34,7 @@ SUPPORT = Support(
         Feature.DROPOUT,
         Feature.SCORE_PROGRAM,
         Feature.QUANTIZED_KV,
+        Feature.CENTERED_KEYS,
         Feature.NARROW_KV,
         Feature.LSE,
         Feature.BACKWARD,

@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 from attnfuse_core import Options, Tensors, UnsupportedError
 from attnfuse_export import for_onnx
 from attnfuse_export.torch_private import RetracingMode
-from attnfuse_ops.cache.op import attention_cached, attention_compact, split
+from attnfuse_ops.cache.op import attention_cached, attention_centered, attention_compact, split
 from attnfuse_ops.cache.step import Step
 from attnfuse_ops.library import fp8_as_forward
 from attnfuse_ops.score_mod import index_copies
@@ -89,6 +89,7 @@ for name, replacement in (
     ("attention_fp8", fp8_as_forward),
     ("attention_cached", functools.partial(_cached, attention_cached)),
     ("attention_compact", functools.partial(_cached, attention_compact)),
+    ("attention_centered", functools.partial(_cached, attention_centered)),
     ("checked_indices", index_copies),
 ):
     rule = functools.partial(_rule, replacement)

@@ -68,9 +68,8 @@ def _passes_a_trial(keeper: Bookkeeper, device: torch.device) -> bool:
     before = torch.arange(10 * 4 * 8, **floats).view(10, 1, 4, 8)
     starts, slots = [6, 5, 0], torch.tensor([1, 2, 0], device=device)
     cache = SimpleNamespace(keys=before.clone(), values=-before, max_len=12)
-    vars(cache).update(
-        key_scales=None, value_scales=None, dropped=None, window=None, max_rollback=0
-    )
+    vars(cache).update(key_scales=None, value_scales=None, key_centers=None)
+    vars(cache).update(dropped=None, window=None, max_rollback=0)
     cache.lengths = torch.tensor(starts, device=device)
     cache.table = torch.tensor([[2, 0, 0], [2, 0, 0], [0, 0, 0]], device=device)
     k = torch.arange(3 * 4 * 8, **floats).view(3, 1, 4, 8) + 0.5

@@ -67,6 +67,7 @@ def kernel_inputs(problem: Problem, tensors: Tensors) -> KernelInputs:
         v=tokens(tensors.v, kv_axes),
         k_scales=None if tensors.k_scale is None else tokens(tensors.k_scale, kv_axes),
         v_scales=None if tensors.v_scale is None else tokens(tensors.v_scale, kv_axes),
+        k_center=None if tensors.k_center is None else tokens(tensors.k_center, "bhd"),
         heads=problem.q_heads,
         queries=_side(q, problem.q_len, tensors.q_lens, tensors.cu_seqlens_q),
         keys=_side(k, kv_len, tensors.kv_lens, tensors.cu_seqlens_kv),

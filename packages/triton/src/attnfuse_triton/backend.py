@@ -57,6 +57,7 @@ SUPPORT = Support(
         Feature.PACKED,
         Feature.PAGED,
         Feature.QUANTIZED_KV,
+        Feature.CENTERED_KEYS,
         Feature.NARROW_KV,
         Feature.DROPOUT,
         Feature.LSE,

@@ -107,6 +107,9 @@ class KernelAppend:
         )
 
         self.ends = self._integers(step.batch)
+        self.key_centers = None
+        if (centers := cache.key_centers) is not None:
+            self.key_centers = centers.new_empty(step.batch, *centers.shape[1:])
         fresh = scratch = None
         if table is not None:
             fresh = self._integers(min(step.batch * (_ceil_div(step.kv_len, page_size) + 1), pages))
@@ -129,7 +132,7 @@ class KernelAppend:
         data = [*map(_known_to_triton, (cache.keys, cache.values, new.k, new.v))]
         constants = self._room, step.layout, step.kv_len, clear
         operands = [*self._state, self._table, self._indices[3], *data]
-        operands += [cache.key_scales, cache.value_scales]
+        operands += [cache.key_scales, cache.value_scales, cache.key_centers, self.key_centers]
         direct.run(step.device, _plan_write, constants, operands)
 
     def commit(self) -> None:
@@ -169,12 +172,14 @@ def _plan_place(constants: tuple[_Room, _Sizes, int, str], *operands: Any) -> li
 
 def _plan_write(constants: tuple[_Room, str, int, bool], *operands: Any) -> list[Launch]:
     room, layout, longest, clear = constants
-    cache, placed, table, offsets, keys, values, k, v, *scales = _state(room, operands)
+    cache, placed, table, offsets, keys, values, k, v, *others = _state(room, operands)
+    scales, centers = others[:2], others[2:]
     heads, width = keys.shape[1], 0 if table is None else table.shape[1]
     arguments = (
         *(cache, placed),
         (tokens(keys, "bhsd"), tokens(values, "bhsd")),
         tuple(None if x is None else tokens(x, "bhsd") for x in scales),
+        *(None if x is None else tokens(x, "bhd") for x in centers),
         (tokens(k, layout), tokens(v, layout)),
         *(offsets, sealed(heads), table, sealed(width)),
         *(keys.shape[3], values.shape[3], room.page_size, PADDING_TILE if clear else None),

@@ -29,6 +29,7 @@ FEATURES = {
     Feature.SCORE_MOD,
     Feature.SCORE_PROGRAM,
     Feature.QUANTIZED_KV,
+    Feature.CENTERED_KEYS,
     Feature.NARROW_KV,
     Feature.LSE,
     Feature.BACKWARD,

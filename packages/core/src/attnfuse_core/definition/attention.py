@@ -10,7 +10,7 @@ from attnfuse_core.definition.dropout import keep_mask
 from attnfuse_core.definition.programs import Evaluation
 from attnfuse_core.definition.sequences import Indices, Sequences
 from attnfuse_core.definition.sight import Sight
-from attnfuse_core.fp8 import dequantized
+from attnfuse_core.fp8 import dequantized, with_center
 from attnfuse_core.layout import lse_dtype
 from attnfuse_core.problem import Problem
 from attnfuse_core.scores import over_every_score
@@ -24,13 +24,16 @@ class Attention:
 
     def __init__(self, problem: Problem, tensors: Tensors, indices: Indices | None = None) -> None:
         indices = Indices.of(problem) if indices is None else indices
-        tensors = dequantized(tensors, torch.float32)
+        k_scale, tensors = tensors.k_scale, dequantized(tensors, torch.float32)
         dtypes = [lse_dtype(problem.dtype), *(bias.dtype for bias in problem.biases)]
         self.dtype = dtype = functools.reduce(torch.promote_types, dtypes)
         self.queries = queries = Sequences.of_queries(problem, tensors, indices.queries)
         self.keys = keys = Sequences.of_keys(problem, tensors, indices.keys)
         self.q = queries.pad(tensors.q).to(dtype)
-        self.k = _for_each_head(keys.pad(tensors.k).to(dtype), problem)
+        k = keys.pad(tensors.k)
+        if tensors.k_center is not None and k_scale is not None:
+            k = with_center(k, keys.pad(k_scale), tensors.k_center[:, :, None])
+        self.k = _for_each_head(k.to(dtype), problem)
         self.v = _for_each_head(keys.pad(tensors.v).to(dtype), problem)
 
         self.sight = Sight(problem, tensors, queries, keys)

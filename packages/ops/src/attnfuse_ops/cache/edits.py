@@ -7,7 +7,7 @@ memory or pages leaves no trace. After a failed assertion on a device, its write
 import torch
 from torch import Tensor
 
-from attnfuse_core.contents import require
+from attnfuse_core.contents import has_values, require
 from attnfuse_ops.cache import pages
 from attnfuse_ops.cache.store import Store
 from attnfuse_ops.cache.window import require_in_view
@@ -35,10 +35,12 @@ def copying(store: Store, rows: Tensor, sources: Tensor, lengths: Tensor) -> Wri
     writes: Writes = [(store.lengths, rows, lengths)]
     if store.dropped is not None:
         writes.append((store.dropped, rows, store.dropped[sources] * (lengths > 0)))
+    if store.key_centers is not None:
+        writes.append((store.key_centers, rows, store.key_centers[sources]))
     if store.table is not None:
         return [*writes, (store.table, rows, store.table[sources])]
     longest = store.max_len
-    if not _is_recording(lengths):  # Waiting for a GPU beats copying its whole capacity.
+    if has_values(lengths):  # Waiting for a GPU beats copying its whole capacity.
         moved = (sources != rows).nonzero()[:, 0]
         rows, sources, longest = rows[moved], sources[moved], max([0, *lengths[moved].tolist()])
     where = rows, slice(None), slice(longest)
@@ -74,7 +76,3 @@ def pruning(store: Store, rows: Tensor, path: Tensor, tokens: Tensor, valid: Ten
     where = new_pages, slice(None), new_slots
     writes += [(pool, where, pool[old_pages, :, old_slots]) for pool in store.pools]
     return [*writes, (store.lengths, rows, lengths - tokens + counts)]
-
-
-def _is_recording(x: Tensor) -> bool:
-    return torch.compiler.is_compiling() or (x.is_cuda and torch.cuda.is_current_stream_capturing())

@@ -47,7 +47,8 @@ class KVCache(ConvertingModule):
         page_size: Tokens in a page. With it, sequences draw pages from one pool as they grow.
         num_pages: Pages in that pool; by default enough for every sequence to reach `max_len`.
         storage: A narrower dtype to keep them in. `torch.int8` and `torch.float8_e4m3fn` get a
-            scale for each token and head. Under float32 it may also be bfloat16 or float16.
+            scale for each token and head, and keep what a sequence's keys have in common apart.
+            Under float32 it may also be bfloat16 or float16.
         window: The left bound of the widest window that calls will pass. Older tokens are
             dropped, so memory does not grow with `max_len`.
         max_rollback: How many more tokens a window keeps, so that a sequence can go back that far.
@@ -64,6 +65,7 @@ class KVCache(ConvertingModule):
     key_scales: Tensor | None
     value_scales: Tensor | None
     dropped: Tensor | None
+    key_centers: Tensor | None
     # A cache that was pickled before it had these finds them here.
     window: int | None = None
     max_rollback: int = 0
@@ -129,6 +131,7 @@ class KVCache(ConvertingModule):
         if self._dtype is not None and storage in QUANTIZED:
             self._allocate("key_scales", (*pool, 1), torch.float32, device)
             self._allocate("value_scales", (*pool, 1), torch.float32, device)
+            self._allocate_centers()
 
     @property
     def dtype(self) -> torch.dtype:
@@ -288,6 +291,8 @@ class KVCache(ConvertingModule):
         for name in TENSORS:
             if name not in buffers_of(self):
                 self.register_buffer(name, None, persistent=False)
+        if self.key_scales is not None and self.key_centers is None:  # An older pickle
+            self._allocate_centers()
         if (saved := vars(self).pop("_saved", None)) is not None:
             for name, x in zip(TENSORS, self._store().tensors, strict=True):
                 if x is not None:
@@ -356,7 +361,7 @@ class KVCache(ConvertingModule):
         return Store(
             held["keys"], held["values"], held["lengths"], held["table"], self.max_len,
             held["key_scales"], held["value_scales"], held["dropped"],
-            self.window, self.max_rollback,
+            self.window, self.max_rollback, held["key_centers"],
         )  # fmt: skip
 
     def _checked_store(self) -> Store:
@@ -378,6 +383,12 @@ class KVCache(ConvertingModule):
         if not torch.compiler.is_compiling():
             mark_static_address(buffer)
         self.register_buffer(name, buffer, persistent=False)
+
+    def _allocate_centers(self) -> None:
+        _, heads, _, head_dim = self.keys.shape
+        self._allocate(
+            "key_centers", (self.batch, heads, head_dim), torch.float32, self.keys.device
+        )
 
     def _integers(self, name: str, given: Integers) -> Tensor:
         if isinstance(given, Tensor):

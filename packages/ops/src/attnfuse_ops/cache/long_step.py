@@ -43,6 +43,8 @@ class CopyBack(NamedTuple):
         table = claim.table.where(grows[:, None], store.table[rows, columns])
         for ours, theirs in ((store.lengths, copy.lengths), (store.dropped, copy.dropped)):
             writes.append((ours, rows, theirs.where(grows, ours[rows])))
+        if store.key_centers is not None:
+            writes.append((store.key_centers, rows, copy.key_centers))
         write_together([*writes, (store.table, (rows, columns), table)])
 
 
@@ -114,5 +116,6 @@ def _roomy_copy(store: Store, rows: Tensor, longest: int, tokens: int) -> Store:
     return store.with_pools([pool[copied] for pool in store.pools])._replace(
         lengths=store.lengths[rows],
         dropped=store.dropped[rows],
+        key_centers=None if store.key_centers is None else store.key_centers[rows],
         table=torch.nn.functional.pad(table, (0, pages_for(longest, size))),
     )

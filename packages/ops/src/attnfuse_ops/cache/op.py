@@ -26,17 +26,22 @@ _FIELDS = (
 _REST = f"Tensor? slots, {call_arguments()}"
 # The first fields of `Store`, the slots, and then a call that holds the new tokens.
 attention_cached = define("attention_cached", f"{_FIELDS}, {_REST}", "(Tensor, Tensor)")
-# The same with all of the fields. The other could not gain them: a stored program that went through
+# The same with more fields, and with all. An op can't gain them: a stored program that went through
 # `run_decompositions` must name every argument that its op changes.
-attention_compact = define(
-    "attention_compact",
+_COMPACT = (
     f"{_FIELDS}, Tensor(e!)? key_scales, Tensor(f!)? value_scales, Tensor(g!)? dropped, "
-    f"SymInt? window, SymInt max_rollback, {_REST}",
-    "(Tensor, Tensor)",
+    "SymInt? window, SymInt max_rollback"
 )
-_PLAIN = Store._fields.index("max_len") + 1
+attention_compact = define("attention_compact", f"{_COMPACT}, {_REST}", "(Tensor, Tensor)")
+attention_centered = define(
+    "attention_centered", f"{_COMPACT}, Tensor(h!) key_centers, {_REST}", "(Tensor, Tensor)"
+)
 # How many fields of `Store` each op takes.
-STORE_FIELDS = {attention_cached: _PLAIN, attention_compact: len(Store._fields)}
+STORE_FIELDS = {
+    attention_cached: Store._fields.index("max_len") + 1,
+    attention_compact: Store._fields.index("max_rollback") + 1,
+    attention_centered: len(Store._fields),
+}
 
 
 def attend_cached(
@@ -49,9 +54,9 @@ def attend_cached(
         _refuse_derivatives(new)
         store.check_memory(slots=slots)
     elif not can_skip_dispatcher((*store, slots, *new)) or wants_gradients(new):
-        if store.key_scales is None and store.dropped is None:
-            return attention_cached(*store[:_PLAIN], slots, *new, **op_settings(new, options))
-        return attention_compact(*store, slots, *new, **op_settings(new, options))
+        op = attention_cached if store.dropped is None else attention_compact
+        op = op if store.key_centers is None else attention_centered
+        return op(*store[: STORE_FIELDS[op]], slots, *new, **op_settings(new, options))
     return take_step(store, slots, new, options)
 
 

@@ -20,7 +20,10 @@ class Placement(NamedTuple):
     pages: Tensor | slice
     offsets: Tensor | slice
     longest: int | None  # the largest of `ends`, where the host knows it
+    # For a cache with centers: which sequences were empty and get tokens. None stands for none.
+    begins: Tensor | None
     claim: pages.Claim | None = None
+    owners: Tensor | None = None  # each new token's sequence, which only a packed step needs
 
 
 def place(
@@ -37,7 +40,7 @@ def place(
     """
     if not step.batch:
         nowhere = store.lengths[:0]
-        return Placement(nowhere, nowhere, slice(0), slice(0), 0)
+        return Placement(nowhere, nowhere, slice(0), slice(0), 0, None)
     is_even = new.kv_lens is None and new.cu_seqlens_kv is None
     if is_readable(store.lengths) and is_even and not window.may_look_back(store, step, new):
         placement = _place_on_host(store, slots, step, limit)
@@ -87,7 +90,8 @@ def _place_on_host(
         ends = store.lengths.new_tensor([start + added for start in starts])
     else:
         ends = (store.lengths if is_whole else store.lengths[index]).add(added)
-    return Placement(None if is_whole else index, ends, where[0], where[1], last + added)
+    begins = ends == added if added and not first and store.key_centers is not None else None
+    return Placement(None if is_whole else index, ends, *where, last + added, begins)
 
 
 def _place_anywhere(
@@ -132,7 +136,9 @@ def _place_anywhere(
     real = (positions < ends[owners]) & fits
     table, homes = (None, rows[owners]) if claim is None else (claim.table, owners)
     where = store.locate(table, homes, positions, real)
-    return Placement(rows, ends, *where, int(ends.max()) if is_readable(ends) else None, claim)
+    longest, least = (int(ends.max()), int(starts.min())) if is_readable(ends) else (None, 0)
+    begins = None if least or store.key_centers is None else (starts == 0) & (ends > 0)
+    return Placement(rows, ends, *where, longest, begins, claim, owners)
 
 
 def rows_of(

@@ -10,11 +10,12 @@ from attnfuse_ops.cache.store import Store, pages_for
 def sequence(store: Store, slot: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     first, end = int(store.gaps[slot]), int(store.held[slot])
     if store.table is None:
-        return decoded([x[slot, :, :end].clone() for x in store.pools], dtype)
-    held = store.table[slot, : pages_for(end, store.page_size)]
-    return decoded(
-        [x[held].transpose(0, 1).flatten(1, 2)[:, first:end] for x in store.pools], dtype
-    )
+        stored = [x[slot, :, :end].clone() for x in store.pools]
+    else:
+        held = store.table[slot, : pages_for(end, store.page_size)]
+        stored = [x[held].transpose(0, 1).flatten(1, 2)[:, first:end] for x in store.pools]
+    centers = None if store.key_centers is None else store.key_centers[slot, :, None]
+    return decoded(stored, centers, dtype)
 
 
 def last_tokens(store: Store, count: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -22,6 +23,7 @@ def last_tokens(store: Store, count: int, dtype: torch.dtype) -> tuple[Tensor, T
     positions = store.held[:, None] + torch.arange(-count, 0, device=rows.device)
     real = positions >= store.gaps[:, None]
     page, slot = store.locate(store.table, rows[:, None], positions, real)
-    k, v = decoded([pool[page, :, slot] for pool in store.pools], dtype)
+    centers = None if store.key_centers is None else store.key_centers[:, None]
+    k, v = decoded([pool[page, :, slot] for pool in store.pools], centers, dtype)
     k, v = (x.where(real[:, :, None, None], 0).transpose(1, 2) for x in (k, v))
     return k, v

@@ -5,12 +5,12 @@ Version 2 has these entries. Those that are not tokens are int64.
 - `version` and `page_size`: scalars.
 - `lengths` and `dropped`: [sequences]. A sequence holds its tokens from `dropped` to its length.
 - `keys` and `values`: [tokens, Hkv, D], as the cache stored them. With 8 bits there are also
-  `key_scales` and `value_scales`: [tokens, Hkv, 1].
+  `key_scales` and `value_scales`: [tokens, Hkv, 1], and `key_centers`: [sequences, Hkv, D].
 - `starts`: for each page that each sequence reaches, in order, where it begins among those.
   Sequences that shared a page have the same number. Pages start at multiples of `page_size`, so a
   sequence's first page may start with rows that stand for dropped tokens.
 
-In version 1, `dropped` is always a multiple of `page_size`.
+In version 1, `dropped` is always a multiple of `page_size`, and there are no centers.
 """
 
 from collections.abc import Mapping
@@ -35,7 +35,8 @@ def saved(store: Store, rows: Tensor) -> dict[str, Tensor]:
     distinct, which = homes.unique(return_inverse=True)
     fills = _largest_of_each(which, (held[owners] - columns * size).clamp_(max=size), len(distinct))
     page, slot = ragged(fills)
-    return {
+    centers = {} if store.key_centers is None else {"key_centers": store.key_centers[rows]}
+    return centers | {
         "version": lengths.new_tensor(VERSION),
         "page_size": lengths.new_tensor(size),
         "lengths": lengths,
@@ -52,9 +53,11 @@ def checked(store: Store, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
     version: object = given["version"].tolist() if "version" in given else None
     if version not in range(1, VERSION + 1):
         raise ValueError(f"this release loads saved caches up to version {VERSION}, got {version}")
-    kinds = {
+    kinds: dict[str, tuple[object, ...]] = {
         name: (x.dtype, x.shape[1], x.shape[3]) for name, x in zip(POOLS, store.pools, strict=False)
     }
+    if store.key_centers is not None and version != 1:
+        kinds["key_centers"] = (store.key_centers.dtype, *store.key_centers.shape[1:])
     got = {name: (x.dtype, *x.shape[1:]) for name, x in given.items() if name not in _DIMS}
     if got != kinds:
         raise ValueError(
@@ -67,7 +70,8 @@ def checked(store: Store, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
     lengths, dropped, size = state["lengths"], state["dropped"], int(state["page_size"])
     _expect(size > 0 and lengths.shape == dropped.shape)
     _expect(((dropped >= 0) & (dropped <= lengths)).all())
-    _expect(len({len(state[name]) for name in kinds}) == 1)
+    _expect(len({len(state[name]) for name in POOLS if name in state}) == 1)
+    _expect(len(state.get("key_centers", lengths)) == len(lengths))
     _expect(_pages_reached(state).sum() == len(state["starts"]))
     rule = f"the cache is full: a sequence may hold {store.max_len} tokens"
     require((lengths <= store.max_len).cpu(), rule, lengths)
@@ -105,6 +109,8 @@ def loading(store: Store, state: dict[str, Tensor], rows: Tensor, emptied: Tenso
     writes.append((store.lengths, rows, lengths))
     if store.dropped is not None:
         writes.append((store.dropped, rows, dropped))
+    if store.key_centers is not None:
+        writes.append((store.key_centers, rows, state.get("key_centers", 0)))
     if store.table is None:
         homes = rows[owners[fillers]]
     else:

@@ -95,7 +95,7 @@ class Step(NamedTuple):
             if keeper is not None:
                 return keeper.place(store, slots, alone, checked, limit)
             placement = place(store, slots, alone, checked, limit, promised)
-            return TorchAppend(store, alone, checked, placement)
+            return TorchAppend.of(store, alone, checked, placement)
 
         if store.dropped is None or alone.kv_len <= SHORT_STEP or not alone.batch:
             append = append_to(store, slots, promised)
@@ -109,6 +109,8 @@ class Step(NamedTuple):
         layout, pools, renumbering = alone.layout, store.pools, None
         # Where only a GPU knows the lengths, attention is handed all the room that they might use.
         span = min(limit, store.room) if (longest := append.longest) is None else longest
+        if store.key_centers is not None:
+            new = new._replace(k_center=append.key_centers)
         if append.can_clear:
             options = options._replace(finite_padding=True)
         if store.table is None and slots is None and layout != "thd":

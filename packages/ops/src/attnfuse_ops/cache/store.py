@@ -16,7 +16,7 @@ from attnfuse_core.layout import bhsd_shape
 from attnfuse_ops.plans import check_memory
 
 POOLS = ("keys", "values", "key_scales", "value_scales")
-TENSORS = ("keys", "values", "lengths", "table", "key_scales", "value_scales", "dropped")
+TENSORS = (*POOLS[:2], "lengths", "table", *POOLS[2:], "dropped", "key_centers")
 _LABELS = [f"the cache's {name}" for name in TENSORS]
 
 _Count = TypeVar("_Count", int, Tensor)
@@ -48,11 +48,13 @@ class Store(NamedTuple):
     dropped: Tensor | None = None
     window: int | None = None
     max_rollback: int = 0
+    # With 8-bit storage, [batch, Hkv, D], as storage.py describes. Older programs have none.
+    key_centers: Tensor | None = None
 
     @property
     def tensors(self) -> tuple[Tensor | None, ...]:
         """Those that `TENSORS` names."""
-        return (*self[:4], self.key_scales, self.value_scales, self.dropped)
+        return (*self[:4], self.key_scales, self.value_scales, self.dropped, self.key_centers)
 
     @property
     def pools(self) -> tuple[Tensor, ...]:
@@ -130,6 +132,10 @@ class Store(NamedTuple):
         if key_scales is not None or value_scales is not None:
             for x in (key_scales, value_scales):
                 valid = valid and _is_like(x, (*keys.shape[:3], 1), torch.float32, keys.device)
+        if valid and self.key_centers is not None:
+            shape = lengths.shape[0], keys.shape[1], keys.shape[3]
+            valid = key_scales is not None
+            valid = valid and _is_like(self.key_centers, shape, torch.float32, keys.device)
         if dropped is not None or self.window is not None:
             valid = valid and _is_like(dropped, lengths.shape, torch.int64, keys.device)
             valid = valid and table is not None and self.window is not None

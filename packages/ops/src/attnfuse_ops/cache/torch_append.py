@@ -9,7 +9,7 @@ from attnfuse_core import Problem, Tensors, as_bhsd, from_bhsd
 from attnfuse_core.contents import is_readable
 from attnfuse_ops.cache import window
 from attnfuse_ops.cache.placement import Placement
-from attnfuse_ops.cache.storage import encoded
+from attnfuse_ops.cache.storage import encoded, first_centers
 from attnfuse_ops.cache.store import Store, block, pages_for
 from attnfuse_ops.cache.writes import Writes, write_together
 
@@ -21,6 +21,17 @@ class TorchAppend(NamedTuple):
     step: Problem
     new: Tensors
     placement: Placement
+    key_centers: Tensor | None
+
+    @classmethod
+    def of(cls, store: Store, step: Problem, new: Tensors, placement: Placement) -> "TorchAppend":
+        centers, begins = store.key_centers, placement.begins
+        if centers is not None and placement.rows is not None:
+            centers = centers[placement.rows]
+        if centers is not None and begins is not None and 0 not in new.k.shape:
+            first = first_centers(new, step.layout, placement.ends * begins)
+            centers = first.where(begins[:, None, None], centers)
+        return cls(store, step, new, placement, centers)
 
     @property
     def ends(self) -> Tensor:
@@ -57,14 +68,22 @@ class TorchAppend(NamedTuple):
         return table
 
     def write(self, clear: bool) -> None:
-        store, step, new, placement = self
+        store, step, new, placement, centers = self
+        if not step.batch:
+            return
+        if centers is not None and store.key_centers is not None:
+            if placement.begins is not None:  # An empty sequence's center does not count yet.
+                store.key_centers[... if placement.rows is None else placement.rows] = centers
+            if step.layout == "thd":
+                centers = centers[placement.owners]
+            else:
+                centers = from_bhsd(centers.unsqueeze(2), step.layout)
         claim = placement.claim
-        for pool, x in zip(store.pools, encoded(store, new.k, new.v), strict=True):
+        for pool, x in zip(store.pools, encoded(store, new.k, new.v, centers), strict=True):
             if claim is not None and claim.copies is not None:
                 sources, targets = claim.copies
                 pool[targets] = pool[sources]
-            if step.batch:
-                _write(pool, placement, x, step.layout)
+            _write(pool, placement, x, step.layout)
 
     def commit(self) -> None:
         store, placement = self.store, self.placement

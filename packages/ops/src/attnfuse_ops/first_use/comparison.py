@@ -28,7 +28,7 @@ def mismatch(candidate: Candidate, reference: Backend, case: Problem) -> str | N
     inputs = Inputs(case)
     given = inputs.tensors()
     on_device = _each(given, lambda x: x.to(case.device))
-    exact = _each(dequantized(given, torch.float64), _in_float64)
+    exact = _each(dequantized(given, torch.float64) if case.fp8 else given, _in_float64)
     exact_case = case._replace(
         device=torch.device("cpu"), gpu=None, dtype=torch.float64, fp8=False, dropout=0.0
     )

@@ -21,7 +21,7 @@ _LARGEST_PAGE = 512
 # Scores of this size make a few keys stand out, so that losing a tile shows in the output.
 _SCORE_SIZE = 2.0
 
-OTHERS_DRAWN = {"k_scale", "kv_starts", "sparse_queries"}
+OTHERS_DRAWN = {"k_center", "k_scale", "kv_starts", "sparse_queries"}
 """Those of `Problem.others` that `Inputs` can draw."""
 
 
@@ -99,6 +99,10 @@ class Inputs:
         dtype = FP8 if case.fp8 else case.dtype
         q = self._in_layout(q, self.q_lens).contiguous().to(dtype)
         (k, k_scale), (v, v_scale) = (self._stored(x, case.kv_dtype or dtype) for x in (k, v))
+        k_center = None
+        if k_scale is not None and case.has("k_center"):  # About half of the keys are relative.
+            k_center = self.noise(case.batch, case.kv_heads, case.head_dim) / 2
+            k_scale = k_scale.copysign(self.noise(*k_scale.shape))
         return Tensors(
             q,
             k,
@@ -117,6 +121,7 @@ class Inputs:
             descale=torch.tensor([0.75, 1.25, 1.5], dtype=torch.float32) if case.fp8 else None,
             k_scale=k_scale,
             v_scale=v_scale,
+            k_center=k_center,
             kv_starts=_integers(self.kv_lens) // 3 if case.has("kv_starts") else None,
             **self._sparse_mask()._arguments() if case.has("sparse_queries") else {},
         )

@@ -3,16 +3,23 @@
 import triton
 import triton.language as tl
 
-from attnfuse_core.bookkeeping import SHORT_STEP
+from attnfuse_core.bookkeeping import FIRST_CENTER_TOKEN, SHORT_STEP
 from attnfuse_triton.kernels.blocks import rows_of
 from attnfuse_triton.kernels.placement import Cache, Entry, Placed, entry_of, held_page, pages_for
-from attnfuse_triton.kernels.quantize import magnitudes, quantized, scale_for
+from attnfuse_triton.kernels.quantize import (
+    better_scale,
+    magnitudes,
+    quantized,
+    scale_for,
+    zero_unless_finite,
+)
 from attnfuse_triton.kernels.records import Tokens, unsealed
 from attnfuse_triton.kernels.sequences import Span
 
 TOKENS = tl.constexpr(16)
 _COLUMNS = tl.constexpr(128)
 _SHORT_STEP = tl.constexpr(SHORT_STEP)
+_FIRST_CENTER_TOKEN = tl.constexpr(FIRST_CENTER_TOKEN)
 
 
 @triton.jit
@@ -47,9 +54,59 @@ def _put(
 
 
 @triton.jit
+def _begins(entry: Entry) -> tl.tensor:
+    """Whether the sequence was empty, and gets tokens."""
+    return (entry.start == 0) & (entry.end > 0)
+
+
+@triton.jit
+def _center(
+    centers: Tokens,
+    new: Tokens,
+    sources: Span,
+    entry: Entry,
+    head: tl.tensor,
+    column: tl.tensor,
+    DIM: tl.constexpr,
+) -> tl.tensor:
+    """Some columns of it. Each program works out a new one for itself, so that none must wait."""
+    begins, inside = _begins(entry), column < DIM
+    old = rows_of(centers, Span(entry.row, 0, 0), head, 0) + column * centers.step
+    samples = ()
+    for token in tl.static_range(_FIRST_CENTER_TOKEN, _FIRST_CENTER_TOKEN + 3):
+        cells = rows_of(new, sources, head, tl.minimum(entry.end - 1, token)) + column * new.step
+        samples += (zero_unless_finite(tl.load(cells, inside & begins, 0.0)),)
+    low, high = tl.minimum(samples[0], samples[1]), tl.maximum(samples[0], samples[1])
+    median = tl.minimum(tl.maximum(samples[2], low), high)
+    return tl.where(begins, median, tl.load(old, inside & ~begins, 0.0))
+
+
+@triton.jit
+def _write_center(
+    centers: Tokens,
+    of_step: Tokens,
+    new: Tokens,
+    sources: Span,
+    entry: Entry,
+    b: tl.tensor,
+    head: tl.tensor,
+    DIM: tl.constexpr,
+) -> None:
+    """Like the new tokens, the center of an empty sequence does not count yet."""
+    kept = rows_of(centers, Span(entry.row, 0, 0), head, 0)
+    handed_on = rows_of(of_step, Span(b, 0, 0), head, 0)
+    for first in tl.static_range(0, DIM, _COLUMNS):
+        column = first + tl.arange(0, _COLUMNS).to(tl.int64)
+        center = _center(centers, new, sources, entry, head, column, DIM)
+        tl.store(kept + column * centers.step, center, (column < DIM) & _begins(entry))
+        tl.store(handed_on + column * of_step.step, center, column < DIM)
+
+
+@triton.jit
 def _fill(
     pool: Tokens,
     scales: Tokens,
+    centers: Tokens,
     new: Tokens,
     sources: Span,
     entry: Entry,
@@ -67,15 +124,24 @@ def _fill(
     is_new = ~is_old & (position < entry.end)[:, None]
     columns = tl.arange(0, _COLUMNS).to(tl.int64)[None, :]
     if scales is not None:
-        largest = tl.zeros((TOKENS, 1), tl.int32)
+        largest, furthest = tl.zeros((TOKENS, 1), tl.int32), tl.zeros((TOKENS, 1), tl.int32)
         for first in tl.static_range(0, DIM, _COLUMNS):
-            x = tl.load(news + (first + columns) * new.step, is_new & (first + columns < DIM), 0.0)
+            column = first + columns
+            x = tl.load(news + column * new.step, is_new & (column < DIM), 0.0).to(tl.float32)
             largest = tl.maximum(largest, tl.max(magnitudes(x), 1, keep_dims=True))
+            if centers is not None:
+                x -= _center(centers, new, sources, entry, head, column, DIM)
+                furthest = tl.maximum(furthest, tl.max(magnitudes(x), 1, keep_dims=True))
         scale = scale_for(largest, pool.data.dtype.element_ty)
+        if centers is not None:
+            scale = better_scale(scale, scale_for(furthest, pool.data.dtype.element_ty))
         _put(scales, scale, head, slot, pages, tl.zeros((1, 1), tl.int64), is_old, wanted, PAGE)
     for first in tl.static_range(0, DIM, _COLUMNS):
         column = first + columns
         x = tl.load(news + column * new.step, is_new & (column < DIM), 0.0)
+        if centers is not None:
+            center = _center(centers, new, sources, entry, head, column, DIM)
+            x = x.to(tl.float32) - tl.where(scale < 0, center, 0.0)
         if scales is not None:
             x = quantized(x, scale, pool.data.dtype.element_ty)
         _put(pool, x, head, slot, pages, column, is_old, wanted & (column < DIM), PAGE)
@@ -108,6 +174,8 @@ def write(
     placed: Placed,
     pools: tl.tuple,
     scales: tl.tuple,
+    centers: Tokens,
+    step_centers: Tokens,
     new: tl.tuple,
     offsets: tl.tensor,
     heads: tl.tensor,
@@ -122,7 +190,7 @@ def write(
 
     `pools`, `scales` and `new` are pairs, for keys and for values, and scales may be None. With
     `CLEARED_TILE`, zeros follow a sequence to the next multiple of that. `table`, if not None, gets
-    the step's page table.
+    the step's page table, and `step_centers` its sequences' rows of the cache's `centers`.
     """
     b, head = tl.program_id(0) // unsealed(heads), tl.program_id(0) % unsealed(heads)
     entry = entry_of(placed, b)
@@ -145,10 +213,13 @@ def write(
             old_page = held_page(cache, entry.row, column, position < entry.start)
             pages = (_page(cache, placed, entry, column, wanted), old_page)
         where = (sources, entry, head, position, wanted, pages)
-        _fill(pools[0], scales[0], new[0], *where, K_DIM, PAGE)
-        _fill(pools[1], scales[1], new[1], *where, V_DIM, PAGE)
+        _fill(pools[0], scales[0], centers, new[0], *where, K_DIM, PAGE)
+        _fill(pools[1], scales[1], None, new[1], *where, V_DIM, PAGE)
 
-    if table is not None:  # noqa: SIM102 (Triton must see the first test alone.)
+    if centers is not None:  # noqa: SIM102 (Triton must see the first test alone.)
+        if tl.program_id(1) == 0:
+            _write_center(centers, step_centers, new[0], sources, entry, b, head, K_DIM)
+    if table is not None:  # noqa: SIM102
         if (head == 0) & (tl.program_id(1) == 0):
             row = table + b.to(tl.int64) * unsealed(width)
             _write_table(cache, placed, entry, row, unsealed(width), PAGE)

@@ -176,8 +176,12 @@ def load_keys(
             if EDGE:  # Behind a window a table may hold -1, and only an edge reaches there.
                 real &= page >= 0
             where = clamp(page, 0, unsealed(call.pages.pool) - 1), head, j % VARIANT.page_size
-        k = _load_stored(call.k, call.k_scales, where, real, VARIANT.head_dim, DTYPE)
-        v = _load_stored(call.v, call.v_scales, where, real, VARIANT.v_head_dim, DTYPE)
+        center = None
+        if call.k_center is not None:
+            row = _address(call.k_center, sequence.index, head, tl.zeros((1,), tl.int32))
+            center = load(row, call.k_center.step, None, VARIANT.head_dim, DTYPE)
+        k = _load_stored(call.k, call.k_scales, center, where, real, VARIANT.head_dim, DTYPE)
+        v = _load_stored(call.v, call.v_scales, None, where, real, VARIANT.v_head_dim, DTYPE)
     return k, v
 
 
@@ -185,6 +189,7 @@ def load_keys(
 def _load_stored(
     x: Tokens,
     scales: Tokens,
+    center: tl.tuple,
     where: tl.tuple,
     real: tl.tensor,
     DIM: tl.constexpr,
@@ -200,7 +205,10 @@ def _load_stored(
         if scales is None:
             block += (stored[part].to(DTYPE),)
         else:
-            block += (narrow(widened(stored[part]) * scale, DTYPE),)
+            wide = widened(stored[part]) * scale
+            if center is not None:
+                wide += tl.where(scale < 0, center[part], 0.0)
+            block += (narrow(wide, DTYPE),)
     return block
 
 

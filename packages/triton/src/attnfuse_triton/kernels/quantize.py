@@ -7,11 +7,13 @@ import torch
 import triton
 import triton.language as tl
 
-from attnfuse_core.bookkeeping import LARGEST_STORED
+from attnfuse_core.bookkeeping import CENTER_GAIN, LARGEST_STORED
 
 _INT8_STEP = tl.constexpr(1 / LARGEST_STORED[torch.int8])
 _E4M3_STEP = tl.constexpr(1 / LARGEST_STORED[torch.float8_e4m3fn])
+_CENTER_GAIN = tl.constexpr(CENTER_GAIN)
 _LEAST_NORMAL_BITS = tl.constexpr(0x00800000)
+_INFINITY_BITS = tl.constexpr(0x7F800000)
 # Adding this leaves the nearest integer in a float32's lowest bits.
 _ROUNDER = tl.constexpr(1.5 * 2**23)
 
@@ -28,6 +30,17 @@ def scale_for(largest: tl.tensor, STORAGE: tl.constexpr) -> tl.tensor:
     step = _INT8_STEP if STORAGE == tl.int8 else _E4M3_STEP  # noqa: SIM300
     scale = largest.to(tl.float32, bitcast=True) * step
     return tl.maximum(magnitudes(scale), _LEAST_NORMAL_BITS).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def better_scale(whole: tl.tensor, relative: tl.tensor) -> tl.tensor:
+    """From a key's scale, and that of its difference from the center. The second is negated."""
+    return tl.where(relative * _CENTER_GAIN < whole, -relative, whole)
+
+
+@triton.jit
+def zero_unless_finite(x: tl.tensor) -> tl.tensor:
+    return tl.where(magnitudes(x) < _INFINITY_BITS, x.to(tl.float32), 0.0)
 
 
 @triton.jit

@@ -116,6 +116,7 @@ class KernelInputs(NamedTuple):
     v: Tokens
     k_scales: Tokens | None  # of 8-bit rows
     v_scales: Tokens | None
+    k_center: Tokens | None  # one row for each sequence and head
     heads: int
     queries: Side
     keys: Side
