@@ -9,6 +9,7 @@ from transformers import DynamicCache, PreTrainedConfig
 from transformers.cache_utils import Cache, CacheLayerMixin
 
 from attnfuse_core import UnsupportedError, require
+from attnfuse_core.contents import is_traced
 from attnfuse_hf.held import Held
 from attnfuse_ops import attention
 from attnfuse_ops.cache import KVCache
@@ -59,7 +60,7 @@ class TransformersCache(Cache):
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         """`generate` asks this before each step, and outside compiled code, so layers grow here."""
-        if not torch.compiler.is_compiling() and query_length > 1:
+        if not is_traced() and query_length > 1:
             for layer in self.layers:
                 layer.make_room_for_draft(query_length)
         return super().get_mask_sizes(query_length, layer_idx)

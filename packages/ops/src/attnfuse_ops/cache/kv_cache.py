@@ -8,8 +8,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from attnfuse_core import UnsupportedError
 from attnfuse_core.call import INTEGERS, QUANTIZED
-from attnfuse_core.contents import require
+from attnfuse_core.contents import is_traced, require
 from attnfuse_core.validation import MAX_LENGTH
 from attnfuse_ops.cache import edits, pages, reading, saving
 from attnfuse_ops.cache.long_step import pages_needed
@@ -147,11 +148,9 @@ class KVCache(ConvertingModule):
         """Empties these sequences. Their pages go back to the pool."""
         store, rows = self._checked_store(), self._integers("slots", slots).flatten()
         valid = self._are_slots("slots", rows)
-        named = torch.zeros_like(store.lengths, dtype=torch.bool)
-        named.index_fill_(0, rows.clamp(0, self.batch - 1), True)
-        _change(
-            store, lambda: edits.shortening(store, store.lengths * ~(named & valid)), lambda: rows
-        )
+        named = torch.zeros_like(store.lengths).index_fill_(0, rows.clamp(0, self.batch - 1), 1)
+        stays = (named == 0) | ~valid
+        _change(store, lambda: edits.shortening(store, store.lengths * stays), lambda: rows)
 
     def rollback(self, tokens: Integers) -> None:
         """Drops the last tokens of each sequence: one count for all, or one for each."""
@@ -208,7 +207,7 @@ class KVCache(ConvertingModule):
 
         It waits for a GPU.
         """
-        store = self._checked_store()
+        store = self._untraced_store("read")
         if not 0 <= slot < self.batch:
             raise ValueError(f"slot must lie between 0 and {self.batch - 1}, got {slot}")
         uses = torch.as_tensor(slot)
@@ -230,12 +229,12 @@ class KVCache(ConvertingModule):
 
     def save(self, slots: Integers | None = None) -> dict[str, Tensor]:
         """Copies of these sequences, or all, exactly as they are stored. It waits for a GPU."""
-        store, (rows, _) = self._checked_store(), self._rows(slots)
+        store, (rows, _) = self._untraced_store("save"), self._rows(slots)
         return in_turn(store, lambda: saving.saved(store, rows), lambda: rows)
 
     def load(self, saved: Mapping[str, Tensor], slots: Integers | None = None) -> None:
         """Puts what `save` returned in these slots. By default it replaces the whole cache."""
-        store = self._checked_store()
+        store = self._untraced_store("load")
         state = saving.checked(store, saved)
         rows, _ = self._rows(slots, count := len(state["lengths"]))
         if len(rows) != count:
@@ -368,6 +367,15 @@ class KVCache(ConvertingModule):
         store = self._store()
         store.check_memory()
         return store
+
+    def _untraced_store(self, method: str) -> Store:
+        """Dynamo leaves such a method out of its graph. Other tracers would keep today's sizes."""
+        if not torch.compiler.is_dynamo_compiling() and is_traced():
+            raise UnsupportedError(
+                f"KVCache.{method} can't be traced, as its sizes depend on the tokens held: "
+                "call it outside the traced code"
+            )
+        return self._checked_store()
 
     def _paged_store(self, method: str) -> Store:
         store = self._checked_store()
