@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.export import Dim
+from torch.nn.attention.flex_attention import BlockMask
 from torch.testing import assert_close
 
 import attnfuse
@@ -55,6 +56,10 @@ class Stateless(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.register_buffer("table", torch.randn(4, 99))
+        one = torch.ones(1, 1, 1, dtype=torch.int32)
+        self.blocks = BlockMask.from_kv_blocks(
+            one, one[None] * 0, BLOCK_SIZE=2**30, mask_mod=lambda b, h, i, j: i + h >= j
+        )
         self.core = attnfuse.DotProductAttention(
             4, 8, 2, 0.25, "bshd", "padding_causal", get_rng_state_tracker=programs.RngTracker
         )
@@ -102,6 +107,7 @@ class Stateless(torch.nn.Module):
             "paged": attention(q, k, v, page_table=lens[:, None] * 0, kv_lens=lens),
             "flash": flash_attn_with_kvcache(*rows, cache_leftpad=lens - 1, num_splits=1),
             "sparse": attention(q, k, v, mask=near | early),
+            "flex": attnfuse.flex_attention(q, k, v, block_mask=self.blocks, enable_gqa=True),
             "score_mod": attention(q, k, v, score_mod=lambda s, b, h, i, j: s + self.table[h, j]),
             "no_captures": attention(q, k, v, score_mod=lambda s, b, h, i, j: s.tanh()),
             "fp8": attention(*eights, descale=(0.5, 0.25, 2.0)),

@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "memo.h"
+#include "snapshot.h"
 
 namespace attnfuse {
 namespace {
@@ -83,4 +84,8 @@ PYBIND11_MODULE(_native, module) {
       .def("keep", &Memo::keep)
       .def("clear", &Memo::clear)
       .def("__len__", &Memo::size);
+
+  py::class_<Snapshot>(module, "Snapshot")
+      .def(py::init<py::handle, py::handle>())
+      .def("matches", &Snapshot::matches);
 }

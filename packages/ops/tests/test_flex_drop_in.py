@@ -4,10 +4,9 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.nn.attention import flex_attention as flex
-from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask
+from torch.nn.attention.flex_attention import AuxRequest, create_block_mask
 
 import attnfuse
-from attnfuse_ops.sparse.block_masks import listed_blocks
 
 pytestmark = [
     pytest.mark.filterwarnings("error::attnfuse.FallbackWarning"),
@@ -75,36 +74,6 @@ def test_it_trains(name, compiled):
     torch.testing.assert_close(*(torch.autograd.grad(x, leaves, upstream) for x in results))
 
 
-@pytest.mark.parametrize("size", [128, (16, 50), (48, 1), (7, 64), 1024])
-def test_only_listed_blocks_are_seen_whatever_their_size(size):
-    height, width = size if isinstance(size, tuple) else (size, size)
-    seen = torch.rand(2, 1, -(-270 // height), -(-300 // width)) < 0.5
-    indices = seen.int().argsort(descending=True).int()
-    blocks = BlockMask.from_kv_blocks(
-        seen.sum(-1).int(), indices, BLOCK_SIZE=size, seq_lengths=(270, 300)
-    )
-    dense = seen[:, :, torch.arange(270)[:, None] // height, torch.arange(300) // width]
-    assert torch.equal(listed_blocks(blocks).to_dense(), dense)
-    inputs = qkv()
-    torch.testing.assert_close(
-        attnfuse.flex_attention(*inputs, block_mask=blocks, enable_gqa=True, return_lse=True),
-        attnfuse.attention(*inputs, mask=dense, return_lse=True),
-    )
-
-
-def test_a_block_mask_is_converted_once_and_may_change_in_place():
-    offset, (q, k, v) = torch.tensor(0), qkv()
-    blocks = create_block_mask(flex.noop_mask, None, None, 270, 300, "cpu")
-    blocks.mask_mod = lambda b, h, i, j: j <= i + offset
-    with torch.inference_mode():
-        assert listed_blocks(blocks) is listed_blocks(blocks)
-    offset += 30
-    out = attnfuse.flex_attention(q.requires_grad_(), k, v, None, blocks, enable_gqa=True)
-    torch.testing.assert_close(out, attnfuse.attention(q, k, v, causal=True))
-    blocks.kv_num_blocks.zero_(), blocks.full_kv_num_blocks.zero_()
-    assert not attnfuse.flex_attention(q, k, v, None, blocks, enable_gqa=True).any()
-
-
 def test_it_takes_a_sparse_mask_and_shared_keys():
     (q, k, v), dense = qkv(), torch.rand(270, 300) < 0.5
     mask = attnfuse.SparseMask.from_dense(dense)
@@ -136,7 +105,7 @@ def test_bad_input_names_its_cause():
         "unless enable_gqa=True, got 4 and 2": {"enable_gqa": False},
         "query must have 4 dimensions": {"query": q[0]},
         "block_mask must be a BlockMask": {"block_mask": torch.ones(1)},
-        r"mask must broadcast to .*got shape \(1, 1, 200, 300\)": {"block_mask": short},
+        "made for 200 queries and 300 keys, got 270 and 300": {"block_mask": short},
         "blocks that lie within its keys": {"block_mask": wild},
         "exclude each other": {"return_lse": True, "return_aux": AuxRequest()},
         "does not give max_scores": {"return_aux": AuxRequest(max_scores=True)},

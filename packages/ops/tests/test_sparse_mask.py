@@ -1,3 +1,4 @@
+import copy
 import io
 import pickle
 import random
@@ -125,6 +126,26 @@ def test_it_can_be_pickled_and_moved():
     assert mask.to("meta").device.type == "meta"
 
 
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda old: band(70, 9),
+        lambda old: old & SparseMask.from_function(lambda b, h, i, j: i >= j, 1, 1, 70, 70),
+        lambda old: torch.compile(band, fullgraph=True, backend="aot_eager")(70, 9),
+        lambda old: SparseMask(*(x.clone() for x in old._tensors())),
+        lambda old: pickle.loads(pickle.dumps(old)),
+        copy.deepcopy,
+    ],
+    ids=["built", "combined", "compiled", "moved", "loaded", "copied"],
+)
+def test_one_from_inference_mode_can_train(build):
+    old, x = band(70, 9), torch.randn(1, 2, 70, 8, requires_grad=True)
+    with torch.inference_mode():
+        mask = build(old)
+    outs = attnfuse.attention(x, x, x, mask=mask), sdpa(x, x, x, old.to_dense())
+    torch.testing.assert_close(*(torch.autograd.grad(out.sum(), x) for out in outs))
+
+
 def test_new_masks_make_no_new_graph_and_no_new_plan():
     counter, (q, k, v) = CompileCounter(), torch.randn(3, 1, 2, 200, 8)
     compiled = torch.compile(attnfuse.attention, fullgraph=True, backend=counter)
@@ -157,6 +178,20 @@ def test_compiled_ranges_reach_a_last_group_that_is_not_full():
 
     inputs = torch.randn(1, 2, 50, 8), torch.randint(51, (50,))
     torch.testing.assert_close(torch.compile(attend, fullgraph=True)(*inputs), attend(*inputs))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
+def test_jit_trace_takes_a_mask_from_outside_and_refuses_to_fix_the_sizes_of_one_inside():
+    mask, (x, y) = band(40, 5), torch.randn(2, 1, 2, 40, 8)
+    traced = torch.jit.trace(lambda x: attnfuse.flex_attention(x, x, x, block_mask=mask), x)
+    torch.testing.assert_close(traced(y), sdpa(y, y, y, mask.to_dense()))
+    for build in (
+        lambda x: band(40, 5),
+        lambda x: SparseMask.from_dense(x > 0),
+        lambda x: SparseMask.from_function(lambda b, h, i, j: i >= b, x.shape[0], 1, 40, 40),
+    ):
+        with pytest.raises(attnfuse.UnsupportedError, match="would keep the example's sizes"):
+            torch.jit.trace(build, x)
 
 
 def test_an_exported_program_takes_another_mask():

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from attnfuse_core import Options, Tensors, UnsupportedError
-from attnfuse_export import for_onnx
+from attnfuse_export import block_masks, for_onnx
 from attnfuse_export.torch_private import RetracingMode
 from attnfuse_ops.cache.op import attention_cached, attention_centered, attention_compact, split
 from attnfuse_ops.cache.step import Step
@@ -58,6 +58,7 @@ def _forward(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
     from attnfuse_export import in_aten  # It brings sympy, which is slow to import.
 
     tensors, options = Tensors(*inputs), Options(**settings)
+    tensors = block_masks.with_dense_mask(tensors)
     if _is_for_onnx():
         tensors = for_onnx.adapted(tensors, options)
     return in_aten.forward(tensors, options)
@@ -91,6 +92,7 @@ for name, replacement in (
     ("attention_compact", functools.partial(_cached, attention_compact)),
     ("attention_centered", functools.partial(_cached, attention_centered)),
     ("checked_indices", index_copies),
+    ("sparse_from_blocks", block_masks.as_booleans),
 ):
     rule = functools.partial(_rule, replacement)
     torch.library.register_torch_dispatch(f"attnfuse::{name}", RetracingMode, rule)

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from attnfuse_core import ScoreMod, UnsupportedError
-from attnfuse_core.sparse import OPEN_END
 from attnfuse_ops.arguments import check_is_tensor
 from attnfuse_ops.functional import attention
 from attnfuse_ops.sparse import SparseMask
-from attnfuse_ops.sparse.block_masks import listed_blocks
+from attnfuse_ops.sparse.from_flex import as_sparse_mask
 
 
 def flex_attention(
@@ -63,7 +62,7 @@ def flex_attention(
         raise UnsupportedError("attnfuse.flex_attention does not give max_scores")
     if block_mask is not None and key.shape[0] == value.shape[0] == 1:
         key, value = [x.expand(query.shape[0], -1, -1, -1) for x in (key, value)]
-    mask, score_mod = _mask_and_function(block_mask, score_mod)
+    mask = _sparse(block_mask, query, key)
 
     # As in torch, the output lies in memory like the query.
     layout = "bshd" if 0 < query.stride(1) < query.stride(2) else "bhsd"
@@ -79,25 +78,15 @@ def flex_attention(
     return (out, lse) if return_lse else out
 
 
-def _mask_and_function(
-    block_mask: Any, score_mod: ScoreMod | None
-) -> tuple[SparseMask | None, ScoreMod | None]:
-    """`mask_mod` joins the function, since the tensors that it reads may change between calls."""
+def _sparse(block_mask: Any, query: Tensor, key: Tensor) -> SparseMask | None:
     if block_mask is None or isinstance(block_mask, SparseMask):
-        return block_mask, score_mod
-    if not isinstance(block_mask, _torch_flex().BlockMask):
+        return block_mask
+    flex = _torch_flex()
+    if not isinstance(block_mask, flex.BlockMask):
         got = type(block_mask).__name__
         raise TypeError(f"block_mask must be a BlockMask, a SparseMask or None, got {got}")
-    # torch's way to say "no blocks", whatever the lengths.
-    mask = None if min(block_mask.BLOCK_SIZE) >= OPEN_END else listed_blocks(block_mask)
-    if (mask_mod := block_mask.mask_mod) is _torch_flex().noop_mask:
-        return mask, score_mod
-
-    def masked(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
-        score = score if score_mod is None else score_mod(score, b, h, i, j)
-        return torch.where(mask_mod(b, h, i, j), score, -torch.inf)
-
-    return mask, masked
+    mask_mod = None if block_mask.mask_mod is flex.noop_mask else block_mask.mask_mod
+    return as_sparse_mask(block_mask, mask_mod, query, key)
 
 
 def _torch_flex() -> Any:

@@ -1,16 +1,18 @@
 """Each way to state a mask, as the intervals that `sparse_from_intervals` takes."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnfuse_core.sparse import GROUP
-from attnfuse_ops.sparse.runs import ceil_div
+from attnfuse_core import require
+from attnfuse_core.sparse import BLOCK, FULL, GROUP, PARTIAL
+from attnfuse_ops.sparse.runs import Runs, added, ceil_div, each_in
 
 # How many booleans of a dense mask exist at once, unless one group of queries has more.
 _CHUNK = 2**22
+_TILES = 128  # How many tiles of partial blocks a function is asked about at once.
 
 
 def of_ranges(starts: Tensor, ends: Tensor) -> Tensor:
@@ -21,15 +23,82 @@ def of_ranges(starts: Tensor, ends: Tensor) -> Tensor:
     return _stacked(rows, starts.long(), ends.long(), words)
 
 
-def of_blocks(seen: Tensor, height: int, width: int, q_len: int, kv_len: int) -> Tensor:
-    """`seen` has a boolean for each block of `height` queries and `width` keys, in four axes."""
-    changes = _changes(seen.flatten(0, 1).long())
-    plane, row, column = changes.nonzero()[..., None].unbind(1)
-    each = math.gcd(height, GROUP)
-    first = row * height + torch.arange(0, min(height, q_len), each, device=seen.device)
-    rows, words = _of_queries(plane, first.clamp(max=q_len - 1), each, q_len)
-    words = words * changes[plane, row, column] * (first < q_len)
-    return _stacked(rows, column * width, torch.full_like(column, kv_len), words)
+def of_blocks(
+    listed: Sequence[tuple[Tensor, Tensor]],
+    block_size: Sequence[int],
+    shape: Sequence[int],
+    in_tiles: Callable[..., Tensor] | None,
+) -> Tensor:
+    """From FlexAttention's counts and indices of partial blocks, and perhaps of full ones.
+
+    `in_tiles` is `mask_mod`, `over_tiles`. It is asked only about scores in partial blocks.
+    """
+    (height, width), (_, heads, q_len, kv_len) = block_size, shape
+    rows = max(ceil_div(q_len, height), 1)
+
+    def kind(partial: Tensor, full: Tensor | None = None) -> Tensor:
+        kinds = (partial > 0) * (FULL if in_tiles is None else PARTIAL)
+        return kinds if full is None else kinds.where(full == 0, FULL)
+
+    blocks = added(*[_listed_runs(*pair, block_size, shape) for pair in listed], join=kind)
+    # Each run of blocks is cut into pieces, one for each group of queries that it has a part in.
+    top = blocks.row % rows * height
+    bottom = (top + height).clamp(max=q_len)
+    run, group = each_in(top // GROUP, (bottom + GROUP - 1) // GROUP)
+    first, stop = top[run].maximum(group * GROUP), bottom[run].minimum(group * GROUP + GROUP)
+    plane, begin = blocks.row[run] // rows, blocks.begin[run] * width
+    end = (blocks.end[run] * width).clamp(max=kv_len)
+    row, word = _of_queries(plane, first, stop - first, q_len)
+    pieces, is_full = Runs(row, begin, end, word), blocks.value[run] == FULL
+    found = [torch.stack(pieces.kept(is_full))]
+    if in_tiles is not None:
+        places = torch.stack([plane // max(heads, 1), plane % max(heads, 1), first, stop - 1])
+        tile = max(min(width, kv_len, BLOCK), 1)
+        found += _of_partial(pieces.kept(~is_full), places[:, ~is_full], tile, in_tiles)
+    return torch.cat(found, dim=1)
+
+
+def over_tiles(mask_mod: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes a function take [T] batches and heads, [T, m] queries and [T, n] keys: T grids."""
+    along_keys = torch.vmap(mask_mod, (None, None, None, 0))
+    return torch.vmap(torch.vmap(along_keys, (None, None, 0, None)))
+
+
+def _listed_runs(
+    counts: Tensor, indices: Tensor, block_size: Sequence[int], shape: Sequence[int]
+) -> Runs:
+    """A run for each block. Its row counts rows of blocks, head after head."""
+    batch, heads, q_len, kv_len = shape
+    rows, columns = ceil_div(q_len, block_size[0]), ceil_div(kv_len, block_size[1])
+    is_used = torch.arange(indices.shape[3], device=indices.device) < counts
+    is_used, indices = (x[:, :, :rows].expand(batch, heads, -1, -1) for x in (is_used, indices))
+    b, h, row, place = is_used.nonzero().unbind(1)
+    column = indices[b, h, row, place].long()
+    is_valid = (column >= 0) & (column < columns) | (kv_len == 0)
+    require(is_valid, "block_mask must list only blocks that lie within its keys", column)
+    return Runs((b * heads + h) * rows + row, column, column + 1, torch.ones_like(column))
+
+
+def _of_partial(
+    pieces: Runs, places: Tensor, width: int, in_tiles: Callable[..., Tensor]
+) -> Iterator[Tensor]:
+    """`places` has each piece's batch, head, and first and last query. A tile is `width` keys."""
+    counts = (pieces.end - pieces.begin + width - 1) // width
+    owners, numbers = each_in(torch.zeros_like(counts), counts)
+    queries, keys = (torch.arange(n, device=counts.device) for n in (GROUP, width))
+    for start in range(0, len(owners), _TILES):
+        owner, number = owners[start : start + _TILES], numbers[start : start + _TILES]
+        row, begin, end, word = (x[owner] for x in pieces)
+        b, h, first, last = places[:, owner, None]
+        begin = begin + number * width
+        end = end.minimum(begin + width)
+        # Where a tile overhangs its piece, it repeats the nearest query or key.
+        i = (first - first % GROUP + queries).clamp(first, last)
+        j = (begin[:, None] + keys).minimum(end[:, None] - 1)
+        words = _words(in_tiles(b[:, 0], h[:, 0], i, j)[None])[0, :, 0] & word[:, None]
+        changes = _changes(words)
+        tile, key = changes.nonzero().unbind(1)
+        yield _stacked(row[tile], begin[tile] + key, end[tile], changes[tile, key])
 
 
 def of_dense(
@@ -51,7 +120,9 @@ def of_dense(
     return torch.cat(found, dim=1)
 
 
-def _of_queries(planes: Tensor, first: Tensor, count: int, q_len: int) -> tuple[Tensor, Tensor]:
+def _of_queries(
+    planes: Tensor, first: Tensor, count: int | Tensor, q_len: int
+) -> tuple[Tensor, Tensor]:
     """The row and the word of `count` queries of one group, from each of `first` on."""
     # The last query fills the rest of its group, which then needs no care.
     stop = torch.where(first + count < q_len, first % GROUP + count, GROUP)

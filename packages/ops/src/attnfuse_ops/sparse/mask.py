@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfuse_core import require
+from attnfuse_core import UnsupportedError, require
 from attnfuse_core.call import INTEGERS
 from attnfuse_core.scores import over_every_score
 from attnfuse_core.sparse import OPEN_END, dense_mask, shape_of
 from attnfuse_ops.arguments import as_type, check_is_tensor
 from attnfuse_ops.sparse import intervals, picture
-from attnfuse_ops.sparse.ops import sparse_combined, sparse_from_intervals
+from attnfuse_ops.sparse.ops import outliving, sparse_combined, sparse_from_intervals
 from attnfuse_ops.torch_private import expect_any_length
 
 
@@ -30,7 +30,13 @@ class SparseMask:
 
     def __post_init__(self) -> None:
         if not torch.compiler.is_compiling() and isinstance(self._runs, Tensor):
+            if self._runs.is_inference():  # It was moved, copied or loaded in inference mode.
+                self._queries, self._keys, self._runs = _copies(*self._tensors())
             expect_any_length(self._runs)
+
+    def __setstate__(self, state: dict[str, Tensor]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
 
     @classmethod
     def from_ranges(cls, starts: Tensor, ends: Tensor, kv_len: int) -> "SparseMask":
@@ -48,6 +54,7 @@ class SparseMask:
         if starts.device != ends.device or any(m != n and 1 not in (m, n) for m, n in sizes):
             got = " and ".join([f"{tuple(x.shape)} on {x.device}" for x in (starts, ends)])
             raise ValueError(f"starts and ends must broadcast together on one device, got {got}")
+        _check_not_traced(*starts.shape)
         kv_len = _size("kv_len", kv_len)
         require(starts >= 0, "starts must be at least 0", starts)
         require(ends <= kv_len, "ends must be at most kv_len", ends)
@@ -73,6 +80,7 @@ class SparseMask:
         """
         if not callable(mask_mod):
             raise TypeError(f"mask_mod must be a function, got {type(mask_mod).__name__}")
+        _check_not_traced(batch, heads, q_len, kv_len)
         shape = (
             _size("batch", 1 if batch is None else batch),
             _size("heads", 1 if heads is None else heads),
@@ -80,15 +88,8 @@ class SparseMask:
             _size("kv_len", kv_len),
         )
         b, h, _, j = [torch.arange(n, device=device) for n in shape]
-
-        def checked(*indices: Tensor) -> Tensor:
-            seen = mask_mod(*indices)
-            if not isinstance(seen, Tensor) or seen.dtype != torch.bool or seen.dim():
-                got = f"{seen.dtype} of {tuple(seen.shape)}" if torch.is_tensor(seen) else seen
-                raise TypeError(f"mask_mod must return one boolean, as a tensor, got {got}")
-            return seen
-
-        found = intervals.of_dense(lambda i: over_every_score(checked)(b, h, i, j), shape, j.device)
+        everywhere = over_every_score(lambda *indices: one_boolean(mask_mod(*indices)))
+        found = intervals.of_dense(lambda i: everywhere(b, h, i, j), shape, j.device)
         return cls(*sparse_from_intervals(found, shape))
 
     @classmethod
@@ -101,6 +102,7 @@ class SparseMask:
             got = tuple(mask.shape)
             raise ValueError(f"mask must broadcast to [B, H, Sq, Skv], got shape {got}")
         mask = with_axes(mask, 4)
+        _check_not_traced(*mask.shape)
         found = intervals.of_dense(lambda i: mask.index_select(2, i), mask.shape, mask.device)
         return cls(*sparse_from_intervals(found, mask.shape))
 
@@ -154,6 +156,27 @@ class SparseMask:
         if other.device != self.device:
             raise ValueError(f"masks must be on one device, got {self.device} and {other.device}")
         return SparseMask(*sparse_combined(self._tensors(), other._tensors(), union))
+
+
+def one_boolean(seen: Any) -> Tensor:
+    """Checks what a `mask_mod` returned."""
+    if not isinstance(seen, Tensor) or seen.dtype != torch.bool or seen.dim():
+        got = f"{seen.dtype} of {tuple(seen.shape)}" if torch.is_tensor(seen) else seen
+        raise TypeError(f"mask_mod must return one boolean, as a tensor, got {got}")
+    return seen
+
+
+@outliving
+def _copies(*tensors: Tensor) -> list[Tensor]:
+    return [x.clone() for x in tensors]
+
+
+def _check_not_traced(*sizes: Any) -> None:
+    if any(isinstance(n, Tensor) for n in sizes) and torch.jit.is_tracing():
+        raise UnsupportedError(
+            "torch.jit.trace would keep the example's sizes for this SparseMask: build it outside "
+            "the model, or use torch.export"
+        )
 
 
 def _size(name: str, n: Any) -> int:

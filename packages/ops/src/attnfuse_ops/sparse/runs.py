@@ -77,7 +77,7 @@ def packed(runs: Runs, batch: int, heads: int, q_len: int, kv_len: int) -> list[
 def unpacked(queries: Tensor, table: Tensor, batch: int, heads: int, q_len: int) -> Runs:
     """The runs of a mask's groups, once it is broadcast to these sizes."""
     lists = queries[:, :, ::GROUP, :2].expand(batch, heads, ceil_div(q_len, GROUP), 2)
-    row, index = _each_in(*lists.reshape(-1, 2).long().unbind(1))
+    row, index = each_in(*lists.reshape(-1, 2).long().unbind(1))
     _, begin, end, word = table[index].long().unbind(1)
     return Runs(row, begin, end, word & EVERY_QUERY)
 
@@ -87,7 +87,7 @@ def excerpt(queries: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
     first, end = queries[..., :2].long().clamp(0, len(table)).unbind(-1)
     lists, list_of_query = place_of(first, end.maximum(first)).unique(return_inverse=True)
     first, end = lists // (2 * OPEN_END), lists % (2 * OPEN_END)
-    owner, index = _each_in(first, end)
+    owner, index = each_in(first, end)
     ends = (end - first).cumsum(0)
     edges = torch.stack([ends - (end - first), ends], dim=1).int()
     runs = torch.cat([edges[owner, :1], table[index, 1:]], dim=1)
@@ -103,10 +103,10 @@ def covered(table: Tensor, within: range, unit: int) -> Tensor:
     )
     runs = Runs(torch.zeros_like(begin), begin, end, torch.ones_like(begin)).kept(begin < end)
     union = added(runs, join=torch.sign)
-    return _each_in(union.begin, union.end)[1]
+    return each_in(union.begin, union.end)[1]
 
 
-def _each_in(begin: Tensor, end: Tensor) -> tuple[Tensor, Tensor]:
+def each_in(begin: Tensor, end: Tensor) -> tuple[Tensor, Tensor]:
     """Every number of every range, and before that the range that it is in."""
     counts = end - begin
     owner = torch.repeat_interleave(counts)
@@ -133,7 +133,7 @@ def _transposed(runs: Runs, rows: int, columns: int) -> Runs:
     """Only where a row differs from the one above it can a column's run begin or end."""
     padded = runs.row + runs.row // max(rows, 1)  # Each head gains an empty row at its end.
     steps = added(runs._replace(row=padded), runs._replace(row=padded + 1), join=torch.sub)
-    owner, column = _each_in(steps.begin, steps.end)
+    owner, column = each_in(steps.begin, steps.end)
     plane, row = steps.row[owner] // (rows + 1), steps.row[owner] % (rows + 1)
     ends = torch.full_like(row, rows)
     return added(Runs(plane * columns + column, row, ends, steps.value[owner]))
