@@ -200,7 +200,7 @@ def test_bench_races_masks_and_score_functions(monkeypatch, capsys):
     )
     (suite,) = json.loads(capsys.readouterr().out)["suites"]
     peers = [list(row["seconds"])[1:] for row in suite["rows"]]
-    assert peers == [["drop-in"], [], [], [], ["packed"]]
+    assert peers == [["drop-in", "compiled", "drop-in, compiled"], [], [], [], ["packed"]]
 
 
 @pytest.mark.parametrize("feature", growth.FEATURES)

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch.nn.attention.flex_attention import BlockMask
 
 from attnfuse_cli.benchmark.timing import best_times, peak_bytes
-from attnfuse_ops import KVCache, SparseMask, attention
+from attnfuse_ops import KVCache, SparseMask, attention, flex_attention
 
 FACTOR = 10
 _CPU = torch.device("cpu")
@@ -56,6 +57,44 @@ def _sparse(size: Size) -> Call:
         return _trained(qkv, mask=band | first)()
 
     return call
+
+
+def _second_derivative(size: Size) -> Call:
+    """Under a window plus the first four keys, on one sequence of usually 2,000 tokens."""
+    size = replace(size, batch=1, tokens=size.tokens * 10 // 3)
+    qkv = [size.noise(size.batch, size.heads, size.tokens, size.dim) for _ in "qkv"]
+    ends = torch.arange(size.tokens) + 1
+    window = SparseMask.from_ranges((ends - 128).clamp(min=0), ends, size.tokens)
+    mask = window | SparseMask.from_ranges(ends * 0, ends.clamp(max=4), size.tokens)
+
+    def call() -> object:
+        loss = attention(*qkv, mask=mask).square().sum()
+        first = torch.autograd.grad(loss, qkv, create_graph=True)
+        return torch.autograd.grad(first, qkv, [x.detach() for x in first])
+
+    return call
+
+
+def _captured_band(size: Size, is_new: bool) -> Call:
+    """The Flex drop-in, whose `mask_mod` reads dense booleans, on usually 1,024 tokens."""
+    size = replace(size, batch=1, tokens=size.tokens * 1024 // Size.tokens)
+    q, k, v = torch.randn(3, size.batch, size.heads, size.tokens, size.dim, dtype=size.dtype)
+    band = torch.ones(size.tokens, size.tokens, dtype=torch.bool).tril_().triu_(-63)
+    # Each row of blocks lists the diagonal and the one before. `create_block_mask` finds the same,
+    # in gigabytes.
+    rows = torch.arange(-(-size.tokens // 128), dtype=torch.int32)[None, None]
+
+    def build() -> BlockMask:
+        return BlockMask.from_kv_blocks(
+            (rows + 1).clamp(max=2),
+            torch.stack([rows, rows - 1], dim=-1),
+            mask_mod=lambda b, h, i, j: band[i, j],
+            seq_lengths=(size.tokens, size.tokens),
+            compute_q_blocks=False,
+        )
+
+    flex_attention(q, k, v, block_mask=(used := build()))
+    return lambda: flex_attention(q, k, v, block_mask=build() if is_new else used)
 
 
 def _relative_bias(size: Size) -> Call:
@@ -112,6 +151,9 @@ _EVERY_AXIS = ("batch", "heads", "tokens", "dim")
 FEATURES: dict[str, tuple[Callable[[Size], Call], tuple[str, ...]]] = {
     **{name: (functools.partial(_windowed, x), _EVERY_AXIS) for name, x in _TERMS.items()},
     "sparse mask": (_sparse, _EVERY_AXIS),
+    "second derivative, sparse mask": (_second_derivative, ("tokens",)),
+    "BlockMask, dense band": (functools.partial(_captured_band, is_new=False), ("tokens",)),
+    "the same, first use": (functools.partial(_captured_band, is_new=True), ("tokens",)),
     "score_mod": (_relative_bias, _EVERY_AXIS),
     "packed, skewed": (_packed, _EVERY_AXIS[1:]),
     "paged decode": (_decode, _EVERY_AXIS),

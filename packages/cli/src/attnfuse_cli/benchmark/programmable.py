@@ -55,6 +55,11 @@ def _tree() -> MaskMod:
     return lambda b, h, i, j: (j < first) | is_ancestor[i, (j - first).clamp(min=0)]
 
 
+def _dense_band() -> MaskMod:
+    band = torch.ones(_MASKED_TOKENS, _MASKED_TOKENS, dtype=torch.bool).tril_().triu_(-63)
+    return lambda b, h, i, j: band[i, j]
+
+
 def _relative_bias() -> ScoreMod:
     table = torch.randn(_HEADS, 2 * _SCORED_TOKENS)
     return lambda score, b, h, i, j: score + table[h, i - j + _SCORED_TOKENS]
@@ -74,6 +79,7 @@ _MASKS = {
     "prefix LM": (_prefix, _MASKED_TOKENS),
     "2-D neighbourhood": (_neighbourhood, _MASKED_TOKENS),
     "speculative tree": (_tree, _DRAFTS),
+    "band, read from booleans": (_dense_band, _MASKED_TOKENS),
 }
 _FUNCTIONS = {"relative bias": _relative_bias, "ALiBi": _alibi, "softcap": _softcap}
 
@@ -89,21 +95,23 @@ def measure(dtype: torch.dtype, peers: Sequence[str]) -> Iterator[Row]:
     def with_flex(qkv: list[Tensor], **call: Any) -> dict[str, Callable[[], Any]]:
         if "flex" not in peers:
             return {}
-        torch.compiler.reset()
-        compiled: Any = torch.compile(flex.flex_attention, dynamic=False, fullgraph=True)
-        return {"flex": functools.partial(compiled, *qkv, **call)}
+        return {"flex": functools.partial(_compiled(flex.flex_attention), *qkv, **call)}
 
     torch.manual_seed(0)
     for name, (make_mask, q_len) in _MASKS.items():
+        torch.compiler.reset()
         qkv, sizes = inputs(q_len, _MASKED_TOKENS), (make_mask(), None, None, q_len, _MASKED_TOKENS)
-        blocks = flex.create_block_mask(*sizes, _CPU)
+        blocks, mask = flex.create_block_mask(*sizes, _CPU), SparseMask.from_function(*sizes)
         calls: dict[str, Callable[[], Any]] = {
-            "attnfuse": functools.partial(attention, *qkv, mask=SparseMask.from_function(*sizes)),
+            "attnfuse": functools.partial(attention, *qkv, mask=mask),
             "drop-in": functools.partial(_DROP_IN, *qkv, block_mask=blocks),
+            "compiled": functools.partial(_compiled(attention), *qkv, mask=mask),
+            "drop-in, compiled": functools.partial(_compiled(_DROP_IN), *qkv, block_mask=blocks),
         }
         yield _race(name, qkv, calls | with_flex(qkv, block_mask=blocks))
 
     for name, make_function in _FUNCTIONS.items():
+        torch.compiler.reset()
         qkv, score_mod = inputs(_SCORED_TOKENS, _SCORED_TOKENS), make_function()
         calls = {"attnfuse": functools.partial(attention, *qkv, score_mod=score_mod, backend="cpu")}
         yield _race(name, qkv, calls | with_flex(qkv, score_mod=score_mod))
@@ -118,6 +126,10 @@ def measure(dtype: torch.dtype, peers: Sequence[str]) -> Iterator[Row]:
         "packed": functools.partial(attention, *(x[0] for x in qkv), **packing, causal=True),
     }
     yield _race("documents", [x.transpose(1, 2) for x in qkv], calls)
+
+
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function, dynamic=False, fullgraph=True)
 
 
 def _race(name: str, qkv: list[Tensor], calls: dict[str, Callable[[], Any]]) -> Row:
