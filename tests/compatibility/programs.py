@@ -3,6 +3,7 @@
 import contextlib
 
 import torch
+from torch.nn.attention.flex_attention import and_masks, create_block_mask
 
 import attnfuse
 
@@ -183,6 +184,30 @@ class Programmable(torch.nn.Module):
 def programmable():
     inputs = {name: torch.randn(1, 2, 70, 8) for name in "qkv"} | {"ends": torch.arange(70) + 1}
     return torch.export.export(Programmable(), (), inputs), inputs
+
+
+class WithBlockMask(torch.nn.Module):
+    """Its `mask_mod` takes most kinds of step and of argument that a mask program has."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("bounds", torch.arange(70)[:, None] // torch.tensor([3, 1]))
+        mask_mod = and_masks(lambda b, h, i, j: self.sees(h, i, j))
+        self.blocks = create_block_mask(mask_mod, None, 2, 70, 70, "cpu", BLOCK_SIZE=16)
+
+    def sees(self, h, i, j):
+        first, last = self.bounds[i]
+        distance = (i - j).to("cpu", torch.float32).clamp(min=-torch.inf, max=40.5)
+        seen = (first <= j) & (j <= last) & (distance < 30 + 20 * h)
+        return seen | (torch.stack([self.bounds[j][0], i])[..., :1].sum() == 0)
+
+    def forward(self, q, k, v):
+        return attnfuse.flex_attention(q, k, v, block_mask=self.blocks)
+
+
+def block_mask():
+    inputs = {name: torch.randn(1, 2, 70, 8) for name in "qkv"}
+    return torch.export.export(WithBlockMask(), (), inputs), inputs
 
 
 class Compact(torch.nn.Module):

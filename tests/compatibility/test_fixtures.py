@@ -18,6 +18,7 @@ FIXTURES = [
     "saved_caches",
     "centered",
     "saved_centers",
+    "block_mask",
 ]
 
 
