@@ -87,6 +87,9 @@ class Stateless(torch.nn.Module):
             "rank": OPS.rank_in(q, group),
             "plain": attention(q, k, v),
             "drop_in": attnfuse.scaled_dot_product_attention(q, k, v, enable_gqa=True),
+            "traced_drop_in": OPS.scaled_dot_product_attention(
+                q, k, v, None, 0.0, True, None, True, "top_left"
+            ),
             "numbers": attention(
                 q, k, v, scale=1e-30, softcap=3e38, window=(2**62, 0), backend="cpu,reference"
             ),

@@ -79,6 +79,25 @@ def test_inductor(trains, is_by_hand):
         torch.testing.assert_close(run(torch.compile(function), *inputs), expected)
 
 
+@pytest.mark.sweep(each=[], always=lambda is_drop_in: not is_drop_in)
+@pytest.mark.parametrize("is_drop_in", [False, True])
+def test_inductor_keeps_the_copies_that_backward_needs(is_drop_in):
+    def trained(attend, compile):
+        def twice(q, x):
+            return attend(q, x * 2, x * 3, bias, 1e-12) + attend(x, x, x, mask)
+
+        out = compile(twice)(q := x * 1, x)
+        return torch.autograd.grad(q.add_(out).square().sum(), x)
+
+    x = torch.randn(2, 2, 4, 8, requires_grad=True)
+    with torch.inference_mode():
+        mask = (bias := torch.randn(4, 4)) > -1
+    expected = trained(sdpa, lambda function: function)
+    with attnfuse.activate(), served_by("cpu"):
+        attend = attnfuse.scaled_dot_product_attention if is_drop_in else sdpa
+        torch.testing.assert_close(trained(attend, torch.compile), expected, atol=1e-4, rtol=1e-4)
+
+
 def test_the_users_own_cache_tag_is_kept():
     with torch.compiler.config.patch(cache_key_tag="mine"):
         with attnfuse.activate():

@@ -1,6 +1,8 @@
 """What works with torch's SDPA: its strides, sizes that depend on data, and counting FLOP."""
 
+import collections
 import itertools
+import random
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ import attnfuse_reference
 from attnfuse import scaled_dot_product_attention as ours
 from attnfuse_core import Options, Tensors
 from attnfuse_ops import route
+from attnfuse_ops.drop_in import form_of
 
 ORDERS = ["".join(x) + "d" for x in itertools.permutations("bhs")]
 
@@ -56,6 +59,36 @@ def test_the_output_and_the_gradients_have_torchs_strides(q_order, kv_order, dty
 def test_so_has_the_output_where_torch_takes_another_kernel(change):
     call = {name: stored("bshd") for name in ("query", "key", "value")} | change
     assert ours(**call).stride() == torchs(**call).stride()
+
+
+def test_we_know_which_calls_torch_fuses():
+    """That decides the strides, and what a caller may edit afterwards."""
+
+    def tensor(outer, length, dim):
+        x = torch.randn(*outer, length, dim)
+        return x.mT.contiguous().mT if draw.random() < 0.1 else x
+
+    draw, counts = random.Random(0), collections.Counter()
+    for _ in range(1500):
+        outer = draw.choice([(), (4,), (2, 4), (2, 4), (1, 1), (2, 2, 4)])
+        kv = draw.choice(
+            [outer, outer, outer[1:], (*outer[:-1], 1), (*outer[:-1], 2), (1, *outer[1:])]
+        )
+        dim, length = draw.choice([1, 8, 8]), draw.choice([1, 5])
+        q, k = tensor(outer, length, dim), tensor(kv, 7, dim)
+        v = tensor(draw.choice([kv, kv, kv, outer]), 7, draw.choice([dim, dim, dim, 4]))
+        mask = tensor(outer[draw.randrange(4) :], draw.choice([1, length]), draw.choice([1, 7]))
+        mask = draw.choice([None, mask, mask > 0, mask.clone().requires_grad_()])
+        call, gqa = (q, k, v, mask, draw.choice([0.0, 0.0, 0.0, 0.1]), False), draw.random() < 0.5
+        try:
+            is_fused = form_of(*call, None, gqa).is_fused
+            node = torchs(q.requires_grad_(), *call[1:], enable_gqa=gqa).grad_fn
+        except (RuntimeError, IndexError):
+            continue
+        names = node.name() + node.next_functions[0][0].name()  # It may squeeze the output.
+        assert is_fused == ("Flash" in names), [getattr(x, "shape", x) for x in call]
+        counts[is_fused] += 1
+    assert min(counts[False], counts[True]) > 50
 
 
 def test_merging_heads_is_a_view_and_nothing_is_copied():

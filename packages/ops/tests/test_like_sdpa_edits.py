@@ -74,6 +74,17 @@ def test_it_trains_as_on_torch(name, attend):
         torch.testing.assert_close(trained(PROGRAMS[name], attend), expected)
 
 
+@pytest.mark.parametrize("backend", ["cpu", "sdpa", "reference"])
+def test_no_backend_returns_a_view(backend):
+    inputs = qkv(2, 3, dtype=torch.float32 if backend == "cpu" else torch.float64)
+    with torch.no_grad():
+        outputs = attnfuse.attention(*inputs, backend=backend, return_lse=True)
+        outputs += (attnfuse.scaled_dot_product_attention(*inputs),)
+    weight = torch.ones((), requires_grad=True)
+    for out in outputs:
+        assert torch.autograd.grad(out.add_(weight).sum(), weight)[0] == out.numel()
+
+
 @pytest.mark.parametrize("attend", [activated, attnfuse.scaled_dot_product_attention])
 def test_an_edit_of_what_backward_needs_still_raises(attend):
     out = attend(*qkv(2, 3)).mul_(2)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 
 from attnfuse_core import Options, Tensors
 from attnfuse_core.symbols import can_broadcast, certainly
@@ -20,6 +20,7 @@ from attnfuse_ops.torch_private import (
     FUSES_ONE_KV_HEAD,
     FUSES_THREE_AXES,
     is_in_torch_func,
+    is_traced,
     is_watched,
     untracked_view,
 )
@@ -128,7 +129,7 @@ class Form(NamedTuple):
     # of these axes stands for heads, and the others for the batch.
     outer: tuple[int, ...] | None
     drops_all: bool
-    is_fused: bool  # whether torch would use a fused kernel
+    is_fused: bool  # whether torch would surely use a fused kernel
     is_recorded: bool  # by autograd
 
     def run(self, given: tuple[Any, ...], plan: Plan | None = None) -> Tensor:
@@ -175,9 +176,17 @@ class Form(NamedTuple):
 def copied(x: Tensor) -> Tensor:
     """A copy that is still expanded wherever x is, unless each element may need a gradient."""
     is_expanded = [certainly(stride == 0) for stride in x.stride()]
-    if x.requires_grad or not any(is_expanded) or is_in_torch_func():
+    if any(is_expanded) and not (x.requires_grad or is_in_torch_func()):
+        compact = x[tuple([slice(1 if each else None) for each in is_expanded])]
+        return _clone(compact).expand(x.shape)
+    return _clone(x)
+
+
+def _clone(x: Tensor) -> Tensor:
+    if not (is_dynamo_compiling() or is_traced(x)) or is_exporting():
         return x.clone()
-    return x[tuple([slice(1 if each else None) for each in is_expanded])].clone().expand(x.shape)
+    # Inductor would drop a clone, and save the original. It makes one pass of these two steps.
+    return ~(~x) if x.dtype == torch.bool else x.neg().neg()
 
 
 def form_of(
@@ -209,12 +218,16 @@ def form_of(
         _check_mask(mask, q, (*(q.shape[:2] if outer is None else outer), q.shape[-2], k.shape[-2]))
 
     out_order = gradient_order = None
+    is_certain = is_fused is not None or q.is_cpu
     if is_fused is None:
         has_fused_shapes = outer is None or _has_fused_shapes(q, k, v, enable_gqa)
         is_fused = has_fused_shapes and _torch_would_fuse(q, k, v, mask, dropout_p)
     if is_fused:
         out_order = _memory_order(q)
         gradient_order = "bshd" if q.is_cpu else out_order
+        # Of a GPU's kernels, only some on some GPUs take grouped heads in float32 or with a mask.
+        if not is_certain and q.shape[-3] != k.shape[-3]:
+            is_fused = mask is None and q.dtype != torch.float32
     options = Options(
         scale=scale,
         causal=is_causal,

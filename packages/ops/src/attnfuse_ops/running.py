@@ -35,7 +35,10 @@ def forward_on(choice: Choice, problem: Problem, tensors: Tensors) -> tuple[Tens
         out, lse = choice.backend.forward(problem, tensors)
     if choice.backend.arranges_results:
         return out, lse
-    return in_memory_order(out, problem.out_order), lse.contiguous()
+    out, lse = in_memory_order(out, problem.out_order), lse.contiguous()
+    if problem.score_mod is not None:  # Autograd follows the backend's own operators.
+        return out, lse
+    return out.detach(), lse.detach()  # They may be views, which autograd lets nobody edit.
 
 
 def backward_on(

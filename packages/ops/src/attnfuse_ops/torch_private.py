@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 from torch.nn.attention import SDPBackend
@@ -65,6 +67,11 @@ def ragged_axis(x: Tensor) -> int:
 def known_extremes(x: Tensor) -> tuple[int | None, int | None]:
     """A jagged tensor's shortest and longest lengths, if it has them. A GPU must wait for them."""
     return x._maybe_min_seqlen, x._maybe_max_seqlen  # type: ignore[attr-defined]
+
+
+def is_traced(x: object) -> bool:
+    """Whether a compiler traces with x. `is_compiling` is also true while another thread does."""
+    return isinstance(x, FakeTensor | FunctionalTensor)
 
 
 def is_watched() -> bool:

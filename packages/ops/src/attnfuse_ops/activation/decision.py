@@ -14,12 +14,11 @@ from attnfuse_ops.activation.torch_private import (
     example_of,
     has_own_dispatch,
     is_recorded_for_later,
-    is_traced,
 )
 from attnfuse_ops.autograd import any_tangent, training_settings
 from attnfuse_ops.backends import installed_backends
 from attnfuse_ops.plans import Plan, prepare
-from attnfuse_ops.torch_private import FUSES_THREE_AXES, is_in_torch_func, tree_map
+from attnfuse_ops.torch_private import FUSES_THREE_AXES, is_in_torch_func, is_traced, tree_map
 
 Given = tuple[Tensor, Tensor, Tensor, Tensor | None]
 """query, key, value and attn_mask."""

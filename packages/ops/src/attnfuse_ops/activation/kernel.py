@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 
 from torch import Tensor, is_inference_mode_enabled
-from torch.nn import Parameter
 from torch.nn.attention import sdpa_kernel
 
 from attnfuse_ops import tally
@@ -19,14 +18,13 @@ from attnfuse_ops.activation.torch_private import (
     FLAGGED,
     Flags,
     example_of,
-    hidden_from_modes,
-    is_traced,
     is_watched_in_kernel,
     may_be_checkpointed,
     never_traced,
     sdp_flags,
 )
 from attnfuse_ops.plans import SHORTCUTS, keep_shortcut
+from attnfuse_ops.torch_private import is_traced
 
 _RULED_OUT = ForTorch("sdpa_kernel rules out flash attention")
 _FROM_A_BACKEND = ForTorch("a backend made the call")
@@ -95,9 +93,7 @@ def _under(flags: Flags, now: Flags) -> AbstractContextManager[object]:
 
 
 def _decided(given: Given, settings: Settings, seen_as: bytes | None) -> Ours | ForTorch:
-    is_plain = all(x is None or type(x) in (Tensor, Parameter) for x in given)
-    with hidden_from_modes() if is_plain else _NOTHING:
-        way = decide(given, settings)
+    way = decide(given, settings)
     if isinstance(way, Ours) and way.plan and (seen_as is None or way.plan.problem.training):
         way = way._replace(plan=None)  # Autograd or the dispatcher has to see the call first.
     if seen_as is not None and (isinstance(way, Ours) or way.is_final):

@@ -95,7 +95,9 @@ def _as_in_forward(
     if switches is None:
         is_recomputing = any(x.is_surely_recomputing for x in checkpoints)
         switches = any(x.was_on(name) for x, name in places) if is_recomputing else is_on, flags
-    for notes, name in places:
+    for checkpoint, (notes, name) in zip(checkpoints, places, strict=True):
+        if checkpoint.recomputation is not None:
+            continue
         notes.seen.setdefault(name, switches)
         if switches[0] and not notes.holds_kernel:
             notes.holds_kernel = True

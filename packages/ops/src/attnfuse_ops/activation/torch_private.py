@@ -11,18 +11,15 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.compiler.config
 from torch import Tensor
-from torch._C import _autograd
 from torch._C._dynamo import eval_frame
 from torch._guards import CompileContext, TracingContext
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.autograd.function import BackwardCFunction
 from torch.nn.attention import SDPBackend
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from attnfuse_ops.torch_private import is_in_torch_func, is_profiling
+from attnfuse_ops.torch_private import is_in_torch_func, is_profiling, is_traced
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -32,8 +29,7 @@ CPU_FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _NO_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.Undefined)
-# What compilers trace with. They take any op that has a fake kernel.
-_TRACERS = (FakeTensor, FunctionalTensor)
+_autograd: Any = torch._C._autograd
 _ANY_SIZE = 128
 _TORCHS_HOOKS = (checkpoint.__name__, torch.autograd.graph.__name__)
 
@@ -56,8 +52,6 @@ _backward_id = torch._C._current_graph_task_id
 _is_forward_mode_enabled = torch._C._is_fwd_grad_enabled
 # Each thread numbers autograd's nodes as it makes them.
 next_sequence_number = _autograd._get_sequence_nr
-# Keeps ops that are no part of the result from a mode that compares two runs.
-hidden_from_modes = torch._C._DisableTorchDispatch
 
 
 def sdp_flags() -> Flags:
@@ -83,11 +77,6 @@ def is_watched_in_kernel() -> bool:
 def callable_kernel(kernel: Any) -> Callable[..., Tensor]:
     """A result of `torch.library.get_kernel` wants dispatch keys too. A composite ignores them."""
     return functools.partial(kernel.call_boxed, _NO_KEYS)
-
-
-def is_traced(x: object) -> bool:
-    """`is_compiling` is also true for real tensors, while another thread compiles."""
-    return isinstance(x, _TRACERS)
 
 
 def has_own_dispatch(x: Tensor) -> bool:
