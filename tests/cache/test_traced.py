@@ -62,3 +62,12 @@ def test_copies_in_and_out_are_refused(name, trace):
     model = Model(lambda cache, n: getattr(cache, name)(argument))
     with pytest.raises(attnfuse.UnsupportedError, match=f"KVCache.{name} can't be traced"):
         trace(model, inputs(0, 1))
+
+
+def test_jit_refuses_a_score_mod_that_stays_a_function():
+    def step(cache, numbers):
+        q, k, v, _ = inputs()
+        attnfuse.attention(q, k, v, cache=cache, score_mod=lambda s, *_: torch.special.i0e(s))
+
+    with pytest.raises(attnfuse.UnsupportedError, match=r"stays a function .*i0e"):
+        TRACERS["jit"](Model(step), inputs(0, 1))

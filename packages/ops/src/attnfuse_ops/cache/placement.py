@@ -91,7 +91,7 @@ def _place_on_host(
     else:
         ends = (store.lengths if is_whole else store.lengths[index]).add(added)
     begins = ends == added if added and not first and store.key_centers is not None else None
-    return Placement(None if is_whole else index, ends, *where, last + added, begins)
+    return Placement(None if is_whole else index, ends, where[0], where[1], last + added, begins)
 
 
 def _place_anywhere(

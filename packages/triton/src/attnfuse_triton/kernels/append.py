@@ -60,6 +60,21 @@ def _begins(entry: Entry) -> tl.tensor:
 
 
 @triton.jit
+def _sample(
+    new: Tokens,
+    sources: Span,
+    entry: Entry,
+    head: tl.tensor,
+    column: tl.tensor,
+    mask: tl.tensor,
+    NTH: tl.constexpr,
+) -> tl.tensor:
+    """One of the three keys that a new center is the median of."""
+    row = rows_of(new, sources, head, tl.minimum(entry.end - 1, _FIRST_CENTER_TOKEN + NTH))
+    return zero_unless_finite(tl.load(row + column * new.step, mask, 0.0))
+
+
+@triton.jit
 def _center(
     centers: Tokens,
     new: Tokens,
@@ -72,12 +87,9 @@ def _center(
     """Some columns of it. Each program works out a new one for itself, so that none must wait."""
     begins, inside = _begins(entry), column < DIM
     old = rows_of(centers, Span(entry.row, 0, 0), head, 0) + column * centers.step
-    samples = ()
-    for token in tl.static_range(_FIRST_CENTER_TOKEN, _FIRST_CENTER_TOKEN + 3):
-        cells = rows_of(new, sources, head, tl.minimum(entry.end - 1, token)) + column * new.step
-        samples += (zero_unless_finite(tl.load(cells, inside & begins, 0.0)),)
-    low, high = tl.minimum(samples[0], samples[1]), tl.maximum(samples[0], samples[1])
-    median = tl.minimum(tl.maximum(samples[2], low), high)
+    where = (new, sources, entry, head, column, inside & begins)
+    a, b, c = _sample(*where, 0), _sample(*where, 1), _sample(*where, 2)
+    median = tl.minimum(tl.maximum(c, tl.minimum(a, b)), tl.maximum(a, b))
     return tl.where(begins, median, tl.load(old, inside & ~begins, 0.0))
 
 
