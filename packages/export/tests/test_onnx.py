@@ -62,6 +62,38 @@ def test_dynamic_shapes_stay_dynamic(name, opset, tmp_path):
         assert_close(exported(*inputs), model(*inputs), **CLOSE)
 
 
+SEEN, TABLE16 = torch.rand(9, 40) > 0.3, torch.randn(4, 40).half()
+SMALL, GAIN = torch.arange(-20, 20, dtype=torch.int8), torch.tensor(0.5)
+SCORE_MODS = {
+    "no integer": lambda s, b, h, i, j: s + 0.1 * (j - i),
+    "no float": lambda s, b, h, i, j: s + (j - i) % 3,
+    "no number": lambda s, b, h, i, j: s * s.sigmoid(),
+    "nothing": lambda s, b, h, i, j: s,
+    "no score": lambda s, b, h, i, j: h - j,
+    "a constant": lambda s, b, h, i, j: GAIN,
+    "a scalar": lambda s, b, h, i, j: s * GAIN,
+    "a mask": lambda s, b, h, i, j: torch.where(SEEN[i, j] | (j == 0), s, -torch.inf),
+    "narrow": lambda s, b, h, i, j: s + TABLE16[h, i - j] * 0.3 + SMALL[j] * 9 / 99,
+    "bfloat16": lambda s, b, h, i, j: s + (j + 300).bfloat16() % 8,
+    "division": lambda s, b, h, i, j: s + j // 1.6 % 3 + (i - j) % 1.6 + (i - j).fmod(-2.5),
+    "log2": lambda s, b, h, i, j: s + (2.0 ** (j % 20)).log2().floor() % 2,
+    "log10": lambda s, b, h, i, j: s + (10.0 ** (j % 8)).log10().floor() % 2,
+    "alpha": lambda s, b, h, i, j: torch.add(s, j, alpha=0.1).lerp(s.cos(), 0.3),
+    "library": lambda s, b, h, i, j: sum(getattr(s.tanh(), name)() for name in LIBRARY),
+    "bits": lambda s, b, h, i, j: s + ((i & 5 | j) ^ ~h) / 9 + (j >> 1) % 2,
+}
+LIBRARY = ["tan", "sinh", "cosh", "atan", "erf", "expm1", "exp2", "round", "trunc"]
+
+
+@pytest.mark.sweep(each=[], always=lambda name: name in ("no integer", "narrow"))
+@pytest.mark.parametrize("name", SCORE_MODS)
+def test_a_score_mod(name, tmp_path):
+    torch.manual_seed(0)
+    model = Calling(lambda *qkv: attnfuse.attention(*qkv, score_mod=SCORE_MODS[name]))
+    inputs = cases.dense(2, 9, 40)
+    assert_close(Exported(model, inputs, tmp_path, None)(*inputs), model(*inputs), **CLOSE)
+
+
 def test_a_program_that_was_exported_before_is_one_operator(tmp_path):
     model, inputs = Calling(cases.DYNAMIC["top_left"]), cases.dense(2, 5, 7)
     inputs = tuple(x.half() for x in inputs)

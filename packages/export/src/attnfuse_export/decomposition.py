@@ -59,9 +59,10 @@ def _forward(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
 
     tensors, options = Tensors(*inputs), Options(**settings)
     tensors = block_masks.with_dense_mask(tensors)
-    if _is_for_onnx():
-        tensors = for_onnx.adapted(tensors, options)
-    return in_aten.forward(tensors, options)
+    if not _is_for_onnx():
+        return in_aten.forward(tensors, options)
+    with for_onnx.ExactLogarithms():
+        return in_aten.forward(for_onnx.adapted(tensors, options), options)
 
 
 def _cached(op: Any, *inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:

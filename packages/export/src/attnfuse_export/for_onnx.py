@@ -1,7 +1,11 @@
 """What a call needs before ONNX's operators can say it."""
 
+import math
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from attnfuse_core import Options, Tensors, UnsupportedError
 from attnfuse_core.sparse import dense_mask, shape_of
@@ -22,6 +26,20 @@ def adapted(tensors: Tensors, options: Options) -> Tensors:
         return tensors._replace(mask=seen)
     hiding = tensors.q.new_zeros((), dtype=torch.float32).where(seen, -torch.inf)
     return tensors._replace(biases=[*tensors.biases, hiding])
+
+
+class ExactLogarithms(TorchFunctionMode):
+    """ONNX has only the natural one. In float32, log(8192) / log(2) falls short of 13."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if (base := {torch.log2: 2, torch.log10: 10}.get(function)) is None:
+            return function(*args, **(kwargs or {}))
+        (x,) = args
+        # The exporter would round a Python number to float32.
+        log_of_base = torch.tensor(math.log(base), dtype=torch.float64, device=x.device)
+        return (x.double().log() / log_of_base).to(x.dtype)
 
 
 def _bisect(rising: Tensor, values: Tensor) -> Tensor:
