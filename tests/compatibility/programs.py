@@ -210,6 +210,33 @@ def block_mask():
     return torch.export.export(WithBlockMask(), (), inputs), inputs
 
 
+class Capturing(torch.nn.Module):
+    """A score program that reads tensors of several dtypes in place, and rounds like torch."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Parameter(torch.randn(5, 2))
+        self.gain = torch.nn.Parameter(torch.tensor(0.7))
+        self.register_buffer("slopes", torch.tensor([0.3, -0.1], dtype=torch.bfloat16))
+        self.register_buffer("groups", (torch.arange(20) * 11).to(torch.uint8))
+
+    def forward(self, q, k, v, seen):
+        table = self.table.T
+
+        def score_mod(score, b, h, i, j):
+            bucket = (j + 1.5).log2().floor().long()
+            bias = table[h, bucket] + self.slopes[h] * (i - j) + self.groups[j] * 3 // 1.6 % 2
+            score = torch.add(bias, score * self.gain, alpha=0.5) + (i / 30).tan().half() * j
+            return torch.where(seen[j, i], score, -torch.inf)
+
+        return attnfuse.attention(q, k, v, score_mod=score_mod)
+
+
+def capturing():
+    inputs = {name: torch.randn(1, 2, 20, 8) for name in "qkv"} | {"seen": torch.rand(20, 20) > 0.3}
+    return torch.export.export(Capturing(), (), inputs), inputs
+
+
 class Compact(torch.nn.Module):
     """A long step and a token, on caches with narrow storage that hold 30 tokens already."""
 

@@ -15,6 +15,7 @@ FIXTURES = [
     "composed",
     "programmable",
     "compact",
+    "capturing",
     "saved_caches",
     "centered",
     "saved_centers",
