@@ -105,6 +105,19 @@ def test_dynamo_traces_builtins_and_misses_no_write():
         assert_close(WAYS["compiled"](model, inputs)(*inputs), by_hand(*inputs, model.score_mod))
 
 
+def test_compiling_does_not_drop_a_custom_gradient():
+    class StraightThrough(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.round())
+        backward = staticmethod(lambda ctx, grad: grad)
+
+    inputs = [x.requires_grad_() for x in qkv()]
+    model = torch.compile(Attend(lambda s, *_: s + StraightThrough.apply(s * 0)), backend="eager")
+    with pytest.raises(Exception, match=r"would drop the backward of an autograd\.Function"):
+        model(*inputs)
+    with torch.no_grad():
+        assert_close(model(*inputs), attnfuse.attention(*inputs))
+
+
 def test_it_takes_the_branches_that_flex_attention_does():
     def score_mod(s, b, h, i, j):
         s = s * 2 if s.is_cuda or s.requires_grad else s

@@ -5,10 +5,12 @@ import contextlib
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from attnfuse_ops import attention_forward, torch_private
+from attnfuse_ops.tracing import torch_private as for_tracing
 
 X = torch.ones(2)
 
@@ -202,3 +204,32 @@ def test_a_tensor_of_any_length_compiles_once():
         torch_private.expect_any_length(x)
         assert doubled(x).sum() == 2 * length
     assert len(graphs) == 1
+
+
+def test_nothing_sees_unwatched_ops_or_the_making_of_a_hollow_tensor():
+    class Hollow(torch.Tensor):
+        __torch_dispatch__ = classmethod(lambda *_: NotImplemented)
+
+    def function(x):
+        with for_tracing.unwatched():
+            assert type(torch.ones(()) + 1) is torch.Tensor
+        hollow = for_tracing.hollow_tensor(Hollow, (3,), dtype=torch.int8, device="cpu")
+        assert (hollow.shape, hollow.dtype, hollow.is_cpu) == ((3,), torch.int8, True)
+        return x
+
+    graph = make_fx(function, tracing_mode="fake")(X).graph
+    assert [node.op for node in graph.nodes] == ["placeholder", "output"]
+
+
+def test_dynamo_dispatches_everything_for_the_subclass_that_asks():
+    class Counting(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            return 1
+
+    def function(x):
+        for_tracing.have_dynamo_dispatch_everything(Counting)
+        y = x.as_subclass(Counting)
+        return abs(-x) * (abs(y) + torch.relu_(y) + (+y))
+
+    assert torch.equal(torch.compile(function, fullgraph=True, backend="eager")(X), 3 * X)

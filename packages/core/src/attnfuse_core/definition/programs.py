@@ -103,34 +103,27 @@ class Evaluation:
 
     def _value(self, name: str, operands: list[Any], literal: Any) -> Tensor | _Selection:
         dtype = self.scores.dtype
-        match name, *operands:
-            case ("score",):
-                return self.scores
-            case ("batch" | "head" | "query" | "key",):
-                sizes = zip(_AXES, self.scores.shape, strict=True)
-                return self.indices[_AXES.index(name)].view(
-                    [n if x == name else 1 for x, n in sizes]
-                )
-            case ("real",):
-                return self._constant(literal, dtype)
-            case ("whole",):
-                return self._constant(literal, torch.int64)
-            case "number", places:
-                return _read(self.floats, places).to(dtype).detach()
-            case "element", places:
-                return _read(self.floats, places).to(dtype)
-            case "integer", places:
-                return _read(self.ints, places)
-            case ("tensor",):
-                return _Selection(self.captured[literal])
-            case "size", (x, indices):
-                return self._constant(x.shape[len(indices)], torch.int64)
-            case "select", (x, indices), index:
-                return _Selection(x, (*indices, index))
-            case "load" | "int_load", selection:
-                return selection.load().to(dtype if name == "load" else torch.int64)
-            case "to_float", x:
-                return x.to(dtype)
+        if name in _AXES:
+            shape = [n if x == name else 1 for x, n in zip(_AXES, self.scores.shape, strict=True)]
+            return self.indices[_AXES.index(name)].view(shape)
+        if name in ("real", "whole"):
+            return self._constant(literal, dtype if name == "real" else torch.int64)
+        if name in ("score", "to_float"):
+            return operands[0].to(dtype) if operands else self.scores
+        if name in ("number", "element"):
+            return _read(self.floats.detach() if name == "number" else self.floats, *operands).to(
+                dtype
+            )
+        if name == "integer":
+            return _read(self.ints, *operands)
+        if name == "tensor":
+            return _Selection(self.captured[literal])
+        if isinstance(part := operands[0], _Selection):
+            if name == "size":
+                return self._constant(part.tensor.shape[len(part.indices)], torch.int64)
+            if name == "select":
+                return _Selection(part.tensor, (*part.indices, operands[1]))
+            return part.load().to(dtype if name == "load" else torch.int64)
         name = name.removeprefix("int_")
         return (_FUNCTIONS.get(name) or getattr(torch, name))(*operands)
 

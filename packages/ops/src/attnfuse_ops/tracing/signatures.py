@@ -1,6 +1,7 @@
 """What torch itself says of a call of one of its functions: its name, and what it returns."""
 
 import functools
+import inspect
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -49,11 +50,12 @@ def outcome_of(
 ) -> tuple[torch.dtype | None, bool]:
     """The result's dtype, and whether the result is the first argument itself.
 
-    The dtype is None if torch refuses the call, or returns anything but one number on the device.
+    The dtype is None if torch or `FUNCTIONS` refuses these arguments, or if the result is anything
+    but one number on the device.
     """
     # Python takes 1 and 1.0 for the same key.
-    types = tuple([type(x) for _, _, x in kinds])
-    return _outcome(function, kinds, device, (types, torch.get_default_dtype()))
+    key: Any = torch.get_default_dtype(), *[type(x) for _, _, x in kinds]
+    return _outcome(function, kinds, device, key)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -66,8 +68,10 @@ def _outcome(
             for keyword, kind, x in kinds
         ]
         args = [x for keyword, x in samples if keyword is None]
+        kwargs = {keyword: x for keyword, x in samples if keyword is not None}
         try:
-            result = function(*args, **{keyword: x for keyword, x in samples if keyword})
+            inspect.signature(FUNCTIONS[_names()[function]]).bind(*args, **kwargs)
+            result = function(*args, **kwargs)
         except (TypeError, ValueError, IndexError, RuntimeError, AssertionError):
             return None, False
         if not isinstance(result, Tensor) or result.dim() or result.device != device:

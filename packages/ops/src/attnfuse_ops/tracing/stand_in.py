@@ -155,7 +155,7 @@ def _elementwise(trace: Trace, function: Any, name: str, args: Any, kwargs: dict
     operands = [x if _is_option(x) else value_of(trace, x, label) for x in given]
     kinds = tuple([(keyword, *_kind_of(x)) for keyword, x in zip(keywords, operands, strict=True)])
     dtype, returns_first = signatures.outcome_of(function, kinds, trace.device)
-    if dtype is None or not args or kwargs.get("out") is not None:
+    if dtype is None or not args:
         raise trace.stop(f"these arguments of {label}")
     if dtype not in WIDENED:
         raise trace.stop(f"a cast to {dtype}")
@@ -164,12 +164,8 @@ def _elementwise(trace: Trace, function: Any, name: str, args: Any, kwargs: dict
         name, operands = f"__r{name[2:]}", operands[::-1]
     operands = _widened(operands, name in CASTS_NUMBERS)
     named = dict(zip(kwargs, operands[len(args) :], strict=True))
-    named = {key: x for key, x in named.items() if key != "out"}
-    try:
-        first = next(x for x in operands if isinstance(x, Value)).like(operands[0])
-        value = FUNCTIONS[name](first, *operands[1 : len(args)], **named).cast(dtype)
-    except TypeError:
-        raise trace.stop(f"these arguments of {label}") from None
+    first = next(x for x in operands if isinstance(x, Value)).like(operands[0])
+    value = FUNCTIONS[name](first, *operands[1 : len(args)], **named).cast(dtype)
     if not returns_first:
         return StandIn.of(value)
     if not isinstance(args[0], StandIn):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnfuse_core import UnsupportedError
 from attnfuse_ops.torch_private import run_while_tracing
 
 # A tensor with a dtype, a shape and a device but no memory. No mode or tracer sees it being made.
@@ -37,6 +38,7 @@ def have_dynamo_dispatch_everything(subclass: type) -> None:
     """Dynamo traces a few calls without `__torch_function__`. This mends that for one subclass.
 
     They are `abs(x)`, `+x` and `pow(x, y)` in torch 2.14, and functions such as `torch.relu_(x)`.
+    It also keeps only the forward of an `autograd.Function`, here and under `torch.vmap` alike.
     """
     _mend_dynamo(subclass)
 
@@ -44,6 +46,7 @@ def have_dynamo_dispatch_everything(subclass: type) -> None:
 @functools.cache
 def _mend_dynamo(subclass: type) -> None:
     from torch._dynamo.variables.lists import BaseListVariable
+    from torch._dynamo.variables.misc import AutogradFunctionVariable
     from torch._dynamo.variables.torch import TorchInGraphFunctionVariable as Function
     from torch._dynamo.variables.torch_function import TensorWithTFOverrideVariable as Variable
 
@@ -73,6 +76,14 @@ def _mend_dynamo(subclass: type) -> None:
         is_in_place = getattr(function.value, "__name__", "").endswith("_")
         return True if is_in_place and any(map(is_ours, list(args)[:1])) else None
 
+    def refuse_own_gradient(function: Any, tx: Any, args: Any, kwargs: Any) -> None:
+        if torch.is_grad_enabled() and any(is_ours(x) for x in (*args, *kwargs.values())):
+            raise UnsupportedError(
+                "torch.compile would drop the backward of an autograd.Function in score_mod: "
+                "call attention under torch.compiler.disable, or under torch.no_grad()"
+            )
+
+    mend(AutogradFunctionVariable, "call_apply", refuse_own_gradient)
     mend(Variable, "nb_absolute_impl", lambda x, tx: call(x, tx, "abs"))
     mend(Variable, "nb_positive_impl", lambda x, tx: call(x, tx, "positive"))
     mend(Variable, "nb_power_impl", power)
