@@ -1,9 +1,9 @@
 // One build of the kernel. native.bzl lists the flags that this file is compiled with, once a row.
 #include "abi.h"
-#include "backward.h"
-#include "ceiling.h"
-#include "forward.h"
-#include "tangents.h"
+#include "backward/backward.h"
+#include "forward/forward.h"
+#include "forward/tangents.h"
+#include "products/ceiling.h"
 
 #define ATTNFUSE_QUOTE(name) #name
 #define ATTNFUSE_NAME_OF(name) ATTNFUSE_QUOTE(name)

@@ -16,9 +16,9 @@
 #endif
 
 #include "abi.h"
-#include "bound_call.h"
-#include "outputs.h"
-#include "torch_pool.h"
+#include "binding/bound_call.h"
+#include "binding/outputs.h"
+#include "binding/torch_pool.h"
 
 namespace attnfuse {
 

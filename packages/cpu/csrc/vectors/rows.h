@@ -1,7 +1,7 @@
 // Copies between tensors, of any dtype and strides, and aligned float32 scratch.
 #pragma once
 
-#include "abi.h"
+#include "../abi.h"
 #include "simd.h"
 
 namespace attnfuse {

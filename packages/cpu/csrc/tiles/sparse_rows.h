@@ -1,8 +1,8 @@
 // What a sparse mask shows to one tile of queries. attnfuse_core/sparse.py describes its runs.
 #pragma once
 
-#include "abi.h"
-#include "gemm.h"
+#include "../abi.h"
+#include "../products/gemm.h"
 #include "keys.h"
 
 namespace attnfuse {

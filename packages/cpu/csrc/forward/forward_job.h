@@ -1,11 +1,11 @@
 // What the tasks of one forward pass share, and how the pass is cut into them.
 #pragma once
 
-#include "memory.h"
-#include "online_softmax.h"
-#include "survey.h"
-#include "tile_products.h"
-#include "work.h"
+#include "../tiles/online_softmax.h"
+#include "../tiles/survey.h"
+#include "../tiles/tile_products.h"
+#include "../tiles/work.h"
+#include "../vectors/memory.h"
 
 namespace attnfuse {
 namespace {

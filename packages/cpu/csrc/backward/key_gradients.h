@@ -1,10 +1,10 @@
 // The gradient of one block of keys or values: a sum over a task's queries.
 #pragma once
 
-#include "gemm.h"
-#include "keys.h"
-#include "memory.h"
-#include "query_tile.h"
+#include "../products/gemm.h"
+#include "../tiles/keys.h"
+#include "../tiles/query_tile.h"
+#include "../vectors/memory.h"
 
 namespace attnfuse {
 namespace {

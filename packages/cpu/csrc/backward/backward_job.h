@@ -1,9 +1,9 @@
 // What the tasks of one backward pass share.
 #pragma once
 
-#include "survey.h"
+#include "../tiles/survey.h"
+#include "../tiles/work.h"
 #include "turns.h"
-#include "work.h"
 
 namespace attnfuse {
 namespace {

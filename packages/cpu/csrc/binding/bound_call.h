@@ -9,8 +9,8 @@
 #include <string_view>
 #include <vector>
 
-#include "abi.h"
-#include "torch_abi.h"
+#include "../abi.h"
+#include "../torch_abi.h"
 
 // A field of a named tuple, whose position is looked up only once: a call reads about forty.
 #define ATTNFUSE_FIELD(record, name)                                                        \

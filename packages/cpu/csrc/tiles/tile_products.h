@@ -2,9 +2,9 @@
 // suits softmax. Sums of values have head dims there, so they waste no lane on a ragged tile.
 #pragma once
 
-#include "gemm.h"
+#include "../products/gemm.h"
+#include "../vectors/memory.h"
 #include "keys.h"
-#include "memory.h"
 #include "online_softmax.h"
 #include "query_tile.h"
 #include "scores.h"

@@ -5,7 +5,7 @@
 // covers a few queries and one block of keys.
 #pragma once
 
-#include "memory.h"
+#include "../vectors/memory.h"
 #include "query_tile.h"
 
 namespace attnfuse {

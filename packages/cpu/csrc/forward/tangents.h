@@ -8,13 +8,13 @@
 // So it has forward's two products three times: on (q, k, v), on (dq, k, v) and on (q, dk, dv).
 #pragma once
 
-#include "dropout.h"
-#include "faint.h"
-#include "online_softmax.h"
-#include "scores.h"
-#include "survey.h"
-#include "tile_products.h"
-#include "work.h"
+#include "../tiles/dropout.h"
+#include "../tiles/faint.h"
+#include "../tiles/online_softmax.h"
+#include "../tiles/scores.h"
+#include "../tiles/survey.h"
+#include "../tiles/tile_products.h"
+#include "../tiles/work.h"
 
 namespace attnfuse {
 namespace {

@@ -7,9 +7,9 @@
 
 #include <math.h>
 
-#include "memory.h"
+#include "../vectors/memory.h"
+#include "../vectors/vector_math.h"
 #include "scores.h"
-#include "vector_math.h"
 
 namespace attnfuse {
 namespace {

@@ -2,9 +2,9 @@
 // two squares of bfloat16 pairs. A portable twin lets any machine test the code that uses it.
 #pragma once
 
-#include "abi.h"
-#include "formats.h"
-#include "simd.h"
+#include "../abi.h"
+#include "../vectors/formats.h"
+#include "../vectors/simd.h"
 
 namespace attnfuse {
 namespace {

@@ -1,7 +1,7 @@
 // The loop whose speed is the ceiling: independent multiply-adds, and nothing else.
 #pragma once
 
-#include "abi.h"
+#include "../abi.h"
 #include "gemm.h"
 
 namespace attnfuse {

@@ -11,8 +11,8 @@
 #include <xmmintrin.h>
 #endif
 
-#include "abi.h"
-#include "torch_abi.h"
+#include "../abi.h"
+#include "../torch_abi.h"
 
 namespace attnfuse {
 

@@ -1,7 +1,7 @@
 // Asks for rows ahead of time. The hardware can't guess them: tiles touch many short rows.
 #pragma once
 
-#include "abi.h"
+#include "../abi.h"
 #include "simd.h"
 
 namespace attnfuse {

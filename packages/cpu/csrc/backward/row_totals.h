@@ -6,7 +6,7 @@
 // that would show, a tile "recounts": it redoes the softmax and the sum from its keys.
 #pragma once
 
-#include "online_softmax.h"
+#include "../tiles/online_softmax.h"
 
 namespace attnfuse {
 namespace {

@@ -1,8 +1,8 @@
 // `multiply`, on the matrix unit. Its left operand must lie by rows.
 #pragma once
 
+#include "../vectors/prefetch.h"
 #include "matrix_unit.h"
-#include "prefetch.h"
 
 namespace attnfuse {
 namespace {

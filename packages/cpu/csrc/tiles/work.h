@@ -1,7 +1,7 @@
 // How a call is cut into tasks: each is a run of query tiles of one KV head.
 #pragma once
 
-#include "memory.h"
+#include "../vectors/memory.h"
 #include "query_tile.h"
 
 namespace attnfuse {

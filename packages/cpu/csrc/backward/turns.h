@@ -6,8 +6,8 @@
 
 #include <sched.h>
 
-#include "abi.h"
-#include "memory.h"
+#include "../abi.h"
+#include "../vectors/memory.h"
 
 namespace attnfuse {
 namespace {

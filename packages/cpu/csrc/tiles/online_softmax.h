@@ -1,8 +1,8 @@
 // A softmax over keys that arrive block by block, for one tile of queries.
 #pragma once
 
+#include "../vectors/vector_math.h"
 #include "query_tile.h"
-#include "vector_math.h"
 
 namespace attnfuse {
 namespace {

@@ -1,9 +1,9 @@
 // What happens to a block of scaled scores before the softmax: the cap, biases, ALiBi and masks.
 #pragma once
 
+#include "../vectors/vector_math.h"
 #include "query_tile.h"
 #include "survey.h"
-#include "vector_math.h"
 
 namespace attnfuse {
 namespace {

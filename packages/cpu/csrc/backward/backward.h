@@ -8,14 +8,14 @@
 // Several tasks add to the gradient of one key, so they take turns at it (turns.h).
 #pragma once
 
+#include "../tiles/dropout.h"
+#include "../tiles/faint.h"
+#include "../tiles/interpreter.h"
+#include "../tiles/scores.h"
+#include "../tiles/tile_products.h"
 #include "backward_job.h"
-#include "dropout.h"
-#include "faint.h"
-#include "interpreter.h"
 #include "key_gradients.h"
 #include "row_totals.h"
-#include "scores.h"
-#include "tile_products.h"
 
 namespace attnfuse {
 namespace {

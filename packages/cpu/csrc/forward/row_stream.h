@@ -1,9 +1,9 @@
 // How decoding reads keys and values: once, in place, and in the order that memory is quickest in.
 #pragma once
 
-#include "keys.h"
-#include "memory.h"
-#include "prefetch.h"
+#include "../tiles/keys.h"
+#include "../vectors/memory.h"
+#include "../vectors/prefetch.h"
 
 namespace attnfuse {
 namespace {

@@ -1,10 +1,10 @@
 // The one routine behind every matrix product, and its register tiles.
 #pragma once
 
-#include "formats.h"
+#include "../vectors/formats.h"
+#include "../vectors/prefetch.h"
+#include "../vectors/simd.h"
 #include "matrix_gemm.h"
-#include "prefetch.h"
-#include "simd.h"
 
 namespace attnfuse {
 namespace {

@@ -1,10 +1,10 @@
 // Keys come in blocks. This is where the rows of a block lie, in pages or not.
 #pragma once
 
-#include "abi.h"
-#include "formats.h"
-#include "gemm.h"
-#include "prefetch.h"
+#include "../abi.h"
+#include "../products/gemm.h"
+#include "../vectors/formats.h"
+#include "../vectors/prefetch.h"
 
 namespace attnfuse {
 namespace {

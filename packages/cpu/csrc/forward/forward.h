@@ -2,18 +2,18 @@
 // `Products` does the two matrix products, in whichever way suits the number of queries.
 #pragma once
 
-#include "dropout.h"
-#include "faint.h"
+#include "../tiles/dropout.h"
+#include "../tiles/faint.h"
+#include "../tiles/interpreter.h"
+#include "../tiles/online_softmax.h"
+#include "../tiles/query_tile.h"
+#include "../tiles/scores.h"
+#include "../tiles/survey.h"
+#include "../tiles/tile_products.h"
+#include "../tiles/work.h"
+#include "../vectors/memory.h"
 #include "forward_job.h"
-#include "interpreter.h"
-#include "memory.h"
-#include "online_softmax.h"
-#include "query_tile.h"
 #include "row_products.h"
-#include "scores.h"
-#include "survey.h"
-#include "tile_products.h"
-#include "work.h"
 
 namespace attnfuse {
 namespace {

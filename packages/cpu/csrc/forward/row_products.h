@@ -3,14 +3,14 @@
 // Here the lanes hold head dims. Keys and values are read once, in place, so memory sets the pace.
 #pragma once
 
-#include "keys.h"
-#include "memory.h"
-#include "online_softmax.h"
-#include "prefetch.h"
-#include "query_tile.h"
+#include "../tiles/keys.h"
+#include "../tiles/online_softmax.h"
+#include "../tiles/query_tile.h"
+#include "../tiles/scores.h"
+#include "../tiles/tile_products.h"
+#include "../vectors/memory.h"
+#include "../vectors/prefetch.h"
 #include "row_stream.h"
-#include "scores.h"
-#include "tile_products.h"
 
 namespace attnfuse {
 namespace {

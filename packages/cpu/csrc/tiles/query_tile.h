@@ -3,10 +3,10 @@
 // Scores are held transposed, as one `Strip` per key. Softmax then needs no reduction across lanes.
 #pragma once
 
-#include "abi.h"
-#include "gemm.h"
+#include "../abi.h"
+#include "../products/gemm.h"
+#include "../vectors/rows.h"
 #include "keys.h"
-#include "rows.h"
 #include "sparse_rows.h"
 
 namespace attnfuse {
