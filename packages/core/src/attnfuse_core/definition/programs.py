@@ -111,9 +111,8 @@ class Evaluation:
         if name in ("score", "to_float"):
             return operands[0].to(dtype) if operands else self.scores
         if name in ("number", "element"):
-            return _read(self.floats.detach() if name == "number" else self.floats, *operands).to(
-                dtype
-            )
+            value = _read(self.floats, *operands).to(dtype)
+            return value.detach() if name == "number" else value
         if name == "integer":
             return _read(self.ints, *operands)
         if name == "tensor":

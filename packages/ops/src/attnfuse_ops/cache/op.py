@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from attnfuse_core import Options, Tensors, UnsupportedError
+from attnfuse_core.validation import label_of
 from attnfuse_ops import selection
 from attnfuse_ops._native import wants_gradients
 from attnfuse_ops.arguments import op_settings, typed
@@ -131,7 +132,7 @@ def _autograd(op: Any, *inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
 
 def _refuse_derivatives(new: Tensors) -> None:
     if training := training_settings(new):
-        culprits = training["gradients"].replace("score_floats", "a tensor in score_mod")
+        culprits = ", ".join(dict.fromkeys(map(label_of, training["gradients"].split(","))))
         raise UnsupportedError(
             f"attention with a cache has no gradients, but {culprits} requires grad: "
             "call it under torch.no_grad() or torch.inference_mode()"
