@@ -56,6 +56,15 @@ struct Description {
     return true;
   }
 
+  // Takes a dense tensor, and returns its rank.
+  size_t note_tensor(const TorchTensor& x) {
+    const auto shape = x.sizes();
+    sizes.insert(sizes.end(), shape.begin(), shape.end());
+    note('t', int8_t(x.dtype()), int8_t(x.device_type()), int16_t(x.device_index()),
+         int16_t(shape.size()));
+    return shape.size();
+  }
+
  private:
   template <class... Values>
   bool note(char tag, const Values&... values) {
@@ -98,10 +107,8 @@ struct Description {
   bool read_tensor(py::handle object) {
     const TorchTensor x(object);
     if (!x.is_dense() || (is_on_ours(x) && !x.holds_its_elements())) return false;
-    const auto shape = x.sizes();
-    sizes.insert(sizes.end(), shape.begin(), shape.end());
-    return note('t', int8_t(x.dtype()), int8_t(x.device_type()), int16_t(x.device_index()),
-                int16_t(shape.size()));
+    note_tensor(x);
+    return true;
   }
 };
 

@@ -19,18 +19,23 @@ struct Names {
   const py::handle requires_grad = PyUnicode_InternFromString("requires_grad");
 };
 
+bool is_no_subclass(py::handle x) {
+  const py::handle type = py::type::handle_of(x);
+  return type.is(TorchAbi::get().tensor_type) || type.is(Names::get().parameter_type);
+}
+
+bool lies_plainly_in_memory(py::handle x, const TorchTensor& tensor) {
+  if (!is_on_ours(tensor) || !tensor.is_dense() || !tensor.holds_its_elements()) return false;
+  const auto negated = py::reinterpret_steal<py::object>(
+      PyObject_CallMethodNoArgs(x.ptr(), Names::get().is_neg.ptr()));
+  if (!negated) throw py::error_already_set();
+  return negated.ptr() == Py_False;
+}
+
 // Whether the dispatcher would hand the argument to our kernel as it is.
 bool is_plain(py::handle x) {
   if (x.is_none() || PyLong_CheckExact(x.ptr())) return true;
-  const Names& names = Names::get();
-  const py::handle type = py::type::handle_of(x);
-  if (!type.is(TorchAbi::get().tensor_type) && !type.is(names.parameter_type)) return false;
-  const TorchTensor tensor(x);
-  if (!is_on_ours(tensor) || !tensor.is_dense() || !tensor.holds_its_elements()) return false;
-  const auto negated =
-      py::reinterpret_steal<py::object>(PyObject_CallMethodNoArgs(x.ptr(), names.is_neg.ptr()));
-  if (!negated) throw py::error_already_set();
-  return negated.ptr() == Py_False;
+  return is_no_subclass(x) && lies_plainly_in_memory(x, TorchTensor(x));
 }
 
 bool wants_gradients(py::tuple tensors) {
@@ -40,20 +45,24 @@ bool wants_gradients(py::tuple tensors) {
 }
 
 // Equal for two calls only if they differ in nothing but their tensors' contents and addresses.
-// None unless every tensor is plain.
+// None unless each of `tensors` is a plain tensor or None.
 py::object signature(py::tuple tensors, py::tuple options) {
   Description call;
   call.kind.reserve(512), call.sizes.reserve(48);
-  if (!all_leaves(tensors, is_plain) || !call.read_tensors(tensors) || !call.read_options(options))
-    return py::none();
-  call.kind.push_back(TorchAbi::get().grad_mode());
-  all_leaves(tensors, [&](py::handle x) {
-    if (x.is_none()) return true;
+  for (py::handle x : tensors) {
+    if (x.is_none()) {
+      call.kind.push_back('n');
+      continue;
+    }
+    if (!is_no_subclass(x)) return py::none();
     const TorchTensor tensor(x);
-    call.sizes.insert(call.sizes.end(), tensor.strides(), tensor.strides() + tensor.sizes().size());
+    if (!lies_plainly_in_memory(x, tensor)) return py::none();
+    const size_t rank = call.note_tensor(tensor);
+    call.sizes.insert(call.sizes.end(), tensor.strides(), tensor.strides() + rank);
     call.kind.push_back(x.attr(Names::get().requires_grad).ptr() == Py_True);
-    return true;
-  });
+  }
+  if (!call.read_options(options)) return py::none();
+  call.kind.push_back(TorchAbi::get().grad_mode());
   const size_t bytes = call.sizes.size() * sizeof(int64_t);
   return py::bytes(call.kind.append(reinterpret_cast<const char*>(call.sizes.data()), bytes));
 }
