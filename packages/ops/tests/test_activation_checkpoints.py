@@ -125,6 +125,23 @@ def test_so_does_compiled_code(forward, backward, kind):
     assert torch.equal(gradient(compiled, CHECKPOINTS[kind], forward, backward), expected)
 
 
+@pytest.mark.parametrize("kind", ["reentrant", "not reentrant"])
+@pytest.mark.parametrize(
+    ("forward", "backward"), [(attnfuse.activate, stock), (stock, attnfuse.activate)]
+)
+@pytest.mark.parametrize("compiles_again", [False, True])
+def test_so_does_code_that_is_compiled_as_it_runs(compiles_again, forward, backward, kind):
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: sdpa(x, x, x, dropout_p=0.3), backend="aot_eager")
+    with forward():
+        finish = started(compiled, CHECKPOINTS[kind])
+    if compiles_again:
+        torch.compiler.reset()
+    with backward():
+        actual = finish()
+    assert torch.equal(actual, gradient(compiled, None, forward, backward))
+
+
 def test_so_does_a_call_that_only_forward_ran_compiled():
     torch.compiler.reset()
     compiled = torch.compile(lambda x: sdpa(x, x, x, dropout_p=0.3), backend="aot_eager")

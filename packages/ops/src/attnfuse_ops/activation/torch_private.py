@@ -47,7 +47,7 @@ FLAGGED = (
 _flash, _math = torch._C._get_flash_sdp_enabled, torch._C._get_math_sdp_enabled
 _efficient, _cudnn = torch._C._get_mem_efficient_sdp_enabled, torch._C._get_cudnn_sdp_enabled
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
-_top_hooks = _autograd._top_saved_tensors_default_hooks  # With False, it has none while compiling.
+_top_hooks = _autograd._top_saved_tensors_default_hooks  # True shows them while compiling, too.
 _backward_id = torch._C._current_graph_task_id
 _is_forward_mode_enabled = torch._C._is_fwd_grad_enabled
 # Each thread numbers autograd's nodes as it makes them.
@@ -116,7 +116,7 @@ class Checkpoint(NamedTuple):
 
 def may_be_checkpointed() -> bool:
     """A quick look. The forward of an `autograd.Function` turns forward mode off."""
-    return _top_hooks(False) is not None or _backward_id() != -1 or not _is_forward_mode_enabled()
+    return _top_hooks(True) is not None or _backward_id() != -1 or not _is_forward_mode_enabled()
 
 
 def checkpoints_around(first_seen: int) -> list[Checkpoint]:
@@ -144,7 +144,7 @@ def checkpoints_around(first_seen: int) -> list[Checkpoint]:
 def _hooks_on_saved_tensors() -> list[Callable[..., Any]]:
     """Each `pack_hook`, the innermost first. Only the top of their stack can be seen."""
     stack = []
-    while _autograd._saved_tensors_hooks_is_enabled() and (top := _top_hooks(False)):
+    while _autograd._saved_tensors_hooks_is_enabled() and (top := _top_hooks(True)):
         stack.append(top)
         _autograd._pop_saved_tensors_default_hooks()
     for hooks in reversed(stack):
