@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import attnfuse_triton
-from attnfuse_ops import bookkeepers
-from attnfuse_ops.plans import forget
+from attnfuse_ops.runtime import bookkeepers
+from attnfuse_ops.runtime.plans import forget
 from tests.conformance import interpreter
 
 

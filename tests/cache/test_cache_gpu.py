@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import attnfuse
-from attnfuse_ops import bookkeepers
+from attnfuse_ops.runtime import bookkeepers
 from tests.cache.harness import (
     CONSTANT_VARIANTS,
     SDPA_VARIANTS,

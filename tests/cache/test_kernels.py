@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import attnfuse
 import attnfuse_triton
 from attnfuse_core import Options, Problem, Tensors, empty_outputs, values
-from attnfuse_ops import bookkeepers
 from attnfuse_ops.cache import op, step
+from attnfuse_ops.runtime import bookkeepers
 from tests.cache.harness import KINDS, check_a_constant_part, over_the_kinds, poison
 from tests.cache.kernels import bookkeeping_kernels
 from tests.cache.state_machine import Machine

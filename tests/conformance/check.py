@@ -10,7 +10,7 @@ import attnfuse
 from attnfuse_core import Problem
 from attnfuse_core.definition.dropout import keep_mask
 from attnfuse_ops import attention_forward, draw_seed
-from attnfuse_ops.first_use import FAILED
+from attnfuse_ops.runtime.first_use import FAILED
 from tests.conformance.plain import plain_attention
 from tests.conformance.table import TABLE, arguments
 

@@ -17,8 +17,8 @@ import torch
 import attnfuse_cudnn
 from attnfuse_core import Gpu, as_bhsd
 from attnfuse_cudnn import _native, form, plans
-from attnfuse_ops import backends
-from attnfuse_ops.plans import forget as forget_calls
+from attnfuse_ops.runtime import backends
+from attnfuse_ops.runtime.plans import forget as forget_calls
 
 LOG2_E = math.log2(math.e)
 OPS = {

@@ -7,8 +7,9 @@ from unittest import mock
 import pytest
 
 import attnfuse
-from attnfuse_ops import installed_backends, plans
-from attnfuse_ops.first_use import FAILED, comparison, verdicts
+from attnfuse_ops import installed_backends
+from attnfuse_ops.runtime import plans
+from attnfuse_ops.runtime.first_use import FAILED, comparison, verdicts
 from tests.conformance.check import DIFFERENTIABLE, attention
 
 

@@ -7,7 +7,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.testing import assert_close
 
 from attnfuse.flash_attn import flash_attn_with_kvcache
-from attnfuse_ops import route
+from attnfuse_ops.library import route
 
 STORES = ["own_rows", "cache_batch_idx", "block_table"]
 BLOCK = 16
@@ -20,8 +20,8 @@ def force(monkeypatch, backend):
     def forced(tensors, options):
         return attend(tensors, options._replace(backend=backend))
 
-    monkeypatch.setattr("attnfuse_ops.route.attend", forced)
-    monkeypatch.setattr("attnfuse_ops.functional.attend", forced)
+    monkeypatch.setattr("attnfuse_ops.library.route.attend", forced)
+    monkeypatch.setattr("attnfuse_ops.calls.functional.attend", forced)
 
 
 class Batch:

@@ -4,7 +4,8 @@ import torch
 
 import attnfuse
 import attnfuse_cpu
-from attnfuse_ops import attention_forward, tracing
+from attnfuse_ops import attention_forward
+from attnfuse_ops.masks import tracing
 
 BUILDS = [name for name, runs_here in attnfuse_cpu.instruction_sets().items() if runs_here]
 

@@ -5,7 +5,7 @@ import torch
 
 import attnfuse
 from attnfuse_ops import attention_forward, draw_seed
-from attnfuse_ops.arguments import pack
+from attnfuse_ops.runtime.arguments import pack
 from tests.conformance.check import assert_accurate, plain_row, run
 from tests.conformance.table import TABLE, Row, arguments
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import attnfuse_cpu
-from attnfuse_ops import blocks, functional
+from attnfuse_ops.calls import functional
+from attnfuse_ops.library import blocks
 from tests.conformance.check import DIFFERENTIABLE, DTYPES, attention
 from tests.conformance.derivatives import check_derivative, forward_mode, outputs_of, second
 from tests.conformance.table import TABLE, arguments

@@ -5,7 +5,7 @@ import torch
 
 import attnfuse
 from attnfuse_cli import main
-from attnfuse_ops import plans
+from attnfuse_ops.runtime import plans
 from tests.conformance.fp8_cases import FP8, ROWS, check_fp8, quantized
 from tests.conformance.table import TABLE
 

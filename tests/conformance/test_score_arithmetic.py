@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 
 import attnfuse
-from attnfuse_ops import attention_forward, tracing
+from attnfuse_ops import attention_forward
+from attnfuse_ops.masks import tracing
 from tests.conformance.score_program_checks import BUILDS
 
 pytestmark = pytest.mark.filterwarnings("error::attnfuse.FallbackWarning")

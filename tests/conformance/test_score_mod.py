@@ -11,7 +11,7 @@ from torch.nn.attention.flex_attention import flex_attention
 import attnfuse
 import attnfuse_flex
 from attnfuse_flex import torch_private, translation
-from attnfuse_ops import plans
+from attnfuse_ops.runtime import plans
 from tests.conformance.score_mod_cases import ROWS, check_score_mod
 
 pytestmark = [

@@ -12,9 +12,10 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import attnfuse
 from attnfuse_core.score_program import OPERATIONS, OUTPUTS
 from attnfuse_cpu import _native
-from attnfuse_ops import attention_forward, plans
-from attnfuse_ops.tracing import signatures
-from attnfuse_ops.tracing.functions import FUNCTIONS
+from attnfuse_ops import attention_forward
+from attnfuse_ops.masks.tracing import signatures
+from attnfuse_ops.masks.tracing.functions import FUNCTIONS
+from attnfuse_ops.runtime import plans
 from tests.conformance.check import DTYPES, on_threads
 from tests.conformance.score_mod_cases import ROWS, check_score_mod
 from tests.conformance.score_program_checks import BUILDS, by_hand, compare, on_the_reference, qkv

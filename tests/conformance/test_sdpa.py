@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import attnfuse
-from attnfuse_ops import plans
+from attnfuse_ops.runtime import plans
 from attnfuse_sdpa import backend, choice, kernels
 from tests.conformance.check import DIFFERENTIABLE, attention, check, over_the_table, run
 from tests.conformance.table import TABLE, arguments

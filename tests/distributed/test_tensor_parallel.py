@@ -158,6 +158,6 @@ def test_dtensor_gets_its_rules_when_it_is_imported_and_no_sooner():
 import sys, attnfuse
 assert "torch.distributed.tensor" not in sys.modules and "torch._dynamo" not in sys.modules
 import torch.distributed.tensor
-assert "attnfuse_ops.dtensor" in sys.modules
+assert "attnfuse_ops.library.dtensor" in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -14,8 +14,9 @@ import attnfuse_ops
 import attnfuse_reference
 from attnfuse_cli.benchmark.growth import peak
 from attnfuse_core import Support
-from attnfuse_ops import backends, blocks, plans
-from attnfuse_ops.schemas import attention_derivative, attention_with_tangents
+from attnfuse_ops.library import blocks
+from attnfuse_ops.library.schemas import attention_derivative, attention_with_tangents
+from attnfuse_ops.runtime import backends, plans
 from tests.robustness.test_hidden_keys import KEYS, ways_to_hide
 
 pytestmark = pytest.mark.filterwarnings("ignore::attnfuse.FallbackWarning")

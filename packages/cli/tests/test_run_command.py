@@ -10,7 +10,7 @@ import torch
 from rich.console import Console
 
 from attnfuse_cli import main, run
-from attnfuse_ops import tally
+from attnfuse_ops.runtime import tally
 
 ATTNFUSE_RUN = [sys.executable, "-m", "attnfuse", "run"]
 ARGUMENTS = ["a b", "--json", "--", "-m", "--help", ""]

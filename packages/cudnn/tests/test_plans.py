@@ -8,7 +8,7 @@ import torch
 
 import attnfuse
 from attnfuse_cudnn import _native, form, graph_call, plans
-from attnfuse_ops.plans import forget
+from attnfuse_ops.runtime.plans import forget
 from tests.conformance.cudnn_model import ModelPlan, modelled_gpu
 
 

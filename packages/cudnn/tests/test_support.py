@@ -11,7 +11,7 @@ import attnfuse_cudnn
 from attnfuse_core import refusals_of
 from attnfuse_cudnn import backend
 from attnfuse_cudnn.terms import copies_keys
-from attnfuse_ops.first_use.small_case import small_case
+from attnfuse_ops.runtime.first_use.small_case import small_case
 from packages.cudnn.tests.absent_gpu import problem_on
 from packages.cudnn.tests.sweep import FEATURES, problem_with
 

@@ -4,7 +4,7 @@ import contextlib
 
 import torch
 
-from attnfuse_ops import tally
+from attnfuse_ops.runtime import tally
 
 
 def qkv(*outer, dim=8, dtype=torch.float32):

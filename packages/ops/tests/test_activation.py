@@ -19,7 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import attnfuse
 from attnfuse_core import Outputs, Priority, Support
-from attnfuse_ops import backends, plans
+from attnfuse_ops.runtime import backends, plans
 from packages.ops.tests.activated import qkv, results, second_derivatives, served_by
 
 pytestmark = pytest.mark.filterwarnings("error::attnfuse.FallbackWarning")

@@ -15,8 +15,8 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint
 
 import attnfuse
-from attnfuse_ops import tally
-from attnfuse_ops.activation import registration, state
+from attnfuse_ops.calls.activation import registration, state
+from attnfuse_ops.runtime import tally
 from packages.ops.tests.activated import qkv, served_by
 from packages.ops.tests.programs import CHECKPOINTS, FUSED_OPS, Recomputed, selectively
 

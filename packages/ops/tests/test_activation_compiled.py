@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import attnfuse
-from attnfuse_ops.activation import torch_private
+from attnfuse_ops.calls.activation import torch_private
 from packages.ops.tests.activated import qkv, results, served_by
 
 pytestmark = pytest.mark.filterwarnings("error::attnfuse.FallbackWarning")

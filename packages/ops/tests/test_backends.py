@@ -10,7 +10,8 @@ import torch
 import attnfuse
 import attnfuse_reference
 from attnfuse_core import Feature, Priority, Support
-from attnfuse_ops import backends, kernels_in_profile, plans, register_backend
+from attnfuse_ops import kernels_in_profile, register_backend
+from attnfuse_ops.runtime import backends, plans
 
 X = torch.randn(2, 2, 5, 8)
 

@@ -13,8 +13,8 @@ from torch.testing import assert_close
 from torch.utils import checkpoint
 
 import attnfuse
-from attnfuse_ops.sparse import block_masks, intervals, torch_private
-from attnfuse_ops.sparse.from_flex import as_sparse_mask
+from attnfuse_ops.masks.sparse import block_masks, intervals, torch_private
+from attnfuse_ops.masks.sparse.from_flex import as_sparse_mask
 
 pytestmark = [
     pytest.mark.filterwarnings("error::attnfuse.FallbackWarning"),

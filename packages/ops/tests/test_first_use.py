@@ -18,8 +18,9 @@ import attnfuse
 import attnfuse_cpu
 from attnfuse import FallbackWarning
 from attnfuse_core import Outputs, Priority, Support
-from attnfuse_ops import backends, kernels_in_profile, plans, register_backend, selection
-from attnfuse_ops.first_use import record, verdicts
+from attnfuse_ops import kernels_in_profile, register_backend
+from attnfuse_ops.runtime import backends, plans, selection
+from attnfuse_ops.runtime.first_use import record, verdicts
 
 X = torch.randn(3, 4, 40, 16)
 LENS = torch.tensor([40, 3, 17])

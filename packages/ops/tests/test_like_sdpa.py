@@ -13,8 +13,8 @@ import attnfuse
 import attnfuse_reference
 from attnfuse import scaled_dot_product_attention as ours
 from attnfuse_core import Options, Tensors
-from attnfuse_ops import route
-from attnfuse_ops.drop_in import form_of
+from attnfuse_ops.calls.drop_in import form_of
+from attnfuse_ops.library import route
 
 ORDERS = ["".join(x) + "d" for x in itertools.permutations("bhs")]
 

@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import attnfuse
-from attnfuse_ops import plans
+from attnfuse_ops.runtime import plans
 
 forward = torch.ops.attnfuse.attention_forward.default
 backward = torch.ops.attnfuse.attention_backward.default

@@ -9,9 +9,9 @@ import torch
 
 import attnfuse
 from attnfuse_core import Options, Problem, Tensors, check_call, check_values
-from attnfuse_ops import plans, selection
-from attnfuse_ops.arguments import pack
-from attnfuse_ops.lengths import decide_with_reach
+from attnfuse_ops.runtime import plans, selection
+from attnfuse_ops.runtime.arguments import pack
+from attnfuse_ops.runtime.lengths import decide_with_reach
 
 
 @pytest.fixture

@@ -13,8 +13,9 @@ import attnfuse
 from attnfuse import SparseMask
 from attnfuse_cli.benchmark.timing import peak_bytes
 from attnfuse_core.sparse import BLOCK, FULL, PARTIAL
-from attnfuse_ops import attention_forward, plans
-from attnfuse_ops.sparse import intervals
+from attnfuse_ops import attention_forward
+from attnfuse_ops.masks.sparse import intervals
+from attnfuse_ops.runtime import plans
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,8 @@ import attnfuse
 import attnfuse_reference
 import attnfuse_sdpa as sdpa
 from attnfuse_core import Gpu, Options, Outputs, Problem, ScoreTerm, Tensors, refusals_of
-from attnfuse_ops import backends, explain_problem
+from attnfuse_ops import explain_problem
+from attnfuse_ops.runtime import backends
 from attnfuse_sdpa import backend, dropout, kernels
 
 BIAS = ScoreTerm((1, 1, 512, 512), torch.bfloat16)

@@ -14,9 +14,9 @@ _HOMES = {
     "benchmark": "attnfuse_cli.benchmark",
     "cli": "attnfuse_cli",
     "distributed": "attnfuse_distributed",
-    "drop_in": "attnfuse_ops.drop_in",
+    "drop_in": "attnfuse_ops.calls.drop_in",
     "flash_attn": "attnfuse_flash",
-    "functional": "attnfuse_ops.functional",
+    "functional": "attnfuse_ops.calls.functional",
     "hf": "attnfuse_hf",
     "te": "attnfuse_te",
 }

@@ -22,8 +22,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from attnfuse_core import Problem, UnsupportedError, gpu_of
 from attnfuse_cpu import current_instruction_set
 from attnfuse_ops import attention, installed_backends
-from attnfuse_ops.first_use import FAILED
-from attnfuse_ops.selection import check_ahead
+from attnfuse_ops.runtime.first_use import FAILED
+from attnfuse_ops.runtime.selection import check_ahead
 
 _DTYPE = torch.float16  # The one that every backend takes.
 _TOLERANCE = 4 * torch.finfo(_DTYPE).eps

@@ -19,7 +19,8 @@ from rich.console import Console
 from rich.markup import escape
 from rich.table import Table
 
-from attnfuse_ops import activate, tally
+from attnfuse_ops import activate
+from attnfuse_ops.runtime import tally
 
 _ROWS_SHOWN = 20
 

@@ -11,9 +11,9 @@ from attnfuse_core.layout import token_axis
 from attnfuse_distributed.group import Group, wait
 from attnfuse_distributed.shards import join, split
 from attnfuse_distributed.stand_ins import unsharded
-from attnfuse_ops import route
-from attnfuse_ops.autograd import training_settings
-from attnfuse_ops.plans import prepare
+from attnfuse_ops.library import route
+from attnfuse_ops.library.autograd import training_settings
+from attnfuse_ops.runtime.plans import prepare
 
 
 def attend(

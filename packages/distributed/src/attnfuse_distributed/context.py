@@ -15,9 +15,9 @@ from attnfuse_distributed.refusals import refuse_forward_mode
 from attnfuse_distributed.shards import check_shard, order_for
 from attnfuse_distributed.stand_ins import unsharded
 from attnfuse_ops import attention, draw_seed
-from attnfuse_ops.arguments import pack
-from attnfuse_ops.autograd import training_settings
-from attnfuse_ops.ranks import seed_of_rank
+from attnfuse_ops.library.autograd import training_settings
+from attnfuse_ops.library.ranks import seed_of_rank
+from attnfuse_ops.runtime.arguments import pack
 
 # Any other argument of `attention`, a new one too, is refused.
 _EVERY_STRATEGY_TAKES = (

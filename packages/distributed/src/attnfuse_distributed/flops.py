@@ -7,7 +7,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from attnfuse_core import Options, Tensors
 from attnfuse_core.call import RESULTS
-from attnfuse_ops import flops
+from attnfuse_ops.library import flops
 
 
 def _forward(*inputs: Any, size: int, layout: str = "bhsd", **_: Any) -> int:

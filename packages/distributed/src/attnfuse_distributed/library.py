@@ -19,8 +19,8 @@ from attnfuse_distributed.heads import Named, in_passes
 from attnfuse_distributed.partial import Backward, BlockCall, Forward
 from attnfuse_distributed.refusals import refuse_second_derivative
 from attnfuse_distributed.stand_ins import unsharded
-from attnfuse_ops.plans import prepare
-from attnfuse_ops.schemas import RESULT_ARGUMENTS, option_arguments
+from attnfuse_ops.library.schemas import RESULT_ARGUMENTS, option_arguments
+from attnfuse_ops.runtime.plans import prepare
 
 _STRATEGIES: dict[str, Any] = {"ring": ring, "all_gather": all_gather}
 

@@ -18,9 +18,10 @@ from attnfuse_core import (
     lse_dtype,
 )
 from attnfuse_distributed.blocks import Block
-from attnfuse_ops import route, running
-from attnfuse_ops.plans import prepare
-from attnfuse_ops.selection import Choice
+from attnfuse_ops.library import route
+from attnfuse_ops.runtime import running
+from attnfuse_ops.runtime.plans import prepare
+from attnfuse_ops.runtime.selection import Choice
 
 # The rounding of a larger lse would show in float32 gradients.
 _COARSE_LSE = 32

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from attnfuse_ops.autograd import any_tangent
+from attnfuse_ops.library.autograd import any_tangent
 
 
 def refuse_second_derivative(*_: Any) -> NoReturn:

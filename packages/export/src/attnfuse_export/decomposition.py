@@ -15,8 +15,8 @@ from attnfuse_export import block_masks, for_onnx
 from attnfuse_export.torch_private import RetracingMode
 from attnfuse_ops.cache.op import attention_cached, attention_centered, attention_compact, split
 from attnfuse_ops.cache.step import Step
-from attnfuse_ops.library import fp8_as_forward
-from attnfuse_ops.score_mod import index_copies
+from attnfuse_ops.library.kernels import fp8_as_forward
+from attnfuse_ops.library.score_mod import index_copies
 
 _IS_DECOMPOSING = contextvars.ContextVar("is_decomposing", default=False)
 

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from attnfuse_core import Options, Trait
-from attnfuse_ops import attention, installed_backends, route
-from attnfuse_ops.arguments import check_is_tensor, pack
+from attnfuse_ops import attention, installed_backends
+from attnfuse_ops.library import route
+from attnfuse_ops.runtime.arguments import check_is_tensor, pack
 
 Window = Sequence[int]
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from attnfuse_core import UnsupportedError
 from attnfuse_flash.conventions import Window, attend, check_shape
 from attnfuse_flash.kvcache import flash_attn_with_kvcache, pool_of
-from attnfuse_ops.arguments import as_type
+from attnfuse_ops.runtime.arguments import as_type
 
 __all__ = [
     "_flash_attn_backward",

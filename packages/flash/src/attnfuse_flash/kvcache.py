@@ -10,7 +10,7 @@ from attnfuse_core.call import INTEGERS
 from attnfuse_core.contents import is_readable
 from attnfuse_flash.conventions import Window, attend, check_shape, window_of
 from attnfuse_flash.layers.rotary import rotated
-from attnfuse_ops.arguments import as_type
+from attnfuse_ops.runtime.arguments import as_type
 
 
 def flash_attn_with_kvcache(

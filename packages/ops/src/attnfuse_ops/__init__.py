@@ -1,25 +1,33 @@
 """`attention`, its ops, and the choice of a backend behind them. Importing this registers them."""
 
-# Each registers ops or their rules, which a stored program may need before any call is made.
-from attnfuse_ops import autograd, batching, library, ranks, score_mod  # noqa: F401
-from attnfuse_ops.activation import activate, deactivate
-from attnfuse_ops.after_import import import_after
-from attnfuse_ops.arguments import draw_seed
-from attnfuse_ops.backends import installed_backends
+from attnfuse_ops import stored  # noqa: F401
 from attnfuse_ops.cache import KVCache
-from attnfuse_ops.drop_in import scaled_dot_product_attention
-from attnfuse_ops.flex_drop_in import flex_attention
-from attnfuse_ops.functional import attention, explain
-from attnfuse_ops.plans import register_backend
-from attnfuse_ops.route import explain_call
-from attnfuse_ops.running import kernels_in_profile
-from attnfuse_ops.schemas import attention_forward
-from attnfuse_ops.selection import Explanation, explain_problem
-from attnfuse_ops.sparse import SparseMask
-from attnfuse_ops.weights import attention_weights
+from attnfuse_ops.calls.activation import activate, deactivate
+from attnfuse_ops.calls.drop_in import scaled_dot_product_attention
+from attnfuse_ops.calls.flex_drop_in import flex_attention
+from attnfuse_ops.calls.functional import attention, explain
+from attnfuse_ops.calls.weights import attention_weights
 
-import_after("torch.distributed.tensor", "attnfuse_ops.dtensor")  # (registers sharding rules)
-import_after("torch.utils.flop_counter", "attnfuse_ops.flops")
+# Each registers ops or their rules, which a stored program may need before any call is made.
+from attnfuse_ops.library import (
+    autograd,  # noqa: F401
+    batching,  # noqa: F401
+    kernels,  # noqa: F401
+    ranks,  # noqa: F401
+    score_mod,  # noqa: F401
+)
+from attnfuse_ops.library.after_import import import_after
+from attnfuse_ops.library.route import explain_call
+from attnfuse_ops.library.schemas import attention_forward
+from attnfuse_ops.masks.sparse import SparseMask
+from attnfuse_ops.runtime.arguments import draw_seed
+from attnfuse_ops.runtime.backends import installed_backends
+from attnfuse_ops.runtime.plans import register_backend
+from attnfuse_ops.runtime.running import kernels_in_profile
+from attnfuse_ops.runtime.selection import Explanation, explain_problem
+
+import_after("torch.distributed.tensor", "attnfuse_ops.library.dtensor")
+import_after("torch.utils.flop_counter", "attnfuse_ops.library.flops")
 
 __all__ = [
     "Explanation",

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from attnfuse_core import Options
 from attnfuse_ops import attention, draw_seed
-from attnfuse_ops.arguments import pack
-from attnfuse_ops.route import attend
+from attnfuse_ops.library.route import attend
+from attnfuse_ops.runtime.arguments import pack
 from attnfuse_te.torch_private import ORDERED_EFFECT
 
 # An op can't take a Python object, so it takes a place in this list.

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from attnfuse_core import UnsupportedError
 from attnfuse_ops import draw_seed
-from attnfuse_ops.ranks import seed_of_rank
+from attnfuse_ops.library.ranks import seed_of_rank
 from attnfuse_te import dense_offsets, inputs, masks, padding, parallel, scores, switches
 from attnfuse_te.dropout import Tracker, seeded_attention
 from attnfuse_te.inference import InferenceParams

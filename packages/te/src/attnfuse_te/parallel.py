@@ -11,8 +11,8 @@ from attnfuse_core import Options, Tensors, UnsupportedError
 from attnfuse_distributed import all_to_all, context_parallel_attention
 from attnfuse_distributed.group import Group, wait
 from attnfuse_ops import draw_seed
-from attnfuse_ops.arguments import pack
-from attnfuse_ops.ranks import seed_of_rank
+from attnfuse_ops.library.ranks import seed_of_rank
+from attnfuse_ops.runtime.arguments import pack
 from attnfuse_te.dropout import seeded_attention
 from attnfuse_te.inputs import Features, one_of
 from attnfuse_te.padding import Padding

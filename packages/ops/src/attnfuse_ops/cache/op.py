@@ -8,17 +8,17 @@ from torch import Tensor
 
 from attnfuse_core import Options, Tensors, UnsupportedError
 from attnfuse_core.validation import label_of
-from attnfuse_ops import selection
 from attnfuse_ops._native import wants_gradients
-from attnfuse_ops.arguments import op_settings, typed
-from attnfuse_ops.autograd import any_tangent, training_settings
 from attnfuse_ops.cache.kv_cache import Integers, KVCache
 from attnfuse_ops.cache.step import Step, completed, without_terms
 from attnfuse_ops.cache.store import Store, check_dtype
 from attnfuse_ops.cache.turns import in_turn, take_step
-from attnfuse_ops.dispatch import can_skip_dispatcher, skip_dispatcher_for
-from attnfuse_ops.library import forward_fake
-from attnfuse_ops.schemas import LIBRARY, call_arguments, define
+from attnfuse_ops.library.autograd import any_tangent, training_settings
+from attnfuse_ops.library.dispatch import can_skip_dispatcher, skip_dispatcher_for
+from attnfuse_ops.library.kernels import forward_fake
+from attnfuse_ops.library.schemas import LIBRARY, call_arguments, define
+from attnfuse_ops.runtime import selection
+from attnfuse_ops.runtime.arguments import op_settings, typed
 from attnfuse_ops.torch_private import below_autograd
 
 _FIELDS = (

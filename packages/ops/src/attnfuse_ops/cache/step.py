@@ -25,15 +25,16 @@ from attnfuse_core import (
 )
 from attnfuse_core.bookkeeping import SHORT_STEP, Append
 from attnfuse_core.values import check_contents
-from attnfuse_ops import score_mod, selection
-from attnfuse_ops.arguments import typed
-from attnfuse_ops.bookkeepers import bookkeeper_for
 from attnfuse_ops.cache import long_step, window
 from attnfuse_ops.cache.placement import place
 from attnfuse_ops.cache.store import Store, block
 from attnfuse_ops.cache.torch_append import TorchAppend
-from attnfuse_ops.plans import prepare, prepare_own
-from attnfuse_ops.running import forward_on
+from attnfuse_ops.library import score_mod
+from attnfuse_ops.runtime import selection
+from attnfuse_ops.runtime.arguments import typed
+from attnfuse_ops.runtime.bookkeepers import bookkeeper_for
+from attnfuse_ops.runtime.plans import prepare, prepare_own
+from attnfuse_ops.runtime.running import forward_on
 
 _NO_TERMS: dict[str, Any] = {
     "biases": (),

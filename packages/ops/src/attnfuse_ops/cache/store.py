@@ -13,7 +13,7 @@ from torch.nn import Parameter
 from attnfuse_core import Tensors
 from attnfuse_core.call import FLOATS, INTEGERS
 from attnfuse_core.layout import bhsd_shape
-from attnfuse_ops.plans import check_memory
+from attnfuse_ops.runtime.plans import check_memory
 
 POOLS = ("keys", "values", "key_scales", "value_scales")
 TENSORS = (*POOLS[:2], "lengths", "table", *POOLS[2:], "dropped", "key_centers")

@@ -1,0 +1,1 @@
+"""The ways in: `attention`, its weights, the drop-ins and activation."""

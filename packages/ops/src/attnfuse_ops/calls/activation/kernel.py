@@ -1,0 +1,110 @@
+"""What SDPA does while attnfuse is active: decide whose call it is, and run it."""
+
+import itertools
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
+
+from torch import Tensor, is_inference_mode_enabled
+from torch.nn.attention import sdpa_kernel
+
+from attnfuse_ops._native import signature
+from attnfuse_ops.calls.activation import state
+from attnfuse_ops.calls.activation.decision import ForTorch, Given, Ours, Settings, decide
+from attnfuse_ops.calls.activation.policies import saved_as_sdpa
+from attnfuse_ops.calls.activation.second_order import TwiceDifferentiable
+from attnfuse_ops.calls.activation.torch_private import (
+    FLAGGED,
+    Flags,
+    example_of,
+    is_watched_in_kernel,
+    may_be_checkpointed,
+    never_traced,
+    sdp_flags,
+)
+from attnfuse_ops.runtime import tally
+from attnfuse_ops.runtime.plans import SHORTCUTS, keep_shortcut
+from attnfuse_ops.torch_private import is_traced
+
+_RULED_OUT = ForTorch("sdpa_kernel rules out flash attention")
+_FROM_A_BACKEND = ForTorch("a backend made the call")
+_NOTHING = nullcontext()
+
+_IN_BACKEND = ContextVar("in_backend", default=False)
+
+
+def kernel_ahead_of(torchs: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A kernel for SDPA that hands to `torchs` what it does not take."""
+
+    @never_traced
+    def kernel(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        *,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Tensor:
+        given, settings = (query, key, value, attn_mask), (dropout_p, is_causal, scale, enable_gqa)
+        is_on, flags = state.is_on, (now := sdp_flags())
+        # Deciding takes longer than a small attention, so a call that repeats looks it up.
+        seen_as = None if is_watched_in_kernel() else signature(given, settings + flags)
+        if seen_as is None and is_traced(query):
+            is_on = state.is_on_for_compiled_code()
+        elif may_be_checkpointed() and (dropout_p or not is_inference_mode_enabled()):
+            # Inference mode looks like a checkpoint, and a search would slow down serving.
+            is_on, flags = state.for_call(given, dropout_p, now)
+            seen_as = seen_as if flags == now else None
+        if not is_on:  # The kernel is here for a checkpoint that is yet to run again.
+            return torchs(*given, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+        way: Ours | ForTorch | None
+        if not flags[0]:
+            way = _RULED_OUT
+        elif _IN_BACKEND.get():
+            way = _FROM_A_BACKEND
+        elif (way := SHORTCUTS.get(seen_as)) is None:
+            with _under(flags, now) if query.is_cuda else _NOTHING:
+                way = _decided(given, settings, seen_as)
+        if isinstance(way, Ours):
+            form, plan = way
+            entered = _IN_BACKEND.set(True)
+            try:
+                if seen_as is not None or not form.is_fused:
+                    return form.run(given, plan)
+                with saved_as_sdpa(given, settings):
+                    return form.run(given, plan)
+            finally:
+                _IN_BACKEND.reset(entered)
+        with _under(flags, now), _tallied(way, given) if tally.OPEN else _NOTHING:
+            out = torchs(*given, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+        if way.second_order is None:
+            return out
+        return TwiceDifferentiable.apply(out, way.second_order, *given)
+
+    return kernel
+
+
+def _under(flags: Flags, now: Flags) -> AbstractContextManager[object]:
+    """They differ in a recomputation that is outside its forward's `sdpa_kernel`."""
+    return _NOTHING if flags == now else sdpa_kernel([*itertools.compress(FLAGGED, flags)])
+
+
+def _decided(given: Given, settings: Settings, seen_as: bytes | None) -> Ours | ForTorch:
+    way = decide(given, settings)
+    if isinstance(way, Ours) and way.plan and (seen_as is None or way.plan.problem.training):
+        way = way._replace(plan=None)  # Autograd or the dispatcher has to see the call first.
+    if seen_as is not None and (isinstance(way, Ours) or way.is_final):
+        keep_shortcut(seen_as, way)
+    return way
+
+
+def _tallied(way: ForTorch, given: Given) -> AbstractContextManager[None]:
+    q, k = [() if x.is_nested else tuple(map(example_of, x.shape)) for x in given[:2]]
+    kind = tally.Kind(q, k, given[0].dtype, "forward", "torch", way.in_words())
+    if not is_traced(given[0]):
+        return tally.timed(kind)
+    tally.add(kind._replace(step="compiled"))  # Compiled code will not come back here.
+    return _NOTHING

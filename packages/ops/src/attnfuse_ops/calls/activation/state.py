@@ -1,0 +1,115 @@
+"""The switches that decide whose a call is: ours, and those of `sdpa_kernel`.
+
+Checkpointing runs forward a second time, and that run must drop the same elements, save the same
+tensors and round the same way. The switches may have moved since, so each call leaves a note of
+them on every checkpoint around it, for its recomputation to obey.
+
+No call is seen while our kernel is out of the dispatcher, so a count of calls can be off. Where it
+matters most, a note is therefore filed under something that any right recomputation repeats: the
+count of saved tensors if the call saves, and the generator's state if it draws.
+"""
+
+import ctypes
+from collections import Counter
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnfuse_ops._native import wants_gradients
+from attnfuse_ops.calls.activation.registration import Registration
+from attnfuse_ops.calls.activation.torch_private import (
+    Checkpoint,
+    Flags,
+    checkpoints_around,
+    may_be_checkpointed,
+    sdp_flags,
+)
+
+Switches = tuple[bool, Flags]
+"""Whether attnfuse is active, and what `sdpa_kernel` allows."""
+
+is_on = False
+registration: Registration | None = None  # made by the first activation
+
+_COMPILED = "compiled"
+
+
+class _Notes:
+    """What one checkpoint's calls saw. It is an attribute of that, so they go together."""
+
+    def __init__(self) -> None:
+        self.seen: dict[Hashable, Switches] = {}
+        self.calls: Counter[Hashable] = Counter()  # in forward, and in each recomputation
+        self.holds_kernel = False
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "_Notes":
+        attributes = vars(checkpoint.owner)
+        return attributes.get("attnfuse_notes") or attributes.setdefault("attnfuse_notes", cls())
+
+    def was_on(self, name: Hashable) -> bool:
+        """For a call with no note of its own. Forward may have run it compiled, or not compiled.
+
+        Or else our kernel was not there to see it.
+        """
+        return any(on for other, (on, _) in self.seen.items() if _COMPILED in (name, other))
+
+
+def for_call(given: tuple[Any, ...], dropout_p: float, flags: Flags) -> Switches:
+    """What a call of SDPA must obey, if it `may_be_checkpointed`. `flags` are the current ones."""
+    checkpoints = _checkpoints()
+    drawn = _generator_state(given[0].device) if dropout_p and checkpoints else None
+
+    def name_in(checkpoint: Checkpoint) -> Hashable:
+        if checkpoint.saved is not None and wants_gradients(given):
+            return "saves", checkpoint.saved
+        if drawn is not None:
+            return "draws", drawn
+        calls = _Notes.of(checkpoint).calls
+        calls[checkpoint.recomputation] += 1
+        return "call", calls[checkpoint.recomputation]
+
+    return _as_in_forward(checkpoints, name_in, flags)
+
+
+def is_on_for_compiled_code() -> bool:
+    """Its calls can't be told apart, so all that a checkpoint makes go the way of the first."""
+    if registration is None or not registration.holders or not may_be_checkpointed():
+        return is_on
+    return _as_in_forward(_checkpoints(), lambda _: _COMPILED, sdp_flags())[0]
+
+
+def _checkpoints() -> list[Checkpoint]:
+    assert registration is not None
+    return checkpoints_around(registration.first_node)
+
+
+def _as_in_forward(
+    checkpoints: list[Checkpoint], name_in: Callable[[Checkpoint], Hashable], flags: Flags
+) -> Switches:
+    assert registration is not None
+    places = [(_Notes.of(x), name_in(x)) for x in checkpoints]
+    switches = next((notes.seen[name] for notes, name in places if name in notes.seen), None)
+    if switches is None:
+        is_recomputing = any(x.is_surely_recomputing for x in checkpoints)
+        switches = any(x.was_on(name) for x, name in places) if is_recomputing else is_on, flags
+    for checkpoint, (notes, name) in zip(checkpoints, places, strict=True):
+        if checkpoint.recomputation is not None:
+            continue
+        notes.seen.setdefault(name, switches)
+        if switches[0] and not notes.holds_kernel:
+            notes.holds_kernel = True
+            registration.hold(notes)
+    return switches
+
+
+def _generator_state(device: torch.device) -> int | None:
+    if device.type == "cpu":
+        state: Tensor = torch.get_rng_state()
+    elif device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+        state = torch.cuda.get_rng_state(device)
+    else:
+        return None
+    return hash(ctypes.string_at(state.data_ptr(), state.numel()))

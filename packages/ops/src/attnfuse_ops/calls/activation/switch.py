@@ -1,0 +1,85 @@
+"""Turns activation on and off, through torch's registry of flash attention implementations."""
+
+import contextlib
+import threading
+from contextlib import AbstractContextManager
+
+from torch.nn import attention as registry
+
+from attnfuse_ops.calls.activation import state
+from attnfuse_ops.calls.activation.kernel import kernel_ahead_of
+from attnfuse_ops.calls.activation.registration import Registration
+from attnfuse_ops.calls.activation.torch_private import (
+    guard_compiled_sdpa_on_tag,
+    tag_compile_caches,
+)
+
+NAME = "attnfuse"
+
+_SWITCHING = threading.RLock()
+
+
+class _Activation:
+    """On from its making until torch's registry removes it."""
+
+    def __init__(self) -> None:
+        global _activation
+        if state.registration is None:
+            state.registration = Registration(kernel_ahead_of)
+            # The graph that Dynamo captures is the same either way, and torch keys caches on that.
+            tag_compile_caches(NAME, state.is_on_for_compiled_code)
+            guard_compiled_sdpa_on_tag()
+        self.calls = 1  # of `activate`, less the blocks that have ended
+        self.displaced: str | None = None  # what the registry had active before
+        self._let_go = state.registration.hold(self)
+        _activation, state.is_on = self, True
+
+    def remove(self) -> None:
+        global _activation
+        _activation, state.is_on = None, False
+        self._let_go()
+
+
+_activation: _Activation | None = None
+
+
+def activate() -> AbstractContextManager[object]:
+    """Runs torch's `scaled_dot_product_attention` on attnfuse's kernels, in every thread.
+
+    A call that attnfuse has no faster kernel for goes on to torch's own.
+
+    Returns:
+        A context manager that may be ignored. Leaving it undoes this call: attnfuse stays active
+        while another block is open, in any thread, or if it was also activated without one.
+    """
+    with _SWITCHING:
+        if (activation := _activation) is not None:
+            activation.calls += 1
+        else:
+            displaced = registry.current_flash_attention_impl()
+            registry.activate_flash_attention_impl(NAME)
+            activation = _activation
+            assert activation is not None
+            activation.displaced = displaced
+    undo = contextlib.ExitStack()
+    undo.callback(_release, activation)
+    return undo
+
+
+def deactivate() -> None:
+    """Undoes every `activate` so far. It does nothing if attnfuse is not active."""
+    with _SWITCHING:
+        if (activation := _activation) is not None:
+            registry.restore_flash_attention_impl()
+            if activation.displaced is not None:
+                registry.activate_flash_attention_impl(activation.displaced)
+
+
+def _release(activation: _Activation) -> None:
+    with _SWITCHING:
+        activation.calls -= 1
+        if activation is _activation and not activation.calls:
+            deactivate()
+
+
+registry.register_flash_attention_impl(NAME, register_fn=_Activation)

@@ -1,0 +1,134 @@
+"""`attention` and `explain`. Dynamo traces the first, so it only packs its arguments."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnfuse_core import Options, Tensors
+from attnfuse_ops.cache import KVCache, attend_cached, explain_cached
+from attnfuse_ops.library.route import attend, explain_call
+from attnfuse_ops.masks.sparse import SparseMask
+from attnfuse_ops.masks.tracing import with_program
+from attnfuse_ops.runtime.arguments import autocast, draw_seed, pack, window_sides, with_scales
+from attnfuse_ops.runtime.selection import Explanation
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    layout: str = "bhsd",
+    scale: float | None = None,
+    causal: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    align: str = "bottom_right",
+    softcap: float | None = None,
+    bias: Tensor | None = None,
+    alibi: Tensor | None = None,
+    mask: Tensor | SparseMask | None = None,
+    sinks: Tensor | None = None,
+    q_lens: Tensor | None = None,
+    kv_lens: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_kv: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_kv: int | None = None,
+    page_table: Tensor | None = None,
+    cache: KVCache | None = None,
+    slots: int | Sequence[int] | Tensor | None = None,
+    dropout: float = 0.0,
+    return_lse: bool = False,
+    backend: str | None = None,
+    score_mod: Callable[..., Tensor] | None = None,
+    descale: tuple[float | Tensor, float | Tensor, float | Tensor] | None = None,
+    backward: str | None = None,
+) -> Any:
+    """Fused attention, on the fastest backend that takes the call.
+
+    Args:
+        q, k, v: Queries, keys and values. k and v may have fewer heads than q, and v another
+            head dim.
+        layout: "bhsd", "bshd", "sbhd", or "thd" for packed sequences. The output has it too.
+        scale: Multiplies q·k. By default 1/sqrt(q's head dim).
+        causal: Hides the keys past each query's diagonal.
+        window: (left, right): how many keys before and after its diagonal a query sees, both
+            inclusive. None on a side is unbounded.
+        align: Where the diagonal of `causal`, `window` and `alibi` sits when there are not as
+            many queries as keys: "bottom_right" or "top_left".
+        softcap: Caps scores to `softcap * tanh(score / softcap)`, before any bias or mask.
+        bias: Added to the scores; broadcasts to [B, Hq, Sq, Skv]. -inf hides a key.
+        alibi: Slopes, [Hq] or [B, Hq], for a penalty on the distance from the diagonal.
+        mask: Boolean, True keeps; broadcasts to [B, Hq, Sq, Skv]. Kernels skip what a
+            `SparseMask` hides.
+        sinks: [Hq] logits that join the softmax's denominator.
+        q_lens, kv_lens: [B] real lengths of right-padded sequences.
+        cu_seqlens_q, cu_seqlens_kv: [B + 1] offsets of packed sequences.
+        max_seqlen_q, max_seqlen_kv: Bounds on the longest packed sequence. Without them, a call
+            on a GPU waits for the device.
+        page_table: [B, pages] page numbers, for inference. k and v are then pools of shape
+            [pages, Hkv, page size, D] in every layout, and `kv_lens` is required.
+        cache: Appends k and v to it, and then attends over all that it holds. Lengths and offsets
+            count the new tokens; a mask or a bias spans the cached keys too.
+        slots: [B] the cache's sequence that each one of the batch extends. By default its own.
+            A tensor, a sequence of ints, or an int for a batch of one.
+        dropout: The probability of dropping each attention weight.
+        return_lse: Also return the log of each softmax denominator.
+        backend: Forces a backend, which raises `UnsupportedError` rather than fall back. Several,
+            joined by commas, are tried in order, and a minus before a name rules that one out.
+        score_mod: `(score, batch, head, q_idx, kv_idx) -> score`, as for FlexAttention. It acts
+            after `scale` and `softcap`, and before any bias or mask.
+        descale: The scales of float8_e4m3fn q, k and v, each a float or a one-element tensor. The
+            output is bfloat16, or autocast's dtype. Or, under a float q, those of int8 or
+            float8_e4m3fn k and v, which may have one for each token and head. For inference.
+        backward: "flash" takes gradients from the FlashAttention-2 in torch, whichever backend
+            runs forward.
+
+    Returns:
+        The output, or `(out, lse)`. A query that sees no key gives zeros.
+    """
+    q, k, v = autocast(q, k, v)
+    left, right = window_sides(window)
+    scales, out_dtype = (None, None) if descale is None else with_scales(descale, q, k, v)
+    seed = draw_seed(q.device) if dropout and isinstance(q, Tensor) else None
+    sparse, mask = (mask, None) if isinstance(mask, SparseMask) else (None, mask)
+    # Both in the order of the table: keywords would cost a small call a tenth of its time.
+    tensors = Tensors(
+        q, k, v, [] if bias is None else [bias], alibi, sinks, mask, q_lens, kv_lens,
+        cu_seqlens_q, cu_seqlens_kv, page_table, seed,
+    )  # fmt: skip
+    options = Options(
+        layout, scale, causal, left, right, align, softcap, dropout, max_seqlen_q, max_seqlen_kv,
+        None, return_lse, backend, "", False, backward, out_dtype, score_mod,
+    )  # fmt: skip
+    if scales is not None:
+        tensors = tensors._replace(**scales)
+    if sparse is not None:
+        tensors = tensors._replace(**sparse._arguments())
+    if score_mod is not None:
+        tensors, options = with_program(tensors, options)
+    if cache is None and slots is None:
+        out, lse = attend(tensors, options)
+    else:
+        out, lse = attend_cached(cache, slots, tensors, options)
+    return (out, lse) if return_lse else out
+
+
+def explain(q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> Explanation:
+    """Says which backend `attention` would use for the same arguments, and why others refuse.
+
+    It leaves torch's generator as it was, and runs no kernel but in a check at first use.
+    """
+    cache, slots = arguments.pop("cache", None), arguments.pop("slots", None)
+    given = inspect.signature(attention).bind(q, k, v, **arguments).arguments
+    if isinstance(given.get("mask"), SparseMask):
+        given |= given.pop("mask")._arguments()
+    tensors, settings = pack(given)
+    tensors = tensors._replace(seed=torch.empty((), dtype=torch.int64, device=q.device))
+    tensors, options = with_program(tensors, Options(**settings))
+    if cache is None and slots is None:
+        return explain_call(tensors, options)
+    return explain_cached(cache, slots, tensors, options)

@@ -1,0 +1,1 @@
+"""All that torch is told: schemas, fakes, autograd, derivatives, vmap, DTensor and FLOPs."""

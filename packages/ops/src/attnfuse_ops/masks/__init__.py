@@ -1,0 +1,1 @@
+"""`SparseMask`, and the tracing of score functions."""

@@ -1,0 +1,194 @@
+"""`SparseMask`: a boolean mask whose hidden blocks cost neither memory nor time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnfuse_core import UnsupportedError, require
+from attnfuse_core.call import INTEGERS
+from attnfuse_core.scores import over_every_score
+from attnfuse_core.sparse import OPEN_END, dense_mask, shape_of
+from attnfuse_ops.masks.sparse import intervals, picture
+from attnfuse_ops.masks.sparse.ops import outliving, sparse_combined, sparse_from_intervals
+from attnfuse_ops.runtime.arguments import as_type, check_is_tensor
+from attnfuse_ops.torch_private import expect_any_length
+
+
+@dataclass(eq=False, repr=False)
+class SparseMask:
+    """Means what a boolean tensor of its `shape` would. Pass it to `attention` as `mask`.
+
+    Build it once with a `from_` method, and combine masks with `&` and `|`.
+    """
+
+    _queries: Tensor
+    _keys: Tensor
+    _runs: Tensor
+
+    def __post_init__(self) -> None:
+        if not torch.compiler.is_compiling() and isinstance(self._runs, Tensor):
+            if self._runs.is_inference():  # It was moved, copied or loaded in inference mode.
+                self._queries, self._keys, self._runs = _copies(*self._tensors())
+            expect_any_length(self._runs)
+
+    def __setstate__(self, state: dict[str, Tensor]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
+
+    @classmethod
+    def from_ranges(cls, starts: Tensor, ends: Tensor, kv_len: int) -> "SparseMask":
+        """Query i sees the keys j with `starts[i] <= j < ends[i]`.
+
+        Both broadcast to [B, H, Sq]. Time and memory follow their size, whatever `kv_len` is.
+        """
+        for name, x in (("starts", starts), ("ends", ends)):
+            check_is_tensor(name, x)
+            if x.dtype not in INTEGERS:
+                raise TypeError(f"{name} must have dtype torch.int32 or torch.int64, got {x.dtype}")
+            if not 1 <= x.dim() <= 3:
+                raise ValueError(f"{name} must broadcast to [B, H, Sq], got {tuple(x.shape)}")
+        sizes = zip(reversed(starts.shape), reversed(ends.shape), strict=False)
+        if starts.device != ends.device or any(m != n and 1 not in (m, n) for m, n in sizes):
+            got = " and ".join([f"{tuple(x.shape)} on {x.device}" for x in (starts, ends)])
+            raise ValueError(f"starts and ends must broadcast together on one device, got {got}")
+        _check_not_traced(*starts.shape)
+        kv_len = _size("kv_len", kv_len)
+        require(starts >= 0, "starts must be at least 0", starts)
+        require(ends <= kv_len, "ends must be at most kv_len", ends)
+        require(starts <= ends, "ends - starts must be at least 0", ends - starts)
+        starts, ends = [with_axes(x, 3) for x in torch.broadcast_tensors(starts, ends)]
+        return cls(
+            *sparse_from_intervals(intervals.of_ranges(starts, ends), [*starts.shape, kv_len])
+        )
+
+    @classmethod
+    def from_function(
+        cls,
+        mask_mod: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor],
+        batch: int | None,
+        heads: int | None,
+        q_len: int,
+        kv_len: int,
+        device: torch.device | str | None = None,
+    ) -> "SparseMask":
+        """From FlexAttention's `mask_mod(batch, head, q_idx, kv_idx)`. None broadcasts.
+
+        It asks about every score, a few million at a time. `device` is torch's default if None.
+        """
+        if not callable(mask_mod):
+            raise TypeError(f"mask_mod must be a function, got {type(mask_mod).__name__}")
+        _check_not_traced(batch, heads, q_len, kv_len)
+        shape = (
+            _size("batch", 1 if batch is None else batch),
+            _size("heads", 1 if heads is None else heads),
+            _size("q_len", q_len),
+            _size("kv_len", kv_len),
+        )
+        b, h, _, j = [torch.arange(n, device=device) for n in shape]
+        everywhere = over_every_score(lambda *indices: one_boolean(mask_mod(*indices)))
+        found = intervals.of_dense(lambda i: everywhere(b, h, i, j), shape, j.device)
+        return cls(*sparse_from_intervals(found, shape))
+
+    @classmethod
+    def from_dense(cls, mask: Tensor) -> "SparseMask":
+        """From booleans that broadcast to [B, H, Sq, Skv]. True keeps."""
+        check_is_tensor("mask", mask)
+        if mask.dtype != torch.bool:
+            raise TypeError(f"mask must have dtype torch.bool, got {mask.dtype}")
+        if mask.dim() > 4:
+            got = tuple(mask.shape)
+            raise ValueError(f"mask must broadcast to [B, H, Sq, Skv], got shape {got}")
+        mask = with_axes(mask, 4)
+        _check_not_traced(*mask.shape)
+        found = intervals.of_dense(lambda i: mask.index_select(2, i), mask.shape, mask.device)
+        return cls(*sparse_from_intervals(found, mask.shape))
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        """(B, H, Sq, Skv). A size of 1 broadcasts."""
+        return shape_of(self._queries, self._keys)
+
+    @property
+    def device(self) -> torch.device:
+        return self._runs.device
+
+    @property
+    def density(self) -> float:
+        """The share of the scores that it keeps."""
+        return picture.density(*self._tensors())
+
+    def to(self, device: torch.device | str) -> "SparseMask":
+        return SparseMask(*[x.to(device=device) for x in self._tensors()])
+
+    def to_dense(self) -> Tensor:
+        return dense_mask(self._queries, self._runs, self.shape[3])
+
+    def __and__(self, other: "SparseMask") -> "SparseMask":
+        return self._combined(other, union=False)
+
+    def __or__(self, other: "SparseMask") -> "SparseMask":
+        return self._combined(other, union=True)
+
+    def __repr__(self) -> str:
+        return f"SparseMask(shape={self.shape}, density={100 * self.density:.3g}%)"
+
+    def __str__(self) -> str:
+        return "\n".join([repr(self), *picture.picture(*self._tensors())])
+
+    def _tensors(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self._queries, self._keys, self._runs
+
+    def _arguments(self) -> dict[str, Any]:
+        """As fields of `Tensors`."""
+        return {
+            "sparse_queries": self._queries,
+            "sparse_keys": self._keys,
+            "sparse_runs": self._runs,
+        }
+
+    def _combined(self, other: Any, union: bool) -> "SparseMask":
+        if not isinstance(other, SparseMask):
+            got = type(other).__name__
+            raise TypeError(f"a SparseMask combines with another, as from `from_dense`, got {got}")
+        if other.device != self.device:
+            raise ValueError(f"masks must be on one device, got {self.device} and {other.device}")
+        return SparseMask(*sparse_combined(self._tensors(), other._tensors(), union))
+
+
+def one_boolean(seen: Any) -> Tensor:
+    """Checks what a `mask_mod` returned."""
+    if not isinstance(seen, Tensor) or seen.dtype != torch.bool or seen.dim():
+        got = f"{seen.dtype} of {tuple(seen.shape)}" if torch.is_tensor(seen) else seen
+        raise TypeError(f"mask_mod must return one boolean, as a tensor, got {got}")
+    return seen
+
+
+@outliving
+def _copies(*tensors: Tensor) -> list[Tensor]:
+    return [x.clone() for x in tensors]
+
+
+def _check_not_traced(*sizes: Any) -> None:
+    if any(isinstance(n, Tensor) for n in sizes) and torch.jit.is_tracing():
+        raise UnsupportedError(
+            "torch.jit.trace would keep the example's sizes for this SparseMask: build it outside "
+            "the model, or use torch.export"
+        )
+
+
+def _size(name: str, n: Any) -> int:
+    size: int = as_type(name, n, int)
+    if not 0 <= size <= OPEN_END:
+        raise ValueError(f"{name} must lie between 0 and {OPEN_END}, got {size}")
+    return size
+
+
+def with_axes(x: Tensor, count: int) -> Tensor:
+    return x[(None,) * (count - x.dim())]
+
+
+# So that an exported program can take one as an input.
+torch.export.register_dataclass(SparseMask, serialized_type_name="attnfuse.SparseMask")

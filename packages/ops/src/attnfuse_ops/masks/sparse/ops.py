@@ -1,0 +1,67 @@
+"""The steps of building a mask whose sizes depend on data. As ops, they can be traced."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnfuse_core.sparse import OPEN_END, shape_of
+from attnfuse_ops.library.schemas import LIBRARY, define
+from attnfuse_ops.masks.sparse.runs import Runs, added, packed, unpacked
+from attnfuse_ops.masks.sparse.torch_private import size_from_data
+
+# `intervals` is [4, N], the fields of `Runs`. Those that overlap must be of different queries.
+sparse_from_intervals = define(
+    "sparse_from_intervals", "Tensor intervals, SymInt[] shape", "Tensor[]"
+)
+sparse_combined = define("sparse_combined", "Tensor[] a, Tensor[] b, bool union", "Tensor[]")
+
+
+def outliving(build: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
+    """Builds outside inference mode, whose tensors autograd could not save for a later backward."""
+
+    @functools.wraps(build)
+    def wrapped(*args: Any) -> list[Tensor]:
+        with torch.inference_mode(False), torch.no_grad():
+            return build(*args)
+
+    return wrapped
+
+
+@outliving
+def from_intervals(intervals: Tensor, shape: list[int]) -> list[Tensor]:
+    runs = Runs(*intervals)
+    runs = runs.kept(runs.begin < runs.end)
+    runs = runs._replace(end=runs.end.where(runs.end < shape[3], OPEN_END))
+    return packed(added(runs), *shape)
+
+
+@outliving
+def _combined(a: list[Tensor], b: list[Tensor], union: bool) -> list[Tensor]:
+    shape = _common_shape(a, b)
+    terms = [unpacked(queries, table, *shape[:3]) for queries, _, table in (a, b)]
+    return packed(added(*terms, join=torch.bitwise_or if union else torch.bitwise_and), *shape)
+
+
+def _common_shape(a: list[Tensor], b: list[Tensor]) -> list[int]:
+    shapes = shape_of(*a[:2]), shape_of(*b[:2])
+    if any(m != n and 1 not in (m, n) for m, n in zip(*shapes, strict=True)):
+        raise ValueError(f"masks must broadcast to one shape, got {shapes[0]} and {shapes[1]}")
+    return [n if m == 1 else m for m, n in zip(*shapes, strict=True)]
+
+
+def fake_mask(like: Tensor, shape: list[int]) -> list[Tensor]:
+    batch, heads, q_len, kv_len = shape
+    runs = size_from_data(least=2)
+    shapes = (batch, heads, q_len, 5), (batch, heads, 2, kv_len), (runs, 4)
+    return [like.new_empty(each, dtype=torch.int32) for each in shapes]
+
+
+LIBRARY.impl("sparse_from_intervals", from_intervals, "CompositeExplicitAutograd")
+LIBRARY.impl("sparse_combined", _combined, "CompositeExplicitAutograd")
+torch.library.register_fake(sparse_from_intervals, fake_mask, lib=LIBRARY)
+torch.library.register_fake(
+    sparse_combined, lambda a, b, union: fake_mask(a[0], _common_shape(a, b)), lib=LIBRARY
+)

@@ -1,0 +1,74 @@
+"""Turns a `score_mod` into a program, by calling it with stand-ins that note what is done to them.
+
+That is plain Python, which Dynamo can trace in turn. It can't trace torch's own tracers, and they
+would take milliseconds for each call.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnfuse_core import Feature, Options, ScoreMod, Tensors, Trait
+from attnfuse_core.layout import out_dtype
+from attnfuse_ops.masks.tracing.stand_in import StandIn, Tracing, value_of
+from attnfuse_ops.masks.tracing.torch_private import (
+    have_dynamo_dispatch_everything,
+    is_dynamo_imported,
+)
+from attnfuse_ops.masks.tracing.trace import Trace, Untraceable
+from attnfuse_ops.masks.tracing.value import FLOAT, INT, Value
+from attnfuse_ops.runtime.backends import installed_backends
+from attnfuse_ops.torch_private import not_traced
+
+_INPUTS = {"score": FLOAT, "batch": INT, "head": INT, "query": INT, "key": INT}
+
+
+def with_program(tensors: Tensors, options: Options) -> tuple[Tensors, Options]:
+    """The call with a program for its `score_mod`, if there is one and a kernel would run it."""
+    score_mod, q = options.score_mod, tensors.q
+    if not (callable(score_mod) and isinstance(q, Tensor) and _is_wanted(tensors, options)):
+        return tensors, options
+    is_alone = not torch.compiler.is_dynamo_compiling() and is_dynamo_imported()
+    try:
+        text, arguments = (_traced_alone if is_alone else _traced)(score_mod, q.device)
+    except Untraceable as stop:
+        return tensors, options._replace(untraced=stop.args[0])
+    except (TypeError, AttributeError, RuntimeError):
+        # If the function itself is at fault, it raises again on real tensors.
+        return tensors, options._replace(untraced="code that needs real tensors")
+    return tensors._replace(**arguments), options._replace(score_mod=None, score_program=text)
+
+
+def _traced(score_mod: ScoreMod, device: torch.device) -> tuple[str, dict[str, Any]]:
+    if torch.compiler.is_dynamo_compiling():
+        have_dynamo_dispatch_everything(StandIn)
+    trace = Trace(device)
+    inputs = [StandIn.of(Value(trace, trace.add(name), dtype)) for name, dtype in _INPUTS.items()]
+    with Tracing(trace):
+        result = score_mod(*inputs)
+    if trace.obstacle is not None or not isinstance(result, Tensor):
+        raise Untraceable(trace.obstacle or "a result that is not one score")
+    trace.add("result", value_of(trace, result, "a result").cast(FLOAT).position)
+    return trace.text(), trace.arguments()
+
+
+# After a graph break, Dynamo would compile the function for the stand-ins that it is given.
+_traced_alone = not_traced(_traced)
+
+
+def _is_wanted(tensors: Tensors, options: Options) -> bool:
+    words = options.backend.split(",") if isinstance(options.backend, str) else []
+    named = [word for word in words if not word.startswith("-")]
+    for name, backend in installed_backends().items():
+        support = backend.SUPPORT
+        if (
+            Feature.SCORE_PROGRAM in support.features
+            and Trait.QUADRATIC not in support.traits
+            and (name in named or not named)
+            and f"-{name}" not in words
+            and (support.device_types is None or tensors.q.device.type in support.device_types)
+            and out_dtype(tensors, options) in support.dtypes
+        ):
+            return True
+    return False

@@ -1,0 +1,1 @@
+"""From a call to a kernel: backends, selection, the memo and the check at first use."""

@@ -1,0 +1,162 @@
+"""Picks the backend of highest priority that does not refuse a problem.
+
+Dynamo traces `select` for a call with a `score_mod`. It knows no backend's name.
+"""
+
+import functools
+import warnings
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from attnfuse_core import Backend, FallbackWarning, Problem, Trait, UnsupportedError
+from attnfuse_ops.runtime import first_use
+from attnfuse_ops.runtime.adapters import (
+    Candidate,
+    InTheResultsLayout,
+    OnWiderCopies,
+    WithOtherBackward,
+)
+from attnfuse_ops.runtime.backends import check_backend_name, installed_backends
+from attnfuse_ops.torch_private import run_while_tracing
+
+Refusals = dict[str, list[str]]
+
+
+class Choice(NamedTuple):
+    name: str
+    backend: Candidate
+    warnings: tuple[str, ...]  # for a call that runs, if this is not what its caller would expect
+
+    def is_final(self) -> bool:
+        """While a CUDA graph is captured, a better backend may still await its first check."""
+        return not (self.warnings and first_use.is_capturing())
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Which backend runs a call, on which of its kernels, and why the others refuse it."""
+
+    backend: str
+    kernel: str
+    refused: Refusals
+
+    def __str__(self) -> str:
+        return f"runs on {self.backend} ({self.kernel}){_listing(self.refused)}"
+
+
+def select(problem: Problem) -> Choice:
+    """The same for a problem every time, so backward always lands on forward's backend."""
+    return _select(problem)[0]
+
+
+def _select(problem: Problem) -> tuple[Choice, Refusals]:
+    warned: list[str] = []
+    name, backend, refused = _first_willing(problem, _candidates(problem), warned)
+    passed_over = refused
+    if problem.fp8 and _is_fallback(problem, name, backend):
+        # Where no kernel reads FP8, a fused one on wider copies still beats holding every score.
+        copies = f"attnfuse is running FP8 attention on {problem.dtype} copies."
+        warned.append(copies + _listing(refused))
+        widened: dict[str, Candidate] = {
+            each: OnWiderCopies(x) for each, x in installed_backends().items()
+        }
+        name, backend, refused = _first_willing(problem, widened, warned)
+    if _is_fallback(problem, name, backend):
+        warned.append(
+            f"attnfuse is falling back to its {name} backend, whose memory grows with the square "
+            f"of the length. Pass backend='{name}' to choose it without this warning."
+            + _listing(refused)
+        )
+    return Choice(name, backend, tuple(warned)), passed_over
+
+
+def explain_problem(problem: Problem) -> Explanation:
+    """What `select` would do, with the reasons of every backend that refuses."""
+    choice, passed_over = _select(problem)
+    refused = {
+        name: why
+        for name, x in _candidates(problem).items()
+        if (why := passed_over.get(name) or x.refusals(problem))
+    }
+    return Explanation(choice.name, choice.backend.kernel_name(problem), refused)
+
+
+def check_ahead(problem: Problem) -> dict[str, first_use.Verdict]:
+    """Runs afresh the check at first use of each backend that takes the problem and wants one."""
+    willing = {name: x for name, x in _candidates(problem).items() if not x.refusals(problem)}
+    verdicts = {name: first_use.check_again(name, x, problem) for name, x in willing.items()}
+    return {name: verdict for name, verdict in verdicts.items() if verdict is not None}
+
+
+def announce(choice: Choice) -> None:
+    """Gives each of a choice's warnings, unless this process has given it before."""
+    for message in choice.warnings:
+        _warn_even_if_traced(message)
+
+
+def _candidates(problem: Problem) -> dict[str, Candidate]:
+    backends = installed_backends()
+    if problem.backward is None or not (problem.training or problem.score_mod is not None):
+        return {name: _as_it_suits(problem, backend) for name, backend in backends.items()}
+    second = None
+    for backend in backends.values():
+        second = getattr(backend, "BACKWARDS", {}).get(problem.backward, second)
+    return {name: WithOtherBackward(backend, second) for name, backend in backends.items()}
+
+
+def _as_it_suits(problem: Problem, backend: Backend) -> Candidate:
+    is_layout = (
+        problem.out_order in ("bshd", "sbhd") and problem.gradient_order == problem.out_order
+    )
+    if is_layout and Trait.ANY_MEMORY_ORDER not in backend.SUPPORT.traits:
+        return InTheResultsLayout(backend)
+    return Candidate(backend)
+
+
+def _first_willing(
+    problem: Problem, candidates: dict[str, Candidate], warned: list[str]
+) -> tuple[str, Candidate, Refusals]:
+    """It adds to `warned` what the checks at first use found."""
+    check_backend_name(forced := problem.backend)
+    refused: Refusals = {}
+    for name in _in_order(problem, candidates):
+        if not (reasons := candidates[name].refusals(problem)):
+            serves, remark = first_use.verdict_on(name, candidates[name], problem)
+            if remark:
+                warned.append(f"attnfuse's {name} backend {remark}")
+            if serves:
+                return name, candidates[name], refused
+            reasons = [remark]
+        refused[name] = reasons
+    who = "no backend can" if forced is None else f"backend={forced!r} can't"
+    hint = "" if candidates else " none is installed. Install one, such as attnfuse-cpu."
+    raise UnsupportedError(f"{who} run this attention:{hint}{_listing(refused)}")
+
+
+def _in_order(problem: Problem, candidates: dict[str, Candidate]) -> list[str]:
+    """The backends to ask. Those with no priority are sure to refuse, and go first to say why."""
+    names = problem.named_backends
+    if not names:
+        priorities = {name: x.priority(problem) for name, x in candidates.items()}
+        ranked = sorted([(-rank, name) for name, rank in priorities.items() if rank is not None])
+        names = [name for name in candidates if priorities[name] is None] + [x for _, x in ranked]
+    ruled_out = (problem.backend or "").split(",")
+    return [name for name in names if f"-{name}" not in ruled_out]
+
+
+def _is_fallback(problem: Problem, name: str, backend: Candidate) -> bool:
+    return Trait.QUADRATIC in backend.traits and problem.backend != name
+
+
+def _listing(refused: Refusals) -> str:
+    return "".join([f"\n  {name} refuses: {'; '.join(why)}" for name, why in refused.items()])
+
+
+@run_while_tracing
+def _warn_even_if_traced(message: str) -> None:
+    warn_once(message)
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    warnings.warn(message, FallbackWarning, stacklevel=2)
