@@ -307,9 +307,11 @@ def test_an_exported_program_holds_the_op_and_trains(strict):
 
 def test_vmap_keeps_each_samples_heads_and_tensors():
     x, tables = torch.randn(3, 1, 4, 9, 8), torch.randn(3, 4, 9)
-    for dims, table in (((0, 0), tables), ((0, None), tables[0])):
+    for dims, table in (((0, 0), tables), ((0, None), tables[0]), ((None, 0), tables)):
         mapped = [
-            torch.vmap(lambda x, t, f=f: f(x, x, x, score_mod=relative(t)), dims)(x, table)
+            torch.vmap(lambda x, t, f=f: f(x, x, x, score_mod=relative(t)), dims)(
+                x if dims[0] == 0 else x[0], table
+            )
             for f in (attnfuse.attention, by_hand)
         ]
         torch.testing.assert_close(*mapped)

@@ -267,6 +267,39 @@ def test_a_16_bit_table_trains(dtype):
     assert_close(got, want.to(dtype))
 
 
+def test_a_view_that_negates_lazily():
+    table = torch.randn(4, 101, dtype=torch.complex64).conj().imag
+    model, inputs = Attend(lambda s, b, h, i, j: s + table[h, j]), qkv()
+    assert table.is_neg()
+    assert_close(model(*inputs), by_hand(*inputs, model.score_mod))
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f: torch.vmap(torch.func.grad(f)),
+        lambda f: torch.compile(torch.vmap(f), fullgraph=True, backend="aot_eager"),
+        lambda f: torch.vmap(torch.func.hessian(f)),
+        lambda f: torch.vmap(torch.func.jacrev(torch.func.jacrev(f))),
+    ],
+    ids=["gradients", "compiled", "hessians", "twice in reverse"],
+)
+def test_transforms_over_a_captured_tensor_alone(transform):
+    x, groups = torch.randn(1, 2, 9, 8), torch.randint(3, (9,), dtype=torch.uint8)
+
+    def loss(attend):
+        def of(table):
+            def score_mod(s, b, h, i, j):
+                return s * table.T[h, groups[j].long()].sin()
+
+            return attend(x, x, x, score_mod=score_mod).square().mean()
+
+        return of
+
+    tables = torch.rand(4, 3, 2)
+    assert_close(*[transform(loss(x))(tables) for x in (attnfuse.attention, by_hand)])
+
+
 def test_a_call_allocates_nothing_like_a_captured_tensor():
     seen, x = torch.ones(1, dtype=torch.bool).expand(2**24, 2**24), torch.randn(1, 1, 9, 8)
     out = Attend(lambda s, b, h, i, j: s.where(seen[i, j], -torch.inf))(x, x, x)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from attnfuse_core.score_program import Steps
+from attnfuse_ops.dispatch import can_skip_dispatcher
 
 
 class Untraceable(Exception):
@@ -41,18 +42,27 @@ class Trace(Steps):
         for index, known in enumerate(self._captured):
             if known is x:
                 return self.add("tensor", literal=index)
-        # Backward reads it again. A scalar is often a counter, which has changed in place by then.
-        is_copied = x.dim() == 0 or (self.is_differentiated and _cannot_be_saved(x))
-        self._captured.append(x.clone() if is_copied else x)
+        self._captured.append(x.clone() if self._needs_copy(x) else x)
         return self.add("tensor", literal=len(self._captured) - 1)
 
     def arguments(self) -> dict[str, Any]:
         """What the program reads, as fields of `Tensors`."""
-        return {
-            "score_floats": self._float_tensor(),
-            "score_ints": torch.tensor(self._ints, dtype=torch.int64, device=self.device),
-            "captured": self._captured or None,
-        }
+        ints = torch.tensor(self._ints, dtype=torch.int64, device=self.device)
+        if not can_skip_dispatcher((self._captured,)):
+            # The dispatcher doesn't look inside an optional list. This shows it a `vmap` there.
+            ints = sum([x.new_zeros((), dtype=torch.int64) for x in self._captured], ints)
+        floats, captured = self._float_tensor(), self._captured or None
+        return {"score_floats": floats, "score_ints": ints, "captured": captured}
+
+    def _needs_copy(self, x: Tensor) -> bool:
+        if x.dim() == 0:  # It is often a counter, which changes before backward reads it again.
+            return True
+        return not torch.compiler.is_compiling() and (
+            (self.is_differentiated and x.is_inference())  # Autograd can't save it.
+            # The memory of these two may not hold their values.
+            or x.is_neg()
+            or type(x) not in (Tensor, torch.nn.Parameter)
+        )
 
     def _float_tensor(self) -> Tensor:
         if not (self._floats and torch.compiler.is_compiling()):
@@ -60,7 +70,3 @@ class Trace(Steps):
         # torch.compile keeps a float symbolic only if it goes into arithmetic with a tensor.
         one = torch.ones(1, dtype=torch.float32, device=self.device)
         return torch.cat([one * x for x in self._floats])
-
-
-def _cannot_be_saved(x: Tensor) -> bool:
-    return not torch.compiler.is_dynamo_compiling() and x.is_inference()
