@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from attnfuse_core.score_program import Steps
-from attnfuse_ops.dispatch import can_skip_dispatcher
+from attnfuse_ops.torch_private import is_watched
 
 
 class Untraceable(Exception):
@@ -48,7 +48,7 @@ class Trace(Steps):
     def arguments(self) -> dict[str, Any]:
         """What the program reads, as fields of `Tensors`."""
         ints = torch.tensor(self._ints, dtype=torch.int64, device=self.device)
-        if not can_skip_dispatcher((self._captured,)):
+        if torch.compiler.is_compiling() or is_watched():
             # The dispatcher doesn't look inside an optional list. This shows it a `vmap` there.
             ints = sum([x.new_zeros((), dtype=torch.int64) for x in self._captured], ints)
         floats, captured = self._float_tensor(), self._captured or None
