@@ -349,3 +349,14 @@ def test_a_jit_trace_follows_its_inputs_and_parameters():
     assert_close(
         *[torch.autograd.grad(x(*inputs).square().sum(), x.table) for x in (loaded, model)]
     )
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_jit_trace_takes_any_backend_and_names_what_it_cannot_record():
+    def on_reference(*inputs):
+        return attnfuse.attention(*inputs, score_mod=aliasing, backend="reference")
+
+    traced, inputs = torch.jit.trace(on_reference, qkv()), qkv(5, 20)
+    assert_close(traced(*inputs), by_hand(*inputs, aliasing))
+    with pytest.raises(attnfuse.UnsupportedError, match=r"stays a function \(`sinc`\)"):
+        torch.jit.trace(Attend(lambda s, *_: s.sinc()), qkv())

@@ -51,11 +51,6 @@ def attend_cached(
     """`attend`, after appending the call's keys and values to the cache."""
     store, slots, options = _as_arguments(cache, slots, new, options)
     if options.score_mod is not None:
-        if torch.jit.is_tracing():
-            raise UnsupportedError(
-                "torch.jit.trace can't record a cache's step with a score_mod that stays a "
-                f"function ({options.untraced or 'its backend runs no programs'}): use torch.export"
-            )
         options = typed(new, options)
         _refuse_derivatives(new)
         store.check_memory(slots=slots)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfuse_core import Feature, Options, ScoreMod, Tensors, Trait
+from attnfuse_core import Feature, Options, ScoreMod, Tensors, Trait, UnsupportedError
 from attnfuse_core.layout import out_dtype
 from attnfuse_ops.masks.tracing.stand_in import StandIn, Tracing, value_of
 from attnfuse_ops.masks.tracing.torch_private import (
@@ -27,17 +27,28 @@ _INPUTS = {"score": FLOAT, "batch": INT, "head": INT, "query": INT, "key": INT}
 def with_program(tensors: Tensors, options: Options) -> tuple[Tensors, Options]:
     """The call with a program for its `score_mod`, if there is one and a kernel would run it."""
     score_mod, q = options.score_mod, tensors.q
-    if not (callable(score_mod) and isinstance(q, Tensor) and _is_wanted(tensors, options)):
+    if not (callable(score_mod) and isinstance(q, Tensor)):
+        return tensors, options
+    if not (torch.jit.is_tracing() or _is_wanted(tensors, options)):
         return tensors, options
     is_alone = not torch.compiler.is_dynamo_compiling() and is_dynamo_imported()
     try:
         text, arguments = (_traced_alone if is_alone else _traced)(score_mod, q.device)
     except Untraceable as stop:
-        return tensors, options._replace(untraced=stop.args[0])
+        return tensors, _with_function(options, stop.args[0])
     except (TypeError, AttributeError, RuntimeError):
         # If the function itself is at fault, it raises again on real tensors.
-        return tensors, options._replace(untraced="code that needs real tensors")
+        return tensors, _with_function(options, "code that needs real tensors")
     return tensors._replace(**arguments), options._replace(score_mod=None, score_program=text)
+
+
+def _with_function(options: Options, obstacle: str) -> Options:
+    if torch.jit.is_tracing():  # A function runs under `vmap`, which that tracer can't follow.
+        raise UnsupportedError(
+            f"torch.jit.trace can't record a score_mod that stays a function ({obstacle}): "
+            "use torch.export"
+        )
+    return options._replace(untraced=obstacle)
 
 
 def _traced(score_mod: ScoreMod, device: torch.device) -> tuple[str, dict[str, Any]]:
