@@ -1,6 +1,6 @@
 """What every attnfuse package shares: how a call is described, checked and handed to a backend."""
 
-from attnfuse_core.backend import Backend, Priority, Support, refusals_of
+from attnfuse_core.backend import Backend, Priority, Support, hooks_of, refusals_of
 from attnfuse_core.call import Gradients, Options, Outputs, ScoreMod, Tensors
 from attnfuse_core.contents import require
 from attnfuse_core.errors import FallbackWarning, OutOfPagesError, UnsupportedError
@@ -36,6 +36,7 @@ __all__ = [
     "empty_outputs",
     "from_bhsd",
     "gpu_of",
+    "hooks_of",
     "kv_layout",
     "lse_dtype",
     "refusals_of",

@@ -1,13 +1,14 @@
 """What a backend is."""
 
 import enum
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from attnfuse_core.bookkeeping import Bookkeeper
 from attnfuse_core.call import Gradients, Outputs, Tensors
 from attnfuse_core.features import Feature, Trait
 from attnfuse_core.problem import Problem
@@ -37,9 +38,12 @@ class Support:
     # The modules besides torch that make its kernels. A new `__version__` voids those verdicts.
     libraries: Collection[str] = ()
 
+    def runs_on(self, device: torch.device) -> bool:
+        return self.device_types is None or device.type in self.device_types
+
     def refusals(self, problem: Problem) -> list[str]:
-        if self.device_types is not None and problem.device.type not in self.device_types:
-            return [f"runs on {' or '.join(self.device_types)}, not on {problem.device.type}"]
+        if not self.runs_on(problem.device):
+            return [f"runs on {' or '.join(self.device_types or ())}, not on {problem.device.type}"]
         reasons = []
         if problem.dtype not in self.dtypes:
             reasons.append(f"does not support {problem.dtype}")
@@ -62,13 +66,7 @@ class Support:
 class Backend(Protocol):
     """A module with these names, listed in the entry-point group `attnfuse.backends`.
 
-    Inputs are checked, but may be empty or have any strides. A backend may also have:
-
-    - `refusals(problem) -> list[str]`, its reasons not to run a problem that `SUPPORT` covers;
-    - `bookkeeper(device) -> Bookkeeper | None`, its kernels for checks and for a cache's appends;
-    - `tangents(problem, tensors, given) -> (Outputs, Outputs) | None`: forward's outputs and their
-      tangents in one pass, for tangents `given` by name. None leaves it to the general rule;
-    - `BACKWARDS`, a dict from a value of `backward=` to a backend that gives those gradients.
+    Inputs are checked, but may be empty or have any strides. It may also have any of `Hooks`.
 
     `priority` and `refusals` must depend on the problem alone, which is how backward finds
     forward's backend. If they only compare its lengths with numbers, one answer serves all the
@@ -101,7 +99,27 @@ class Backend(Protocol):
         """New tensors, for at least the names in `problem.gradients`. Only with `BACKWARD`."""
 
 
+class Hooks(NamedTuple):
+    """The names that a backend may leave out, each with its default."""
+
+    # Its reasons not to run a problem that `SUPPORT` covers.
+    refusals: Callable[[Problem], list[str]] = lambda problem: []
+    # Its kernels for checks and for a cache's appends.
+    bookkeeper: Callable[[torch.device], Bookkeeper | None] = lambda device: None
+    # Forward's outputs and their tangents in one pass, from the inputs' tangents by name. It may
+    # return None, which leaves them to the general rule.
+    tangents: Callable[[Problem, Tensors, Gradients], tuple[Outputs, Outputs] | None] | None = None
+    # For a value of `backward=`, the backend that gives those gradients.
+    BACKWARDS: Mapping[str, Backend] = {}
+
+
+_DEFAULT_HOOKS = Hooks._field_defaults
+
+
+def hooks_of(backend: Backend) -> Hooks:
+    return Hooks(*[getattr(backend, name, default) for name, default in _DEFAULT_HOOKS.items()])
+
+
 def refusals_of(backend: Backend, problem: Problem) -> list[str]:
     """Why the backend will not run the problem, backward included if it is training."""
-    reasons = backend.SUPPORT.refusals(problem)
-    return backend.refusals(problem) if not reasons and hasattr(backend, "refusals") else reasons
+    return backend.SUPPORT.refusals(problem) or hooks_of(backend).refusals(problem)

@@ -230,3 +230,14 @@ _TRAINABLE = tuple(
 def argument_of(name: str) -> str:
     """The field of `Tensors` that holds one of `flattened_names`."""
     return _LISTS.get(name.rstrip("0123456789"), name)
+
+
+def parse_backends(option: str | None) -> tuple[list[str], list[str]]:
+    """The names that `Options.backend` asks for, in its order, and those that it rules out."""
+    words = [] if option is None else option.split(",")
+    return [x for x in words if x[:1] != "-"], [x[1:] for x in words if x[:1] == "-"]
+
+
+def ruling_out(names: Sequence[str]) -> str | None:
+    """The `Options.backend` that allows every backend but these."""
+    return ",".join([f"-{name}" for name in names]) or None

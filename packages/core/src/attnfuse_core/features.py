@@ -45,18 +45,15 @@ class Feature(enum.Enum):
 
 
 class Trait(enum.Enum):
-    """How a backend works, for the callers that need to know. Nobody tests a backend's name."""
+    """How a backend works, where that changes what its callers must do."""
 
     QUADRATIC = "holds every score in memory, so that falling back to it is worth a warning"
     DEFINITION = "defines attention, so that other backends are checked against it"
-    VENDOR_KERNELS = "runs the kernels of the device's maker"
-    FLASH_ATTENTION = "runs GPU kernels in FlashAttention's style"
-    FLASH_ATTENTION_2 = "runs the FlashAttention-2 library itself"
     TORCHS_KERNELS = "runs kernels that torch's SDPA has too, so it can't outrun that"
     UNORDERED_SUMS = "repeats its gradients on a GPU only in torch's deterministic mode"
     TRUSTS_LSE = "rebuilds weights in backward from lse, with no new sum over the keys"
+    ACCEPTS_GLOBAL_LSE = "does that only if the problem is `partial`, at some cost in accuracy"
     READS_PADDING = "multiplies whole tiles of keys, so it copies them unless the padding is finite"
-    HEEDS_PARTIAL = "trusts lse if the problem is `partial`, at some cost in accuracy"
     DEFINED_DROPOUT = "drops the elements that the definition does, so others can replay it"
     ANY_MEMORY_ORDER = (
         "returns dense results in the problem's memory orders, which nobody need check"

@@ -6,7 +6,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attnfuse_core.call import HALVES, TENSORS, Options, ScoreMod, Tensors, argument_of
+from attnfuse_core.call import (
+    HALVES,
+    TENSORS,
+    Options,
+    ScoreMod,
+    Tensors,
+    argument_of,
+    parse_backends,
+)
 from attnfuse_core.features import Feature
 from attnfuse_core.gpu import Gpu, gpu_of
 from attnfuse_core.layout import bhsd_shape, kv_layout, out_dtype, token_axis
@@ -163,7 +171,7 @@ class Problem(NamedTuple):
     @property
     def named_backends(self) -> list[str]:
         """Those that the caller asked for, in the order to try them."""
-        return [x for x in (self.backend or "").split(",") if x and not x.startswith("-")]
+        return parse_backends(self.backend)[0]
 
     def has(self, name: str) -> bool:
         """Whether the call was given this tensor, of those that imply a feature."""

@@ -13,7 +13,7 @@ SUPPORT = Support(
     device_types=("cpu",),
     dtypes=(torch.float32, torch.bfloat16, torch.float16),
     max_head_dim=576,
-    traits={Trait.HEEDS_PARTIAL, Trait.ANY_MEMORY_ORDER, Trait.DEFINED_DROPOUT},
+    traits={Trait.ACCEPTS_GLOBAL_LSE, Trait.ANY_MEMORY_ORDER, Trait.DEFINED_DROPOUT},
     features={
         Feature.GROUPED_HEADS,
         Feature.UNEQUAL_HEAD_DIMS,

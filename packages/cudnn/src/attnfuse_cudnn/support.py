@@ -25,7 +25,7 @@ SUPPORT = Support(
     device_types=("cuda",),
     dtypes=(torch.float16, torch.bfloat16),
     max_head_dim=_MAX_HEAD_DIM,
-    traits={Trait.VENDOR_KERNELS, Trait.UNORDERED_SUMS, Trait.TRUSTS_LSE, Trait.READS_PADDING},
+    traits={Trait.UNORDERED_SUMS, Trait.TRUSTS_LSE, Trait.READS_PADDING},
     checked_on=("cuda",),
     features={
         Feature.GROUPED_HEADS,

@@ -209,9 +209,9 @@ def _takes_whole_rows(choice: Choice, call: BlockCall, lse: Tensor) -> bool:
     # The terms of a slope's gradient nearly cancel, so it needs that accuracy.
     if call.tensors.biases or "alibi" in call.options.gradients:
         return False
-    if Trait.TRUSTS_LSE in choice.backend.traits:
+    if Trait.TRUSTS_LSE in (traits := choice.backend.traits):
         return True
-    return Trait.HEEDS_PARTIAL in choice.backend.traits and not (lse.abs() > _COARSE_LSE).any()
+    return Trait.ACCEPTS_GLOBAL_LSE in traits and not (lse.abs() > _COARSE_LSE).any()
 
 
 def _tokens(x: Tensor, span: slice, whole: Problem) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from attnfuse_core import Options, Trait
+from attnfuse_core.call import ruling_out
 from attnfuse_ops import attention, installed_backends
 from attnfuse_ops.library import route
 from attnfuse_ops.runtime.arguments import check_is_tensor, pack
@@ -91,5 +92,4 @@ def _repeatable_backends(q: Tensor, k: Tensor, v: Tensor) -> str | None:
     if not trains or q.is_cpu or torch.are_deterministic_algorithms_enabled():
         return None
     backends = installed_backends().items()
-    unordered = [name for name, x in backends if Trait.UNORDERED_SUMS in x.SUPPORT.traits]
-    return ",".join([f"-{name}" for name in unordered]) or None
+    return ruling_out([name for name, x in backends if Trait.UNORDERED_SUMS in x.SUPPORT.traits])

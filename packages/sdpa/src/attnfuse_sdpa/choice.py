@@ -31,13 +31,7 @@ SUPPORT = Support(
     dtypes=FLOATS,
     features={*_TRANSLATED, *CPU_FLASH.features, *FLASH.features, *EFFICIENT.features},
     max_head_dim=65536,
-    traits={
-        Trait.FLASH_ATTENTION_2,
-        Trait.UNORDERED_SUMS,
-        Trait.TRUSTS_LSE,
-        Trait.TORCHS_KERNELS,
-        Trait.DEFINED_DROPOUT,
-    },
+    traits={Trait.UNORDERED_SUMS, Trait.TRUSTS_LSE, Trait.TORCHS_KERNELS, Trait.DEFINED_DROPOUT},
     checked_on=("cuda",),
 )
 

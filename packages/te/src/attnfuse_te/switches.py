@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from attnfuse_core import Trait, UnsupportedError
+from attnfuse_core.call import ruling_out
 from attnfuse_ops import explain, installed_backends
 from attnfuse_te import environment
 from attnfuse_te.inputs import Features
@@ -22,27 +23,21 @@ def backend_features(q: Tensor, deterministic: bool) -> Features:
     # Kernels with unordered sums are told of that mode alone. The others always repeat.
     repeats = not (deterministic and q.is_cuda and torch.is_grad_enabled())
     repeats = repeats or torch.are_deterministic_algorithms_enabled()
-    switched_on = {
-        Trait.VENDOR_KERNELS: fused,
-        Trait.FLASH_ATTENTION: flash,
-        Trait.FLASH_ATTENTION_2: flash and versions[0],
-        Trait.QUADRATIC: _is_on("NVTE_UNFUSED_ATTN"),
-    }
+    unfused = _is_on("NVTE_UNFUSED_ATTN")
+    counterparts = {"cudnn": fused, "triton": flash, "sdpa": flash and versions[0]}
 
-    def is_allowed(traits: Collection[Trait]) -> bool:
+    def is_allowed(name: str, traits: Collection[Trait]) -> bool:
         """TE has no switch for any other fused kernel, so either of its own stands for that."""
-        own = [is_on for trait, is_on in switched_on.items() if trait in traits]
-        return (all(own) if own else flash or fused) and (
-            repeats or Trait.UNORDERED_SUMS not in traits
-        )
+        is_on = unfused if Trait.QUADRATIC in traits else counterparts.get(name, flash or fused)
+        return is_on and (repeats or Trait.UNORDERED_SUMS not in traits)
 
     backends = installed_backends()
-    ruled_out = [f"-{name}" for name, x in backends.items() if not is_allowed(x.SUPPORT.traits)]
+    ruled_out = [name for name, x in backends.items() if not is_allowed(name, x.SUPPORT.traits)]
     if ruled_out and len(ruled_out) == len(backends):
         raise UnsupportedError(
             "NVTE_FLASH_ATTN, NVTE_FUSED_ATTN and NVTE_UNFUSED_ATTN leave no backend switched on"
         )
-    return {"backend": ",".join(ruled_out)} if ruled_out else {}
+    return {"backend": ruling_out(ruled_out)} if ruled_out else {}
 
 
 def wants_flash_backward(q: Tensor, k: Tensor, v: Tensor, call: Features) -> bool:

@@ -32,6 +32,7 @@ from attnfuse_core import (
     UnsupportedError,
     check_call,
     check_outputs,
+    hooks_of,
     lse_dtype,
 )
 from attnfuse_core.definition import FEATURES, Attention
@@ -153,10 +154,10 @@ def _compute(call: Derivative, options: Options) -> tuple[Outputs | None, list[T
     plan = prepare(call.tensors, options)  # These are forward's options, so this is its backend.
     problem, backend = plan.problem, installed_backends()[plan.choice.name]
 
-    if call.is_forward_mode and hasattr(backend, "tangents"):
+    if call.is_forward_mode and (tangents := hooks_of(backend).tangents) is not None:
         given = dict(zip(call.path[0], call.directions, strict=True))
         with running.observed("forward mode", plan.choice, problem):
-            fused = backend.tangents(problem, call.tensors, given)
+            fused = tangents(problem, call.tensors, given)
         if fused is not None:
             return fused[0], [fused[1][WEIGHTS.index(x)].contiguous() for x in call.path[-1]]
 

@@ -3,6 +3,7 @@
 from importlib import metadata
 
 from attnfuse_core import Backend, Support
+from attnfuse_core.call import parse_backends
 from attnfuse_ops.torch_private import run_while_tracing
 
 GROUP = "attnfuse.backends"
@@ -43,9 +44,15 @@ def add(name: str, backend: Backend) -> None:
         raise ValueError(f"two backends are called {name!r}: {_BACKENDS[name]} and {backend}")
 
 
-def check_backend_name(text: str | None) -> None:
+def check_backend_name(option: str | None) -> None:
     """Checks the `backend` option."""
-    if text is not None:
-        known = backend_names()
-        if any(name.removeprefix("-") not in known for name in text.split(",")):
-            raise ValueError(f"backend must be None or one of {known}, got {text!r}")
+    named, ruled_out = parse_backends(option)
+    if any(name not in backend_names() for name in named + ruled_out):
+        raise ValueError(f"backend must be None or one of {backend_names()}, got {option!r}")
+
+
+def allowed_backends(option: str | None) -> dict[str, Backend]:
+    """Those that the `backend` option lets attend. If it names any, they come in its order."""
+    check_backend_name(option)
+    named, ruled_out = parse_backends(option)
+    return {name: _BACKENDS[name] for name in named or backend_names() if name not in ruled_out}

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from attnfuse_core import FallbackWarning, Options, Problem, Tensors, values
+from attnfuse_core import FallbackWarning, Options, Problem, Tensors, hooks_of, values
 from attnfuse_core.bookkeeping import Bookkeeper
+from attnfuse_core.call import parse_backends
 from attnfuse_ops._native import are_plain
 from attnfuse_ops.runtime.backends import installed_backends
 
@@ -31,12 +32,9 @@ def check_contents(problem: Problem, tensors: Tensors) -> None:
 @functools.cache
 def offered_on(device: torch.device, backend_option: str | None) -> tuple[Bookkeeper, ...]:
     """By the backends that the caller has not ruled out."""
-    listed = (backend_option or "").split(",")
-    offers = [
-        backend.bookkeeper(device)
-        for name, backend in installed_backends().items()
-        if hasattr(backend, "bookkeeper") and f"-{name}" not in listed
-    ]
+    ruled_out = parse_backends(backend_option)[1]
+    backends = [x for name, x in installed_backends().items() if name not in ruled_out]
+    offers = [hooks_of(x).bookkeeper(device) for x in backends]
     return tuple(keeper for keeper in offers if keeper is not None)
 
 

@@ -8,7 +8,17 @@ import warnings
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from attnfuse_core import Backend, FallbackWarning, Problem, Trait, UnsupportedError
+import torch
+
+from attnfuse_core import (
+    Backend,
+    FallbackWarning,
+    Feature,
+    Problem,
+    Trait,
+    UnsupportedError,
+    hooks_of,
+)
 from attnfuse_ops.runtime import first_use
 from attnfuse_ops.runtime.adapters import (
     Candidate,
@@ -16,7 +26,7 @@ from attnfuse_ops.runtime.adapters import (
     OnWiderCopies,
     WithOtherBackward,
 )
-from attnfuse_ops.runtime.backends import check_backend_name, installed_backends
+from attnfuse_ops.runtime.backends import allowed_backends, installed_backends
 from attnfuse_ops.torch_private import run_while_tracing
 
 Refusals = dict[str, list[str]]
@@ -81,6 +91,17 @@ def explain_problem(problem: Problem) -> Explanation:
     return Explanation(choice.name, choice.backend.kernel_name(problem), refused)
 
 
+def may_fuse_programs(device: torch.device, dtype: torch.dtype, option: str | None) -> bool:
+    """Whether a `score_mod` is worth tracing: an allowed kernel runs programs on such tensors."""
+    return any(
+        Feature.SCORE_PROGRAM in support.features
+        and Trait.QUADRATIC not in support.traits
+        and support.runs_on(device)
+        and dtype in support.dtypes
+        for support in [x.SUPPORT for x in allowed_backends(option).values()]
+    )
+
+
 def check_ahead(problem: Problem) -> dict[str, first_use.Verdict]:
     """Runs afresh the check at first use of each backend that takes the problem and wants one."""
     willing = {name: x for name, x in _candidates(problem).items() if not x.refusals(problem)}
@@ -100,7 +121,7 @@ def _candidates(problem: Problem) -> dict[str, Candidate]:
         return {name: _as_it_suits(problem, backend) for name, backend in backends.items()}
     second = None
     for backend in backends.values():
-        second = getattr(backend, "BACKWARDS", {}).get(problem.backward, second)
+        second = hooks_of(backend).BACKWARDS.get(problem.backward, second)
     return {name: WithOtherBackward(backend, second) for name, backend in backends.items()}
 
 
@@ -117,7 +138,6 @@ def _first_willing(
     problem: Problem, candidates: dict[str, Candidate], warned: list[str]
 ) -> tuple[str, Candidate, Refusals]:
     """It adds to `warned` what the checks at first use found."""
-    check_backend_name(forced := problem.backend)
     refused: Refusals = {}
     for name in _in_order(problem, candidates):
         if not (reasons := candidates[name].refusals(problem)):
@@ -128,20 +148,19 @@ def _first_willing(
                 return name, candidates[name], refused
             reasons = [remark]
         refused[name] = reasons
-    who = "no backend can" if forced is None else f"backend={forced!r} can't"
+    who = "no backend can" if problem.backend is None else f"backend={problem.backend!r} can't"
     hint = "" if candidates else " none is installed. Install one, such as attnfuse-cpu."
     raise UnsupportedError(f"{who} run this attention:{hint}{_listing(refused)}")
 
 
 def _in_order(problem: Problem, candidates: dict[str, Candidate]) -> list[str]:
     """The backends to ask. Those with no priority are sure to refuse, and go first to say why."""
-    names = problem.named_backends
-    if not names:
-        priorities = {name: x.priority(problem) for name, x in candidates.items()}
-        ranked = sorted([(-rank, name) for name, rank in priorities.items() if rank is not None])
-        names = [name for name in candidates if priorities[name] is None] + [x for _, x in ranked]
-    ruled_out = (problem.backend or "").split(",")
-    return [name for name in names if f"-{name}" not in ruled_out]
+    names = list(allowed_backends(problem.backend))
+    if problem.named_backends:
+        return names
+    priorities = {name: candidates[name].priority(problem) for name in names}
+    ranked = sorted([(-rank, name) for name, rank in priorities.items() if rank is not None])
+    return [name for name in names if priorities[name] is None] + [x for _, x in ranked]
 
 
 def _is_fallback(problem: Problem, name: str, backend: Candidate) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfuse_core import Feature, Options, ScoreMod, Tensors, Trait, UnsupportedError
+from attnfuse_core import Options, ScoreMod, Tensors, UnsupportedError
 from attnfuse_core.layout import out_dtype
 from attnfuse_ops.masks.tracing.stand_in import StandIn, Tracing, value_of
 from attnfuse_ops.masks.tracing.torch_private import (
@@ -18,7 +18,7 @@ from attnfuse_ops.masks.tracing.torch_private import (
 )
 from attnfuse_ops.masks.tracing.trace import Trace, Untraceable
 from attnfuse_ops.masks.tracing.value import FLOAT, INT, Value
-from attnfuse_ops.runtime.backends import installed_backends
+from attnfuse_ops.runtime.selection import may_fuse_programs
 from attnfuse_ops.torch_private import not_traced
 
 _INPUTS = {"score": FLOAT, "batch": INT, "head": INT, "query": INT, "key": INT}
@@ -29,7 +29,9 @@ def with_program(tensors: Tensors, options: Options) -> tuple[Tensors, Options]:
     score_mod, q = options.score_mod, tensors.q
     if not (callable(score_mod) and isinstance(q, Tensor)):
         return tensors, options
-    if not (torch.jit.is_tracing() or _is_wanted(tensors, options)):
+    backend = options.backend if isinstance(options.backend, str) else None  # It is checked later.
+    dtype = out_dtype(tensors, options)
+    if not (torch.jit.is_tracing() or may_fuse_programs(q.device, dtype, backend)):
         return tensors, options
     is_alone = not torch.compiler.is_dynamo_compiling() and is_dynamo_imported()
     try:
@@ -66,20 +68,3 @@ def _traced(score_mod: ScoreMod, device: torch.device) -> tuple[str, dict[str, A
 
 # After a graph break, Dynamo would compile the function for the stand-ins that it is given.
 _traced_alone = not_traced(_traced)
-
-
-def _is_wanted(tensors: Tensors, options: Options) -> bool:
-    words = options.backend.split(",") if isinstance(options.backend, str) else []
-    named = [word for word in words if not word.startswith("-")]
-    for name, backend in installed_backends().items():
-        support = backend.SUPPORT
-        if (
-            Feature.SCORE_PROGRAM in support.features
-            and Trait.QUADRATIC not in support.traits
-            and (name in named or not named)
-            and f"-{name}" not in words
-            and (support.device_types is None or tensors.q.device.type in support.device_types)
-            and out_dtype(tensors, options) in support.dtypes
-        ):
-            return True
-    return False
