@@ -190,6 +190,13 @@ def test_bench_gives_the_cost_of_each_derivative(monkeypatch, capsys):
     assert re.search(r"1x1x40x64 causal +jvp +(1000 ms +0 MiB +){2}", capsys.readouterr().out)
 
 
+def test_bench_times_a_step_of_each_kind_of_cache(monkeypatch, capsys):
+    monkeypatch.setattr("attnfuse_cli.benchmark.steps._ROUNDS", 1)
+    assert main(["bench", "--suite", "steps"]) == 0
+    rows = re.findall(r"(\w+) 1x4x32x32 +[\d.]+ µs +[\d.]+x", capsys.readouterr().out)
+    assert rows == ["contiguous", "paged", "int8"] * 2
+
+
 def test_bench_races_masks_and_score_functions(monkeypatch, capsys):
     for size in ("_MASKED_TOKENS", "_SCORED_TOKENS", "_PACKED_TOKENS"):
         monkeypatch.setattr(programmable, size, 256)

@@ -10,7 +10,7 @@ from pathlib import Path
 import rich
 import torch
 
-from attnfuse_cli.benchmark import derivatives, growth, programmable, tables
+from attnfuse_cli.benchmark import derivatives, growth, programmable, steps, tables
 from attnfuse_cli.benchmark.contenders import PEERS, cpu_kernel_and_peers
 from attnfuse_cli.benchmark.measure import check
 from attnfuse_cli.benchmark.tables import Result
@@ -20,7 +20,12 @@ from attnfuse_cli.common import DTYPES, CommandError, check_output_file, progres
 from attnfuse_cpu import current_instruction_set, measure_ceiling
 
 # Suites that are no list of workloads. Each module has `count()` and `measure(dtype, peers)`.
-_OTHER_SUITES = {"programmable": programmable, "derivatives": derivatives, "growth": growth}
+_OTHER_SUITES = {
+    "programmable": programmable,
+    "derivatives": derivatives,
+    "growth": growth,
+    "steps": steps,
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,8 +44,8 @@ def run(args: argparse.Namespace) -> None:
 
     results = []
     with progress() as bar:
-        steps = [len(SUITES[x]) if x in SUITES else _OTHER_SUITES[x].count() for x in args.suite]
-        task = bar.add_task("", total=len(args.dtype) * sum(steps))
+        counts = [len(SUITES[x]) if x in SUITES else _OTHER_SUITES[x].count() for x in args.suite]
+        task = bar.add_task("", total=len(args.dtype) * sum(counts))
         for suite in args.suite:
             for dtype in args.dtype:
                 bar.update(task, description=f"{suite}, {dtype}")

@@ -16,6 +16,7 @@ Result = dict[str, Any]
 def table_of(result: Result) -> Table:
     kinds = {
         "tiny": _speed_ups,
+        "steps": _speed_ups,
         "everyday": _speed_ups,
         "programmable": _speed_ups,
         "derivatives": _costs,
