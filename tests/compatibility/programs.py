@@ -320,6 +320,28 @@ def saved_centers():
     return saved, {name: torch.randn(2, 2, 5, 8) for name in "qkv"}
 
 
+class Holder(torch.nn.Module):
+    """A user's module, whose attributes are every public name of the release that pickled it."""
+
+    def __init__(self):
+        super().__init__()
+        self.public = {name: getattr(attnfuse, name) for name in attnfuse.__all__}
+        self.mask = torch.rand(5, 5) < 0.7
+        if "SparseMask" in self.public:
+            self.mask = attnfuse.SparseMask.from_dense(self.mask)
+
+    def forward(self, q, k, v):
+        assert self.public == {name: getattr(attnfuse, name) for name in self.public}
+        return self.public["attention"](q, k, v, mask=self.mask)
+
+
+def holder():
+    return Holder(), {name: torch.randn(2, 2, 5, 8) for name in "qkv"}
+
+
+early_holder = holder  # The same, from before most names left the package `attnfuse`.
+
+
 class RngTracker:
     def fork(self):
         return contextlib.nullcontext()

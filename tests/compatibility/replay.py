@@ -20,6 +20,8 @@ def _with_state(state):
 MODULES = {
     "softmax_offset": _with_state,
     "pickled": programs.Resumed,
+    "early_holder": lambda module: module,
+    "holder": lambda module: module,
     "saved_caches": programs.with_saved_caches,
     "saved_centers": lambda saved: programs.with_saved_caches(saved, programs.Centered),
 }

@@ -1,4 +1,4 @@
-"""The public names, signatures, op schemas and command flags. Run it to record additions.
+"""The documented names and signatures, op schemas and command flags. Run it to record additions.
 
 A surface maps each public thing to its facts, one line each. A parameter that callers may leave out
 has " = " in its line, and one that they may pass by position starts with that position.
@@ -18,17 +18,29 @@ from unittest import mock
 
 import torch
 
-from attnfuse import cli
+import attnfuse_cli
 
 SNAPSHOT = Path("tests/compatibility/surface.txt")
 UPDATE = "tools/bazel run //tests/compatibility:record"
 HEADER = f"# What every later release must keep. `{UPDATE}` writes it.\n"
 
-# All that these modules export is public.
-MODULES = ["attnfuse", "attnfuse.hf", "attnfuse_reference"]
+# The docs show what these modules export, and its members, except for those in UNDOCUMENTED.
+MODULES = ["attnfuse", "attnfuse.hf"]
 MODULES += [f"attnfuse.flash_attn{x}" for x in ("", ".bert_padding", ".layers.rotary")]
-# Of these, only the signatures are. It takes them to call the reference with no other package.
-CALLS = ["attnfuse_core.Options", "attnfuse_core.Problem.of", "attnfuse_core.Tensors"]
+UNDOCUMENTED = {
+    "DotProductAttention": {
+        "extra_repr",
+        "reset_parameters",
+        "set_context_parallel_group",
+        "set_tensor_parallel_group",
+    },
+    "InferenceParams": {"batch_size", "cache_manager", "get_seqlens_pre_step"},
+    "KVCache": {"extra_repr", "key_centers", "key_scales", "value_scales"},
+    "TransformersCache": {"get_mask_sizes"},
+}
+# The docs show only calls of these, which run the reference with no other package.
+CALLS = [f"attnfuse_core.{x}" for x in ("Options", "Problem.of", "Tensors")]
+CALLS += ["attnfuse_reference.forward"]
 
 MARKS = ("returns ", "has ", "is ", "accepts ")  # Facts that ask nothing of a caller.
 
@@ -52,6 +64,7 @@ def python_object(name, thing):
     ours = [kind for kind in thing.__mro__ if kind.__module__.startswith("attnfuse")]
     bases = [f"is {kind.__name__}" for kind in thing.__mro__[:-1] if kind not in ours]
     members = {x for kind in ours for x in (*vars(kind), *inspect.get_annotations(kind))}
+    members -= UNDOCUMENTED.get(thing.__name__, set())
     members = sorted(x for x in members if not x.startswith("_"))
     methods = [x for x in members if inspect.isroutine(getattr(thing, x, None))]
     has_constructor = any({"__init__", "__new__"} & vars(kind).keys() for kind in ours)
@@ -101,7 +114,7 @@ def command_line():
     """Stops the command where it would parse, and takes its parser."""
     stop = mock.patch("argparse.ArgumentParser.parse_args", autospec=True, side_effect=SystemExit)
     with stop as parse_args, contextlib.suppress(SystemExit):
-        cli.main([])
+        attnfuse_cli.main([])
     return command("attnfuse", parse_args.call_args.args[0])
 
 

@@ -1,5 +1,8 @@
 """Files that earlier releases wrote load, and give the results that they gave then."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch.utils._pytree import tree_flatten
@@ -20,6 +23,8 @@ FIXTURES = [
     "centered",
     "saved_centers",
     "block_mask",
+    "early_holder",
+    "holder",
 ]
 
 
@@ -42,3 +47,8 @@ def test_a_fixture_gives_its_results(name):
 
 def test_no_fixture_is_left_out():
     assert {path.name.partition(".")[0] for path in FOLDER.iterdir()} == set(FIXTURES)
+
+
+@pytest.mark.parametrize("module", ["attnfuse.te.module", "attnfuse_ops.activation.switch"])
+def test_a_pickle_may_be_the_first_to_import_a_module_that_is_gone(module):
+    subprocess.run([sys.executable, "-c", f"__import__({module!r})"], check=True)

@@ -3,11 +3,8 @@
 import sys
 from importlib import metadata
 
-import attnfuse_distributed as distributed  # noqa: F401
-import attnfuse_flash as flash_attn  # noqa: F401
-import attnfuse_hf as hf  # noqa: F401
-import attnfuse_te as te  # noqa: F401
-from attnfuse.aliases import Aliases
+import attnfuse_flash as flash_attn
+from attnfuse import hf  # noqa: F401
 from attnfuse_core import FallbackWarning, OutOfPagesError, UnsupportedError
 from attnfuse_distributed import context_parallel_attention, shard_sequence, unshard_sequence
 from attnfuse_export import decompose
@@ -27,7 +24,10 @@ from attnfuse_ops import (
 )
 from attnfuse_te import DotProductAttention, InferenceParams
 
-sys.meta_path.insert(0, Aliases())
+# `import attnfuse.flash_attn.bert_padding` gives `attnfuse_flash.bert_padding`, and so on.
+for _name, _module in [*sys.modules.items()]:
+    if _name.partition(".")[0] == flash_attn.__name__:
+        sys.modules[_name.replace("attnfuse_flash", "attnfuse.flash_attn")] = _module
 
 __version__ = metadata.version("attnfuse")
 

@@ -1,1 +1,0 @@
-from attnfuse_hf import *  # noqa: F403
