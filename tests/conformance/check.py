@@ -8,7 +8,7 @@ import torch
 
 import attnfuse
 from attnfuse_core import Problem
-from attnfuse_core.definition.dropout import keep_mask
+from attnfuse_core.dropout import keep_mask
 from attnfuse_ops import attention_forward, draw_seed
 from attnfuse_ops.runtime.first_use import FAILED
 from tests.conformance.plain import plain_attention

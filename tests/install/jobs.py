@@ -9,7 +9,7 @@ import sys
 import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from attnfuse_core import Gpu, Options, Problem, Tensors, UnsupportedError, check_call
+from attnfuse_core import Gpu, Options, Problem, Tensors, check_call
 
 q, k, v = qkv = torch.randn(3, 1, 2, 16, 16, requires_grad=True)
 TENSORS = Tensors(*qkv.detach())
@@ -47,12 +47,6 @@ def accept_a_gpu(package):
     assert importlib.import_module(package).refusals(ON_A_GPU) == []
 
 
-def ops_alone():
-    from attnfuse_ops import attention
-
-    assert "none is installed" in refused(lambda: attention(q, k, v), UnsupportedError)
-
-
 def ops(backend):
     """torch's own kernels take plain attention, but a softcap needs one of ours."""
     from attnfuse_ops import attention, explain
@@ -62,15 +56,10 @@ def ops(backend):
         gradients = (torch.autograd.grad(x.sum(), qkv) for x in (out, expected))
         torch.testing.assert_close(*gradients)
 
-    def capped():
-        return attention(q, k, v, softcap=2.0)
-
     assert explain(q, k, v).backend == backend
     agree(attention(q, k, v, causal=True), sdpa(q, k, v, is_causal=True))
-    if backend == "sdpa":
-        assert "sdpa refuses: does not support softcap" in refused(capped, UnsupportedError)
-    else:
-        agree(capped(), (2 * torch.tanh(q @ k.mT / 8)).softmax(-1) @ v)
+    assert explain(q, k, v, softcap=2.0).backend == ("reference" if backend == "sdpa" else backend)
+    agree(attention(q, k, v, softcap=2.0), (2 * torch.tanh(q @ k.mT / 8)).softmax(-1) @ v)
 
 
 def te():

@@ -39,6 +39,7 @@ def test_a_command_installs_by_path(arguments):
         ("'attnfuse[plot]'", {"attnfuse"}),
         ("packages/cudnn", {"attnfuse-core"}),
         ("bazel-bin/packages/{core,inductor}/wheel/*.whl", {"attnfuse-ops"}),
+        ("bazel-bin/packages/{core,ops,cpu}/wheel/*.whl", {"attnfuse-reference"}),
     ],
 )
 def test_a_bad_command_would_be_noticed(arguments, names):

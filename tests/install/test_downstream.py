@@ -94,7 +94,7 @@ def test_a_kernel_says_that_it_needs_a_compiler(downstream, capfd):
 
 def test_the_ops_run_on_the_cpu_kernel(downstream, tmp_path):
     printed = downstream.run("ops_on_cpu", CXX=compiler_for_tests(tmp_path))
-    assert "agree with torch. Backends: cpu\n" in printed
+    assert "agree with torch. Backends: cpu, reference\n" in printed
     assert downstream.fetched() == FETCHED
 
 

@@ -339,14 +339,6 @@ def test_a_backend_that_refuses_the_small_case_does_not_serve_unchecked():
         attnfuse.attention(X, X, X)
 
 
-def test_without_the_reference_it_serves_and_says_so():
-    backend = plug_in()
-    del backends._BACKENDS["reference"]
-    with pytest.warns(FallbackWarning, match="needs attnfuse-reference"):
-        attnfuse.attention(X, X, X)
-    assert (backend.forward.call_count, files()) == (1, [])
-
-
 @pytest.mark.parametrize(("checked_on", "switch"), [(["cuda"], "1"), (["cpu"], "0")])
 def test_no_check_runs_unless_it_is_wanted(checked_on, switch, monkeypatch):
     monkeypatch.setenv("ATTNFUSE_CHECK", switch)

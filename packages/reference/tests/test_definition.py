@@ -4,7 +4,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import attnfuse
-from attnfuse_core.definition.dropout import philox
+from attnfuse_core.dropout import philox
 
 
 def reference(*qkv, **arguments):

@@ -48,7 +48,6 @@ class Trait(enum.Enum):
     """How a backend works, where that changes what its callers must do."""
 
     QUADRATIC = "holds every score in memory, so that falling back to it is worth a warning"
-    DEFINITION = "defines attention, so that other backends are checked against it"
     TORCHS_KERNELS = "runs kernels that torch's SDPA has too, so it can't outrun that"
     UNORDERED_SUMS = "repeats its gradients on a GPU only in torch's deterministic mode"
     TRUSTS_LSE = "rebuilds weights in backward from lse, with no new sum over the keys"

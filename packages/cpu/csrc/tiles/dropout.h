@@ -1,4 +1,4 @@
-// The dropout mask, bit for bit as `attnfuse_core.definition.dropout` defines it.
+// The dropout mask, bit for bit as `attnfuse_core.dropout` defines it.
 #pragma once
 
 #include "query_tile.h"

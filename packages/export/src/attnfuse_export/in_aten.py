@@ -9,10 +9,10 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, sta
 
 import attnfuse_reference
 from attnfuse_core import Feature, Options, Problem, Tensors, UnsupportedError, as_bhsd, from_bhsd
-from attnfuse_core.definition.sequences import Sequences
-from attnfuse_core.definition.sight import Sight
 from attnfuse_core.layout import empty_outputs, token_axis
 from attnfuse_core.problem import paged_length
+from attnfuse_core.sequences import Sequences
+from attnfuse_reference.definition import distances, visible_keys
 
 _SDPA_FEATURES = {
     Feature.GROUPED_HEADS,
@@ -103,13 +103,13 @@ def _on_sdpa(problem: Problem, tensors: Tensors) -> Tensor:
     if _needs_no_mask(problem, tensors):
         return from_bhsd(sdpa(q, k, v, is_causal=problem.right is not None), problem.layout)
 
-    sight = Sight(problem, tensors, queries, keys)
     visible = queries.real[:, None, :, None] & keys.real[:, None, None, :]  # ONNX wants both axes.
-    if sight.visible is not None:
-        visible = visible & sight.visible
+    if (seen := visible_keys(problem, tensors, queries, keys)) is not None:
+        visible = visible & seen
     terms = [*tensors.biases]
     if tensors.alibi is not None:
-        terms.append(-tensors.alibi.to(q.dtype)[..., None, None] * sight.distance())
+        slopes = tensors.alibi.to(q.dtype)[..., None, None]
+        terms.append(-slopes * distances(problem, queries, keys))
     bias = functools.reduce(torch.add, terms) if terms else q.new_zeros(())
     if tensors.biases:  # ONNX Runtime takes the least number for -inf, where it is only a number.
         limits = torch.finfo(bias.dtype)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
 from attnfuse_core import Outputs, Problem, ScoreMod, Tensors, as_bhsd, from_bhsd
-from attnfuse_core.definition.sequences import Sequences
+from attnfuse_core.sequences import Sequences
 from attnfuse_core.sparse import dense_mask
 
 # Each function, and each mix of arguments, is a graph of its own.

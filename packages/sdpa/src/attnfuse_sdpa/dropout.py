@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from attnfuse_core import FallbackWarning, Outputs, Problem, lse_dtype
-from attnfuse_core.definition import Indices
-from attnfuse_core.definition.dropout import keep_mask
+from attnfuse_core.dropout import keep_mask
+from attnfuse_core.sequences import Indices
 from attnfuse_sdpa.kernels import Kernel, Operands
 
 # The mask is drawn for a few queries at a time, so that its memory stays bounded.

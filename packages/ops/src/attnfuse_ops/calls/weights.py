@@ -18,14 +18,15 @@ from attnfuse_core import (
 )
 from attnfuse_core.call import INTEGERS, TENSORS, argument_of
 from attnfuse_core.contents import is_traced
-from attnfuse_core.definition import Attention, Indices
 from attnfuse_core.layout import axes_of
+from attnfuse_core.sequences import Indices
 from attnfuse_ops.calls.functional import attention
 from attnfuse_ops.library import score_mod
 from attnfuse_ops.library.autograd import training_settings
 from attnfuse_ops.masks.sparse import SparseMask
 from attnfuse_ops.runtime.arguments import as_type, draw_seed, pack
 from attnfuse_ops.runtime.backends import check_backend_name
+from attnfuse_reference.definition import Definition
 
 Rows = int | slice | Sequence[int] | Tensor
 _KEYWORDS = tuple(inspect.signature(attention).parameters)[3:]
@@ -51,7 +52,7 @@ def attention_weights(q: Tensor, k: Tensor, *, rows: Rows | None = None, **same:
         indices = indices._replace(queries=_chosen(indices.queries, rows))
         tensors = _of_queries(problem, tensors, indices.queries)
     with torch.autocast(q.device.type if q.device.type != "meta" else "cpu", enabled=False):
-        defined = Attention(problem, tensors, indices)
+        defined = Definition(problem, tensors, indices)
         return defined.dropped(defined.probabilities()).to(problem.dtype).contiguous()
 
 

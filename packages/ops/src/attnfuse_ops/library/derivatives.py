@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+import attnfuse_reference
 from attnfuse_core import (
     Options,
     Outputs,
@@ -35,7 +36,6 @@ from attnfuse_core import (
     hooks_of,
     lse_dtype,
 )
-from attnfuse_core.definition import FEATURES, Attention
 from attnfuse_core.layout import in_memory_order, output_shapes
 from attnfuse_ops import torch_private
 from attnfuse_ops.library.blocks import Block, blocks_of
@@ -48,6 +48,7 @@ from attnfuse_ops.library.schemas import (
 from attnfuse_ops.runtime import running
 from attnfuse_ops.runtime.backends import installed_backends
 from attnfuse_ops.runtime.plans import check_memory, prepare
+from attnfuse_reference.definition import Definition
 
 WEIGHTS = ("grad_out", "grad_lse")
 Path = tuple[tuple[str, ...], ...]
@@ -163,7 +164,8 @@ def _compute(call: Derivative, options: Options) -> tuple[Outputs | None, list[T
 
     if problem.dropout and Trait.DEFINED_DROPOUT not in backend.SUPPORT.traits:
         raise UnsupportedError(_why_dropout_is_lost(problem, plan.choice.name))
-    if unknown := [x.value for x in problem._replace(gradients=()).features if x not in FEATURES]:
+    defined = attnfuse_reference.SUPPORT.features
+    if unknown := [x.value for x in problem._replace(gradients=()).features if x not in defined]:
         raise UnsupportedError(f"no second or forward-mode derivative is defined with {unknown[0]}")
     with torch_private.autograd_in_a_kernel():
         return None, _sum_over_blocks(call, problem, inputs)
@@ -204,10 +206,10 @@ def _follow(
         x = x.to(lse_dtype(x.dtype), copy=x.is_inference())  # Autograd can't save one of those.
         leaves[name] = x.detach().requires_grad_(any(name in step for step in path))
 
-    attention = Attention(block.problem(), block.tensors(tensors).replaced(leaves), block.indices())
-    factors = {"grad_out": attention.out()}
+    defined = Definition(block.problem(), block.tensors(tensors).replaced(leaves), block.indices())
+    factors = {"grad_out": defined.out()}
     if "grad_lse" in leaves:
-        factors["grad_lse"] = attention.lse(fill=0)[..., 0]
+        factors["grad_lse"] = defined.lse(fill=0)[..., 0]
     for n, step in enumerate(path):
         scalar = torch.stack([(x * leaves[name]).sum() for name, x in factors.items()]).sum()
         if not scalar.requires_grad:

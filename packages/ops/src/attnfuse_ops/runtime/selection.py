@@ -149,8 +149,7 @@ def _first_willing(
             reasons = [remark]
         refused[name] = reasons
     who = "no backend can" if problem.backend is None else f"backend={problem.backend!r} can't"
-    hint = "" if candidates else " none is installed. Install one, such as attnfuse-cpu."
-    raise UnsupportedError(f"{who} run this attention:{hint}{_listing(refused)}")
+    raise UnsupportedError(f"{who} run this attention:{_listing(refused)}")
 
 
 def _in_order(problem: Problem, candidates: dict[str, Candidate]) -> list[str]:

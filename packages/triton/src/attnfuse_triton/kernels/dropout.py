@@ -1,4 +1,4 @@
-"""The dropout mask, as `attnfuse_core.definition.dropout` defines it."""
+"""The dropout mask, as `attnfuse_core.dropout` defines it."""
 
 import triton
 import triton.language as tl

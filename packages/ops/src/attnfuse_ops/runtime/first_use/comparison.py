@@ -5,7 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from attnfuse_core import Backend, Problem, Tensors
+import attnfuse_reference as reference
+from attnfuse_core import Problem, Tensors
 from attnfuse_core.call import HALVES
 from attnfuse_core.fp8 import FP8, dequantized
 from attnfuse_ops.runtime.adapters import Candidate
@@ -23,7 +24,7 @@ _ALLOWED = {
 _ALLOWED_IN_SUMS = 8
 
 
-def mismatch(candidate: Candidate, reference: Backend, case: Problem) -> str | None:
+def mismatch(candidate: Candidate, case: Problem) -> str | None:
     """None if the backend is right."""
     inputs = Inputs(case)
     given = inputs.tensors()

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from attnfuse_core import Backend, Problem, Trait
+from attnfuse_core import Problem
 from attnfuse_ops.runtime.adapters import Candidate
-from attnfuse_ops.runtime.backends import installed_backends
 from attnfuse_ops.runtime.first_use.comparison import mismatch
 from attnfuse_ops.runtime.first_use.isolation import run_isolated
 from attnfuse_ops.runtime.first_use.record import Record
@@ -83,14 +82,12 @@ def _case_for(name: str, candidate: Candidate, problem: Problem) -> tuple[Candid
 
 
 def _checked(candidate: Candidate, case: Problem) -> Verdict:
-    if (reference := _reference()) is None:
-        return Verdict(True, "runs with no check at first use, which needs attnfuse-reference")
     if unknown := set(case.others) - OTHERS_DRAWN:
         return Verdict(True, f"runs with no check at first use, which lacks {min(unknown)}")
     try:
         if reasons := candidate.refusals(case):
             return _judged(case, f"it refuses that case: {'; '.join(reasons)}")
-        fault = run_isolated(lambda: mismatch(candidate, reference, case) or "")
+        fault = run_isolated(lambda: mismatch(candidate, case) or "")
     except (torch.OutOfMemoryError, MemoryError):
         raise  # That says nothing about the kernel.
     except Exception as error:
@@ -104,8 +101,3 @@ def _judged(case: Problem, fault: str) -> Verdict:
     if not fault:
         return Verdict()
     return Verdict(False, f"{FAILED} ({in_words(case)}): {fault}")
-
-
-def _reference() -> Backend | None:
-    backends = installed_backends().values()
-    return next((x for x in backends if Trait.DEFINITION in x.SUPPORT.traits), None)

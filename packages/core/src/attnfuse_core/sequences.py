@@ -1,4 +1,4 @@
-"""Moves tensors between any layout and the zero-padded [B, H, S, D] that the definition uses."""
+"""Moves tensors between any layout and zero-padded [B, H, S, D]."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from attnfuse_core.definition.sequences import Indices
 from attnfuse_core.problem import Problem
+from attnfuse_core.sequences import Indices
 
 KEYS_PER_DRAW = 4
 _WORD = 0xFFFFFFFF

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from attnfuse_core.call import Gradients, Tensors
 from attnfuse_core.contents import is_readable, require
-from attnfuse_core.definition.sequences import Indices
 from attnfuse_core.score_analysis import CHECKS, Trained, steps_for, trained_tensors
+from attnfuse_core.sequences import Indices
 from attnfuse_core.symbols import certainly
 
 # The others are torch's functions of the same name.
