@@ -1,4 +1,4 @@
-"""Dynamo's private names, apart from `torch_private` because importing them takes a second."""
+"""Dynamo's private names. Importing them takes a second, so only compiled code does."""
 
 import contextlib
 from collections.abc import Callable

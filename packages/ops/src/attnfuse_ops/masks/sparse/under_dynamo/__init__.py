@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from attnfuse_ops.masks.sparse.block_masks import PENDING, Blocks, sparse_from_blocks, split
-from attnfuse_ops.masks.sparse.dynamo_private import call_as_graph
 from attnfuse_ops.masks.sparse.mask import one_boolean
 from attnfuse_ops.masks.sparse.mask_program import INDICES, MaskMod
 from attnfuse_ops.masks.sparse.recording import Recording, Unrecordable
+from attnfuse_ops.masks.sparse.under_dynamo.torch_private import call_as_graph
 from attnfuse_ops.torch_private import tree_leaves
 
 
