@@ -13,6 +13,7 @@ from attnfuse_core import Options, ScoreMod, Tensors, UnsupportedError
 from attnfuse_core.layout import out_dtype
 from attnfuse_ops.masks.tracing.stand_in import StandIn, Tracing, value_of
 from attnfuse_ops.masks.tracing.torch_private import (
+    allow_modes_in_checkpoint,
     have_dynamo_dispatch_everything,
     is_dynamo_imported,
 )
@@ -33,9 +34,13 @@ def with_program(tensors: Tensors, options: Options) -> tuple[Tensors, Options]:
     dtype = out_dtype(tensors, options)
     if not (torch.jit.is_tracing() or may_fuse_programs(q.device, dtype, backend)):
         return tensors, options
-    is_alone = not torch.compiler.is_dynamo_compiling() and is_dynamo_imported()
     try:
-        text, arguments = (_traced_alone if is_alone else _traced)(score_mod, q.device)
+        if torch.compiler.is_dynamo_compiling():
+            have_dynamo_dispatch_everything(StandIn)
+            text, arguments = allow_modes_in_checkpoint(_traced, score_mod, q.device)
+        else:
+            traced = _traced_alone if is_dynamo_imported() else _traced
+            text, arguments = traced(score_mod, q.device)
     except Untraceable as stop:
         return tensors, _with_function(options, stop.args[0])
     except (TypeError, AttributeError, RuntimeError):
@@ -54,8 +59,6 @@ def _with_function(options: Options, obstacle: str) -> Options:
 
 
 def _traced(score_mod: ScoreMod, device: torch.device) -> tuple[str, dict[str, Any]]:
-    if torch.compiler.is_dynamo_compiling():
-        have_dynamo_dispatch_everything(StandIn)
     trace = Trace(device)
     inputs = [StandIn.of(Value(trace, trace.add(name), dtype)) for name, dtype in _INPUTS.items()]
     with Tracing(trace):

@@ -33,6 +33,13 @@ def is_dynamo_imported() -> bool:
     return "torch._dynamo" in sys.modules
 
 
+def allow_modes_in_checkpoint(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls it. Dynamo takes entering a mode for a side effect, even if the mode is left again."""
+    from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
+
+    return _disable_side_effect_safety_checks_for_current_subtracer(function, *arguments)
+
+
 @run_while_tracing
 def have_dynamo_dispatch_everything(subclass: type) -> None:
     """Dynamo traces a few calls without `__torch_function__`. This mends that for one subclass.
