@@ -52,7 +52,19 @@ def mypy(fix: bool) -> list[Command]:
     return [[sys.executable, "-m", "mypy", *files(TYPED)]]
 
 
-LINTERS = {"ruff": ruff, "clang-format": clang_format, "buildifier": buildifier, "mypy": mypy}
+def imports(fix: bool) -> list[Command]:
+    """Holds the layers of `ops` to the order in pyproject.toml."""
+    program = Path(sys.executable).with_name("lint-imports")
+    return [["env", "PYTHONPATH=packages/ops/src", program, "--no-cache", "--no-logo"]]
+
+
+LINTERS = {
+    "ruff": ruff,
+    "clang-format": clang_format,
+    "buildifier": buildifier,
+    "imports": imports,
+    "mypy": mypy,
+}
 
 
 def main() -> str | None:

@@ -17,10 +17,12 @@ from torch.utils.flop_counter import FlopCounterMode
 import attnfuse
 import attnfuse_cpu
 from attnfuse import FallbackWarning
-from attnfuse_core import Outputs, Priority, Support
+from attnfuse_core import Options, Outputs, Priority, Problem, Support, Tensors
+from attnfuse_core.sparse import dense_mask
 from attnfuse_ops import kernels_in_profile, register_backend
 from attnfuse_ops.runtime import backends, plans, selection
 from attnfuse_ops.runtime.first_use import record, verdicts
+from attnfuse_ops.runtime.first_use.small_case import Inputs, small_case
 
 X = torch.randn(3, 4, 40, 16)
 LENS = torch.tensor([40, 3, 17])
@@ -366,3 +368,14 @@ print(attnfuse_ops.explain(*torch.ones(3, 3, 4, 40, 16)).backend)
         attnfuse.explain(X, X, X)
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     assert subprocess.check_output([sys.executable, "-c", program], env=environment) == b"cpu\n"
+
+
+@pytest.mark.parametrize("q_len", [1, 8, 100])
+def test_the_small_case_has_a_sparse_mask_as_users_build_them(q_len):
+    problem = Problem.of(Tensors(X, X, X), Options())
+    case = small_case(problem._replace(q_len=q_len, kv_len=200, others=("sparse_queries",)))
+    drawn = Inputs(case).tensors()
+    dense = dense_mask(drawn.sparse_queries, drawn.sparse_runs, case.kv_len)
+    assert 0.3 < dense.float().mean() < 0.8
+    for name, expected in attnfuse.SparseMask.from_dense(dense)._arguments().items():
+        assert torch.equal(getattr(drawn, name), expected)

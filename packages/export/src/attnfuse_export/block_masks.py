@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from attnfuse_core import Tensors
+from attnfuse_core.runs import ceil_div
 from attnfuse_core.scores import over_every_score
 from attnfuse_export.torch_private import vmap_in_a_rule
 from attnfuse_ops.masks.sparse.block_masks import split
-from attnfuse_ops.masks.sparse.runs import ceil_div
 
 
 def as_booleans(*arguments: Any) -> list[Tensor]:

@@ -26,8 +26,9 @@ from attnfuse_ops.runtime.plans import register_backend
 from attnfuse_ops.runtime.running import kernels_in_profile
 from attnfuse_ops.runtime.selection import Explanation, explain_problem
 
-import_after("torch.distributed.tensor", "attnfuse_ops.library.dtensor")
-import_after("torch.utils.flop_counter", "attnfuse_ops.library.flops")
+# Each of these imports its namesake in `library`, which has the rules for the other ops.
+import_after("torch.distributed.tensor", "attnfuse_ops.cache.dtensor")
+import_after("torch.utils.flop_counter", "attnfuse_ops.cache.flops")
 
 __all__ = [
     "Explanation",

@@ -13,12 +13,12 @@ from attnfuse_core.call import RESULTS, TENSORS, argument_of
 from attnfuse_core.layout import axes_of
 from attnfuse_ops.library.derivatives import Derivative, in_two_calls, shaped_like
 from attnfuse_ops.library.schemas import (
-    LIBRARY,
     attention_backward,
     attention_derivative,
     attention_forward,
     attention_fp8,
 )
+from attnfuse_ops.namespace import LIBRARY
 from attnfuse_ops.torch_private import (
     legacy_batched,
     legacy_level,

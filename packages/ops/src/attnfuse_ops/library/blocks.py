@@ -11,8 +11,8 @@ from attnfuse_core import Problem, Tensors, as_bhsd, lse_dtype
 from attnfuse_core.call import RESULTS, TENSORS, argument_of
 from attnfuse_core.dropout import KEYS_PER_DRAW
 from attnfuse_core.layout import axes_of
+from attnfuse_core.runs import covered, excerpt
 from attnfuse_core.sequences import Indices
-from attnfuse_ops.masks.sparse.runs import covered, excerpt
 
 # Autograd keeps about ten tensors of this many scores. A CPU wants them in its caches, and any
 # other device wants few launches.

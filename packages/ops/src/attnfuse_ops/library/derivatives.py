@@ -40,11 +40,11 @@ from attnfuse_core.layout import in_memory_order, output_shapes
 from attnfuse_ops import torch_private
 from attnfuse_ops.library.blocks import Block, blocks_of
 from attnfuse_ops.library.schemas import (
-    LIBRARY,
     attention_derivative,
     attention_forward,
     attention_with_tangents,
 )
+from attnfuse_ops.namespace import LIBRARY
 from attnfuse_ops.runtime import running
 from attnfuse_ops.runtime.backends import installed_backends
 from attnfuse_ops.runtime.plans import check_memory, prepare

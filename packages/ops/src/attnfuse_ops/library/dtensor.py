@@ -13,30 +13,23 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from attnfuse_core import Tensors, UnsupportedError
-from attnfuse_core.call import TENSORS, argument_of
+from attnfuse_core.call import RESULTS, TENSORS, argument_of
 from attnfuse_core.layout import axes_of
 from attnfuse_ops import torch_private
-from attnfuse_ops.cache.op import STORE_FIELDS
-from attnfuse_ops.cache.store import Store
 from attnfuse_ops.library.derivatives import WEIGHTS, Derivative, in_two_calls, shaped_like
 from attnfuse_ops.library.ranks import rank_in, seed_of_rank
 from attnfuse_ops.library.schemas import (
-    LIBRARY,
     attention_backward,
     attention_derivative,
     attention_forward,
     attention_fp8,
     attention_with_tangents,
 )
+from attnfuse_ops.namespace import LIBRARY
 from attnfuse_ops.torch_private import tree_leaves
 
-_OPS = (
-    attention_forward,
-    attention_backward,
-    attention_derivative,
-    attention_fp8,
-    *STORE_FIELDS,
-)
+# The arguments that ranks divide between them. Any other, such as a cache, is each rank's own.
+_DIVIDED = (*TENSORS, *RESULTS, "slots")
 # The only axes that are ever split.
 _WORDS = {"b": "sequences", "h": "query heads"}
 
@@ -72,7 +65,7 @@ class _Sharding:
             return [self.local(name, each) for each in x]
         if not isinstance(x, Tensor):
             return x
-        if name in Store._fields:  # A rank's cache holds its own sequences and heads alone.
+        if name not in _DIVIDED:
             return x.to_local() if isinstance(x, DTensor) else x
         dims = self._split_dims(name, x)
         if isinstance(x, DTensor) and not all(p.is_replicate() for p in x.placements):
@@ -220,6 +213,10 @@ def _with_tangents(cls: type, op: Any, types: Any, inputs: Any, settings: Any) -
     return in_two_calls(*inputs, **settings)
 
 
+def run_on_each_rank(op: Any) -> None:
+    torch.library.register_torch_dispatch(op, DTensor, _dispatch, lib=LIBRARY)
+
+
 torch.library.register_torch_dispatch(attention_with_tangents, DTensor, _with_tangents, lib=LIBRARY)
-for _op in _OPS:
-    torch.library.register_torch_dispatch(_op, DTensor, _dispatch, lib=LIBRARY)
+for _op in (attention_forward, attention_backward, attention_derivative, attention_fp8):
+    run_on_each_rank(_op)

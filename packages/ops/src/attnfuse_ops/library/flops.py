@@ -4,7 +4,6 @@ Those count every score of each sequence, hidden or not.
 """
 
 import itertools
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +14,6 @@ from attnfuse_core import Options, Tensors, kv_layout
 from attnfuse_core.call import RESULTS
 from attnfuse_core.layout import bhsd_shape
 from attnfuse_core.problem import paged_length
-from attnfuse_ops.cache.op import STORE_FIELDS, split
 
 _ops = torch.ops.attnfuse
 
@@ -33,7 +31,7 @@ def count(tensors: Tensors, options: Options, backward: bool, held: Any = None) 
     elif tensors.cu_seqlens_kv is not None:
         keys = _lengths(tensors.cu_seqlens_kv, options.max_seqlen_kv or kv_len)
     elif tensors.page_table is not None:
-        keys = _values(tensors.kv_lens) or paged_length(tensors.page_table, kv_len, options)
+        keys = values_of(tensors.kv_lens) or paged_length(tensors.page_table, kv_len, options)
 
     if isinstance(queries, list) or isinstance(keys, list):
         sides = (x if isinstance(x, list) else [x] * batch for x in (queries, keys))
@@ -45,13 +43,13 @@ def count(tensors: Tensors, options: Options, backward: bool, held: Any = None) 
     return 2 * heads * scores * dims
 
 
-def _values(x: Tensor | None) -> list[int]:
+def values_of(x: Tensor | None) -> list[int]:
     """Empty for a tensor that only stands for others while they are traced."""
     return x.tolist() if type(x) is Tensor and not x.is_meta else []
 
 
 def _lengths(offsets: Tensor, longest: int) -> Any:
-    ends = _values(offsets)
+    ends = values_of(offsets)
     return [end - start for start, end in itertools.pairwise(ends)] or longest
 
 
@@ -63,19 +61,5 @@ def _backward(*inputs: Any, out_val: Any, **settings: Any) -> int:
     return count(Tensors(*inputs[len(RESULTS) :]), Options(**settings), backward=True)
 
 
-def _cached(op: Any, *inputs: Any, out_val: Any, **settings: Any) -> int:
-    """It is asked after the step, so the lengths include the new tokens."""
-    store, slots, new = split(op, inputs)
-    options = Options(**settings)
-    offsets = new.cu_seqlens_kv if new.cu_seqlens_q is None else new.cu_seqlens_q
-    batch = bhsd_shape(new.q, options.layout)[0] if offsets is None else offsets.shape[0] - 1
-    held: Any = store.room
-    if lengths := _values(store.held):
-        held = [lengths[slot] for slot in _values(slots) or range(batch)]
-    return count(new._replace(cu_seqlens_q=offsets), options, backward=False, held=held)
-
-
 register_flop_formula(_ops.attention_forward, get_raw=True)(_forward)
 register_flop_formula(_ops.attention_backward, get_raw=True)(_backward)
-for _op in STORE_FIELDS:
-    register_flop_formula(_op.overloadpacket, get_raw=True)(partial(_cached, _op))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from attnfuse_ops.library.schemas import LIBRARY, define
+from attnfuse_ops.namespace import LIBRARY, define
 from attnfuse_ops.torch_private import group_named
 
 # Ranks can share compiled code through torch's caches, so a graph asks for its rank as it runs.

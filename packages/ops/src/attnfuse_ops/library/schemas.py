@@ -5,15 +5,11 @@ Exported programs name these ops and their arguments, so a schema may only ever 
 
 import json
 from collections.abc import Collection, Iterable
-from typing import Any
-
-import torch
 
 from attnfuse_core import Options
 from attnfuse_core.call import OPTIONS, RESULTS, TENSORS
-from attnfuse_ops.library.aoti import AotiLibrary
-
-LIBRARY = AotiLibrary("attnfuse", "DEF")
+from attnfuse_ops.namespace import LIBRARY as LIBRARY
+from attnfuse_ops.namespace import define as define
 
 
 def option_arguments(names: Iterable[str]) -> str:
@@ -35,11 +31,6 @@ def call_arguments(without: Collection[str] = ()) -> str:
     ]
     options = [name for name, row in OPTIONS.items() if row.kind and name not in without]
     return f"{', '.join(tensors)}, *, {option_arguments(options)}"
-
-
-def define(name: str, arguments: str, results: str) -> Any:
-    LIBRARY.define(f"{name}({arguments}) -> {results}", tags=[torch.Tag.pt2_compliant_tag])
-    return getattr(torch.ops.attnfuse, name).default
 
 
 # A gradient for lse arrives only if the caller used it.

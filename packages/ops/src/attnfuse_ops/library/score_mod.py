@@ -14,7 +14,8 @@ from attnfuse_core.call import INTEGERS, TENSORS
 from attnfuse_core.contents import is_traced
 from attnfuse_ops.library import batching
 from attnfuse_ops.library.autograd import training_settings
-from attnfuse_ops.library.schemas import LIBRARY, call_arguments, define
+from attnfuse_ops.library.schemas import call_arguments
+from attnfuse_ops.namespace import LIBRARY, define
 from attnfuse_ops.runtime.arguments import op_settings
 from attnfuse_ops.runtime.plans import prepare
 

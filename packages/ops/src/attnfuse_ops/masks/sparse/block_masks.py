@@ -14,12 +14,12 @@ from torch import Tensor
 from attnfuse_core.symbols import can_broadcast, certainly
 from attnfuse_ops._native import Snapshot
 from attnfuse_ops.library.dispatch import can_skip_dispatcher
-from attnfuse_ops.library.schemas import LIBRARY, define
 from attnfuse_ops.masks.sparse import intervals
 from attnfuse_ops.masks.sparse.mask import one_boolean, with_axes
 from attnfuse_ops.masks.sparse.mask_program import MaskMod, MaskProgram
 from attnfuse_ops.masks.sparse.ops import fake_mask, from_intervals
 from attnfuse_ops.masks.sparse.reads import Reads, whole_snapshot
+from attnfuse_ops.namespace import LIBRARY, define
 from attnfuse_ops.torch_private import autograd_in_a_kernel, tree_map
 
 # Its arguments are the fields of `Blocks` and of `MaskProgram`.

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from attnfuse_core import require
+from attnfuse_core.runs import Runs, added, ceil_div, each_in
 from attnfuse_core.sparse import BLOCK, FULL, GROUP, PARTIAL
-from attnfuse_ops.masks.sparse.runs import Runs, added, ceil_div, each_in
 
 # How many booleans of a dense mask exist at once, unless one group of queries has more.
 _CHUNK = 2**22

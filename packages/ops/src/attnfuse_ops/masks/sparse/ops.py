@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnfuse_core.runs import Runs, added, packed, unpacked
 from attnfuse_core.sparse import OPEN_END, shape_of
-from attnfuse_ops.library.schemas import LIBRARY, define
-from attnfuse_ops.masks.sparse.runs import Runs, added, packed, unpacked
 from attnfuse_ops.masks.sparse.torch_private import size_from_data
+from attnfuse_ops.namespace import LIBRARY, define
 
 # `intervals` is [4, N], the fields of `Runs`. Those that overlap must be of different queries.
 sparse_from_intervals = define(

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from attnfuse_core.runs import ceil_div, unpacked
 from attnfuse_core.sparse import GROUP, dense_mask, shape_of
-from attnfuse_ops.masks.sparse.runs import ceil_div, unpacked
 
 _SHADES = "·░▒▓█"
 _LINES, _COLUMNS = 16, 32  # A character is twice as tall as it is wide.

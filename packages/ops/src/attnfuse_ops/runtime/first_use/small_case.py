@@ -1,6 +1,7 @@
 """The small case that stands for a kind of call, and tensors for it."""
 
 import itertools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,8 +9,8 @@ from torch import Tensor
 from attnfuse_core import Problem, ScoreTerm, Tensors, from_bhsd
 from attnfuse_core.bookkeeping import LARGEST_STORED
 from attnfuse_core.fp8 import FP8
-from attnfuse_core.sparse import BLOCK
-from attnfuse_ops.masks.sparse import SparseMask
+from attnfuse_core.runs import Runs, added, packed
+from attnfuse_core.sparse import BLOCK, GROUP, OPEN_END
 
 # Backends have other kernels for one query, a few and many. Each pair is the most queries of such
 # a class, and how many its case has.
@@ -90,7 +91,7 @@ class Inputs:
         return torch.randn(shape, generator=self.generator, dtype=torch.float32)
 
     def tensors(self) -> Tensors:
-        case, packed = self.case, self.case.layout == "thd"
+        case, is_packed = self.case, self.case.layout == "thd"
         q = _SCORE_SIZE * self.noise(case.batch, case.q_heads, case.q_len, case.head_dim)
         k = self.noise(case.batch, case.kv_heads, case.kv_len, case.head_dim)
         v = self.noise(case.batch, case.kv_heads, case.kv_len, case.v_head_dim)
@@ -114,8 +115,8 @@ class Inputs:
             mask=None if case.mask is None else self.noise(*case.mask.shape) > -1,
             q_lens=_integers(self.q_lens) if case.has_q_lens else None,
             kv_lens=_integers(self.kv_lens) if case.has_kv_lens else None,
-            cu_seqlens_q=_offsets(self.q_lens) if packed else None,
-            cu_seqlens_kv=_offsets(self.kv_lens) if packed and self.table is None else None,
+            cu_seqlens_q=_offsets(self.q_lens) if is_packed else None,
+            cu_seqlens_kv=_offsets(self.kv_lens) if is_packed and self.table is None else None,
             page_table=self.table,
             seed=torch.tensor(2**40 + 1) if case.dropout else None,
             descale=torch.tensor([0.75, 1.25, 1.5], dtype=torch.float32) if case.fp8 else None,
@@ -123,7 +124,7 @@ class Inputs:
             v_scale=v_scale,
             k_center=k_center,
             kv_starts=_integers(self.kv_lens) // 3 if case.has("kv_starts") else None,
-            **self._sparse_mask()._arguments() if case.has("sparse_queries") else {},
+            **self._sparse_mask() if case.has("sparse_queries") else {},
         )
 
     def _stored(self, x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
@@ -134,11 +135,17 @@ class Inputs:
         scales = (x.abs().amax(dim=-1, keepdim=True) + 1) / LARGEST_STORED[dtype]
         return (x / scales).to(dtype), scales
 
-    def _sparse_mask(self) -> SparseMask:
+    def _sparse_mask(self) -> dict[str, Any]:
         """Whole, partial and hidden blocks take turns."""
-        i, j = (torch.arange(n) // BLOCK for n in (self.case.q_len, self.case.kv_len))
+        q_len, kv_len = self.case.q_len, self.case.kv_len
+        i, j = (torch.arange(n) // BLOCK for n in (q_len, kv_len))
         kind = (i[:, None] + j) % 3
-        return SparseMask.from_dense((kind == 0) | (kind == 1) & (self.noise(*kind.shape) > 0))
+        i, j = ((kind == 0) | (kind == 1) & (self.noise(*kind.shape) > 0)).nonzero().T
+        # A run for each visible score. The last query fills its group, and the last key its axis.
+        bit, end = 1 << i % GROUP, (j + 1).where(j + 1 < kv_len, OPEN_END)
+        runs = added(Runs(i // GROUP, j, end, bit.where(i + 1 < q_len, 2**GROUP - bit)))
+        names = "sparse_queries", "sparse_keys", "sparse_runs"
+        return dict(zip(names, packed(runs, 1, 1, q_len, kv_len), strict=True))
 
     def _lens(self, longest: int, has_lens: bool) -> list[int]:
         if has_lens or self.case.layout == "thd":

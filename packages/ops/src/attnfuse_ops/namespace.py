@@ -1,4 +1,7 @@
-"""Restores the arguments that an AOTInductor package garbles on its way to a Python kernel."""
+"""The `attnfuse::` namespace, in which each layer defines its ops.
+
+Its library restores the arguments that an AOTInductor package garbles on the way to a kernel.
+"""
 
 import functools
 from collections.abc import Callable
@@ -33,6 +36,14 @@ class AotiLibrary(torch.library.Library):
         if self._lists[name] and fn is not torch.library.fallthrough_kernel:
             fn = _restoring(fn, self._lists[name])
         super().impl(op_name, fn, *rest, **options)  # type: ignore[no-untyped-call]
+
+
+LIBRARY = AotiLibrary("attnfuse", "DEF")
+
+
+def define(name: str, arguments: str, results: str) -> Any:
+    LIBRARY.define(f"{name}({arguments}) -> {results}", tags=[torch.Tag.pt2_compliant_tag])
+    return getattr(torch.ops.attnfuse, name).default
 
 
 def _restoring(kernel: Callable[..., Any], lists: list[int]) -> Callable[..., Any]:
