@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-import attnfuse
+import attnfuse_ops
 from attnfuse_core import contents
 from attnfuse_ops.cache import long_step, pages, placement, window
 
@@ -36,15 +36,17 @@ def check_decoding(backend, variant, paging, dtype=torch.float32, device="cpu", 
         options[name] = x.to(device) if torch.is_tensor(x) else x
     if "bias" in options:
         options["bias"] = options["bias"].to(dtype)
-    full = attnfuse.attention(q.double(), k.double(), v.double(), backend="reference", **options)
+    full = attnfuse_ops.attention(
+        q.double(), k.double(), v.double(), backend="reference", **options
+    )
 
-    cache = attnfuse.KVCache(
+    cache = attnfuse_ops.KVCache(
         3, 40, KV_HEADS, 16, v_head_dim=8, dtype=dtype, device=device, **paging
     )
     poison(cache)
     steps = steps or [18, 5, 1, 1, 1, 1, 1, 1]
     parts = [
-        attnfuse.attention(*new, cache=cache, backend=backend, **options)
+        attnfuse_ops.attention(*new, cache=cache, backend=backend, **options)
         for new in zip(*(x[:, :, : sum(steps)].split(steps, dim=2) for x in (q, k, v)), strict=True)
     ]
     assert cache.lengths.tolist() == [sum(steps), sum(steps), 0]
@@ -61,19 +63,21 @@ def check_minus_one_behind_the_window(backend, queries, size):
     q, (k, v) = torch.randn(2, 4, queries, 8), torch.randn(2, 2, 2, 240, 8)
     lengths = torch.tensor([240, 131])
     call = {"kv_lens": lengths, "window": (30, 0), "backend": backend}
-    expected = attnfuse.attention(q, k, v, **call)
+    expected = attnfuse_ops.attention(q, k, v, **call)
     pages = (x.unflatten(2, (-1, size)).transpose(1, 2).flatten(0, 1) for x in (k, v))
     pools = [torch.cat([torch.full_like(x[:1], torch.nan), x]) for x in pages]
     table = 1 + torch.arange(480 // size).view(2, -1)
     behind = (lengths - queries - 30) // size
     table[torch.arange(240 // size) < behind[:, None]] = -1
-    torch.testing.assert_close(attnfuse.attention(q, *pools, page_table=table, **call), expected)
+    torch.testing.assert_close(
+        attnfuse_ops.attention(q, *pools, page_table=table, **call), expected
+    )
 
     with pytest.raises(ValueError, match="page_table must name pages"):
-        attnfuse.attention(q, *pools, page_table=table, align="top_left", **call)
+        attnfuse_ops.attention(q, *pools, page_table=table, align="top_left", **call)
     table[1, behind[1]] = -1
     with pytest.raises(ValueError, match="or hold -1 behind the window"):
-        attnfuse.attention(q, *pools, page_table=table, **call)
+        attnfuse_ops.attention(q, *pools, page_table=table, **call)
 
 
 def as_stored(x, storage, center=None):
@@ -117,15 +121,15 @@ def check_a_constant_part(backend, storage, steps, dtype, device="cpu", dim=64, 
     call |= {"window": (kind.get("window"), 0), "return_lse": True}
     q, k, v = (torch.randn(2, h, sum(steps), dim, device=device).to(dtype) for h in (4, 2, 2))
     k = with_a_constant_part(k)
-    cache = attnfuse.KVCache(3, 99, 2, dim, dtype=dtype, device=device, storage=storage, **kind)
+    cache = attnfuse_ops.KVCache(3, 99, 2, dim, dtype=dtype, device=device, storage=storage, **kind)
     poison(cache)
     slots = torch.tensor([2, 0], device=device)
     parts = [
-        attnfuse.attention(*new, cache=cache, slots=slots, backend=backend, **call)
+        attnfuse_ops.attention(*new, cache=cache, slots=slots, backend=backend, **call)
         for new in zip(*(x.split(steps, dim=2) for x in (q, k, v)), strict=True)
     ]
     out, lse = (torch.cat(x, dim=2).double() for x in zip(*parts, strict=True))
-    exact = attnfuse.attention(q.double(), k.double(), v.double(), backend="reference", **call)
+    exact = attnfuse_ops.attention(q.double(), k.double(), v.double(), backend="reference", **call)
     allowed = 0.015 if storage == torch.int8 else 0.06
     assert (out - exact[0]).norm() < allowed * exact[0].norm()
     assert (lse - exact[1]).abs().mean() < allowed

@@ -7,7 +7,7 @@ import random
 import torch
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-import attnfuse
+import attnfuse_ops
 from attnfuse_core import as_bhsd, from_bhsd
 from tests.cache.harness import as_stored, center_of, poison
 
@@ -21,7 +21,7 @@ class Machine:
         self.random, self.failures, self.device = random.Random(seed), failures, device
         self.storage, self.window = kind.get("storage"), kind.get("window")
         self.max_len = 22 if self.window is None else 90
-        self.cache = attnfuse.KVCache(
+        self.cache = attnfuse_ops.KVCache(
             BATCH, self.max_len, HEADS, DIM, dtype=torch.float32, device=device, **kind
         )
         self.held = [torch.empty(2, HEADS, 0, DIM)] * BATCH  # keys and values, stacked
@@ -149,7 +149,7 @@ class Machine:
         kind = {"storage": self.storage, "window": self.window}
         kind["max_rollback"] = self.cache.max_rollback
         kind["page_size"] = (self.cache.keys.shape[2], 1, 7)[sum(self.lengths()) % 3]
-        other = attnfuse.KVCache(2, self.max_len, HEADS, DIM, dtype=torch.float32, **kind)
+        other = attnfuse_ops.KVCache(2, self.max_len, HEADS, DIM, dtype=torch.float32, **kind)
         other.load(saved)
         return other.save()
 
@@ -186,7 +186,7 @@ class Machine:
         # A mask that hides nothing makes a window's step count keys from the start.
         if layout != "thd" and draw.random() < 0.3:
             call["mask"] = torch.ones(self.max_len, dtype=torch.bool, device=self.device)
-        if (out := self.step(slots, added, lambda: attnfuse.attention(*qkv, **call))) is None:
+        if (out := self.step(slots, added, lambda: attnfuse_ops.attention(*qkv, **call))) is None:
             return
         out = as_bhsd(out, layout).cpu()
         for b, (slot, x, n) in enumerate(zip(slots, new, added, strict=True)):

@@ -5,7 +5,8 @@ import copy
 import pytest
 import torch
 
-import attnfuse
+import attnfuse_core
+import attnfuse_ops
 from attnfuse_ops.runtime import bookkeepers
 from tests.cache.harness import (
     CONSTANT_VARIANTS,
@@ -45,32 +46,32 @@ def test_agrees_with_a_list(storage, window, paging):
 @pytest.mark.parametrize("tokens", [1, 40])
 def test_cudnn_reads_no_further_than_a_step_clears(tokens, page_size):
     new = {"dtype": torch.bfloat16, "device": "cuda"}
-    cache = attnfuse.KVCache(4, 2048, 2, 128, page_size=page_size, **new)
+    cache = attnfuse_ops.KVCache(4, 2048, 2, 128, page_size=page_size, **new)
     q, (k, v) = torch.randn(4, 8, tokens, 128, **new), torch.randn(2, 4, 2, 1100, 128, **new)
     lens = torch.tensor([0, 127, 128, 1100], device="cuda")
-    attnfuse.attention(q[:, :, :0], k, v, cache=cache, kv_lens=lens)
+    attnfuse_ops.attention(q[:, :, :0], k, v, cache=cache, kv_lens=lens)
     poison(cache)
     twin, step = copy.deepcopy(cache), (q, k[:, :, :tokens], v[:, :, :tokens])
     try:
-        kernel = attnfuse.explain(*step, causal=True, cache=cache, backend="cudnn").kernel
-    except attnfuse.UnsupportedError as refusal:
+        kernel = attnfuse_ops.explain(*step, causal=True, cache=cache, backend="cudnn").kernel
+    except attnfuse_core.UnsupportedError as refusal:
         pytest.skip(str(refusal))
     assert "copies" not in kernel
-    out = attnfuse.attention(*step, causal=True, cache=cache, backend="cudnn")
-    expected = attnfuse.attention(*step, causal=True, cache=twin, backend="reference")
+    out = attnfuse_ops.attention(*step, causal=True, cache=cache, backend="cudnn")
+    expected = attnfuse_ops.attention(*step, causal=True, cache=twin, backend="reference")
     allowed = 2 * torch.finfo(out.dtype).eps * expected.abs().max().item()
     torch.testing.assert_close(out, expected, rtol=0, atol=allowed)
 
 
 def test_the_kernels_take_the_pages_that_torch_takes_in_a_large_batch():
     """The interpreter has no threads, so only here could a missing barrier show."""
-    ours = attnfuse.KVCache(600, 512, 1, 8, dtype=torch.float16, device="cuda", page_size=2)
+    ours = attnfuse_ops.KVCache(600, 512, 1, 8, dtype=torch.float16, device="cuda", page_size=2)
     theirs = copy.deepcopy(ours)
     for count in (301, 1, 1, 2, 5, 1):
         k = torch.randn(500, 1, count, 8, dtype=torch.float16, device="cuda")
         slots, parents = torch.randperm(600)[:500].cuda(), torch.randint(600, (600,))
         for cache, backend in ((ours, None), (theirs, "-triton")):
-            attnfuse.attention(k[:, :, :0], k, k, cache=cache, slots=slots, backend=backend)
+            attnfuse_ops.attention(k[:, :, :0], k, k, cache=cache, slots=slots, backend=backend)
             cache.reorder(parents)
         assert all(bookkeepers._verdicts.values()) and bookkeepers._verdicts
         assert torch.equal(ours.lengths, theirs.lengths) and torch.equal(ours.table, theirs.table)
@@ -83,20 +84,20 @@ def test_the_kernels_take_the_pages_that_torch_takes_in_a_large_batch():
     ("kind", "count"), [({}, 1), ({"storage": torch.int8, "window": 3}, 1), ({"window": 3}, 20)]
 )
 def test_a_step_waits_for_nothing_and_replays_from_a_cuda_graph(kind, count, paging):
-    cache = attnfuse.KVCache(
+    cache = attnfuse_ops.KVCache(
         2, 64 * count, 2, 64, dtype=torch.float16, device="cuda", **kind, **paging
     )
     new = torch.randn(3, 2, 2, count, 64, dtype=torch.float16, device="cuda")
     options = {"causal": True, "slots": torch.tensor([1, 0], device="cuda")}
     options["window"] = cache.window, 0
-    attnfuse.attention(*new, cache=cache, **options)
+    attnfuse_ops.attention(*new, cache=cache, **options)
     twin, graph = copy.deepcopy(cache), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):  # A wait would fail the capture.
-        out = attnfuse.attention(*new, cache=cache, **options)
+        out = attnfuse_ops.attention(*new, cache=cache, **options)
     for _ in range(20):
         new.normal_()
         graph.replay()
-        torch.testing.assert_close(out, attnfuse.attention(*new, cache=twin, **options))
+        torch.testing.assert_close(out, attnfuse_ops.attention(*new, cache=twin, **options))
     assert cache.lengths.tolist() == [21 * count] * 2
 
 
@@ -119,11 +120,11 @@ def test_keys_with_a_large_constant_part(storage, dtype, kind, variant):
 @pytest.mark.parametrize("backend", [None, "-triton"])
 def test_a_cuda_graph_finds_the_center_of_each_new_sequence(backend, paging):
     kind = {"dtype": torch.float16, "device": "cuda"}
-    cache = attnfuse.KVCache(2, 16, 2, 64, storage=torch.int8, **kind, **paging)
+    cache = attnfuse_ops.KVCache(2, 16, 2, 64, storage=torch.int8, **kind, **paging)
     new, graph = torch.randn(3, 2, 2, 1, 64, **kind), torch.cuda.CUDAGraph()
-    attnfuse.attention(*new, cache=cache, backend=backend)
+    attnfuse_ops.attention(*new, cache=cache, backend=backend)
     with torch.cuda.graph(graph):
-        out = attnfuse.attention(*new, cache=cache, backend=backend)
+        out = attnfuse_ops.attention(*new, cache=cache, backend=backend)
     for sign in (1, -1):
         cache.reset()
         q, k, v = torch.randn(3, 2, 2, 16, 64, **kind)

@@ -7,8 +7,9 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-import attnfuse
-from attnfuse import KVCache
+import attnfuse_export
+import attnfuse_ops
+from attnfuse_ops import KVCache
 from tests.cache.harness import (
     CONSTANT_VARIANTS,
     as_on_a_device,
@@ -36,7 +37,7 @@ def draw(tokens, batch=2):
 
 
 def append(cache, k, **call):
-    attnfuse.attention(k[:, :, :0], k, k, cache=cache, **call)
+    attnfuse_ops.attention(k[:, :, :0], k, k, cache=cache, **call)
 
 
 def assert_holds(cache, slot, k):
@@ -64,7 +65,7 @@ def test_any_layout_of_memory(dtype, backend, dim, kind):
 @pytest.mark.parametrize("queries", range(1, 10))
 def test_each_query_of_a_decoding_step_gets_its_own_share(queries):
     (q, k, v), cache = draw(200), new_cache()
-    out, lse = attnfuse.attention(q[:, :, :queries], k, v, cache=cache, return_lse=True)
+    out, lse = attnfuse_ops.attention(q[:, :, :queries], k, v, cache=cache, return_lse=True)
     k, v = (torch.stack(x).double() for x in zip(cache.read(0), cache.read(1), strict=True))
     scores = q[:, :, :queries].double() @ k.mT / 8
     torch.testing.assert_close(lse, scores.logsumexp(-1).float())
@@ -80,7 +81,7 @@ def test_packed_sequences_begin_at_different_steps(on_a_device, kind, monkeypatc
         new = torch.cat([x[:, a : a + n] for x, a, n in zip(k, starts, counts, strict=True)], 1)
         new, offsets = new.transpose(0, 1), torch.tensor([0, *counts]).cumsum(0)
         call = {"layout": "thd", "window": (20, 0), "cu_seqlens_q": offsets, "slots": [2, 0, 1]}
-        attnfuse.attention(new, new, new, cache=cache, **call)
+        attnfuse_ops.attention(new, new, new, cache=cache, **call)
         starts = [a + n for a, n in zip(starts, counts, strict=True)]
     for slot, x, end in zip([2, 0, 1], k, starts, strict=True):
         assert_holds(cache, slot, x[:, :end])
@@ -136,7 +137,7 @@ def test_chunks_of_a_prompt_are_stored_as_the_whole_is():
 def test_one_odd_key_does_not_spoil_the_center(token, odd):
     (q, k, v), cache = draw(30), new_cache()
     k[:, :, token], mask = odd, torch.arange(30) != token
-    out = attnfuse.attention(q, k, v, mask=mask, cache=cache)
+    out = attnfuse_ops.attention(q, k, v, mask=mask, cache=cache)
     exact = scaled_dot_product_attention(q.double(), k[:, :, mask].double(), v[:, :, mask].double())
     assert (out - exact).norm() < 0.015 * exact.norm()
 
@@ -171,13 +172,13 @@ class Step(torch.nn.Module):
         self.cache = new_cache(**kind)
 
     def forward(self, q, k, v):
-        return attnfuse.attention(q, k, v, window=(20, 0), softcap=30.0, cache=self.cache)
+        return attnfuse_ops.attention(q, k, v, window=(20, 0), softcap=30.0, cache=self.cache)
 
 
 TRACERS = {
     "compile": lambda x, new: torch.compile(x, fullgraph=True, backend="aot_eager"),
     "export": lambda x, new: torch.export.export(x, new).run_decompositions().module(),
-    "decompose": lambda x, new: attnfuse.decompose(torch.export.export(x, new)).module(),
+    "decompose": lambda x, new: attnfuse_export.decompose(torch.export.export(x, new)).module(),
 }
 
 

@@ -8,7 +8,8 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.utils import run_and_get_code
 
-import attnfuse
+import attnfuse_core
+import attnfuse_ops
 from attnfuse_ops.cache import attention_cached
 from attnfuse_ops.cache.op import attention_centered, attention_compact
 from tests.cache.harness import KINDS, over_the_kinds
@@ -33,7 +34,7 @@ def fresh_dynamo():
 
 
 def new_cache(paging):
-    return attnfuse.KVCache(2, 251, 2, 8, dtype=torch.float32, **paging)
+    return attnfuse_ops.KVCache(2, 251, 2, 8, dtype=torch.float32, **paging)
 
 
 def tokens(count):
@@ -41,7 +42,9 @@ def tokens(count):
 
 
 def step(q, k, v, cache, **options):
-    return attnfuse.attention(q, k * 2, v, causal=True, window=(40, 0), cache=cache, **options) + 1
+    return (
+        attnfuse_ops.attention(q, k * 2, v, causal=True, window=(40, 0), cache=cache, **options) + 1
+    )
 
 
 @pytest.mark.sweep(
@@ -111,7 +114,7 @@ def test_managing_a_cache_traces_too(paging):
 
 
 @pytest.mark.sweep(each=[])
-@pytest.mark.filterwarnings("ignore::attnfuse.FallbackWarning")
+@pytest.mark.filterwarnings("ignore::attnfuse_core.FallbackWarning")
 @pytest.mark.parametrize("count", [3, 30])
 def test_a_score_mod_that_stays_a_function_traces_the_whole_step(count):
     def score_mod(score, batch, head, q_idx, kv_idx):
@@ -145,7 +148,7 @@ def test_a_compiled_step_raises_when_the_cache_is_full():
 
 def test_a_compiled_step_raises_the_pools_own_error():
     compiled = torch.compile(step, backend="aot_eager", fullgraph=True)
-    with pytest.raises(attnfuse.OutOfPagesError, match="needs 6, and has 5 free"):
+    with pytest.raises(attnfuse_core.OutOfPagesError, match="needs 6, and has 5 free"):
         compiled(*tokens(9), new_cache({"page_size": 4, "num_pages": 5}))
 
 

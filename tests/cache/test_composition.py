@@ -5,10 +5,11 @@ import copy
 import pytest
 import torch
 
-import attnfuse
+import attnfuse_core
+import attnfuse_ops
 from tests.cache.harness import over_the_kinds
 
-pytestmark = pytest.mark.filterwarnings("ignore::attnfuse.FallbackWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::attnfuse_core.FallbackWarning")
 FP8, SCALES = torch.float8_e4m3fn, (0.5, 0.25, 2.0)
 
 
@@ -25,7 +26,7 @@ def inputs(fp8):
 def expected(qkv, fp8, score_mod):
     exact = [x.double() * (scale if fp8 else 1) for x, scale in zip(qkv, SCALES, strict=True)]
     bias = by_key(0, 0, torch.arange(4)[:, None, None], 0, torch.arange(9)) if score_mod else None
-    return attnfuse.attention(*exact, causal=True, bias=bias, backend="reference")
+    return attnfuse_ops.attention(*exact, causal=True, bias=bias, backend="reference")
 
 
 def assert_close(out, wanted):
@@ -35,7 +36,7 @@ def assert_close(out, wanted):
 
 def maybe_compiled(compiled):
     torch.compiler.reset()
-    attention = attnfuse.attention
+    attention = attnfuse_ops.attention
     return torch.compile(attention, fullgraph=True, backend="aot_eager") if compiled else attention
 
 
@@ -45,7 +46,7 @@ def maybe_compiled(compiled):
 @pytest.mark.parametrize(("fp8", "score_mod"), [(True, None), (False, by_key), (True, by_key)])
 def test_with_a_cache(fp8, score_mod, compiled, paging):
     qkv, attention = inputs(fp8), maybe_compiled(compiled)
-    cache = attnfuse.KVCache(2, 12, 2, 16, dtype=qkv[0].dtype, **paging)
+    cache = attnfuse_ops.KVCache(2, 12, 2, 16, dtype=qkv[0].dtype, **paging)
     options = {"causal": True, "descale": SCALES if fp8 else None, "score_mod": score_mod}
     steps = zip(*(x.split(3, dim=2) for x in qkv), strict=True)
     out = torch.cat([attention(*new, cache=cache, **options) for new in steps], dim=2)
@@ -62,9 +63,11 @@ def test_fp8_with_a_score_mod(compiled):
 
 @over_the_kinds
 def test_a_score_mod_that_trains_is_refused_before_the_cache_changes(paging):
-    cache = attnfuse.KVCache(2, 12, 2, 16, dtype=torch.float32, **paging)
+    cache = attnfuse_ops.KVCache(2, 12, 2, 16, dtype=torch.float32, **paging)
     before, gain = copy.deepcopy(cache), torch.ones((), requires_grad=True)
-    with pytest.raises(attnfuse.UnsupportedError, match="a tensor in score_mod requires grad"):
-        attnfuse.attention(*inputs(False), cache=cache, score_mod=lambda score, *_: score * gain)
+    with pytest.raises(attnfuse_core.UnsupportedError, match="a tensor in score_mod requires grad"):
+        attnfuse_ops.attention(
+            *inputs(False), cache=cache, score_mod=lambda score, *_: score * gain
+        )
     assert torch.equal(cache.lengths, before.lengths)
     assert torch.equal(cache.keys, before.keys)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-import attnfuse
+import attnfuse_ops
 from attnfuse_core.problem import PADDING_TILE
 from attnfuse_cudnn.sequences import Sequences
 from tests.cache.harness import as_on_a_device, check_decoding, over_the_kinds, poison
@@ -65,8 +65,8 @@ def check_step(cache, slots, layout="bhsd"):
     new = q, k, v
     if layout == "thd":
         new, call["cu_seqlens_q"] = [x[:, 0] for x in new], torch.arange(len(slots) + 1)
-    assert str(attnfuse.explain(*new, **call)).startswith("runs on cudnn (sdpa)")
-    out = attnfuse.attention(*new, **call).view_as(q)
+    assert str(attnfuse_ops.explain(*new, **call)).startswith("runs on cudnn (sdpa)")
+    out = attnfuse_ops.attention(*new, **call).view_as(q)
     for b, slot in enumerate(slots):
         expected = scaled_dot_product_attention(
             q[b].float(), *(x.float() for x in cache.read(slot))
@@ -76,7 +76,7 @@ def check_step(cache, slots, layout="bhsd"):
 
 def add(cache, slot, count, value=None):
     k = noise(1, 1, count, 8) if value is None else torch.full((1, 1, count, 8), value).half()
-    attnfuse.attention(k[:, :, :0], k, k, cache=cache, slots=slot)
+    attnfuse_ops.attention(k[:, :, :0], k, k, cache=cache, slots=slot)
 
 
 def truncated(cache):
@@ -121,7 +121,7 @@ PASTS = [
 @pytest.mark.parametrize("past", PASTS, ids=lambda past: past.__name__)
 def test_no_nan_from_the_past_reaches_cudnn(past, page_size, request):
     """Nor does it matter who left it there, as for a cache that an older release pickled."""
-    cache = attnfuse.KVCache(3, 512, 1, 8, dtype=torch.float16, page_size=page_size)
+    cache = attnfuse_ops.KVCache(3, 512, 1, 8, dtype=torch.float16, page_size=page_size)
     add(cache, 1, 126)
     past(cache)
     cache, before = pickle.loads(pickle.dumps(cache)), copy.deepcopy(cache)
@@ -133,7 +133,7 @@ def test_no_nan_from_the_past_reaches_cudnn(past, page_size, request):
 
 
 def test_packed_steps_of_nearby_batches_share_a_plan(in_place):
-    cache = attnfuse.KVCache(8, 32, 1, 8, dtype=torch.float16, page_size=16)
+    cache = attnfuse_ops.KVCache(8, 32, 1, 8, dtype=torch.float16, page_size=16)
     check_step(cache, [0, 1, 2, 3, 4], "thd")
     built = len(in_place)
     check_step(cache, [7, 6, 5, 4, 3, 2, 1], "thd")
@@ -141,12 +141,12 @@ def test_packed_steps_of_nearby_batches_share_a_plan(in_place):
 
 
 def test_queries_that_add_no_key_to_shared_pages_get_copies():
-    cache = attnfuse.KVCache(3, 32, 1, 8, dtype=torch.float16, page_size=16)
+    cache = attnfuse_ops.KVCache(3, 32, 1, 8, dtype=torch.float16, page_size=16)
     add(cache, 1, 5)
     sharing_a_page_that_goes_on_in_nan(cache)
     q = noise(1, 1, 17, 8)
     call = {"cache": cache, "slots": 1, "backend": "cudnn"}
     with bookkeeping_kernels(), modelled_gpu():
-        assert "copies" in attnfuse.explain(q, q[:, :, :0], q[:, :, :0], **call).kernel
-        assert attnfuse.attention(q, q[:, :, :0], q[:, :, :0], **call).isfinite().all()
+        assert "copies" in attnfuse_ops.explain(q, q[:, :, :0], q[:, :, :0], **call).kernel
+        assert attnfuse_ops.attention(q, q[:, :, :0], q[:, :, :0], **call).isfinite().all()
     assert cache.read(0)[0][:, 5:].isnan().all()

@@ -7,8 +7,9 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 
-import attnfuse
-from attnfuse import KVCache, UnsupportedError
+import attnfuse_ops
+from attnfuse_core import UnsupportedError
+from attnfuse_ops import KVCache
 from attnfuse_ops.cache import attention_cached, step
 from tests.cache.harness import as_on_a_device, over_the_kinds
 
@@ -17,7 +18,7 @@ T = torch.tensor
 
 def filled(paging, max_len=10):
     cache = KVCache(3, max_len, 2, 8, dtype=torch.float32, **paging)
-    attnfuse.attention(*torch.randn(3, 2, 2, 5, 8), cache=cache)
+    attnfuse_ops.attention(*torch.randn(3, 2, 2, 5, 8), cache=cache)
     return cache
 
 
@@ -64,9 +65,11 @@ BAD_STEPS = {
 @pytest.mark.parametrize("name", BAD_STEPS)
 def test_a_bad_step_raises_before_it_writes(name, paging):
     cache = filled(paging)
-    attnfuse.attention(**qkv(2, 2, 1, 8), kv_lens=T([0, 0]), cache=cache)  # Checks are remembered.
+    attnfuse_ops.attention(
+        **qkv(2, 2, 1, 8), kv_lens=T([0, 0]), cache=cache
+    )  # Checks are remembered.
     before, (changes, error, message) = copy.deepcopy(cache), BAD_STEPS[name]
-    for function in (attnfuse.attention, attnfuse.attention, attnfuse.explain):
+    for function in (attnfuse_ops.attention, attnfuse_ops.attention, attnfuse_ops.explain):
         with pytest.raises(error, match=message):
             function(**qkv(2, 2, 1, 8) | {"cache": cache} | changes)
     assert_same(cache, before)
@@ -77,7 +80,7 @@ def test_a_bad_step_raises_before_it_writes(name, paging):
 def test_on_a_device_a_bad_step_asserts_and_adds_nothing(name, paging, monkeypatch):
     cache = filled(paging)
     before, failures = copy.deepcopy(cache), as_on_a_device(monkeypatch)
-    attnfuse.attention(**qkv(2, 2, 1, 8) | BAD_STEPS[name][0], cache=cache, backend="reference")
+    attnfuse_ops.attention(**qkv(2, 2, 1, 8) | BAD_STEPS[name][0], cache=cache, backend="reference")
     assert len(failures) == 1
     for slot in range(3):
         torch.testing.assert_close(cache.read(slot), before.read(slot), rtol=0, atol=0)
@@ -90,7 +93,7 @@ def test_a_step_whose_kernel_fails_does_not_count(paging):
         mock.patch.object(step, "forward_on", side_effect=MemoryError),
         pytest.raises(MemoryError),
     ):
-        attnfuse.attention(**qkv(2, 2, 4, 8), cache=cache)
+        attnfuse_ops.attention(**qkv(2, 2, 4, 8), cache=cache)
     assert cache.lengths.tolist() == [5, 5, 0]
 
 
@@ -98,11 +101,11 @@ def test_pages_are_shared_until_written_and_come_back():
     cache = filled({"page_size": 4, "num_pages": 4})
     before = copy.deepcopy(cache)
     with pytest.raises(ValueError, match="out of pages"):
-        attnfuse.attention(**qkv(1, 2, 1, 8), cache=cache, slots=T([2]))
+        attnfuse_ops.attention(**qkv(1, 2, 1, 8), cache=cache, slots=T([2]))
     assert_same(cache, before)
     cache.reorder([0, 0, 0])
     assert cache.free_pages() == 2
-    attnfuse.attention(**qkv(3, 2, 1, 8), cache=cache)  # Two move to copies of the last page.
+    attnfuse_ops.attention(**qkv(3, 2, 1, 8), cache=cache)  # Two move to copies of the last page.
     assert cache.free_pages() == 0
     cache.rollback(2)
     assert cache.free_pages() == 3
@@ -170,9 +173,9 @@ def test_the_op_checks_a_store_that_no_cache_made():
 def test_slots_are_taken_as_the_methods_take_them(slots, paging):
     cache, new = filled(paging), qkv(1, 2, 1, 8)
     twin = copy.deepcopy(cache)
-    assert attnfuse.explain(**new, cache=cache, slots=slots).backend == "cpu"
-    actual = attnfuse.attention(**new, cache=cache, slots=slots)
-    assert torch.equal(actual, attnfuse.attention(**new, cache=twin, slots=T([1])))
+    assert attnfuse_ops.explain(**new, cache=cache, slots=slots).backend == "cpu"
+    actual = attnfuse_ops.attention(**new, cache=cache, slots=slots)
+    assert torch.equal(actual, attnfuse_ops.attention(**new, cache=twin, slots=T([1])))
     assert_same(cache, twin)
 
 
@@ -183,9 +186,9 @@ USES = {
     "reorder": lambda cache: cache.reorder([1, 0, 2]),
     "read": lambda cache: cache.read(0),
     "free_pages": lambda cache: cache.free_pages(),
-    "step": lambda cache: attnfuse.attention(**qkv(2, 2, 1, 8), cache=cache),
-    "explain": lambda cache: attnfuse.explain(**qkv(2, 2, 1, 8), cache=cache),
-    "score_mod": lambda cache: attnfuse.attention(
+    "step": lambda cache: attnfuse_ops.attention(**qkv(2, 2, 1, 8), cache=cache),
+    "explain": lambda cache: attnfuse_ops.explain(**qkv(2, 2, 1, 8), cache=cache),
+    "score_mod": lambda cache: attnfuse_ops.attention(
         **qkv(2, 2, 1, 8), cache=cache, score_mod=lambda score, *_: score
     ),
 }
@@ -214,14 +217,14 @@ def test_forward_mode_raises():
     new = qkv(2, 2, 1, 8)
     with forward_ad.dual_level(), pytest.raises(UnsupportedError, match="forward-mode"):
         new["q"] = forward_ad.make_dual(new["q"], new["k"])
-        attnfuse.attention(**new, cache=filled({}))
+        attnfuse_ops.attention(**new, cache=filled({}))
 
 
 @over_the_kinds
 def test_a_cache_made_in_inference_mode_works_outside_it(paging):
     with torch.inference_mode():
         cache = filled(paging)
-    attnfuse.attention(**qkv(2, 2, 1, 8), cache=cache)
+    attnfuse_ops.attention(**qkv(2, 2, 1, 8), cache=cache)
     assert cache.lengths.tolist() == [6, 6, 0]
 
 
@@ -232,7 +235,7 @@ def test_steps_with_no_query_no_key_or_no_sequence(backend, paging):
     q, k, v = torch.randn(3, 2, 2, 7, 8)
 
     def attend(q, k, v):
-        return attnfuse.attention(q, k, v, cache=cache, backend=backend)
+        return attnfuse_ops.attention(q, k, v, cache=cache, backend=backend)
 
     assert not attend(q, k[:, :, :0], v[:, :, :0]).any()
     assert attend(q[:0], k[:0], v[:0]).shape == (0, 2, 7, 8)
@@ -254,7 +257,7 @@ def test_packed_tokens_with_gaps_and_a_mask(paging):
             q[new].transpose(0, 1), keys, values, mask[None, : keys.shape[1]]
         ).transpose(0, 1)
     where = {"cu_seqlens_q": T([0, 4, 4, 8]), "q_lens": T([2, 0, 3]), "slots": T([1, 0, 2]).int()}
-    actual = attnfuse.attention(q, k, v, layout="thd", mask=mask, cache=cache, **where)
+    actual = attnfuse_ops.attention(q, k, v, layout="thd", mask=mask, cache=cache, **where)
     torch.testing.assert_close(actual, expected)
     assert cache.lengths.tolist() == [5, 7, 3]
 
@@ -264,14 +267,14 @@ def test_packed_tokens_with_gaps_and_a_mask(paging):
 def test_a_backend_is_shown_the_tokens_and_not_the_capacity(slots, paging):
     cache = filled(paging, max_len=4096)
     with mock.patch.object(step, "forward_on", wraps=step.forward_on) as spy:
-        attnfuse.attention(**qkv(2, 2, 1, 8), cache=cache, slots=slots)
+        attnfuse_ops.attention(**qkv(2, 2, 1, 8), cache=cache, slots=slots)
     assert spy.call_args.args[1].kv_len == cache.lengths.max()
 
 
 def test_explain_leaves_the_cache_alone():
     cache = filled({"page_size": 4})
     before = copy.deepcopy(cache)
-    assert attnfuse.explain(**qkv(2, 2, 4, 8), cache=cache).backend == "cpu"
+    assert attnfuse_ops.explain(**qkv(2, 2, 4, 8), cache=cache).backend == "cpu"
     assert_same(cache, before)
 
 
@@ -279,6 +282,6 @@ def test_a_packed_step_takes_a_mask_as_tall_as_its_stated_bound():
     cache, x = KVCache(2, 10, 2, 8, dtype=torch.float32), torch.randn(3, 2, 8)
     packing = {"layout": "thd", "cu_seqlens_q": T([0, 2, 3]), "max_seqlen_q": 5}
     mask = torch.ones(5, 10, dtype=torch.bool).tril()
-    expected = attnfuse.attention(x, x, x, **packing, cu_seqlens_kv=T([0, 2, 3]), causal=True)
-    actual = attnfuse.attention(x, x, x, **packing, mask=mask, cache=cache)
+    expected = attnfuse_ops.attention(x, x, x, **packing, cu_seqlens_kv=T([0, 2, 3]), causal=True)
+    actual = attnfuse_ops.attention(x, x, x, **packing, mask=mask, cache=cache)
     torch.testing.assert_close(actual, expected)

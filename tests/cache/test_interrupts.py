@@ -10,7 +10,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import attnfuse
+import attnfuse_ops
+import attnfuse_te
 from attnfuse_ops.cache import op
 from tests.cache.harness import over_the_kinds
 
@@ -24,7 +25,7 @@ CHANGES = {
     "load": lambda cache: cache.load(cache.save([2, 0]), [0, 1]),
     "reset": lambda cache: cache.reset(),
     # Sequence 0 moves to a copy of a page that it shares, and both take a new one.
-    "step": lambda cache: attnfuse.attention(*NEW, cache=cache, slots=[0, 2]),
+    "step": lambda cache: attnfuse_ops.attention(*NEW, cache=cache, slots=[0, 2]),
 }
 
 
@@ -85,8 +86,8 @@ def state(cache):
 @over_the_interrupts
 @pytest.mark.parametrize("name", CHANGES)
 def test_old_or_new(name, interrupt, paging):
-    start = attnfuse.KVCache(3, 12, 2, 8, dtype=torch.float32, **paging)
-    attnfuse.attention(*torch.randn(3, 3, 2, 6, 8), cache=start)
+    start = attnfuse_ops.KVCache(3, 12, 2, 8, dtype=torch.float32, **paging)
+    attnfuse_ops.attention(*torch.randn(3, 3, 2, 6, 8), cache=start)
     start.reorder([0, 0, 2])
     start.rollback([1, 0, 3])
     check_old_or_new(start, CHANGES[name], interrupt)
@@ -97,14 +98,14 @@ def test_old_or_new(name, interrupt, paging):
 @pytest.mark.parametrize("name", ["short_step", "long_step", "free"])
 def test_a_window_is_old_or_new(name, interrupt):
     kind = {"storage": torch.int8, "window": 3, "page_size": 4, "num_pages": 7}
-    start = attnfuse.KVCache(3, 99, 2, 8, dtype=torch.float32, **kind)
+    start = attnfuse_ops.KVCache(3, 99, 2, 8, dtype=torch.float32, **kind)
     for count in (20, 4):
-        attnfuse.attention(*torch.randn(3, 2, 2, count, 8), window=(3, 0), cache=start)
+        attnfuse_ops.attention(*torch.randn(3, 2, 2, count, 8), window=(3, 0), cache=start)
     start.fork(0, 2, 23)
     new = torch.randn(3, 2, 2, 2 if name == "short_step" else 21, 8)
 
     def step(cache):
-        attnfuse.attention(*new, window=(3, 0), cache=cache, slots=[1, 2])
+        attnfuse_ops.attention(*new, window=(3, 0), cache=cache, slots=[1, 2])
 
     check_old_or_new(start, CHANGES.get(name, step), interrupt)
 
@@ -129,7 +130,7 @@ def check_old_or_new(start, change, interrupt):
 @over_the_interrupts
 @pytest.mark.parametrize("change", [lambda x: x.pre_step({"b": 1, "c": 2}), lambda x: x.reset()])
 def test_inference_params_are_old_or_new(change, interrupt):
-    params = attnfuse.InferenceParams(2, 8, 1, 8, torch.float32, device="cpu")
+    params = attnfuse_te.InferenceParams(2, 8, 1, 8, torch.float32, device="cpu")
 
     def restore():
         params.reset()

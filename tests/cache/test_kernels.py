@@ -8,7 +8,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import attnfuse
+import attnfuse_core
+import attnfuse_ops
 import attnfuse_triton
 from attnfuse_core import Options, Problem, Tensors, empty_outputs, values
 from attnfuse_ops.cache import op, step
@@ -38,9 +39,9 @@ def assert_same(cache, expected, slots=None):
 
 
 def filled(paging, lengths=(5, 5, 0), dtype=torch.float32):
-    cache = attnfuse.KVCache(len(lengths), 12, 2, 8, dtype=dtype, **paging)
+    cache = attnfuse_ops.KVCache(len(lengths), 12, 2, 8, dtype=dtype, **paging)
     k = torch.randn(len(lengths), 2, max(lengths), 8).to(dtype)
-    attnfuse.attention(k[:, :, :0], k, k, cache=cache, kv_lens=T(lengths))
+    attnfuse_ops.attention(k[:, :, :0], k, k, cache=cache, kv_lens=T(lengths))
     return cache
 
 
@@ -80,18 +81,18 @@ def test_more_sequences_and_pages_than_one_block_holds(rows, tokens, monkeypatch
             "append._COLUMNS",
         ):
             monkeypatch.setattr(f"attnfuse_triton.kernels.{name}", tl.constexpr(2))
-    cache = attnfuse.KVCache(rows, tokens + 40, 1, 1, dtype=torch.float32, page_size=2)
+    cache = attnfuse_ops.KVCache(rows, tokens + 40, 1, 1, dtype=torch.float32, page_size=2)
     k, holders = torch.randn(2, 1, tokens, 1), [0, 3, rows - 4, rows - 1]
-    attnfuse.attention(k[:, :, :0], k, k, cache=cache, slots=holders[1::2])
+    attnfuse_ops.attention(k[:, :, :0], k, k, cache=cache, slots=holders[1::2])
     cache.reorder([rows - 1 if row in holders[::2] else row for row in range(rows)])
     expected, slots = copy.deepcopy(cache), torch.arange(rows).flip(0)
     added = torch.zeros(rows, dtype=torch.int64)
     added[holders] = T([1, 2, 3, 39])
     k, offsets = torch.randn(45, 1, 1), torch.cat([T([0]), added.cumsum(0)])
     call = {"layout": "thd", "cu_seqlens_q": offsets * 0, "cu_seqlens_kv": offsets, "slots": slots}
-    attnfuse.attention(k[:0], k, k, cache=expected, **call)
+    attnfuse_ops.attention(k[:0], k, k, cache=expected, **call)
     with bookkeeping_kernels() as failures:
-        attnfuse.attention(k[:0], k, k, cache=cache, **call)
+        attnfuse_ops.attention(k[:0], k, k, cache=cache, **call)
     assert not failures
     assert_same(cache, expected, holders)
 
@@ -112,18 +113,21 @@ def test_keys_with_a_large_constant_part(storage, dtype, kind):
 
 def test_a_first_page_that_starts_with_a_gap():
     source, cache = (
-        attnfuse.KVCache(1, 99, 1, 8, dtype=torch.float32, window=7, page_size=n) for n in (1, 8)
+        attnfuse_ops.KVCache(1, 99, 1, 8, dtype=torch.float32, window=7, page_size=n)
+        for n in (1, 8)
     )
-    attnfuse.attention(*torch.randn(3, 1, 1, 42, 8), window=(7, 0), cache=source)
+    attnfuse_ops.attention(*torch.randn(3, 1, 1, 42, 8), window=(7, 0), cache=source)
     cache.load(source.save())
     assert cache.dropped == 35
     with bookkeeping_kernels() as failures:
         q, k, v = torch.randn(3, 1, 1, 2, 8)
-        attnfuse.attention(q, k[:, :, :1], v[:, :, :1], window=(7, 0), cache=cache)
+        attnfuse_ops.attention(q, k[:, :, :1], v[:, :, :1], window=(7, 0), cache=cache)
         assert "dropped" in failures.pop()
         for count, dropped in ((1, 35), (5, 35), (1, 40)):
             new = torch.randn(3, 1, 1, count, 8)
-            outputs = [attnfuse.attention(*new, window=(7, 0), cache=x) for x in (cache, source)]
+            outputs = [
+                attnfuse_ops.attention(*new, window=(7, 0), cache=x) for x in (cache, source)
+            ]
             torch.testing.assert_close(*outputs)
             assert (cache.lengths, cache.dropped) == (source.lengths, dropped)
     assert not failures
@@ -131,11 +135,11 @@ def test_a_first_page_that_starts_with_a_gap():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.float8_e4m3fn], ids=str)
 def test_any_dtype_width_and_strides(dtype):
-    cache = attnfuse.KVCache(2, 9, 2, 136, v_head_dim=3, dtype=dtype, page_size=4)
+    cache = attnfuse_ops.KVCache(2, 9, 2, 136, v_head_dim=3, dtype=dtype, page_size=4)
     k, v = (torch.randn(n, 5, 2, 2).to(dtype).permute(3, 2, 1, 0) for n in (136, 3))
     call = {"descale": (1.0, 1.0, 1.0)} if dtype.itemsize == 1 else {}
     with bookkeeping_kernels() as failures:
-        attnfuse.attention(k[:, :, :0], k, v, cache=cache, slots=T([1, 7, 0, 7])[::2], **call)
+        attnfuse_ops.attention(k[:, :, :0], k, v, cache=cache, slots=T([1, 7, 0, 7])[::2], **call)
     assert not failures
     for held, given in zip(cache.read(1), (k, v), strict=True):
         assert torch.equal(held.double(), given[0].double())
@@ -153,10 +157,12 @@ def test_tokens_are_rounded_as_torch_rounds_them(dtype, storage):
     k = torch.randn(1, 1, 8, 511) * torch.logspace(-30, 30, 8)[:, None]
     k[0, 0, 0], k[0, 0, 1], k[0, 0, 2, 300], k[0, 0, 3, 5] = ties, 0, torch.nan, -torch.inf
     k = k.to(dtype)
-    cache, expected = (attnfuse.KVCache(1, 8, 1, 511, dtype=dtype, storage=storage) for _ in "ab")
-    attnfuse.attention(k[:, :, :0], k, -k, cache=expected)
+    cache, expected = (
+        attnfuse_ops.KVCache(1, 8, 1, 511, dtype=dtype, storage=storage) for _ in "ab"
+    )
+    attnfuse_ops.attention(k[:, :, :0], k, -k, cache=expected)
     with bookkeeping_kernels():
-        attnfuse.attention(k[:, :, :0], k, -k, cache=cache)
+        attnfuse_ops.attention(k[:, :, :0], k, -k, cache=cache)
     torch.testing.assert_close(cache.read(0), expected.read(0), rtol=0, atol=0, equal_nan=True)
     assert cache.read(0)[0][0].isnan().all(1).tolist() == [n in (2, 3) for n in range(8)]
 
@@ -165,21 +171,21 @@ def test_a_window_moves_its_table_a_block_at_a_time(monkeypatch):
     import triton.language as tl
 
     monkeypatch.setattr("attnfuse_triton.kernels.append._COLUMNS", tl.constexpr(2))
-    cache = attnfuse.KVCache(1, 99, 1, 1, dtype=torch.float32, page_size=1, window=6)
+    cache = attnfuse_ops.KVCache(1, 99, 1, 1, dtype=torch.float32, page_size=1, window=6)
     k = torch.randn(1, 1, 30, 1)
     with bookkeeping_kernels():
         for part in k.split([9, 1, 20], 2):
-            attnfuse.attention(part[:, :, :0], part, part, cache=cache)
+            attnfuse_ops.attention(part[:, :, :0], part, part, cache=cache)
             assert torch.equal(cache.read(0)[0], k[0, :, cache.dropped : cache.lengths])
     assert cache.dropped == 24
 
 
 @pytest.mark.parametrize("call", [{"align": "top_left"}, {"kv_lens": T([0]), "q_lens": T([2])}])
 def test_queries_that_need_dropped_tokens_assert_and_add_nothing(call):
-    cache = attnfuse.KVCache(1, 99, 1, 8, dtype=torch.float32, page_size=1, window=3)
-    attnfuse.attention(*torch.randn(3, 1, 1, 20, 8), window=(3, 0), cache=cache)
+    cache = attnfuse_ops.KVCache(1, 99, 1, 8, dtype=torch.float32, page_size=1, window=3)
+    attnfuse_ops.attention(*torch.randn(3, 1, 1, 20, 8), window=(3, 0), cache=cache)
     with bookkeeping_kernels() as failures:
-        attnfuse.attention(*torch.randn(3, 1, 1, 2, 8), window=(3, 0), cache=cache, **call)
+        attnfuse_ops.attention(*torch.randn(3, 1, 1, 2, 8), window=(3, 0), cache=cache, **call)
     assert "dropped" in failures[0] and cache.lengths == 20
 
 
@@ -201,7 +207,7 @@ def test_a_bad_step_asserts_and_adds_nothing(name, paging):
     cache, (shape, call, rule) = filled(paging), BAD_STEPS[name]
     before = copy.deepcopy(cache)
     with bookkeeping_kernels() as failures, no_attention():
-        attnfuse.attention(*torch.randn(3, *shape), cache=cache, **call)
+        attnfuse_ops.attention(*torch.randn(3, *shape), cache=cache, **call)
     assert failures[0].startswith(rule)
     torch.testing.assert_close(list(cache.buffers()), list(before.buffers()), rtol=0, atol=0)
 
@@ -212,15 +218,15 @@ def test_a_step_that_is_explained_refused_or_stopped_does_not_count(paging):
     cache.reorder([0, 0, 2])
     before = copy.deepcopy(cache)
     with bookkeeping_kernels():
-        attnfuse.explain(*new, cache=cache)
-        with pytest.raises(attnfuse.UnsupportedError):
-            attnfuse.attention(*new, cache=cache, backend="sdpa", softcap=1.0)
+        attnfuse_ops.explain(*new, cache=cache)
+        with pytest.raises(attnfuse_core.UnsupportedError):
+            attnfuse_ops.attention(*new, cache=cache, backend="sdpa", softcap=1.0)
         assert all(map(torch.equal, cache.buffers(), before.buffers()))
         with (
             mock.patch.object(step, "forward_on", side_effect=MemoryError),
             pytest.raises(MemoryError),
         ):
-            attnfuse.attention(*new, cache=cache)
+            attnfuse_ops.attention(*new, cache=cache)
     assert_same(cache, before)
 
 
@@ -229,7 +235,7 @@ def test_a_step_writes_its_tokens_and_copies_only_what_it_must_move():
     cache.reorder([0, 1, 0])
     poison(cache)
     with bookkeeping_kernels():
-        attnfuse.attention(*torch.randn(3, 3, 2, 1, 8), cache=cache)
+        attnfuse_ops.attention(*torch.randn(3, 3, 2, 1, 8), cache=cache)
     # 11 were held and 3 are new. Of the two that shared a page, one took its 2 tokens along.
     assert cache.keys[:, 0, :, 0].isfinite().sum() == 11 + 3 + 2
 
@@ -284,7 +290,7 @@ def test_a_step_is_three_launches_besides_attention(name, kind):
     cache, (shape, call) = filled(PAGINGS[kind]), STEPS[name]
     call = call | {"window": (cache.window, 0)}
     new = torch.randn(3, *shape)
-    names = launches(lambda: attnfuse.attention(*new, cache=cache, **call))
+    names = launches(lambda: attnfuse_ops.attention(*new, cache=cache, **call))
     assert names == ["place", "write", "commit"]
 
 
@@ -364,11 +370,11 @@ def test_kernels_that_fail_their_trial_leave_the_work_to_torch(broken, effect, w
         ) as method,
     ):
         for _ in range(2):
-            attnfuse.attention(*new[..., :2, :], cache=cache)
+            attnfuse_ops.attention(*new[..., :2, :], cache=cache)
     assert method.call_count == (1 if warning else 3) and not failures
-    warned = [str(x.message) for x in recwarn if x.category is attnfuse.FallbackWarning]
+    warned = [str(x.message) for x in recwarn if x.category is attnfuse_core.FallbackWarning]
     assert [warning in message for message in warned] == [True] * bool(warning)
     assert torch.equal(torch.get_rng_state(), seed)
     for _ in range(2):
-        attnfuse.attention(*new[..., :2, :], cache=expected)
+        attnfuse_ops.attention(*new[..., :2, :], cache=expected)
     assert_same(cache, expected)

@@ -8,18 +8,19 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-import attnfuse
+import attnfuse_core
+import attnfuse_ops
 from tests.cache.harness import STORAGES, over_the_kinds, poison
 
 
 def new_cache(batch=3, max_len=4096, heads=2, **options):
-    return attnfuse.KVCache(batch, max_len, heads, 64, dtype=torch.float32, **options)
+    return attnfuse_ops.KVCache(batch, max_len, heads, 64, dtype=torch.float32, **options)
 
 
 def filled(length=12, **options):
     """Slot 2 is a fork of slot 0, and slot 1 is empty."""
     cache = new_cache(**options)
-    attnfuse.attention(*torch.randn(3, 1, 2, length, 64), window=(7, 0), cache=cache)
+    attnfuse_ops.attention(*torch.randn(3, 1, 2, length, 64), window=(7, 0), cache=cache)
     cache.fork(0, 2, length - (cache.window is None))
     return cache
 
@@ -31,7 +32,7 @@ def through_a_file(x, weights_only):
 
 def assert_go_on_alike(*caches):
     new = torch.randn(3, 3, 2, 2, 64)
-    outputs = [attnfuse.attention(*new, window=(7, 0), cache=x) for x in caches]
+    outputs = [attnfuse_ops.attention(*new, window=(7, 0), cache=x) for x in caches]
     torch.testing.assert_close(*outputs)
     assert torch.equal(*(x.lengths for x in caches))
 
@@ -103,7 +104,7 @@ def test_it_loads_into_another_layout(source, target):
 def test_a_window_loads_into_pages_that_start_elsewhere(window, length, sizes):
     q, k, v = torch.randn(3, 1, 2, length + 70, 64)
     cache = new_cache(1, 5000, window=window, page_size=sizes[0])
-    attnfuse.attention(q[:, :, :0], k[:, :, :length], v[:, :, :length], cache=cache)
+    attnfuse_ops.attention(q[:, :, :0], k[:, :, :length], v[:, :, :length], cache=cache)
     dropped = int(cache.dropped)
     for size in sizes[1:]:
         saved, cache = cache.save(), new_cache(1, 5000, window=window, page_size=size)
@@ -117,7 +118,7 @@ def test_a_window_loads_into_pages_that_start_elsewhere(window, length, sizes):
     bias = torch.randn(length + 70)  # It counts keys from the start.
     for first, end in itertools.pairwise([length + n for n in (0, 1, 2, 5, 45, 46, 70)]):
         new = (x[:, :, first:end] for x in (q, k, v))
-        out = attnfuse.attention(*new, window=(window, 0), bias=bias, cache=cache)
+        out = attnfuse_ops.attention(*new, window=(window, 0), bias=bias, cache=cache)
         behind = torch.arange(first, end)[:, None] - torch.arange(length + 70)
         mask = bias.where((behind >= 0) & (behind <= window), -torch.inf)
         torch.testing.assert_close(
@@ -128,9 +129,9 @@ def test_a_window_loads_into_pages_that_start_elsewhere(window, length, sizes):
 @pytest.mark.parametrize("size", [1, 3, 16, 50])
 def test_a_shared_prefix_stays_shared_at_any_page_size(size):
     cache = new_cache(page_size=4)
-    attnfuse.attention(*torch.randn(3, 1, 2, 200, 64), cache=cache)
+    attnfuse_ops.attention(*torch.randn(3, 1, 2, 200, 64), cache=cache)
     cache.fork(0, [1, 2], [200, 197])
-    attnfuse.attention(*torch.randn(3, 2, 2, 3, 64), cache=cache)
+    attnfuse_ops.attention(*torch.randn(3, 2, 2, 3, 64), cache=cache)
     other = new_cache(page_size=size, num_pages=200 // size + 3 * -(-10 // size) + 3)
     other.load(cache.save())
     assert_go_on_alike(cache, other)
@@ -141,7 +142,7 @@ def test_a_shared_prefix_stays_shared_at_any_page_size(size):
 def test_a_sequence_goes_out_and_comes_back_in_another_slot():
     cache = filled(page_size=4, num_pages=5)
     expected, saved = cache.read(2), cache.save(2)
-    with pytest.raises(attnfuse.OutOfPagesError, match="needs 3, and has 2 free"):
+    with pytest.raises(attnfuse_core.OutOfPagesError, match="needs 3, and has 2 free"):
         cache.load(saved, 1)
     cache.free([0, 2])
     cache.load(saved, 1)

@@ -6,18 +6,19 @@ import pickle
 import pytest
 import torch
 
-import attnfuse
+import attnfuse_core
+import attnfuse_ops
 from tests.cache.harness import as_on_a_device, over_the_kinds
 
 
 def add(cache, count, slots):
     k = torch.randn(len(slots), 2, count, 8)
-    attnfuse.attention(k[:, :, :0], k, -k, cache=cache, slots=slots)
+    attnfuse_ops.attention(k[:, :, :0], k, -k, cache=cache, slots=slots)
     return k
 
 
 def new_cache(**options):
-    return attnfuse.KVCache(4, 64, 2, 8, dtype=torch.float32, **options)
+    return attnfuse_ops.KVCache(4, 64, 2, 8, dtype=torch.float32, **options)
 
 
 def test_forks_share_pages_until_they_write():
@@ -50,7 +51,7 @@ def test_running_out_gives_true_counts_and_changes_nothing():
     with pytest.raises(ValueError, match="out of pages: it needs 5, and has 2 free") as caught:
         add(cache, 9, [0, 2])
     error = pickle.loads(pickle.dumps(caught.value))
-    assert (type(error), error.needed, error.free) == (attnfuse.OutOfPagesError, 5, 2)
+    assert (type(error), error.needed, error.free) == (attnfuse_core.OutOfPagesError, 5, 2)
     assert all(map(torch.equal, cache.buffers(), before.buffers()))
 
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-import attnfuse
-from attnfuse import KVCache
+import attnfuse_ops
+from attnfuse_ops import KVCache
 from tests.cache.harness import STORAGES, as_stored, center_of, over_the_kinds, poison
 
 E4M3 = torch.float8_e4m3fn
@@ -24,7 +24,7 @@ def test_steps_attend_over_what_is_stored(dtype, storage, backend, paging):
     cache = KVCache(3, 30, 2, 16, v_head_dim=8, dtype=dtype, storage=storage, **paging)
     poison(cache)
     steps = zip(*(x.split([18, 5, 1, 1], 2) for x in (q, k, v)), strict=True)
-    parts = [attnfuse.attention(*x, causal=True, cache=cache, backend=backend) for x in steps]
+    parts = [attnfuse_ops.attention(*x, causal=True, cache=cache, backend=backend) for x in steps]
     k, v = as_stored(k, storage, center_of(k)), as_stored(v, storage)
     expected = scaled_dot_product_attention(q.float(), k, v, is_causal=True, enable_gqa=True)
     assert (cache.dtype, cache.keys.dtype, parts[0].dtype) == (dtype, storage, dtype)
@@ -39,7 +39,7 @@ def test_each_token_and_head_has_its_own_scale(storage, error):
     k = torch.randn(1, 2, 7, 64) * torch.logspace(-30, 30, 14).view(2, 7, 1)
     k[0, 0, 3] = 0
     cache = KVCache(1, 7, 2, 64, dtype=torch.float32, storage=storage)
-    attnfuse.attention(k[:, :, :0], k, k, cache=cache)
+    attnfuse_ops.attention(k[:, :, :0], k, k, cache=cache)
     assert ((cache.read(0)[0] - k).abs() <= 1.001 * error * k.abs().amax(-1, keepdim=True)).all()
 
 
@@ -71,7 +71,7 @@ def test_bad_storage(dtype, storage):
 def test_tokens_must_have_the_dtype_and_not_the_storages(storage):
     cache = KVCache(1, 8, 1, 8, dtype=torch.float32, storage=storage)
     with pytest.raises(TypeError, match=r"the cache's dtype, torch\.float32, got torch\.bfloat16"):
-        attnfuse.attention(*torch.randn(3, 1, 1, 2, 8).bfloat16(), cache=cache)
+        attnfuse_ops.attention(*torch.randn(3, 1, 1, 2, 8).bfloat16(), cache=cache)
     assert cache.lengths == 0
 
 
@@ -79,17 +79,17 @@ def test_an_fp8_dtype_under_float_queries_points_to_storage():
     cache, x = KVCache(1, 8, 1, 8, dtype=E4M3), torch.randn(1, 1, 2, 8)
     advice = r"dtype=torch\.float32 and storage=torch\.float8_e4m3fn"
     with pytest.raises(TypeError, match=advice):
-        attnfuse.attention(x, x, x, cache=cache)
+        attnfuse_ops.attention(x, x, x, cache=cache)
     with pytest.raises(TypeError, match=advice):
-        attnfuse.attention(x, x.to(E4M3), x.to(E4M3), descale=(1.0, 2.0, 2.0), cache=cache)
+        attnfuse_ops.attention(x, x.to(E4M3), x.to(E4M3), descale=(1.0, 2.0, 2.0), cache=cache)
 
 
 def test_casting_a_model_changes_the_dtype_and_keeps_what_is_stored():
     cache, x = KVCache(1, 8, 1, 8, dtype=torch.float32, storage=E4M3), torch.randn(1, 1, 2, 8)
-    attnfuse.attention(x, x, x, cache=cache)
+    attnfuse_ops.attention(x, x, x, cache=cache)
     torch.nn.ModuleList([cache]).to(torch.bfloat16)
     assert "dtype=torch.bfloat16, storage=torch.float8_e4m3fn" in repr(cache)
-    attnfuse.attention(*[x.bfloat16()] * 3, cache=cache)
+    attnfuse_ops.attention(*[x.bfloat16()] * 3, cache=cache)
     assert torch.equal(cache.read(0)[0][:, :2], as_stored(x, E4M3, center_of(x))[0].bfloat16())
     assert cache.to("meta", torch.float16).key_scales.is_meta
     assert (cache.dtype, cache.key_scales.dtype) == (torch.float16, torch.float32)
@@ -112,7 +112,7 @@ CASTS = {
 def test_steps_go_on_after_any_cast(cast, storage, kind):
     q, k, v = torch.randn(3, 2, 2, 6, 8)
     cache = KVCache(2, 8, 2, 8, dtype=torch.float32, storage=storage, **kind)
-    attnfuse.attention(q[:, :, :0], k[:, :, :5], v[:, :, :5], cache=cache)
+    attnfuse_ops.attention(q[:, :, :0], k[:, :, :5], v[:, :, :5], cache=cache)
     before, dtype = cache.read(1), cast(torch.nn.Conv2d(1, 1, 1)).weight.dtype
     assert cast(cache).dtype == dtype and cache.lengths.dtype == torch.int64
     keeps_storage = storage is not None and (storage.itemsize == 1 or dtype == torch.float32)
@@ -120,7 +120,7 @@ def test_steps_go_on_after_any_cast(cast, storage, kind):
     torch.testing.assert_close([x.float() for x in cache.read(1)], before, rtol=2**-8, atol=1e-6)
 
     q, k, v = (x[:, :, 5:].to(dtype) for x in (q, k, v))
-    out = attnfuse.attention(q, k, v, window=(9, 0), cache=cache)
+    out = attnfuse_ops.attention(q, k, v, window=(9, 0), cache=cache)
     expected = scaled_dot_product_attention(q[1].double(), *(x.double() for x in cache.read(1)))
     tolerance = 16 * torch.finfo(torch.float32).eps + 4 * torch.finfo(dtype).eps
     torch.testing.assert_close(out[1].double(), expected, rtol=tolerance, atol=tolerance)

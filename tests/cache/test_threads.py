@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-import attnfuse
+import attnfuse_ops
 from attnfuse_ops.cache import attention_cached, step
 from tests.cache.harness import over_the_kinds
 
@@ -19,11 +19,11 @@ PATIENCE = 60  # seconds, after which a test fails rather than hang
 
 
 def new_cache(paging):
-    return attnfuse.KVCache(4, 64, 2, 8, dtype=torch.float32, **paging)
+    return attnfuse_ops.KVCache(4, 64, 2, 8, dtype=torch.float32, **paging)
 
 
 def attend(qkv, cache, slots):
-    return attnfuse.attention(*qkv, cache=cache, slots=slots, window=(cache.window, None))
+    return attnfuse_ops.attention(*qkv, cache=cache, slots=slots, window=(cache.window, None))
 
 
 def through_the_op(qkv, cache, slots):
@@ -159,11 +159,13 @@ def test_a_step_runs_while_another_thread_compiles(paging):
     """torch's `is_compiling` is then true in every thread."""
     cache, x = new_cache(paging), torch.randn(6, 2, 8)
     packing = {"layout": "thd", "cu_seqlens_q": torch.tensor([0, 5, 6])}
-    expected = attnfuse.attention(x, x, x, **packing, cu_seqlens_kv=packing["cu_seqlens_q"])
+    expected = attnfuse_ops.attention(x, x, x, **packing, cu_seqlens_kv=packing["cu_seqlens_q"])
 
     def backend(graph_module, example_inputs):
         with ThreadPoolExecutor(1) as pool:
-            actual = pool.submit(attnfuse.attention, x, x, x, **packing, cache=cache, slots=[3, 1])
+            actual = pool.submit(
+                attnfuse_ops.attention, x, x, x, **packing, cache=cache, slots=[3, 1]
+            )
         torch.testing.assert_close(actual.result(), expected)
         return graph_module
 

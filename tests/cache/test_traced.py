@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-import attnfuse
+import attnfuse_core
+import attnfuse_ops
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit")
 
@@ -32,10 +33,10 @@ class Model(torch.nn.Module):
     def __init__(self, method, **kind):
         super().__init__()
         self.method = method
-        self.cache = attnfuse.KVCache(2, 99, 2, 8, dtype=torch.float32, **kind)
+        self.cache = attnfuse_ops.KVCache(2, 99, 2, 8, dtype=torch.float32, **kind)
 
     def forward(self, q, k, v, numbers):
-        out = attnfuse.attention(q, k, v, window=(7, 0), cache=self.cache)
+        out = attnfuse_ops.attention(q, k, v, window=(7, 0), cache=self.cache)
         self.method(self.cache, numbers)
         return out, self.cache.lengths.clone()
 
@@ -60,14 +61,14 @@ def test_a_trace_keeps_nothing_of_its_example(method, kind, trace):
 def test_copies_in_and_out_are_refused(name, trace):
     argument = Model(None).cache.save() if name == "load" else 0
     model = Model(lambda cache, n: getattr(cache, name)(argument))
-    with pytest.raises(attnfuse.UnsupportedError, match=f"KVCache.{name} can't be traced"):
+    with pytest.raises(attnfuse_core.UnsupportedError, match=f"KVCache.{name} can't be traced"):
         trace(model, inputs(0, 1))
 
 
 def test_jit_refuses_a_score_mod_that_stays_a_function():
     def step(cache, numbers):
         q, k, v, _ = inputs()
-        attnfuse.attention(q, k, v, cache=cache, score_mod=lambda s, *_: torch.special.i0e(s))
+        attnfuse_ops.attention(q, k, v, cache=cache, score_mod=lambda s, *_: torch.special.i0e(s))
 
-    with pytest.raises(attnfuse.UnsupportedError, match=r"stays a function .*i0e"):
+    with pytest.raises(attnfuse_core.UnsupportedError, match=r"stays a function .*i0e"):
         TRACERS["jit"](Model(step), inputs(0, 1))

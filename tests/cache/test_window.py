@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-import attnfuse
-from attnfuse import KVCache, SparseMask
+import attnfuse_ops
+from attnfuse_ops import KVCache, SparseMask
 from tests.cache.harness import (
     allocated,
     as_on_a_device,
@@ -43,7 +43,7 @@ def new_cache(max_len=LENGTH, batch=2, **options):
 def filled(counts, **options):
     cache = new_cache(window=LEFT, **options)
     for count in counts:
-        attnfuse.attention(*tokens(count), cache=cache, **WINDOW)
+        attnfuse_ops.attention(*tokens(count), cache=cache, **WINDOW)
     return cache
 
 
@@ -63,7 +63,7 @@ def test_it_gives_what_a_whole_cache_gives(name, on_a_device, paging, monkeypatc
         poison(caches[0])
         for cache in caches:
             with torch.random.fork_rng():
-                outputs.append(attnfuse.attention(*new, cache=cache, slots=[1, 0], **options))
+                outputs.append(attnfuse_ops.attention(*new, cache=cache, slots=[1, 0], **options))
         torch.testing.assert_close(*outputs)
     assert caches[0].dropped.min() > 64 and not failures
 
@@ -72,7 +72,7 @@ def test_a_window_of_32_needs_three_pages_of_16_at_any_length():
     cache = new_cache(10**9, 1, window=31, page_size=16, num_pages=3)
     q, k, v = tokens(600, 1)
     steps = zip(*(x.split([200, *[1] * 400], 2) for x in (q, k, v)), strict=True)
-    actual = torch.cat([attnfuse.attention(*x, window=(31, 0), cache=cache) for x in steps], 2)
+    actual = torch.cat([attnfuse_ops.attention(*x, window=(31, 0), cache=cache) for x in steps], 2)
     seen = torch.ones(600, 600, dtype=torch.bool).tril().triu(-31)
     torch.testing.assert_close(actual, scaled_dot_product_attention(q, k, v, seen, enable_gqa=True))
 
@@ -84,18 +84,22 @@ def test_neither_memory_nor_a_steps_work_follows_the_length(paging):
         cache.lengths += length
         cache.dropped += length
         steps = [tokens(count) for count in (1, 5, 40)]
-        work = allocated(lambda: [attnfuse.attention(*x, cache=cache, **WINDOW) for x in steps])
+        work = allocated(lambda: [attnfuse_ops.attention(*x, cache=cache, **WINDOW) for x in steps])
         return sum(x.nbytes for x in cache.buffers()), work
 
     assert costs(2**7) == costs(2**28)
 
 
 DROPPED = {
-    "no_window": lambda x: attnfuse.attention(*tokens(1), causal=True, cache=x),
-    "wider": lambda x: attnfuse.attention(*tokens(1), window=(LEFT + 1, 0), cache=x),
-    "top_left": lambda x: attnfuse.attention(*tokens(1), align="top_left", cache=x, **WINDOW),
-    "old_queries": lambda x: attnfuse.attention(tokens(30)[0], *tokens(1)[1:], cache=x, **WINDOW),
-    "long_step": lambda x: attnfuse.attention(tokens(50)[0], *tokens(20)[1:], cache=x, **WINDOW),
+    "no_window": lambda x: attnfuse_ops.attention(*tokens(1), causal=True, cache=x),
+    "wider": lambda x: attnfuse_ops.attention(*tokens(1), window=(LEFT + 1, 0), cache=x),
+    "top_left": lambda x: attnfuse_ops.attention(*tokens(1), align="top_left", cache=x, **WINDOW),
+    "old_queries": lambda x: attnfuse_ops.attention(
+        tokens(30)[0], *tokens(1)[1:], cache=x, **WINDOW
+    ),
+    "long_step": lambda x: attnfuse_ops.attention(
+        tokens(50)[0], *tokens(20)[1:], cache=x, **WINDOW
+    ),
     "rollback": lambda x: x.rollback([0, 30]),
     "fork": lambda x: x.fork(0, 1, 30),
     "accept": lambda x: x.accept([0], x.lengths - x.dropped),
@@ -128,13 +132,13 @@ def test_max_len_is_still_the_limit(paging):
     cache = filled([90], **paging)
     for count in (7, 20):
         with pytest.raises(ValueError, match="the cache is full"):
-            attnfuse.attention(*tokens(count), cache=cache, **WINDOW)
+            attnfuse_ops.attention(*tokens(count), cache=cache, **WINDOW)
 
 
 @over_the_kinds
 def test_appending_needs_no_window_and_the_last_tokens_can_be_read(paging):
     cache, (q, k, v) = new_cache(window=LEFT, **paging), tokens(50)
-    attnfuse.attention(q[:, :, :0], k, v, kv_lens=torch.tensor([50, 2]), cache=cache)
+    attnfuse_ops.attention(q[:, :, :0], k, v, kv_lens=torch.tensor([50, 2]), cache=cache)
     for actual, x in zip(cache._last(LEFT), (k, v), strict=True):
         assert torch.equal(actual[0], x[0, :, -LEFT:])
         assert torch.equal(actual[1], torch.nn.functional.pad(x[1, :, :2], (0, 0, LEFT - 2, 0)))

@@ -6,7 +6,8 @@ import functools
 import pytest
 import torch
 
-import attnfuse
+import attnfuse_core
+import attnfuse_ops
 from attnfuse_core import Problem
 from attnfuse_core.dropout import keep_mask
 from attnfuse_ops import attention_forward, draw_seed
@@ -45,7 +46,7 @@ def check(row, dtype, training, backend, device="cpu", draws=DRAWS):
     trained = [name for name in DIFFERENTIABLE if training and name in call.keys() - row.frozen]
     try:
         actual = run(functools.partial(attention, backend=backend), call, trained, dtype, draws)
-    except attnfuse.UnsupportedError as refusal:
+    except attnfuse_core.UnsupportedError as refusal:
         assert f"{backend} refuses: " in str(refusal)
         assert FAILED not in str(refusal)
         pytest.skip(str(refusal).splitlines()[-1].strip())
@@ -69,7 +70,7 @@ def _yardsticks(row, dtype, device, trained, draws):
 def attention(q, k, v, *, late_bias=None, **call):
     """`attnfuse.attention`, or the op itself for a row with a second bias."""
     if late_bias is None:
-        return attnfuse.attention(q, k, v, **call)
+        return attnfuse_ops.attention(q, k, v, **call)
     biases = [call.pop("bias"), late_bias] if "bias" in call else [late_bias]
     return attention_forward(q, k, v, biases, **call)[0]
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-import attnfuse
+import attnfuse_ops
 from tests.conformance.check import check
 from tests.conformance.table import CAUSAL, PACKED, TABLE, TOP_LEFT, Row, arguments
 
@@ -59,7 +59,7 @@ def check_dropout(length, device):
 
     def attend(seed):
         torch.manual_seed(seed)
-        return attnfuse.attention(q, k, v, dropout=0.25, backend="cudnn")
+        return attnfuse_ops.attention(q, k, v, dropout=0.25, backend="cudnn")
 
     out = attend(1)
     assert torch.equal(out, attend(1))
@@ -106,7 +106,7 @@ def check_views(name, device):
 
     def results(inputs, backend):
         inputs = [x.detach().requires_grad_() for x in inputs]
-        out = attnfuse.attention(*inputs, **options, backend=backend)
+        out = attnfuse_ops.attention(*inputs, **options, backend=backend)
         upstream = out.detach().transpose(1, 2).contiguous().transpose(1, 2)
         return [x.float() for x in (out, *torch.autograd.grad(out, inputs, upstream))]
 

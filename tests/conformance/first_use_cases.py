@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-import attnfuse
+import attnfuse_core
 from attnfuse_ops import installed_backends
 from attnfuse_ops.runtime import plans
 from attnfuse_ops.runtime.first_use import FAILED, comparison, verdicts
@@ -37,7 +37,7 @@ def check_first_use(call, trained, backend, folder, share=0.5):
     with checked_strictly(backend, call["q"].device.type, folder, share) as found:
         try:
             attention(**call | leaves, backend=backend)
-        except attnfuse.UnsupportedError as refusal:
+        except attnfuse_core.UnsupportedError as refusal:
             assert FAILED not in str(refusal)
             pytest.skip(str(refusal).splitlines()[-1].strip())
         if not found:

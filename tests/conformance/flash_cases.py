@@ -6,7 +6,7 @@ import torch
 from torch.nn.attention.bias import causal_lower_right
 from torch.testing import assert_close
 
-from attnfuse.flash_attn import flash_attn_with_kvcache
+from attnfuse_flash import flash_attn_with_kvcache
 from attnfuse_ops.library import route
 
 STORES = ["own_rows", "cache_batch_idx", "block_table"]

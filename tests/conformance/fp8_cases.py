@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-import attnfuse
+import attnfuse_core
+import attnfuse_ops
 from tests.conformance.cudnn_cases import ROWS as ALL_ROWS
 from tests.conformance.plain import plain_attention
 from tests.conformance.table import arguments
@@ -31,12 +32,12 @@ def quantized(row, device):
     return call | low | {"descale": descale}, call | exact
 
 
-def check_fp8(row, backend, precision, device="cpu", attention=attnfuse.attention):
+def check_fp8(row, backend, precision, device="cpu", attention=attnfuse_ops.attention):
     """`precision` is the narrowest dtype that the backend rounds a result to on the way."""
     call, exact = quantized(row, device)
     try:
         out, lse = attention(**call | {"return_lse": True}, backend=backend)
-    except attnfuse.UnsupportedError as refusal:
+    except attnfuse_core.UnsupportedError as refusal:
         pytest.skip(str(refusal).splitlines()[-1].strip())
     expected, expected_lse = plain_attention(**exact)
     assert (out.dtype, lse.dtype) == (torch.bfloat16, torch.float32)

@@ -2,7 +2,7 @@
 
 import torch
 
-import attnfuse
+import attnfuse_ops
 from tests.conformance.check import DIFFERENTIABLE, run
 from tests.conformance.table import TABLE, arguments
 
@@ -36,7 +36,7 @@ ROWS = ("everything", "dropout_packed", "fused_qkv")
 
 
 def check_offloading(name, hooks, compiler, dtype, device):
-    attention = attnfuse.attention
+    attention = attnfuse_ops.attention
     if compiler:
         attention = torch.compile(attention, fullgraph=True, backend=compiler)
 
@@ -55,4 +55,4 @@ def check_offloading(name, hooks, compiler, dtype, device):
 
     # A GPU adds in no fixed order.
     exact = {"rtol": 0, "atol": 0} if device == "cpu" else {"rtol": 2e-3, "atol": 2e-3}
-    torch.testing.assert_close(results(offloaded), results(attnfuse.attention), **exact)
+    torch.testing.assert_close(results(offloaded), results(attnfuse_ops.attention), **exact)

@@ -2,7 +2,7 @@
 
 import torch
 
-import attnfuse
+import attnfuse_ops
 from tests.conformance.check import DIFFERENTIABLE, run
 from tests.conformance.table import TABLE, arguments
 
@@ -14,7 +14,7 @@ ROWS = {
 }
 
 
-def check_score_mod(row, dtype, training, backend, device="cpu", attention=attnfuse.attention):
+def check_score_mod(row, dtype, training, backend, device="cpu", attention=attnfuse_ops.attention):
     """A row, with a learned table of relative positions and a slope for each sequence."""
     call = arguments(row, dtype, device)
     q_len, kv_len = map(max, row.rooms) if row.rooms else row.lengths
@@ -32,7 +32,7 @@ def check_score_mod(row, dtype, training, backend, device="cpu", attention=attnf
     def with_bias(table, bias=0, **call):
         i, j = torch.arange(q_len, device=device)[:, None], torch.arange(kv_len, device=device)
         bias = bias + (table[:, i - j + kv_len] + slopes[:, None, None, None] * j)
-        return attnfuse.attention(**call, bias=bias, backend="reference")
+        return attnfuse_ops.attention(**call, bias=bias, backend="reference")
 
     exact = {n: x.double() if n in (*DIFFERENTIABLE, "table") else x for n, x in call.items()}
     actual, expected = (

@@ -2,8 +2,8 @@
 
 import torch
 
-import attnfuse
 import attnfuse_cpu
+import attnfuse_ops
 from attnfuse_ops import attention_forward
 from attnfuse_ops.masks import tracing
 
@@ -31,7 +31,7 @@ def on_the_reference(q, k, v, score_mod, causal=False):
     return attention_forward(q, k, v, [], **program, causal=causal, backend="reference")[0]
 
 
-def compare(make, captured=(), attend=attnfuse.attention, inputs=None, **call):
+def compare(make, captured=(), attend=attnfuse_ops.attention, inputs=None, **call):
     """`make(*captured)` gives the function. Errors may be a few times those of float32 by hand."""
     inputs = [*(inputs or qkv()), *captured]
     upstream = torch.randn_like(inputs[0])

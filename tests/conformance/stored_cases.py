@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-import attnfuse
+import attnfuse_core
+import attnfuse_ops
 from attnfuse_ops import attention_forward, draw_seed
 from attnfuse_ops.runtime.arguments import pack
 from tests.conformance.check import assert_accurate, plain_row, run
@@ -46,8 +47,8 @@ def check_stored(row, storage, dtype, backend, device="cpu"):
 
     def attend(**call):
         if "descale" in call or "page_table" in call:
-            return attnfuse.attention(**call, backend=backend)
-        if isinstance(call.get("mask"), attnfuse.SparseMask):
+            return attnfuse_ops.attention(**call, backend=backend)
+        if isinstance(call.get("mask"), attnfuse_ops.SparseMask):
             call |= call.pop("mask")._arguments()
         if "dropout" in call:
             call["seed"] = draw_seed(call["q"].device)
@@ -57,7 +58,7 @@ def check_stored(row, storage, dtype, backend, device="cpu"):
 
     try:
         actual = run(attend, low, [], dtype)
-    except attnfuse.UnsupportedError as refusal:
+    except attnfuse_core.UnsupportedError as refusal:
         pytest.skip(str(refusal).splitlines()[-1].strip())
     rounded = exact | {name: exact[name].to(dtype) for name in "qkv"}
     expected, plain = (run(lambda **x: plain_row(row, **x), c, [], dtype) for c in (exact, rounded))

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-import attnfuse
+import attnfuse_core
+import attnfuse_ops
 from attnfuse_cudnn import form, plans
 from tests.conformance import fp8_cases
 from tests.conformance.cudnn_cases import (
@@ -36,7 +37,7 @@ def fresh_gpu():
         assert not any(plans._verdicts.values())
 
 
-def step(call, attention=attnfuse.attention):
+def step(call, attention=attnfuse_ops.attention):
     qkv = {name: call[name].detach().requires_grad_() for name in "qkv"}
     out = attention(**call | qkv, backend="cudnn")
     return out.detach(), *torch.autograd.grad(out, list(qkv.values()), out.detach())
@@ -76,7 +77,7 @@ def test_fp8(row):
 def test_views(name):
     try:
         check_views(name, DEVICE)
-    except attnfuse.UnsupportedError as refusal:
+    except attnfuse_core.UnsupportedError as refusal:
         pytest.skip(str(refusal))
 
 
@@ -92,7 +93,7 @@ def test_scores_far_below_zero(length):
 def test_fullgraph_training(name):
     call = arguments(ROWS[name], torch.float16, DEVICE)
     torch.compiler.reset()
-    assert_same(step(call, torch.compile(attnfuse.attention, fullgraph=True)), step(call))
+    assert_same(step(call, torch.compile(attnfuse_ops.attention, fullgraph=True)), step(call))
 
 
 def test_deterministic_mode():

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-import attnfuse
+import attnfuse_core
+import attnfuse_ops
 from tests.conformance.first_use_cases import check_first_use, checked_strictly
 from tests.conformance.table import TABLE, arguments
 
@@ -41,11 +42,11 @@ def test_no_check_runs_under_capture(backend, tmp_path):
     with checked_strictly(backend, "cuda", tmp_path, share=1) as found:
         with torch.cuda.graph(torch.cuda.CUDAGraph()):
             x.neg()
-            with pytest.raises(attnfuse.UnsupportedError, match="being captured"):
-                attnfuse.attention(x, x, x, backend=backend)
+            with pytest.raises(attnfuse_core.UnsupportedError, match="being captured"):
+                attnfuse_ops.attention(x, x, x, backend=backend)
         assert not found
-        expected = attnfuse.attention(x, x, x, backend=backend)
+        expected = attnfuse_ops.attention(x, x, x, backend=backend)
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            out = attnfuse.attention(x, x, x, backend=backend)
+            out = attnfuse_ops.attention(x, x, x, backend=backend)
     graph.replay()
     assert torch.equal(out, expected)

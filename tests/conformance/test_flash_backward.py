@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-import attnfuse
+import attnfuse_core
+import attnfuse_ops
 from attnfuse_core import Gpu, Problem
 from attnfuse_ops import explain_problem
 from tests.conformance.check import check, run
@@ -27,11 +28,11 @@ def test_after_cudnn_which_builds_no_backward(name):
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_torchs_kernel_is_what_runs(compiled):
-    attention = attnfuse.attention
+    attention = attnfuse_ops.attention
     if compiled:
         attention = torch.compile(attention, fullgraph=True, backend="aot_eager")
     call = arguments(TABLE["grouped"], torch.float32)
-    expected = run(attnfuse.attention, call, "qkv", torch.float32)
+    expected = run(attnfuse_ops.attention, call, "qkv", torch.float32)
     call |= {"backward": "flash"}
     torch.testing.assert_close(run(attention, call, "qkv", torch.float32), expected)
     with torch.profiler.profile() as profile:
@@ -47,9 +48,9 @@ def test_torchs_kernel_is_what_runs(compiled):
 def test_a_refusal_names_the_option(name, feature):
     call = arguments(with_flash_backward(TABLE[name]), torch.float32)
     with pytest.raises(
-        attnfuse.UnsupportedError, match=f"backward='flash' does not support {feature}"
+        attnfuse_core.UnsupportedError, match=f"backward='flash' does not support {feature}"
     ):
-        run(attnfuse.attention, call, "qkv", torch.float32)
+        run(attnfuse_ops.attention, call, "qkv", torch.float32)
 
 
 def test_on_a_gpu_it_follows_cudnn_and_is_never_another_kernel():
@@ -57,5 +58,5 @@ def test_on_a_gpu_it_follows_cudnn_and_is_never_another_kernel():
     problem = problem._replace(gpu=Gpu(90, 92400, False), gradients=("q",), backward="flash")
     assert str(explain_problem(problem)).startswith("runs on cudnn (sdpa, then torch's flash back")
     for change in ({"dtype": torch.float32}, {"right": 0, "align": "top_left", "q_len": 64}):
-        with pytest.raises(attnfuse.UnsupportedError, match="backward='flash' needs"):
+        with pytest.raises(attnfuse_core.UnsupportedError, match="backward='flash' needs"):
             explain_problem(problem._replace(**change))

@@ -5,9 +5,10 @@ import itertools
 import pytest
 import torch
 
-import attnfuse
+import attnfuse_core
 import attnfuse_cpu
-from attnfuse.flash_attn import flash_attn_with_kvcache
+import attnfuse_export
+from attnfuse_flash import flash_attn_with_kvcache
 from tests.conformance import flash_cases
 from tests.conformance.flash_cases import STORES, Batch
 
@@ -56,7 +57,7 @@ def test_left_padding_has_forward_mode():
 def test_a_kernel_that_skips_left_padding_leaves_a_bias_to_the_reference():
     (q, k, v), bias = torch.randn(3, 1, 2, 9, 8), torch.randn(9, 9)
     padded = {"kv_starts": torch.tensor([4]), "kv_lens": torch.tensor([9])}
-    with pytest.warns(attnfuse.FallbackWarning, match="left-padded keys with a bias"):
+    with pytest.warns(attnfuse_core.FallbackWarning, match="left-padded keys with a bias"):
         out, _ = torch.ops.attnfuse.attention_forward(q, k, v, [bias], **padded)
     sdpa = torch.nn.functional.scaled_dot_product_attention
     torch.testing.assert_close(out, sdpa(q, k[:, :, 4:], v[:, :, 4:], bias[:, 4:]))
@@ -113,7 +114,7 @@ def test_one_split_gives_the_same_bits_in_any_batch(
 
 def test_one_split_is_refused_where_no_kernel_can_promise_it():
     call = Batch([(0, 9)], 1, torch.float64).call("own_rows")
-    with pytest.raises(attnfuse.UnsupportedError, match="the same bits in any batch"):
+    with pytest.raises(attnfuse_core.UnsupportedError, match="the same bits in any batch"):
         flash_attn_with_kvcache(**call, num_splits=1)
 
 
@@ -124,11 +125,11 @@ def test_standard_operators_keep_the_padding_but_refuse_one_split():
 
     batch = Batch([(0, 3), (4, 20)], 1)
     call = batch.call("block_table") | {"cache_seqlens": torch.tensor([-1, 20])}
-    out = attnfuse.decompose(torch.export.export(Step(), (call,))).module()(call)
+    out = attnfuse_export.decompose(torch.export.export(Step(), (call,))).module()(call)
     assert not out[0].any()
     batch.check(out, 1)
-    with pytest.raises(attnfuse.UnsupportedError, match="the same bits in any batch"):
-        attnfuse.decompose(torch.export.export(Step(), (call | {"num_splits": 1},)))
+    with pytest.raises(attnfuse_core.UnsupportedError, match="the same bits in any batch"):
+        attnfuse_export.decompose(torch.export.export(Step(), (call | {"num_splits": 1},)))
 
 
 @pytest.mark.parametrize("num_splits", [-1, 2, 128])

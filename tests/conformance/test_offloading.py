@@ -3,7 +3,7 @@ import weakref
 import pytest
 import torch
 
-import attnfuse
+import attnfuse_ops
 from tests.conformance.offloading_cases import HOOKS, ROWS, check_offloading
 
 
@@ -22,7 +22,7 @@ def test_under_inductor():
 def test_hooks_inside_a_compiled_function():
     def attend(x):
         with torch.autograd.graph.save_on_cpu():
-            return attnfuse.attention(x, x, x, dropout=0.5)
+            return attnfuse_ops.attention(x, x, x, dropout=0.5)
 
     x, gradients = torch.randn(1, 2, 9, 8, requires_grad=True), []
     for function in (attend, torch.compile(attend, backend="aot_eager")):
@@ -35,7 +35,7 @@ def test_nothing_else_keeps_an_offloaded_tensor_alive():
     leaf = torch.randn(1, 2, 9, 8, requires_grad=True)
     with HOOKS["pinned"]():
         q = leaf + 1
-        out = attnfuse.attention(q, q, q, dropout=0.5)
+        out = attnfuse_ops.attention(q, q, q, dropout=0.5)
         loss = out.sum()
     storages = [weakref.ref(x.untyped_storage()) for x in (q, out)]
     del q, out

@@ -8,12 +8,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-import attnfuse
+import attnfuse_ops
 from attnfuse_ops import attention_forward
 from attnfuse_ops.masks import tracing
 from tests.conformance.score_program_checks import BUILDS
 
-pytestmark = pytest.mark.filterwarnings("error::attnfuse.FallbackWarning")
+pytestmark = pytest.mark.filterwarnings("error::attnfuse_core.FallbackWarning")
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 DTYPES = (*FLOATS, *INTEGERS, torch.bool)
@@ -202,7 +202,7 @@ def test_buckets_of_a_whole_call():
     def bias(h, distance):
         return table[h, (distance + 1.0).log2().floor().long(), (distance % 8 // 1.6).long()]
 
-    out = attnfuse.attention(q, k, v, score_mod=lambda s, b, h, i, j: s + bias(h, j))
+    out = attnfuse_ops.attention(q, k, v, score_mod=lambda s, b, h, i, j: s + bias(h, j))
     dense = bias(torch.arange(2)[:, None, None], torch.arange(8200))
     expected = F.scaled_dot_product_attention(q, k, v, dense)
     torch.testing.assert_close(out, expected)

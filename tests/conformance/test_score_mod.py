@@ -8,14 +8,15 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 from torch.nn.attention.flex_attention import flex_attention
 
-import attnfuse
+import attnfuse_core
 import attnfuse_flex
+import attnfuse_ops
 from attnfuse_flex import torch_private, translation
 from attnfuse_ops.runtime import plans
 from tests.conformance.score_mod_cases import ROWS, check_score_mod
 
 pytestmark = [
-    pytest.mark.filterwarnings("ignore::attnfuse.FallbackWarning"),
+    pytest.mark.filterwarnings("ignore::attnfuse_core.FallbackWarning"),
     pytest.mark.filterwarnings("ignore:flex_attention called without"),
 ]
 
@@ -51,7 +52,7 @@ def test_it_combines_with_every_argument(row):
     [("everything", "aot_eager"), ("paged_packed", "eager"), ("grouped", "inductor")],
 )
 def test_the_reference_traces(name, compiler):
-    compiled = torch.compile(attnfuse.attention, fullgraph=True, backend=compiler)
+    compiled = torch.compile(attnfuse_ops.attention, fullgraph=True, backend=compiler)
     check_score_mod(ROWS[name], torch.float32, "paged" not in name, "-cpu", attention=compiled)
 
 
@@ -89,20 +90,20 @@ def test_it_means_what_it_does_to_flex_attention():
     inputs = qkv()
     for function in (score_mod, bent):
         torch.testing.assert_close(
-            attnfuse.attention(*inputs, score_mod=function),
+            attnfuse_ops.attention(*inputs, score_mod=function),
             flex_attention(*inputs, function, enable_gqa=True),
         )
 
 
 def test_it_comes_after_the_cap_and_before_a_bias():
     (q, k, v), bias = (torch.randn(1, 1, 5, 4) * 3 for _ in range(3)), torch.randn(5, 5)
-    out = attnfuse.attention(q, k, v, softcap=2.0, bias=bias, score_mod=lambda s, *_: s * s)
+    out = attnfuse_ops.attention(q, k, v, softcap=2.0, bias=bias, score_mod=lambda s, *_: s * s)
     torch.testing.assert_close(out, ((2 * (q @ k.mT / 4).tanh()) ** 2 + bias).softmax(-1) @ v)
 
 
 def test_nan_at_a_hidden_key_reaches_nothing():
     inputs = qkv(grad=True)
-    out = attnfuse.attention(
+    out = attnfuse_ops.attention(
         *inputs, causal=True, score_mod=lambda s, b, h, i, j: s * (i - j + 1).log()
     )
     assert all(x.isfinite().all() for x in (out, *torch.autograd.grad(out.sum(), inputs)))
@@ -110,8 +111,10 @@ def test_nan_at_a_hidden_key_reaches_nothing():
 
 def test_a_captured_tensor_that_trains_counts_in_the_choice():
     gain = torch.ones(4, requires_grad=True)
-    with pytest.raises(attnfuse.UnsupportedError, match="flex refuses: has no backward on a CPU"):
-        attnfuse.attention(*qkv(), score_mod=lambda s, b, h, i, j: s * gain[h], backend="flex")
+    with pytest.raises(
+        attnfuse_core.UnsupportedError, match="flex refuses: has no backward on a CPU"
+    ):
+        attnfuse_ops.attention(*qkv(), score_mod=lambda s, b, h, i, j: s * gain[h], backend="flex")
 
 
 def test_a_compiled_call_on_a_gpu_is_flex_attention():
@@ -123,7 +126,7 @@ def test_a_compiled_call_on_a_gpu_is_flex_attention():
 
     with FakeTensorMode():
         x, sinks = torch.empty(2, 4, 200, 64, device="cuda"), torch.empty(4, device="cuda")
-        compiled = torch.compile(attnfuse.attention, fullgraph=True, backend=record)
+        compiled = torch.compile(attnfuse_ops.attention, fullgraph=True, backend=record)
         compiled(x, x, x, causal=True, sinks=sinks, score_mod=bent)
     assert "higher_order.flex_attention" in graphs[0].code
 
@@ -131,7 +134,7 @@ def test_a_compiled_call_on_a_gpu_is_flex_attention():
 @pytest.mark.parametrize("score_mod", [bent, untraceable])
 def test_changing_lengths_make_two_graphs(score_mod):
     counter = CompileCounterWithBackend("eager")
-    attend = functools.partial(attnfuse.attention, causal=True, score_mod=score_mod)
+    attend = functools.partial(attnfuse_ops.attention, causal=True, score_mod=score_mod)
     compiled = torch.compile(attend, fullgraph=True, backend=counter)
     for length in (5, 6, 7, 40):
         inputs = qkv(length, grad=True)
@@ -140,25 +143,27 @@ def test_changing_lengths_make_two_graphs(score_mod):
 
 
 def test_explain_and_the_warning_say_why():
-    assert attnfuse.explain(*qkv(grad=True), score_mod=bent).backend == "cpu"
-    explanation = attnfuse.explain(*qkv(grad=True), score_mod=untraceable, dropout=0.5)
+    assert attnfuse_ops.explain(*qkv(grad=True), score_mod=bent).backend == "cpu"
+    explanation = attnfuse_ops.explain(*qkv(grad=True), score_mod=untraceable, dropout=0.5)
     assert explanation.backend == "reference"
     assert explanation.refused["cpu"] == ["does not support score_mod with `lgamma`"]
     assert explanation.refused["flex"] == ["does not support dropout"]
-    refused = attnfuse.explain(*qkv(grad=True), score_mod=untraceable).refused
+    refused = attnfuse_ops.explain(*qkv(grad=True), score_mod=untraceable).refused
     assert "has no backward on a CPU" in refused["flex"]
-    compiled = torch.compile(attnfuse.attention, fullgraph=True, backend="eager")
-    for attention in (attnfuse.attention, compiled):
+    compiled = torch.compile(attnfuse_ops.attention, fullgraph=True, backend="eager")
+    for attention in (attnfuse_ops.attention, compiled):
         plans.forget()
-        with pytest.warns(attnfuse.FallbackWarning, match="flex refuses: on a CPU it compiles"):
+        with pytest.warns(
+            attnfuse_core.FallbackWarning, match="flex refuses: on a CPU it compiles"
+        ):
             attention(*qkv(), score_mod=untraceable)
 
 
 def test_autocast_leaves_the_scores_in_float32():
     inputs = qkv()
     with torch.autocast("cpu", torch.bfloat16):
-        out = attnfuse.attention(*inputs, score_mod=bent)
-    assert torch.equal(out, attnfuse.attention(*(x.bfloat16() for x in inputs), score_mod=bent))
+        out = attnfuse_ops.attention(*inputs, score_mod=bent)
+    assert torch.equal(out, attnfuse_ops.attention(*(x.bfloat16() for x in inputs), score_mod=bent))
 
 
 @pytest.mark.parametrize(
@@ -171,5 +176,5 @@ def test_autocast_leaves_the_scores_in_float32():
     ],
 )
 def test_refusals(other, message):
-    with pytest.raises(attnfuse.UnsupportedError, match=message):
-        attnfuse.attention(*qkv(), score_mod=untraceable, **other)
+    with pytest.raises(attnfuse_core.UnsupportedError, match=message):
+        attnfuse_ops.attention(*qkv(), score_mod=untraceable, **other)

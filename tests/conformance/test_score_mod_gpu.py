@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-import attnfuse
+import attnfuse_ops
 from tests.conformance.score_mod_cases import check_score_mod
 from tests.conformance.table import TABLE
 
@@ -18,10 +18,10 @@ def test_training(name):
 
 
 def test_under_fullgraph():
-    compiled = torch.compile(attnfuse.attention, fullgraph=True)
+    compiled = torch.compile(attnfuse_ops.attention, fullgraph=True)
     check_score_mod(TABLE["sinks"], torch.bfloat16, True, "flex", "cuda", compiled)
 
 
 def test_flex_is_the_default():
     x = torch.zeros(1, 1, 8, 64, device="cuda", requires_grad=True)
-    assert attnfuse.explain(x, x, x, score_mod=lambda score, *_: score).backend == "flex"
+    assert attnfuse_ops.explain(x, x, x, score_mod=lambda score, *_: score).backend == "flex"

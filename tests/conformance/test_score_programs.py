@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
 
-import attnfuse
+import attnfuse_core
+import attnfuse_ops
 from attnfuse_core.score_program import OPERATIONS, OUTPUTS
 from attnfuse_cpu import _native
 from attnfuse_ops import attention_forward
@@ -20,7 +21,7 @@ from tests.conformance.check import DTYPES, on_threads
 from tests.conformance.score_mod_cases import ROWS, check_score_mod
 from tests.conformance.score_program_checks import BUILDS, by_hand, compare, on_the_reference, qkv
 
-pytestmark = pytest.mark.filterwarnings("error::attnfuse.FallbackWarning")
+pytestmark = pytest.mark.filterwarnings("error::attnfuse_core.FallbackWarning")
 
 
 @pytest.fixture(autouse=True)
@@ -95,7 +96,9 @@ EACH = {
 }
 
 
-@pytest.mark.parametrize("attend", [attnfuse.attention, on_the_reference], ids=["cpu", "reference"])
+@pytest.mark.parametrize(
+    "attend", [attnfuse_ops.attention, on_the_reference], ids=["cpu", "reference"]
+)
 @pytest.mark.parametrize("name", EACH)
 def test_each_function(name, attend):
     def make(w):
@@ -148,7 +151,7 @@ def test_a_random_function(seed, monkeypatch):
     kv_len = rng.randint(1, 250)
     inputs = qkv(rng.choice([1, rng.randint(1, kv_len)]), kv_len)
     captured = torch.randn(()), torch.randn(7), torch.randn(11, 5).T
-    attend = on_the_reference if seed % 7 == 0 else attnfuse.attention
+    attend = on_the_reference if seed % 7 == 0 else attnfuse_ops.attention
     with on_threads(rng.choice([1, 2])):
         compare(random_function(rng), captured, attend, inputs, causal=rng.random() < 0.5)
 
@@ -160,12 +163,14 @@ def relative(table):
 def test_a_captured_gradient_has_the_same_bits_every_time():
     inputs, table = qkv(700, 700), torch.randn(4, 700, requires_grad=True)
     with on_threads(2):
-        out = attnfuse.attention(*inputs, score_mod=relative(table))
+        out = attnfuse_ops.attention(*inputs, score_mod=relative(table))
         runs = [torch.autograd.grad(out, table, inputs[0], retain_graph=True)[0] for _ in range(4)]
     assert all(torch.equal(runs[0], x) for x in runs)
 
 
-@pytest.mark.parametrize("attend", [attnfuse.attention, on_the_reference], ids=["cpu", "reference"])
+@pytest.mark.parametrize(
+    "attend", [attnfuse_ops.attention, on_the_reference], ids=["cpu", "reference"]
+)
 def test_bad_indices_raise_unless_their_scores_are_hidden(attend):
     table = torch.randn(4, 100)
     for score_mod in (
@@ -195,7 +200,7 @@ def test_bad_indices_raise_unless_their_scores_are_hidden(attend):
 
 def test_nan_at_a_hidden_score_reaches_no_gradient():
     leaves = [x.requires_grad_() for x in (*qkv(9, 9), torch.ones(4))]
-    out = attnfuse.attention(
+    out = attnfuse_ops.attention(
         *leaves[:3],
         causal=True,
         score_mod=lambda s, b, h, i, j: s * ((i - j + 1) * leaves[3][h]).log(),
@@ -211,7 +216,7 @@ class StraightThrough(torch.autograd.Function):
 
 
 def test_a_custom_gradient_is_not_traced_away():
-    with pytest.warns(attnfuse.FallbackWarning, match="score_mod with a gradient of its own"):
+    with pytest.warns(attnfuse_core.FallbackWarning, match="score_mod with a gradient of its own"):
         compare(lambda: lambda s, *_: StraightThrough.apply(s * 1e6) / 1e6)
 
 
@@ -239,15 +244,15 @@ UNTRACEABLE = {
 @pytest.mark.parametrize("cause", UNTRACEABLE)
 def test_what_a_program_cannot_express_falls_back_and_is_named(cause):
     inputs, score_mod = qkv(), UNTRACEABLE[cause]
-    expected = attnfuse.attention(*inputs, score_mod=score_mod, backend="reference")
+    expected = attnfuse_ops.attention(*inputs, score_mod=score_mod, backend="reference")
     reason = f"cpu refuses: does not support score_mod with {cause}"
-    compiled = torch.compile(attnfuse.attention, fullgraph=True, backend="eager")
-    for attend in (attnfuse.attention, compiled):
+    compiled = torch.compile(attnfuse_ops.attention, fullgraph=True, backend="eager")
+    for attend in (attnfuse_ops.attention, compiled):
         plans.forget()
-        with pytest.warns(attnfuse.FallbackWarning, match=reason):
+        with pytest.warns(attnfuse_core.FallbackWarning, match=reason):
             torch.testing.assert_close(attend(*inputs, score_mod=score_mod), expected)
-    with pytest.raises(attnfuse.UnsupportedError, match=reason):
-        attnfuse.attention(*inputs, score_mod=score_mod, backend="cpu")
+    with pytest.raises(attnfuse_core.UnsupportedError, match=reason):
+        attnfuse_ops.attention(*inputs, score_mod=score_mod, backend="cpu")
 
 
 @pytest.mark.sweep(each=[], always=lambda compiler: compiler != "inductor")
@@ -260,7 +265,7 @@ def test_it_compiles_whole_and_new_lengths_and_numbers_make_two_graphs(compiler)
             s = torch.where(i >= j - 9, gain * F.silu(s).tanh(), -1 / (1 + j))
             return s + table[h][(i - j + k.shape[2]).clamp(max=40)]
 
-        return attnfuse.attention(q, k, v, score_mod=score_mod)
+        return attnfuse_ops.attention(q, k, v, score_mod=score_mod)
 
     compiled, table = torch.compile(attend, fullgraph=True, backend=counter), torch.randn(4, 41)
     for length, gain in ((5, 2.0), (6, 2.5), (7, 3.0), (90, 0.5)):
@@ -280,7 +285,7 @@ def test_dynamo_traces_each_function(name):
         def score_mod(s, b, h, i, j):
             return EACH[name](s, w[h, j], i - j, j % 9 - 4 + b)
 
-        return attnfuse.attention(*inputs, score_mod=score_mod)
+        return attnfuse_ops.attention(*inputs, score_mod=score_mod)
 
     compiled = torch.compile(attend, fullgraph=True, backend="eager")
     assert torch.equal(compiled(*inputs), attend(*inputs))
@@ -294,7 +299,7 @@ def test_an_exported_program_holds_the_op_and_trains(strict):
             self.table = torch.nn.Parameter(torch.randn(4, 101))
 
         def forward(self, q, k, v):
-            return attnfuse.attention(q, k, v, score_mod=relative(self.table))
+            return attnfuse_ops.attention(q, k, v, score_mod=relative(self.table))
 
     model, file, axis = Attend(), io.BytesIO(), {2: torch.export.Dim.DYNAMIC}
     program = torch.export.export(model, (*qkv(),), dynamic_shapes=[axis] * 3, strict=strict)
@@ -312,7 +317,7 @@ def test_vmap_keeps_each_samples_heads_and_tensors():
             torch.vmap(lambda x, t, f=f: f(x, x, x, score_mod=relative(t)), dims)(
                 x if dims[0] == 0 else x[0], table
             )
-            for f in (attnfuse.attention, by_hand)
+            for f in (attnfuse_ops.attention, by_hand)
         ]
         torch.testing.assert_close(*mapped)
 

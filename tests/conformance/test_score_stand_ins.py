@@ -9,11 +9,12 @@ from torch.nn.attention.flex_attention import flex_attention
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-import attnfuse
+import attnfuse_core
+import attnfuse_ops
 from tests.conformance.score_program_checks import BUILDS, by_hand, compare, on_the_reference, qkv
 
 pytestmark = [
-    pytest.mark.filterwarnings("error::attnfuse.FallbackWarning"),
+    pytest.mark.filterwarnings("error::attnfuse_core.FallbackWarning"),
     pytest.mark.filterwarnings("ignore:flex_attention called without"),
 ]
 ROWS = torch.randn(4, 101)
@@ -31,7 +32,7 @@ class Attend(torch.nn.Module):
         self.score_mod = score_mod
 
     def forward(self, q, k, v):
-        return attnfuse.attention(q, k, v, score_mod=self.score_mod)
+        return attnfuse_ops.attention(q, k, v, score_mod=self.score_mod)
 
 
 WAYS = {
@@ -84,7 +85,9 @@ def reflected(s, b, h, i, j):
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("score_mod", [asking, aliasing, in_place_options, reflected])
 def test_it_means_what_it_does_on_real_tensors(score_mod, way):
-    mapped = attnfuse.attention(*(inputs := tuple(qkv())), score_mod=score_mod, backend="reference")
+    mapped = attnfuse_ops.attention(
+        *(inputs := tuple(qkv())), score_mod=score_mod, backend="reference"
+    )
     assert_close(WAYS[way](Attend(score_mod), inputs)(*inputs), mapped)
     if way == "eager" and score_mod is not asking:
         assert_close(mapped, by_hand(*inputs, score_mod))
@@ -97,7 +100,7 @@ def test_dynamo_traces_builtins_and_misses_no_write():
         return x
 
     inputs = qkv()
-    with pytest.warns(attnfuse.FallbackWarning):
+    with pytest.warns(attnfuse_core.FallbackWarning):
         out = WAYS["compiled"](Attend(assigning), inputs)(*inputs)
     assert_close(out, by_hand(*inputs, lambda s, *_: s * 3))
     if torch.__version__ >= (2, 14):  # Before that, Dynamo takes no `pow` of a tensor subclass.
@@ -115,7 +118,7 @@ def test_compiling_does_not_drop_a_custom_gradient():
     with pytest.raises(Exception, match=r"would drop the backward of an autograd\.Function"):
         model(*inputs)
     with torch.no_grad():
-        assert_close(model(*inputs), attnfuse.attention(*inputs))
+        assert_close(model(*inputs), attnfuse_ops.attention(*inputs))
 
 
 def test_it_takes_the_branches_that_flex_attention_does():
@@ -140,12 +143,12 @@ def test_it_may_change_its_own_arguments(backend):
     results = []
     for function in (score_mod, lambda s, b, h, i, j: s + (i + 5 - 2 * j) % 3):
         torch.manual_seed(0)
-        out = attnfuse.attention(*inputs, score_mod=function, **options)
+        out = attnfuse_ops.attention(*inputs, score_mod=function, **options)
         results.append((out, torch.autograd.grad(out.sum(), inputs)))
     assert_close(*results)
 
 
-@pytest.mark.filterwarnings("ignore::attnfuse.FallbackWarning")
+@pytest.mark.filterwarnings("ignore::attnfuse_core.FallbackWarning")
 @pytest.mark.parametrize(
     ("score_mod", "message"),
     [
@@ -173,7 +176,7 @@ not_exp.register_vmap(lambda info, dims, x: (x * 2, dims[0]))
 def test_code_that_tracing_cannot_see_into_gets_real_tensors():
     inputs, scripted = qkv(), torch.jit.CompilationUnit("def twice(x):\n    return x * 2\n").twice
     for twice in (scripted, torch.ops.scores.exp):
-        with pytest.warns(attnfuse.FallbackWarning):
+        with pytest.warns(attnfuse_core.FallbackWarning):
             out = Attend(lambda s, *_, twice=twice: twice(s))(*inputs)
         assert_close(out, by_hand(*inputs, lambda s, *_: s * 2))
 
@@ -244,7 +247,9 @@ def test_a_captured_tensor_is_read_and_saved_where_it_lies(layout, dtype, build,
     assert_close(*[torch.autograd.grad(x.square().sum(), inputs) for x in (out, expected)])
 
 
-@pytest.mark.parametrize("attend", [attnfuse.attention, on_the_reference], ids=["cpu", "reference"])
+@pytest.mark.parametrize(
+    "attend", [attnfuse_ops.attention, on_the_reference], ids=["cpu", "reference"]
+)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_gradient_of_a_tensor_with_any_strides(layout, attend):
     def make(gain, whole):
@@ -297,7 +302,7 @@ def test_transforms_over_a_captured_tensor_alone(transform):
         return of
 
     tables = torch.rand(4, 3, 2)
-    assert_close(*[transform(loss(x))(tables) for x in (attnfuse.attention, by_hand)])
+    assert_close(*[transform(loss(x))(tables) for x in (attnfuse_ops.attention, by_hand)])
 
 
 def test_a_call_allocates_nothing_like_a_captured_tensor():
@@ -339,7 +344,7 @@ def test_a_jit_trace_follows_its_inputs_and_parameters():
             def score_mod(s, b, h, i, j):
                 return s + self.table[h, groups[j]] + 0.1 * (j - i) / k.shape[2]
 
-            return attnfuse.attention(q, k, v, score_mod=score_mod)
+            return attnfuse_ops.attention(q, k, v, score_mod=score_mod)
 
     model, file = Model(), io.BytesIO()
     torch.jit.save(torch.jit.trace(model, (*qkv(), torch.arange(101))), file)
@@ -354,9 +359,9 @@ def test_a_jit_trace_follows_its_inputs_and_parameters():
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 def test_a_jit_trace_takes_any_backend_and_names_what_it_cannot_record():
     def on_reference(*inputs):
-        return attnfuse.attention(*inputs, score_mod=aliasing, backend="reference")
+        return attnfuse_ops.attention(*inputs, score_mod=aliasing, backend="reference")
 
     traced, inputs = torch.jit.trace(on_reference, qkv()), qkv(5, 20)
     assert_close(traced(*inputs), by_hand(*inputs, aliasing))
-    with pytest.raises(attnfuse.UnsupportedError, match=r"stays a function \(`sinc`\)"):
+    with pytest.raises(attnfuse_core.UnsupportedError, match=r"stays a function \(`sinc`\)"):
         torch.jit.trace(Attend(lambda s, *_: s.sinc()), qkv())

@@ -3,7 +3,7 @@ import functools
 import pytest
 import torch
 
-import attnfuse
+import attnfuse_core
 from attnfuse_ops.runtime import plans
 from attnfuse_sdpa import backend, choice, kernels
 from tests.conformance.check import DIFFERENTIABLE, attention, check, over_the_table, run
@@ -66,7 +66,7 @@ def test_sdpa_is_the_reference_in_float64(row, kernel, monkeypatch, request):
 
     try:
         actual = results("sdpa")
-    except attnfuse.UnsupportedError as refusal:
+    except attnfuse_core.UnsupportedError as refusal:
         pytest.skip(str(refusal).splitlines()[-1].strip())
     torch.testing.assert_close(actual, results("reference"), rtol=1e-9, atol=1e-9)
 

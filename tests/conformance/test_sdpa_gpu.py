@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-import attnfuse
+import attnfuse_ops
 from tests.conformance.check import check, over_the_table
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -20,7 +20,7 @@ def test_backward_drops_what_forward_dropped(masked):
     eye = torch.eye(64).to(q).expand_as(q)
     v = eye.clone().requires_grad_()
     mask = torch.ones(64, 64, dtype=torch.bool, device="cuda") if masked else None
-    out = attnfuse.attention(q, k, v, mask=mask, dropout=0.5, backend="sdpa")
+    out = attnfuse_ops.attention(q, k, v, mask=mask, dropout=0.5, backend="sdpa")
     torch.rand(1, device="cuda")
     (grad_v,) = torch.autograd.grad(out, v, eye)
     assert 0.45 < (out == 0).float().mean() < 0.55

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-import attnfuse
+import attnfuse_core
 import attnfuse_cpu
+import attnfuse_ops
 from tests.conformance.stored_cases import ROWS, STORAGES, check_stored, stored
 from tests.conformance.table import arguments
 
@@ -29,28 +30,30 @@ def test_it_is_attention_on_what_they_stand_for(row, storage, build, monkeypatch
 def test_every_byte_is_read_as_torch_reads_it(storage, queries, build, monkeypatch):
     monkeypatch.setenv("ATTNFUSE_CPU_ISA", build)
     v = torch.arange(256, dtype=torch.uint8).view(storage).view(1, 1, 1, 256)
-    out = attnfuse.attention(torch.zeros(1, 1, queries, 16), v[..., :16], v, descale=(1, 1, 0.5))
+    out = attnfuse_ops.attention(
+        torch.zeros(1, 1, queries, 16), v[..., :16], v, descale=(1, 1, 0.5)
+    )
     torch.testing.assert_close(out, v.float().expand_as(out) / 2, rtol=0, atol=0, equal_nan=True)
 
 
 def test_scales_broadcast_and_the_call_compiles():
     q, (k, v) = torch.randn(2, 4, 3, 16), torch.randint(-127, 128, (2, 2, 2, 40, 16)).to(torch.int8)
     by_head, by_token = torch.rand(1, 2, 1, 1) / 50, torch.rand(2, 2, 40).half() / 50
-    compiled = torch.compile(attnfuse.attention, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(attnfuse_ops.attention, fullgraph=True, backend="aot_eager")
     for descale, expected in (
         ((1.0, by_head, by_token), (q, k * by_head, v * by_token[..., None].float())),
         ((2.0, 0.01, torch.tensor([0.5])), (q * 2, k * 0.01, v * 0.5)),
     ):
-        for attend in (attnfuse.attention, compiled):
+        for attend in (attnfuse_ops.attention, compiled):
             torch.testing.assert_close(
-                attend(q, k, v, descale=descale), attnfuse.attention(*expected)
+                attend(q, k, v, descale=descale), attnfuse_ops.attention(*expected)
             )
 
 
 def test_no_wider_copy_is_made():
     call, _ = stored(arguments(ROWS["paged_decode"], torch.float32), torch.int8)
     with torch.profiler.profile(profile_memory=True) as profile:
-        attnfuse.attention(**call)
+        attnfuse_ops.attention(**call)
     assert max(x.cpu_memory_usage for x in profile.events()) < call["k"].nbytes / 10
 
 
@@ -66,5 +69,5 @@ def test_bad_input_names_its_cause():
         "stored in torch.int8 has no gradients": {"q": q * trained},
         "k must have dtype torch.float32 like q": {"k": k.half(), "v": k.half(), "descale": None},
     }.items():
-        with pytest.raises((TypeError, ValueError, attnfuse.UnsupportedError), match=message):
-            attnfuse.attention(**{"q": q, "k": k, "v": k, "descale": (1, 1, 1)} | call)
+        with pytest.raises((TypeError, ValueError, attnfuse_core.UnsupportedError), match=message):
+            attnfuse_ops.attention(**{"q": q, "k": k, "v": k, "descale": (1, 1, 1)} | call)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-import attnfuse
+import attnfuse_ops
 from tests.conformance.check import check, run
 from tests.conformance.offloading_cases import HOOKS, ROWS, check_offloading
 from tests.conformance.table import TABLE, arguments, with_flash_backward
@@ -20,11 +20,11 @@ def test_flash_backward_after_cudnn(name):
 
 def test_flash_backward_compiled():
     call = arguments(with_flash_backward(TABLE["grouped"]), torch.float16, "cuda")
-    compiled = torch.compile(attnfuse.attention, fullgraph=True)
+    compiled = torch.compile(attnfuse_ops.attention, fullgraph=True)
     with torch.profiler.profile() as profile:
         actual = run(compiled, call, "qkv", torch.float16)
     assert "aten::_flash_attention_backward" in {event.name for event in profile.events()}
-    expected = run(attnfuse.attention, call, "qkv", torch.float16)
+    expected = run(attnfuse_ops.attention, call, "qkv", torch.float16)
     torch.testing.assert_close(actual, expected, rtol=2e-3, atol=2e-3)
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-import attnfuse
+import attnfuse_ops
 from attnfuse_core.sparse import BLOCK
 from attnfuse_triton.tiles import Tile
 from tests.conformance import flash_cases, interpreter
@@ -51,7 +51,7 @@ def test_stored_keys(row, storage, monkeypatch):
 def test_every_byte_is_read_as_torch_reads_it(storage):
     v = torch.arange(256, dtype=torch.uint8).view(storage).view(1, 1, 1, 256)
     q = torch.zeros(1, 1, 1, 16, dtype=torch.float16)
-    out = attnfuse.attention(q, v[..., :16], v, descale=(1, 1, 0.5), backend="triton")
+    out = attnfuse_ops.attention(q, v[..., :16], v, descale=(1, 1, 0.5), backend="triton")
     torch.testing.assert_close(out, v.half() / 2, rtol=0, atol=0, equal_nan=True)
 
 

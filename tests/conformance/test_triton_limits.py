@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-import attnfuse
+import attnfuse_ops
 import attnfuse_triton
 from attnfuse_core import Options, Problem, Tensors
 from attnfuse_triton.tiles import Tile, tile_for
@@ -70,7 +70,7 @@ def test_long_rows_fill_the_pipeline_of_sm90s_tiles(name, monkeypatch):
 def test_splits_keep_their_weights_under_a_bias_of_finfo_min():
     v = torch.randn(1, 1, 700, 16)  # Two splits, of unequal lengths.
     q, bias = torch.randn(1, 1, 1, 16), torch.full((700,), torch.finfo(torch.float32).min)
-    out = attnfuse.attention(q, v, v, bias=bias, backend="triton")
+    out = attnfuse_ops.attention(q, v, v, bias=bias, backend="triton")
     torch.testing.assert_close(out, v.mean(2, keepdim=True))
 
 
@@ -94,7 +94,7 @@ def test_walks_visit_what_is_visible_and_mask_only_what_is_cut(visits, monkeypat
     interpreter.use_tile(monkeypatch, Tile(16, 16, 4, 1))
     q, k = (torch.randn(1, 1, length, 16, requires_grad=True) for length in (64, 128))
     call = {"causal": True, "window": (40, None), "kv_lens": torch.tensor([96])}
-    attnfuse.attention(q, k, k, **call, backend="triton").sum().backward()
+    attnfuse_ops.attention(q, k, k, **call, backend="triton").sum().backward()
 
     distance = torch.arange(96) - torch.arange(32, 96)[:, None]
     tiles = ((distance <= 0) & (distance >= -40)).view(4, 16, 6, 16).sum((1, 3))
@@ -108,8 +108,8 @@ def test_a_sparse_mask_skips_hidden_blocks_and_masks_only_partial_ones(visits, m
     document = (torch.arange(640) >= 300).int()
     dense = torch.stack([document[:, None] == document, document[:, None] < document])
     q, k = (torch.randn(1, heads, 640, 16, requires_grad=True) for heads in (2, 1))
-    mask = attnfuse.SparseMask.from_dense(dense)
-    attnfuse.attention(q, k, k, mask=mask, backend="triton").sum().backward()
+    mask = attnfuse_ops.SparseMask.from_dense(dense)
+    attnfuse_ops.attention(q, k, k, mask=mask, backend="triton").sum().backward()
 
     blocks = dense.view(2, 5, 128, 5, 128).sum((2, 4)) / 128**2
     whole, cut = (blocks == 1).sum(), ((blocks > 0) & (blocks < 1)).sum()
@@ -124,10 +124,10 @@ def test_a_sparse_mask_under_a_bias_of_finfo_min():
 
 def test_a_sparse_masks_tensors_may_have_any_strides():
     x = torch.randn(2, 2, 40, 16)
-    mask = attnfuse.SparseMask.from_dense(torch.rand(2, 2, 40, 40) < 0.5)
-    strided = attnfuse.SparseMask(*[x.mT.contiguous().mT for x in mask._tensors()])
+    mask = attnfuse_ops.SparseMask.from_dense(torch.rand(2, 2, 40, 40) < 0.5)
+    strided = attnfuse_ops.SparseMask(*[x.mT.contiguous().mT for x in mask._tensors()])
     torch.testing.assert_close(
-        attnfuse.attention(x, x, x, mask=strided, backend="triton"),
+        attnfuse_ops.attention(x, x, x, mask=strided, backend="triton"),
         torch.nn.functional.scaled_dot_product_attention(x, x, x, mask.to_dense()),
     )
 
@@ -203,22 +203,22 @@ def test_offsets_beyond_32_bits(monkeypatch):
     # Never touched but for these rows, so it takes address space and no memory.
     room = torch.empty(40 * 2**26, dtype=torch.float16)
     x = room.as_strided((1, 1, 40, 16), (0, 0, 2**26, 1)).normal_()
-    expected = attnfuse.attention(*[x.contiguous()] * 3, causal=True, backend="triton")
-    assert torch.equal(attnfuse.attention(x, x, x, causal=True, backend="triton"), expected)
+    expected = attnfuse_ops.attention(*[x.contiguous()] * 3, causal=True, backend="triton")
+    assert torch.equal(attnfuse_ops.attention(x, x, x, causal=True, backend="triton"), expected)
 
 
 @pytest.mark.parametrize(("head_dim", "v_head_dim"), [(0, 8), (8, 0)])
 def test_empty_head_dims(head_dim, v_head_dim):
     q, v = torch.randn(1, 1, 5, head_dim), torch.randn(1, 1, 5, v_head_dim)
     torch.testing.assert_close(
-        attnfuse.attention(q, q, v, return_lse=True, backend="triton"),
-        attnfuse.attention(q, q, v, return_lse=True, backend="reference"),
+        attnfuse_ops.attention(q, q, v, return_lse=True, backend="triton"),
+        attnfuse_ops.attention(q, q, v, return_lse=True, backend="reference"),
     )
 
 
 def test_automatic_selection_never_picks_the_interpreter():
     x = torch.randn(1, 1, 4, 16)
-    explanation = attnfuse.explain(x, x, x)
+    explanation = attnfuse_ops.explain(x, x, x)
     assert explanation.backend != "triton"
     assert "only backend='triton'" in explanation.refused["triton"][0]
-    assert attnfuse.explain(x, x, x, backend="triton").kernel == "decode, interpreted"
+    assert attnfuse_ops.explain(x, x, x, backend="triton").kernel == "decode, interpreted"

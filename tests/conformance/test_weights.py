@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-import attnfuse
+import attnfuse_core
+import attnfuse_ops
 from attnfuse_core import from_bhsd
 from tests.conformance.check import DTYPES, assert_accurate, plain_row
 from tests.conformance.table import TABLE, arguments
@@ -15,7 +16,7 @@ Q, K = torch.randn(2, 2, 3, 7, 4, dtype=torch.float64, generator=torch.Generator
 
 def ours(call, **more):
     torch.manual_seed(1)
-    return attnfuse.attention_weights(**{n: x for n, x in call.items() if n != "v"}, **more)
+    return attnfuse_ops.attention_weights(**{n: x for n, x in call.items() if n != "v"}, **more)
 
 
 def plain(row, call):
@@ -64,14 +65,14 @@ def test_lower_precisions(name, dtype):
     "rows", [slice(1, None, 2), torch.tensor([6, -7]).int(), range(3), [], (2,)]
 )
 def test_ways_to_choose_rows(rows):
-    expected = attnfuse.attention_weights(Q, K, causal=True)
+    expected = attnfuse_ops.attention_weights(Q, K, causal=True)
     chosen = expected[:, :, rows if isinstance(rows, slice) else [*map(int, rows)]]
-    torch.testing.assert_close(attnfuse.attention_weights(Q, K, causal=True, rows=rows), chosen)
+    torch.testing.assert_close(attnfuse_ops.attention_weights(Q, K, causal=True, rows=rows), chosen)
 
 
 def test_an_int_keeps_its_axis_and_only_that_row_is_computed():
     q = torch.ones(1, 1, 1, 4).expand(1, 1, 2**20, 4)  # All the weights would take 4 TiB.
-    weights = attnfuse.attention_weights(q, q, causal=True, rows=3)
+    weights = attnfuse_ops.attention_weights(q, q, causal=True, rows=3)
     assert weights.shape == (1, 1, 1, 2**20)
     assert weights[..., :5].flatten().tolist() == [0.25] * 4 + [0]
 
@@ -79,7 +80,7 @@ def test_an_int_keeps_its_axis_and_only_that_row_is_computed():
 def test_every_derivative():
     def weights(q, k, bias, sinks):
         blind = torch.arange(7)[:, None] != 2
-        return attnfuse.attention_weights(
+        return attnfuse_ops.attention_weights(
             q, k[:, :1], bias=bias, sinks=sinks, mask=blind, rows=[2, 5]
         )
 
@@ -92,7 +93,9 @@ def test_every_derivative():
 def test_compiled_mapped_autocast_and_fp8():
     def weights(q, **more):
         lengths = torch.tensor([7, 3])
-        return attnfuse.attention_weights(q, q, causal=True, kv_lens=lengths, rows=[1, -1], **more)
+        return attnfuse_ops.attention_weights(
+            q, q, causal=True, kv_lens=lengths, rows=[1, -1], **more
+        )
 
     expected = weights(q := Q.float())
     compiled = torch.compile(weights, fullgraph=True, backend="aot_eager")
@@ -113,7 +116,7 @@ def test_compiled_mapped_autocast_and_fp8():
         ({"rows": torch.ones(7, dtype=torch.bool)}, TypeError, "rows must be a vector of int32"),
         ({"v": K}, TypeError, "unexpected keyword argument 'v'"),
         ({"gradients": "q"}, TypeError, "unexpected keyword argument 'gradients'"),
-        ({"slots": 0}, attnfuse.UnsupportedError, "takes no cache"),
+        ({"slots": 0}, attnfuse_core.UnsupportedError, "takes no cache"),
         ({"backend": "none"}, ValueError, "backend must be None or one of"),
         ({"kv_lens": torch.tensor([8, 1])}, ValueError, "kv_lens must lie between 0 and 7"),
         ({"sinks": torch.ones(2)}, ValueError, "sinks must have shape"),
@@ -121,4 +124,4 @@ def test_compiled_mapped_autocast_and_fp8():
 )
 def test_bad_input(arguments, error, message):
     with pytest.raises(error, match=message):
-        attnfuse.attention_weights(Q, K, **arguments)
+        attnfuse_ops.attention_weights(Q, K, **arguments)

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-import attnfuse
+import attnfuse_distributed
 from attnfuse_core import lse_dtype
 from tests.conformance.check import ULPS
 from tests.conformance.plain import plain_attention
@@ -197,10 +197,10 @@ def check(size, strategy, case, compiler=None, dynamic=None):
     how = {"group": group, "strategy": strategy, "order": case.order}
 
     def attend(**call):
-        return attnfuse.context_parallel_attention(**call, **how)
+        return attnfuse_distributed.context_parallel_attention(**call, **how)
 
     def cut(name, x):
-        return attnfuse.shard_sequence(x, dim=dims[name], **how) if name in dims else x
+        return attnfuse_distributed.shard_sequence(x, dim=dims[name], **how) if name in dims else x
 
     if compiler:
         torch._dynamo.reset()
@@ -210,7 +210,7 @@ def check(size, strategy, case, compiler=None, dynamic=None):
     for name, x in actual.items():
         assert x.is_contiguous() or name not in ("out", "lse")
         if name in dims:
-            actual[name] = attnfuse.unshard_sequence(x, dim=dims[name], **how)
+            actual[name] = attnfuse_distributed.unshard_sequence(x, dim=dims[name], **how)
         else:
             dist.all_reduce(x, group=group)
     if group.rank() == size - 1:

@@ -7,7 +7,8 @@ import transformers
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-import attnfuse
+import attnfuse_inductor
+import attnfuse_ops
 from attnfuse_ops import kernels_in_profile
 from tests.distributed.world import device, mesh_of
 
@@ -40,7 +41,7 @@ def _rewriting(graphs):
     """The rewriter without Inductor, which takes most of a compile's time."""
 
     def backend(graph_module, example_inputs):
-        sites = attnfuse.fuse_attention(graph_module).sites
+        sites = attnfuse_inductor.fuse_attention(graph_module).sites
         assert [site.fused for site in sites] == [True] * LAYERS, sites
         graphs.append(graph_module)
         return graph_module
@@ -81,13 +82,17 @@ def check_decoding_on_kv_caches(compiler):
     """Each rank caches its own two KV heads."""
 
     def attend(module, q, k, v, mask, **_):
-        return attnfuse.attention(q, k, v, causal=True, cache=module.cache).transpose(1, 2), None
+        return attnfuse_ops.attention(q, k, v, causal=True, cache=module.cache).transpose(
+            1, 2
+        ), None
 
     transformers.AttentionInterface.register("on_kv_caches", attend)
     whole, sharded, tokens = _models("eager")
     sharded.config._attn_implementation = "on_kv_caches"
     for layer in sharded.model.layers:
-        layer.self_attn.cache = attnfuse.KVCache(2, 16, 2, 8, dtype=torch.float32, device=device())
+        layer.self_attn.cache = attnfuse_ops.KVCache(
+            2, 16, 2, 8, dtype=torch.float32, device=device()
+        )
 
     def step(new, positions):
         return sharded(new, position_ids=positions, use_cache=False).logits

@@ -9,7 +9,8 @@ import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 
-import attnfuse
+import attnfuse_distributed
+import attnfuse_ops
 from tests.distributed.context_cases import (
     CAUSAL,
     EVERYTHING,
@@ -91,7 +92,7 @@ def check(split, compiler=None, dynamic=None):
         axes = split.axes if how == "sharded" else "-" * mesh.ndim
         return x if how == "plain" else distribute(name, x, mesh, axes, layout)
 
-    attend = attnfuse.attention
+    attend = attnfuse_ops.attention
     if compiler:
         torch._dynamo.reset()
         attend = torch.compile(attend, backend=compiler, fullgraph=True, dynamic=dynamic)
@@ -117,11 +118,17 @@ def check_with_context_parallelism(strategy, compiler=None):
     tokens, heads = mesh.get_group(0), mesh.get_group(1)
 
     def attend(**call):
-        return attnfuse.context_parallel_attention(**call, group=tokens, strategy=strategy)
+        return attnfuse_distributed.context_parallel_attention(
+            **call, group=tokens, strategy=strategy
+        )
 
     def cut(name, x):
         x = x.chunk(2, dim=1 if name in dims else 0)[heads.rank()]
-        return attnfuse.shard_sequence(x, tokens, strategy, dims[name]) if name in dims else x
+        return (
+            attnfuse_distributed.shard_sequence(x, tokens, strategy, dims[name])
+            if name in dims
+            else x
+        )
 
     if compiler:
         torch._dynamo.reset()
@@ -129,7 +136,7 @@ def check_with_context_parallelism(strategy, compiler=None):
     actual = results(attend, tensors, case, cut)
     for name, x in actual.items():
         if name in dims:
-            x = attnfuse.unshard_sequence(x, tokens, strategy, dims[name])
+            x = attnfuse_distributed.unshard_sequence(x, tokens, strategy, dims[name])
         placements = [Replicate(), Shard(1)] if name in dims else [Partial(), Shard(0)]
         actual[name] = DTensor.from_local(x, mesh, placements).full_tensor()
     if mesh.get_rank() == mesh.size() - 1:
@@ -143,10 +150,10 @@ def check_cached(mesh, axes, kv_heads, own_cache, page_size=None, compiler=None)
     mesh, tensors = mesh_of(*mesh), whole_tensors(case)
     sequences, heads = own_cache
     settings = {"dtype": case.dtype, "device": device(), "page_size": page_size}
-    cache = attnfuse.KVCache(sequences, 8, heads, 16, **settings)
+    cache = attnfuse_ops.KVCache(sequences, 8, heads, 16, **settings)
 
     def step(q, k, v):
-        return attnfuse.attention(q, k, v, causal=True, sinks=tensors["sinks"], cache=cache)
+        return attnfuse_ops.attention(q, k, v, causal=True, sinks=tensors["sinks"], cache=cache)
 
     if compiler:
         torch._dynamo.reset()
@@ -157,4 +164,6 @@ def check_cached(mesh, axes, kv_heads, own_cache, page_size=None, compiler=None)
     assert collectives(*mesh.get_all_groups()) == before
     assert cache.lengths.tolist() == [8] * sequences
     actual = torch.cat([out.full_tensor() for out in outs], dim=2)
-    torch.testing.assert_close(actual, attnfuse.attention(**tensors, **CAUSAL, backend="reference"))
+    torch.testing.assert_close(
+        actual, attnfuse_ops.attention(**tensors, **CAUSAL, backend="reference")
+    )

@@ -8,8 +8,10 @@ import torch.distributed as dist
 from torch._dynamo.testing import CompileCounter
 from torch.autograd import forward_ad
 
-import attnfuse
-from attnfuse import UnsupportedError, context_parallel_attention
+import attnfuse_distributed
+import attnfuse_ops
+from attnfuse_core import UnsupportedError
+from attnfuse_distributed import context_parallel_attention
 from tests.distributed.context_cases import EVERYTHING, STRATEGIES, check, over_the_cases, passes_if
 from tests.distributed.world import RankError, World, collectives, group_of, mesh_of, world_fixture
 
@@ -58,8 +60,8 @@ def test_a_second_graph_serves_every_length(world, strategy):
 def _shards(strategy, order):
     how = {"group": mesh_of(3), "strategy": strategy, "dim": -1, "order": order}
     x = torch.arange(6.0).repeat(2, 1).requires_grad_()
-    shard = attnfuse.shard_sequence(x, **how)
-    whole = attnfuse.unshard_sequence(shard, **how)
+    shard = attnfuse_distributed.shard_sequence(x, **how)
+    whole = attnfuse_distributed.unshard_sequence(shard, **how)
     assert torch.equal(whole, x)
     (grad,) = torch.autograd.grad(whole.sum(), shard)
     assert grad.unique().tolist() == [3]
@@ -103,12 +105,14 @@ def _dropout(strategy, in_passes):
     how = {"group": group_of(2), "strategy": strategy}
     whole = [torch.randn(1, 2, 32, 8), torch.randn(1, 2, 32, 8), torch.eye(32).expand(1, 2, -1, -1)]
     upstream = torch.randn(1, 2, 32, 32)
-    *shards, own_upstream = (attnfuse.shard_sequence(x, dim=2, **how) for x in (*whole, upstream))
+    *shards, own_upstream = (
+        attnfuse_distributed.shard_sequence(x, dim=2, **how) for x in (*whole, upstream)
+    )
     shards = [x.requires_grad_() for x in shards]
     with passes_if(in_passes):
         out = context_parallel_attention(*shards, dropout=0.5, **how)
         actual = [out.detach(), *torch.autograd.grad(out, shards, own_upstream)]
-    actual = [attnfuse.unshard_sequence(x, dim=2, **how) for x in actual]
+    actual = [attnfuse_distributed.unshard_sequence(x, dim=2, **how) for x in actual]
 
     kept = actual[0] != 0
     assert 0.45 < kept.float().mean() < 0.55
@@ -192,7 +196,7 @@ def _other_derivatives(strategy):
     x = torch.randn(1, 2, 4, 8)
     for function in (
         lambda q: context_parallel_attention(q, x, x, **how),
-        lambda q: attnfuse.unshard_sequence(q, dim=2, **how),
+        lambda q: attnfuse_distributed.unshard_sequence(q, dim=2, **how),
     ):
         with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
             torch.func.jvp(function, (x,), (x,))
@@ -212,8 +216,10 @@ def _other_derivatives(strategy):
             penalty(in_parallel, x)
         return
     whole = torch.randn(1, 2, 8, 8, generator=torch.Generator().manual_seed(0))
-    actual = penalty(in_parallel, attnfuse.shard_sequence(whole, dim=2, **how).clone())
-    expected = attnfuse.shard_sequence(penalty(attnfuse.attention, whole), dim=2, **how)
+    actual = penalty(in_parallel, attnfuse_distributed.shard_sequence(whole, dim=2, **how).clone())
+    expected = attnfuse_distributed.shard_sequence(
+        penalty(attnfuse_ops.attention, whole), dim=2, **how
+    )
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
@@ -224,7 +230,7 @@ def test_other_derivatives_are_right_or_raise(world, strategy):
 
 def _uneven():
     with pytest.raises(ValueError, match="over 4 ranks needs a length that 8 divides, got 12"):
-        attnfuse.shard_sequence(torch.zeros(12), None, "ring", 0)
+        attnfuse_distributed.shard_sequence(torch.zeros(12), None, "ring", 0)
 
 
 def test_a_length_that_does_not_divide(world):
@@ -233,7 +239,7 @@ def test_a_length_that_does_not_divide(world):
 
 def test_without_a_process_group():
     with pytest.raises(RuntimeError, match="init_process_group"):
-        attnfuse.shard_sequence(torch.zeros(8), None, "ring", 0)
+        attnfuse_distributed.shard_sequence(torch.zeros(8), None, "ring", 0)
 
 
 def _attend_without_the_last_rank(strategy):

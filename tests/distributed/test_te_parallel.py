@@ -5,7 +5,8 @@ import torch
 import torch.distributed as dist
 from torch.testing import assert_close
 
-from attnfuse import DotProductAttention, UnsupportedError
+from attnfuse_core import UnsupportedError
+from attnfuse_te import DotProductAttention
 from tests.distributed.world import group_of, world_fixture
 
 world = world_fixture(4)

@@ -9,7 +9,7 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-import attnfuse
+import attnfuse_ops
 from tests.distributed.context_cases import STRATEGIES
 from tests.distributed.tensor_cases import (
     check,
@@ -61,7 +61,7 @@ def _higher_derivatives(kv_heads):
 
     def penalty(tensors):
         leaves = [x.requires_grad_() for x in tensors.values()]
-        out = attnfuse.attention(**tensors, causal=True)
+        out = attnfuse_ops.attention(**tensors, causal=True)
         gradients = torch.autograd.grad(out.sin().sum(), leaves, create_graph=True)
         return torch.autograd.grad(gradients, leaves, leaves)
 
@@ -85,8 +85,8 @@ def _for_inference(kind):
         rest = {"page_table": torch.tensor([[1], [0]]), "kv_lens": torch.tensor([8, 5])}
     axes = {"q": "bh", "k": "-h", "v": "-h"}
     sharded = {name: distribute(name, x, mesh_of(2, 2), axes[name]) for name, x in tensors.items()}
-    actual = attnfuse.attention(**sharded, **rest).full_tensor()
-    torch.testing.assert_close(actual, attnfuse.attention(**tensors, **rest))
+    actual = attnfuse_ops.attention(**sharded, **rest).full_tensor()
+    torch.testing.assert_close(actual, attnfuse_ops.attention(**tensors, **rest))
 
 
 @pytest.mark.parametrize("kind", ["fp8", "pages"])
@@ -103,7 +103,7 @@ def _compiled_code():
 
     q, k = (distribute("q", torch.zeros(1, n, 8, 16), mesh_of(2), "h") for n in (4, 1))
     torch._dynamo.reset()
-    attend = torch.compile(attnfuse.attention, backend=aot_autograd(fw_compiler=record))
+    attend = torch.compile(attnfuse_ops.attention, backend=aot_autograd(fw_compiler=record))
     attend(q, k, k, sinks=torch.zeros(4), dropout=0.5)
     return codes
 
@@ -121,7 +121,7 @@ def _dropout(axes):
         distribute("q", x.expand(2, 2, 16, 16), mesh_of(2, 2), axes)
         for x in (torch.zeros(()), torch.eye(16))
     )
-    out = attnfuse.attention(q, q, v.requires_grad_(), dropout=0.5)
+    out = attnfuse_ops.attention(q, q, v.requires_grad_(), dropout=0.5)
     (grad,) = torch.autograd.grad(out, v, v.detach())
     torch.testing.assert_close(grad.to_local(), out.to_local().mT)
     return str(out.to_local().tolist())
@@ -137,7 +137,7 @@ def _refused(message, heads=4, other_mesh=False, **call):
     q = distribute("q", x, mesh_of(4), "-").redistribute(placements=[Shard(1)])
     k = DTensor.from_local(x, mesh_of(2, 2), [Replicate()] * 2) if other_mesh else q
     with pytest.raises(ValueError, match=message):
-        attnfuse.attention(q, k, k, **call)
+        attnfuse_ops.attention(q, k, k, **call)
 
 
 @pytest.mark.parametrize(
@@ -155,7 +155,7 @@ def test_bad_input(world, message, call):
 
 def test_dtensor_gets_its_rules_when_it_is_imported_and_no_sooner():
     script = """
-import sys, attnfuse
+import sys, attnfuse_ops
 assert "torch.distributed.tensor" not in sys.modules and "torch._dynamo" not in sys.modules
 import torch.distributed.tensor
 assert "attnfuse_ops.library.dtensor" in sys.modules

@@ -8,11 +8,11 @@ import pytest
 import torch
 import transformers
 
-import attnfuse
+import attnfuse_hf
 from attnfuse_hf import forward, versions
 from tests.models import zoo
 
-attnfuse.register_transformers()
+attnfuse_hf.register_transformers()
 
 # The keyword by which a model takes its cache.
 CACHE = "cache" if versions.installed() >= (5, 24) else "past_key_values"

@@ -8,8 +8,8 @@ import torch
 import transformers
 from torch._dynamo.testing import CompileCounterWithBackend
 
-import attnfuse
-from attnfuse.hf import TransformersCache
+import attnfuse_core
+from attnfuse_hf import TransformersCache
 from attnfuse_hf.held import Held
 from tests.hf.pairs import CACHE, assert_close, decoders, left_padded, pair, tokens
 from tests.models import zoo
@@ -114,7 +114,7 @@ def test_a_sliding_layer_does_not_grow_with_max_len():
 def test_a_layer_that_looks_past_its_window_is_refused():
     _, ours = decoders("llama")
     config = transformers.MistralConfig(num_hidden_layers=1, sliding_window=4)
-    with pytest.raises(attnfuse.UnsupportedError, match="sliding_window of 4"):
+    with pytest.raises(attnfuse_core.UnsupportedError, match="sliding_window of 4"):
         ours(tokens(1, 3), **{CACHE: TransformersCache(config, 99)})
 
 

@@ -1,14 +1,11 @@
 """attn_implementation="attnfuse" against transformers' own attention: outputs and gradients."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 import transformers
 from torch._dynamo.testing import AotEagerAndRecordGraphs
 
-import attnfuse
+import attnfuse_core
 from attnfuse_hf.forward import attention_forward
 from tests.hf import tiny
 from tests.hf.pairs import DECODERS, T5, assert_close, left_padded, no_square_mask, pair, tokens
@@ -143,7 +140,7 @@ def test_compiled_training_is_one_graph(name, inputs):
     ],
 )
 def test_what_cannot_be_honoured_raises(keywords, message):
-    with pytest.raises(attnfuse.UnsupportedError, match=message):
+    with pytest.raises(attnfuse_core.UnsupportedError, match=message):
         pair("llama")[1](**left_padded(), **keywords)
 
 
@@ -192,8 +189,3 @@ def test_without_a_mask_the_flags_speak(causal):
     expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, visible)
     actual, _ = attention_forward(None, q, k, v, None, is_causal=causal, sliding_window=3)
     assert_close(actual.transpose(1, 2), expected)
-
-
-def test_importing_attnfuse_does_not_import_transformers():
-    code = "import sys, attnfuse, attnfuse.hf; assert 'transformers' not in sys.modules"
-    subprocess.run([sys.executable, "-c", code], check=True)

@@ -7,8 +7,9 @@ import torch
 import transformers
 from torch._dynamo.testing import CompileCounterWithBackend
 
-import attnfuse
-from attnfuse.hf import TransformersCache
+import attnfuse_core
+import attnfuse_ops
+from attnfuse_hf import TransformersCache
 from tests.hf.pairs import (
     CACHE,
     DECODERS,
@@ -65,9 +66,9 @@ def test_assisted_decoding(name, monkeypatch):
     eager, ours = decoders(name)
     draft = decoders("llama", intermediate_size=16)[1]
     inputs, cache, dropped = {"input_ids": tokens(1, 9)}, TransformersCache(ours.config, 64), []
-    rollback = attnfuse.KVCache.rollback
+    rollback = attnfuse_ops.KVCache.rollback
     monkeypatch.setattr(
-        attnfuse.KVCache, "rollback", lambda self, n: (dropped.append(n), rollback(self, n))
+        attnfuse_ops.KVCache, "rollback", lambda self, n: (dropped.append(n), rollback(self, n))
     )
     assert_close(generate(ours, inputs, cache, assistant_model=draft), generate(eager, inputs))
     assert any(dropped)
@@ -114,7 +115,7 @@ def test_a_full_cache_raises(max_len):
 
 
 def test_other_kinds_of_layer_are_refused():
-    with pytest.raises(attnfuse.UnsupportedError, match="linear_attention"):
+    with pytest.raises(attnfuse_core.UnsupportedError, match="linear_attention"):
         TransformersCache(transformers.AutoConfig.for_model("qwen3_next"), 8)
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from attnfuse.hf import TransformersCache
+from attnfuse_hf import TransformersCache
 from attnfuse_ops import kernels_in_profile
 from tests.conformance.check import assert_accurate
 from tests.conformance.devices import DEVICE, needs_gpu_or_rehearsal

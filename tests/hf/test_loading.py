@@ -5,16 +5,17 @@ import torch
 import transformers
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-import attnfuse
+import attnfuse_core
+import attnfuse_hf
 from tests.hf import tiny
 
-attnfuse.register_transformers()
+attnfuse_hf.register_transformers()
 
 REFUSED = ["deberta-v2", "wavlm", "blip", "git", "bloom", "sam_vision_model", "mamba"]
 
 
 def refusal():
-    return pytest.raises(attnfuse.UnsupportedError, match=r"torch.compile\(model, backend=")
+    return pytest.raises(attnfuse_core.UnsupportedError, match=r"torch.compile\(model, backend=")
 
 
 @pytest.mark.parametrize("model_type", REFUSED)
@@ -78,13 +79,13 @@ def test_a_users_own_model_is_judged_by_its_layers():
 
 def test_registering_again_wraps_nothing_again():
     before = transformers.PreTrainedModel.post_init
-    attnfuse.register_transformers()
+    attnfuse_hf.register_transformers()
     assert transformers.PreTrainedModel.post_init is before
 
 
 @pytest.mark.parametrize("version", ["4.57.6", "5.3.0", "5.13.1", "5.9.0.dev0"])
 def test_an_old_transformers_is_refused(version, monkeypatch):
     monkeypatch.setattr("transformers.__version__", version)
-    for use in (attnfuse.register_transformers, lambda: attnfuse.hf.TransformersCache):
+    for use in (attnfuse_hf.register_transformers, lambda: attnfuse_hf.TransformersCache):
         with pytest.raises(ImportError, match=f"5.14 or later, and found {version[:3]}"):
             use()

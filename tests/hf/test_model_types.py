@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-import attnfuse
+import attnfuse_core
 from attnfuse_hf import forward
 from tests.hf import tiny
 from tests.hf.pairs import assert_close
@@ -90,7 +90,7 @@ def test_it_matches_eager_or_is_refused_at_load(model_type, monkeypatch, record_
     theirs = or_skip(tiny.outline, model_type, "eager")
     try:
         tiny.outline(model_type, "attnfuse")
-    except attnfuse.UnsupportedError as error:
+    except attnfuse_core.UnsupportedError as error:
         kinds = {type(layer) for layer in theirs.modules()}
         sources = [inspect.getsource(kind.forward) for kind in kinds]
         has_a_table = "_CLASSES" in str(error)
@@ -100,7 +100,7 @@ def test_it_matches_eager_or_is_refused_at_load(model_type, monkeypatch, record_
     inputs, expected = or_skip(baseline, model_type)
     ours = tiny.build(model_type, "attnfuse")
     if model_type in SINKS_FOR_EACH_TOKEN:
-        with pytest.raises(attnfuse.UnsupportedError, match="sinks"):
+        with pytest.raises(attnfuse_core.UnsupportedError, match="sinks"):
             ours(**inputs)
         return
     with mock.patch.object(forward, "attention", wraps=forward.attention) as spy:

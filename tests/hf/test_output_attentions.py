@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-import attnfuse
+import attnfuse_core
 from attnfuse_hf.forward import attention_forward
 from tests.hf.pairs import DECODERS, T5, assert_close, left_padded, pair, tokens
 from tests.models import zoo
@@ -41,7 +41,7 @@ def test_packed_rows():
     assert_close(weights_of(ours, **inputs), expected := weights_of(eager, **inputs))
     offsets = {f"cu_seq_lens_{x}": torch.tensor([0, 5, 9]) for x in "qk"}
     assert_close(weights_of(ours, **inputs, **offsets), expected)
-    with pytest.raises(attnfuse.UnsupportedError, match="to be equal"):
+    with pytest.raises(attnfuse_core.UnsupportedError, match="to be equal"):
         weights_of(ours, **inputs, **offsets | {"cu_seq_lens_k": torch.tensor([0, 9])})
 
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 import transformers
 
-import attnfuse
-from attnfuse.hf import TransformersCache
+import attnfuse_hf
+from attnfuse_hf import TransformersCache
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = ["Why is the sky blue? Answer in a few plain sentences, please.", "Name a river."]
@@ -15,7 +15,7 @@ QUESTIONS = ["Why is the sky blue? Answer in a few plain sentences, please.", "N
 
 @pytest.fixture(scope="module")
 def model():
-    attnfuse.register_transformers()
+    attnfuse_hf.register_transformers()
     return transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
 
 

@@ -5,10 +5,10 @@ import torch
 import transformers
 from torch import nn
 
-import attnfuse
+import attnfuse_ops
 from tests.models import zoo
 
-pytestmark = pytest.mark.filterwarnings("error::attnfuse.FallbackWarning")
+pytestmark = pytest.mark.filterwarnings("error::attnfuse_core.FallbackWarning")
 
 PADDING = torch.arange(9) >= torch.tensor([[9], [6]])
 
@@ -128,7 +128,7 @@ def profiled(model, inputs):
 
 
 def assert_ours_and_as_stock(model, inputs, expected, tolerance=1e-5):
-    with attnfuse.activate():
+    with attnfuse_ops.activate():
         actual, names = profiled(model, inputs)
         unwatched = results(model, inputs)
     assert "attnfuse::attention_forward" in names
@@ -158,7 +158,7 @@ def test_autocast_is_as_near_to_float32_as_stocks(name):
     exact = results(model, inputs)
     with torch.autocast("cpu"):
         stock = results(model, inputs)
-        with attnfuse.activate():
+        with attnfuse_ops.activate():
             actual, names = profiled(model, inputs)
     assert "attnfuse::attention_backward" in names
     for a, s, e in zip(actual, stock, exact, strict=True):
@@ -184,7 +184,7 @@ def test_generation():
         "return_dict_in_generate": True,
     }
     expected = model.generate(**prompt, **settings).logits
-    with attnfuse.activate():
+    with attnfuse_ops.activate():
         torch.testing.assert_close(model.generate(**prompt, **settings).logits, expected)
 
 
@@ -196,7 +196,7 @@ def test_what_never_reaches_sdpa_is_as_the_manual_says():
     def is_ours(model, **inputs):
         return "attnfuse::attention_forward" in profiled(model, inputs)[1]
 
-    with attnfuse.activate():
+    with attnfuse_ops.activate():
         assert not is_ours(layer, src=x)
         assert not is_ours(layer.self_attn, query=x, key=x, value=x, need_weights=False)
         torch.backends.mha.set_fastpath_enabled(False)

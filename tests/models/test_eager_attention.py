@@ -7,7 +7,7 @@ from transformers.masking_utils import eager_mask, sliding_window_causal_mask_fu
 from transformers.models.gemma2 import modeling_gemma2
 from transformers.models.gpt_oss import modeling_gpt_oss
 
-import attnfuse
+import attnfuse_ops
 
 LENGTH, WINDOW = 19, 6
 
@@ -20,7 +20,7 @@ def compare(eager_attention, theirs, ours, sinks=None):
     module = SimpleNamespace(num_key_value_groups=2, training=False, sinks=sinks)
 
     expected, _ = eager_attention(module, q, k, v, mask, scaling=0.3, **theirs)
-    actual = attnfuse.attention(
+    actual = attnfuse_ops.attention(
         q, k, v, scale=0.3, causal=True, window=(WINDOW - 1, 0), backend="reference", **ours
     ).transpose(1, 2)
     inputs, upstream = [x for x in (q, k, v, sinks) if x is not None], torch.randn_like(actual)

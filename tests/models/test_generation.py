@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-import attnfuse
+import attnfuse_inductor
 
 PROMPTS = ["translate English to German: The house is wonderful.", "The capital of France is"]
 
@@ -27,7 +27,7 @@ def test_greedy_generation(name, kind):
         return model.generate(**inputs, max_new_tokens=12, do_sample=False)
 
     def backend(graph_module, example_inputs):
-        sites.extend(attnfuse.fuse_attention(graph_module).sites)
+        sites.extend(attnfuse_inductor.fuse_attention(graph_module).sites)
         return graph_module
 
     expected, sites = generate(), []

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-import attnfuse
+import attnfuse_inductor
 from tests.models import zoo
 
 
@@ -19,7 +19,7 @@ def test_every_site_is_fused(model_type):
     inputs = zoo.inputs(model, batch=2)
 
     def pass_alone(graph_module, example_inputs):
-        sites.extend(attnfuse.fuse_attention(graph_module).sites)
+        sites.extend(attnfuse_inductor.fuse_attention(graph_module).sites)
         return graph_module
 
     torch._dynamo.reset()

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-import attnfuse
+import attnfuse_inductor
 from attnfuse_ops import kernels_in_profile
 from tests.models import zoo
 
@@ -31,7 +31,7 @@ def assert_like_eager(model, compiled, inputs, training):
 
 def pass_alone(sites):
     def backend(graph_module, example_inputs):
-        sites.extend(attnfuse.fuse_attention(graph_module).sites)
+        sites.extend(attnfuse_inductor.fuse_attention(graph_module).sites)
         return graph_module
 
     return backend

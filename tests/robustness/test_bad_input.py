@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import torch
 
-import attnfuse
+import attnfuse_core
+import attnfuse_ops
 from attnfuse_core import Tensors
 from tests.robustness.bad_inputs import GOOD, KV, LOOKALIKES, PACKED, ROUTES, TYPES, VALUES, Q
 
-pytestmark = pytest.mark.filterwarnings("ignore::attnfuse.FallbackWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::attnfuse_core.FallbackWarning")
 BOTH_MODES = pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 ops = torch.ops.attnfuse
 
@@ -43,19 +44,19 @@ def as_the_op_takes_it(call):
 @BOTH_MODES
 @over(VALUES | TYPES | ROUTES)
 def test_attention(change, message, compiled):
-    assert_refused(attnfuse.attention, GOOD | change, message, compiled)
+    assert_refused(attnfuse_ops.attention, GOOD | change, message, compiled)
 
 
 @over(VALUES | TYPES | ROUTES)
 def test_explain(change, message):
-    assert_refused(attnfuse.explain, GOOD | change, message, False)
+    assert_refused(attnfuse_ops.explain, GOOD | change, message, False)
 
 
 @pytest.mark.parametrize(("good", "bad", "message"), LOOKALIKES.values(), ids=LOOKALIKES)
 def test_after_a_good_call_that_looks_the_same(good, bad, message):
     for _ in range(2):
-        attnfuse.attention(**GOOD | good)
-    assert_refused(attnfuse.attention, GOOD | bad, message, False)
+        attnfuse_ops.attention(**GOOD | good)
+    assert_refused(attnfuse_ops.attention, GOOD | bad, message, False)
 
 
 @pytest.mark.parametrize("name", ["lens_long", "offsets_overrun", "page_high"])
@@ -63,7 +64,10 @@ def test_values_are_checked_again_by_a_warm_call_and_under_inductor(name):
     change, message = VALUES[name]
     integers = {n: x for n, x in change.items() if torch.is_tensor(x) and not x.is_floating_point()}
     good = GOOD | change | {name: torch.zeros_like(x) for name, x in integers.items()}
-    for attention in (attnfuse.attention, torch.compile(attnfuse.attention, fullgraph=True)):
+    for attention in (
+        attnfuse_ops.attention,
+        torch.compile(attnfuse_ops.attention, fullgraph=True),
+    ):
         for _ in range(2):
             attention(**good)
         assert_refused(attention, GOOD | change, message, False)
@@ -119,8 +123,8 @@ CACHED = {name: case for name, case in (VALUES | TYPES).items() if "page" not in
 @pytest.mark.parametrize(("page_size", "compiled"), [(None, False), (4, False), (4, True)])
 @over(CACHED)
 def test_the_cache(change, message, page_size, compiled):
-    cache = attnfuse.KVCache(4, 12, 2, 8, dtype=torch.float32, page_size=page_size)
-    assert_refused(attnfuse.attention, {"cache": cache} | GOOD | change, message, compiled)
+    cache = attnfuse_ops.KVCache(4, 12, 2, 8, dtype=torch.float32, page_size=page_size)
+    assert_refused(attnfuse_ops.attention, {"cache": cache} | GOOD | change, message, compiled)
     assert not cache.lengths.any()
 
 
@@ -149,12 +153,12 @@ DROP_IN = {
 def test_the_drop_in(change, message, compiled):
     call = dict.fromkeys(("query", "key", "value"), Q) | change
     errors = (RuntimeError, TypeError, ValueError)
-    assert_refused(attnfuse.scaled_dot_product_attention, call, message, compiled, errors)
+    assert_refused(attnfuse_ops.scaled_dot_product_attention, call, message, compiled, errors)
 
 
 def test_a_sparse_tensor():
     call = GOOD | {"bias": torch.zeros(4, 1, 7).to_sparse()}
-    assert_refused(attnfuse.attention, call, "bias must be a dense tensor, got .*sparse", False)
+    assert_refused(attnfuse_ops.attention, call, "bias must be a dense tensor, got .*sparse", False)
 
 
 def test_numbers_of_other_classes_are_numbers():
@@ -162,20 +166,20 @@ def test_numbers_of_other_classes_are_numbers():
     plain = {"scale": 0.5, "softcap": 2.0, "window": (2, 0), "causal": True}
     other = {"scale": np.float32(0.5), "softcap": 2, "window": [np.int64(2), 0], "causal": np.True_}
     other |= {"max_seqlen_q": torch.tensor(5), "dropout": 0}
-    assert torch.equal(*(attnfuse.attention(**PACKED | call | x) for x in (plain, other)))
+    assert torch.equal(*(attnfuse_ops.attention(**PACKED | call | x) for x in (plain, other)))
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 def test_a_loose_bound_on_packed_lengths_costs_nothing(backend):
     call = PACKED | {name: torch.randn_like(PACKED[name]) for name in "qkv"} | {"backend": backend}
     loose = call | {"max_seqlen_q": 2**30, "max_seqlen_kv": 2**62}
-    torch.testing.assert_close(attnfuse.attention(**loose), attnfuse.attention(**call))
+    torch.testing.assert_close(attnfuse_ops.attention(**loose), attnfuse_ops.attention(**call))
 
 
 def test_off_the_cpu_values_are_asserted_on_the_device(monkeypatch):
     rules = []
     monkeypatch.setattr(torch, "_assert_async", lambda valid, rule: rules.append(rule))
     call = {name: x.to("meta") for name, x in (GOOD | VALUES["page_high"][0]).items()}
-    with contextlib.suppress(attnfuse.UnsupportedError):
-        attnfuse.explain(**call)
+    with contextlib.suppress(attnfuse_core.UnsupportedError):
+        attnfuse_ops.explain(**call)
     assert [rule.split()[0] for rule in rules] == ["kv_lens", "page_table"]

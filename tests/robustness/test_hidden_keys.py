@@ -5,8 +5,8 @@ import functools
 import pytest
 import torch
 
-import attnfuse
 import attnfuse_cpu
+import attnfuse_ops
 from tests.conformance.check import run
 
 BUILDS = [name for name, runs_here in attnfuse_cpu.instruction_sets().items() if runs_here]
@@ -41,7 +41,7 @@ def test_junk_there_changes_nothing(build, way, queries, dtype, monkeypatch):
     options, seen = ways_to_hide(queries)[way]
     q, (k, v) = torch.randn(2, 4, queries, 24).to(dtype), torch.randn(2, 2, 2, KEYS, 24).to(dtype)
     junk = torch.tensor([torch.nan, torch.inf, -torch.inf, 1.0] * 6, dtype=dtype)
-    attend = functools.partial(attnfuse.attention, backend=backend, return_lse=True)
+    attend = functools.partial(attnfuse_ops.attention, backend=backend, return_lse=True)
     trained = ["q", "k", "v", *options.keys() & {"bias"}]
 
     def results(k, v):
@@ -59,7 +59,7 @@ def test_nan_at_a_visible_key_still_shows(name, backend):
     call = {x: torch.randn(1, 1, KEYS, 8) for x in "qkv"}
     call[name][0, 0, 5, 2] = torch.nan
     results = run(
-        functools.partial(attnfuse.attention, backend=backend, mask=PADDING),
+        functools.partial(attnfuse_ops.attention, backend=backend, mask=PADDING),
         call,
         "q",
         torch.float32,

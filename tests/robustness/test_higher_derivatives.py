@@ -9,9 +9,11 @@ import torch.nn.functional as F
 from torch import func
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-import attnfuse
+import attnfuse_core
+import attnfuse_inductor
 import attnfuse_ops
 import attnfuse_reference
+import attnfuse_te
 from attnfuse_cli.benchmark.growth import peak
 from attnfuse_core import Support
 from attnfuse_ops.library import blocks
@@ -19,7 +21,7 @@ from attnfuse_ops.library.schemas import attention_derivative, attention_with_ta
 from attnfuse_ops.runtime import backends, plans
 from tests.robustness.test_hidden_keys import KEYS, ways_to_hide
 
-pytestmark = pytest.mark.filterwarnings("ignore::attnfuse.FallbackWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::attnfuse_core.FallbackWarning")
 QKV = tuple(torch.randn(3, 2, 3, 21, 8, generator=torch.Generator().manual_seed(0)))
 assert_close = functools.partial(torch.testing.assert_close, rtol=2e-4, atol=2e-4)
 
@@ -64,12 +66,12 @@ OVER_KINDS = pytest.mark.parametrize("kind", [jvp, penalty, through_jvp, batched
 def test_the_drop_in(kind, order):
     qkv = [x if order == "bhsd" else x.transpose(1, 2).contiguous().transpose(1, 2) for x in QKV]
     for inputs in (tuple(qkv), (*qkv, torch.randn(21, 21))):
-        assert_close(kind(attnfuse.scaled_dot_product_attention, inputs), kind(torchs, inputs))
+        assert_close(kind(attnfuse_ops.scaled_dot_product_attention, inputs), kind(torchs, inputs))
 
 
 @OVER_KINDS
 def test_the_module(kind):
-    module = attnfuse.DotProductAttention(3, 8, qkv_format="bshd", attn_mask_type="causal")
+    module = attnfuse_te.DotProductAttention(3, 8, qkv_format="bshd", attn_mask_type="causal")
 
     def ours(*qkv):
         return module(*(x.transpose(1, 2) for x in qkv)).unflatten(2, (3, 8)).transpose(1, 2)
@@ -84,13 +86,13 @@ def test_a_program_that_the_rewriter_fused(kind):
             return by_hand(q, k, v)
 
     fused = torch.export.export(Model(), tuple(x.clone() for x in QKV)).module()
-    assert attnfuse.fuse_attention(fused).sites and "attention_forward" in fused.code
+    assert attnfuse_inductor.fuse_attention(fused).sites and "attention_forward" in fused.code
     assert_close(kind(fused, QKV), kind(functools.partial(torchs, is_causal=True), QKV))
 
 
 def test_a_graph_of_dynamos_that_the_rewriter_fused():
     def backend(graph, _):
-        attnfuse.fuse_attention(graph)
+        attnfuse_inductor.fuse_attention(graph)
         assert "attention_forward" in graph.code
         return graph
 
@@ -109,7 +111,7 @@ def test_a_score_mod_with_a_trained_table(kind, backend, monkeypatch):
         def score_mod(score, b, h, i, j):
             return score + table[b, h, i - j].sin()
 
-        return attnfuse.attention(q, k, v, causal=True, score_mod=score_mod, backend=backend)
+        return attnfuse_ops.attention(q, k, v, causal=True, score_mod=score_mod, backend=backend)
 
     def theirs(q, k, v, table):
         distance = torch.arange(21)[:, None] - torch.arange(21)
@@ -125,7 +127,7 @@ def test_one_tangent_alone(moving):
     call |= {"bias": torch.randn(21), "sinks": torch.randn(3), "alibi": torch.rand(3)}
 
     def attend(backend, x):
-        return attnfuse.attention(**call | {moving: x}, backend=backend)
+        return attnfuse_ops.attention(**call | {moving: x}, backend=backend)
 
     on = [jvp(functools.partial(attend, x), (call[moving],)) for x in ("cpu", "reference")]
     assert_close(*on)
@@ -139,7 +141,7 @@ def test_junk_in_hidden_keys_and_their_tangents_changes_nothing(way, dtype):
 
     def attend(*qkv):
         torch.manual_seed(0)
-        return attnfuse.attention(*qkv, **options)
+        return attnfuse_ops.attention(*qkv, **options)
 
     spoilt = (q, *(x.where(seen[:, None], torch.nan) for x in (k, v)))
     for kind in (jvp, penalty):
@@ -150,7 +152,7 @@ def test_junk_in_hidden_keys_and_their_tangents_changes_nothing(way, dtype):
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 def test_a_row_that_sees_no_key_gives_zeros(kind, backend):
     def attend(*qkv):
-        return attnfuse.attention(*qkv, mask=torch.tensor(False), backend=backend)
+        return attnfuse_ops.attention(*qkv, mask=torch.tensor(False), backend=backend)
 
     assert not any(x.any() for x in kind(attend, QKV))
 
@@ -171,9 +173,9 @@ def test_keys_between_those_that_a_block_sees_are_left_out(kind, layout, planes,
     def attend(mask, q, k, v, bias, alibi):
         torch.manual_seed(0)
         terms = {"bias": bias, "alibi": alibi, "window": (150, 9), "dropout": 0.2}
-        return attnfuse.attention(q, k, v, layout=layout, mask=mask, **terms)
+        return attnfuse_ops.attention(q, k, v, layout=layout, mask=mask, **terms)
 
-    masks = attnfuse.SparseMask.from_dense(dense), dense
+    masks = attnfuse_ops.SparseMask.from_dense(dense), dense
     assert_close(*(kind(functools.partial(attend, mask), inputs) for mask in masks))
 
 
@@ -187,10 +189,10 @@ def test_memory_and_work_grow_with_the_length(kind, monkeypatch):
 
     def cost(tokens):
         ends = torch.arange(tokens) + 1
-        mask = attnfuse.SparseMask.from_ranges((ends - 50).clamp(min=0), ends, tokens)
-        mask |= attnfuse.SparseMask.from_ranges(ends * 0, ends.clamp(max=4), tokens)
+        mask = attnfuse_ops.SparseMask.from_ranges((ends - 50).clamp(min=0), ends, tokens)
+        mask |= attnfuse_ops.SparseMask.from_ranges(ends * 0, ends.clamp(max=4), tokens)
         # A score_mod keeps the fused pass from taking forward mode.
-        attend = functools.partial(attnfuse.attention, mask=mask, score_mod=lambda x, *_: 2 * x)
+        attend = functools.partial(attnfuse_ops.attention, mask=mask, score_mod=lambda x, *_: 2 * x)
         scores.clear()
         return peak(lambda: kind(attend, tuple(torch.randn(3, 1, 1, tokens, 8)))), sum(scores)
 
@@ -204,11 +206,11 @@ def test_memory_and_work_grow_with_the_length(kind, monkeypatch):
 def test_the_last_block_of_a_long_sequence_fits(kind):
     """A block's memory depends on the keys alone, so a few queries show what 16,384 would take."""
     inputs = (torch.randn(1, 2, 256, 64), *torch.randn(2, 1, 2, 16384, 64))
-    assert peak(lambda: kind(attnfuse.attention, inputs)) < 300 * 2**20
+    assert peak(lambda: kind(attnfuse_ops.attention, inputs)) < 300 * 2**20
 
 
 def test_under_inference_mode_and_autocast():
-    expected = jvp(functools.partial(attnfuse.attention, backend="reference"), QKV)[1]
+    expected = jvp(functools.partial(attnfuse_ops.attention, backend="reference"), QKV)[1]
     with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
         q, k, v = (x.clone() for x in QKV)
         directions = [x.cos() for x in (q, k, v)]
@@ -226,10 +228,10 @@ def test_dropout_that_cannot_be_replayed_is_refused(kind, monkeypatch):
     )
     monkeypatch.setattr(backends, "_BACKENDS", attnfuse_ops.installed_backends())
     attnfuse_ops.register_backend("own", own_dropout)
-    attend = functools.partial(attnfuse.attention, backend="own")
+    attend = functools.partial(attnfuse_ops.attention, backend="own")
     try:
         assert_close(kind(attend, QKV), kind(torchs, QKV))
-        with pytest.raises(attnfuse.UnsupportedError, match=r"own backend's dropout.*'cpu'"):
+        with pytest.raises(attnfuse_core.UnsupportedError, match=r"own backend's dropout.*'cpu'"):
             kind(functools.partial(attend, dropout=0.5), QKV)
     finally:
         plans.forget()
@@ -237,9 +239,11 @@ def test_dropout_that_cannot_be_replayed_is_refused(kind, monkeypatch):
 
 def test_fp8_has_no_tangents():
     def attend(x):
-        return attnfuse.attention(*[x.to(torch.float8_e4m3fn)] * 3, descale=(1.0, 1.0, 1.0))
+        return attnfuse_ops.attention(*[x.to(torch.float8_e4m3fn)] * 3, descale=(1.0, 1.0, 1.0))
 
-    with pytest.raises(attnfuse.UnsupportedError, match=r"FP8 attention .* has no derivatives"):
+    with pytest.raises(
+        attnfuse_core.UnsupportedError, match=r"FP8 attention .* has no derivatives"
+    ):
         jvp(attend, QKV[:1])
 
 

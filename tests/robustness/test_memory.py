@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-import attnfuse
+import attnfuse_ops
 from tests.conformance.table import TABLE, arguments
 
 CALLS = ("everything", "packed_with_gaps", "paged_packed")
@@ -25,11 +25,11 @@ def shrink(x, by):
 @pytest.mark.parametrize(("row", "name"), TENSORS)
 def test_an_input_whose_storage_shrank(row, name, by):
     call = arguments(TABLE[row], torch.float32)
-    attnfuse.attention(**call)
+    attnfuse_ops.attention(**call)
     call[name] = call[name].clone()
     shrink(call[name], by)
     with pytest.raises(ValueError, match=f"^{name} {NO_MEMORY}"):
-        attnfuse.attention(**call)
+        attnfuse_ops.attention(**call)
 
 
 @pytest.mark.parametrize("name", ["k", "out", "grad_out"])
@@ -37,7 +37,7 @@ def test_an_input_whose_storage_shrank(row, name, by):
 def test_in_backward(name, backend):
     for is_freed in (False, True):
         q, k, v = (torch.randn(1, 2, 5, 8, requires_grad=True) for _ in "qkv")
-        out = attnfuse.attention(q, k, v, backend=backend)
+        out = attnfuse_ops.attention(q, k, v, backend=backend)
         named = {"k": k, "out": out, "grad_out": torch.ones_like(out)}
         if not is_freed:
             out.backward(named["grad_out"])
@@ -51,21 +51,21 @@ def test_in_backward(name, backend):
 def test_in_a_cache(name):
     x, cache = (
         torch.randn(1, 2, 1, 8),
-        attnfuse.KVCache(1, 8, 2, 8, dtype=torch.float32, page_size=4),
+        attnfuse_ops.KVCache(1, 8, 2, 8, dtype=torch.float32, page_size=4),
     )
-    attnfuse.attention(x, x, x, cache=cache)
+    attnfuse_ops.attention(x, x, x, cache=cache)
     shrink(getattr(cache, name), "all")
     with pytest.raises(ValueError, match=f"the cache's {name} {NO_MEMORY}"):
-        attnfuse.attention(x, x, x, cache=cache)
+        attnfuse_ops.attention(x, x, x, cache=cache)
 
 
 def test_a_view_that_starts_past_the_end():
     x = torch.randn(2, 2, 5, 8)
     q, k = x[:1], x[1:]
     x.untyped_storage().resize_(q.nbytes)
-    attnfuse.attention(q, q, q)
+    attnfuse_ops.attention(q, q, q)
     with pytest.raises(ValueError, match=f"^k {NO_MEMORY}"):
-        attnfuse.attention(q, k, q)
+        attnfuse_ops.attention(q, k, q)
 
 
 def kept_from(transform):
@@ -90,6 +90,6 @@ STAND_INS = {
 def test_a_tensor_that_only_the_dispatcher_can_read_works_every_time(make):
     q, k, v = torch.randn(3, 1, 2, 5, 8)
     odd = make(k)
-    expected = attnfuse.attention(q, torch.zeros_like(k) + odd, v)
+    expected = attnfuse_ops.attention(q, torch.zeros_like(k) + odd, v)
     for _ in range(3):
-        torch.testing.assert_close(attnfuse.attention(q, odd, v), expected)
+        torch.testing.assert_close(attnfuse_ops.attention(q, odd, v), expected)

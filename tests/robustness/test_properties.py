@@ -11,7 +11,7 @@ import os
 import pytest
 import torch
 
-import attnfuse
+import attnfuse_core
 import attnfuse_cpu
 from tests.conformance.check import DIFFERENTIABLE, attention, on_threads, run
 from tests.robustness.random_calls import (
@@ -42,7 +42,7 @@ def errors(seed):
     expected, actual = results("reference", exact, 1), {"cpu": results("cpu", call, case.threads)}
     if (spoilt := with_nan_in_hidden_keys(call)) is not call:
         actual["cpu, NaN in hidden keys"] = results("cpu", spoilt, case.threads)
-    with contextlib.suppress(attnfuse.UnsupportedError):
+    with contextlib.suppress(attnfuse_core.UnsupportedError):
         actual["sdpa"] = results("sdpa", call, 1)
 
     # A gradient may be a sum over every query, of terms that cancel.

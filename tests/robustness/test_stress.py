@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import pytest
 import torch
 
-import attnfuse
+import attnfuse_ops
 from tests.conformance.check import check, on_threads, run
 from tests.conformance.table import CAUSAL, TABLE, Row, arguments
 
@@ -32,7 +32,7 @@ def test_offsets_past_32_bits(q_len, axis):
 
     def results(grad, **call):
         leaves = [call[name].requires_grad_() for name in ("q", "k", "v", "bias")]
-        out = attnfuse.attention(**call, backend="cpu")
+        out = attnfuse_ops.attention(**call, backend="cpu")
         return out, torch.autograd.grad(out, leaves, grad)
 
     far = {name: spread(x, axis) if torch.is_tensor(x) else x for name, x in call.items()}
@@ -42,7 +42,7 @@ def test_offsets_past_32_bits(q_len, axis):
 def test_pages_past_32_bits():
     call = arguments(TABLE["paged_decode"], torch.bfloat16)
     far = call | {name: spread(call[name], 0) for name in "kv"}
-    assert torch.equal(attnfuse.attention(**far), attnfuse.attention(**call))
+    assert torch.equal(attnfuse_ops.attention(**far), attnfuse_ops.attention(**call))
 
 
 def test_keys_of_more_than_2_to_the_31_elements():
@@ -55,8 +55,8 @@ def test_keys_of_more_than_2_to_the_31_elements():
     options = {"window": (200, 0), "alibi": torch.tensor([0.01, 0.1])}
     near = k[:, :, -300:]
     torch.testing.assert_close(
-        attnfuse.attention(q, k, k, **options),
-        attnfuse.attention(q, near, near, **options, backend="reference"),
+        attnfuse_ops.attention(q, k, k, **options),
+        attnfuse_ops.attention(q, near, near, **options, backend="reference"),
         rtol=0,
         atol=2**-6,
     )
@@ -73,9 +73,9 @@ def test_logits_of_ten_thousand(sign, q_len, dtype, backend):
     q[..., 0], k[..., 0] = 0, 0
     call = {"q": q, "k": k, "v": torch.randn(1, 2, 200, 8).to(dtype), "scale": 1.0, **CAUSAL}
     exact = {name: x.double() if torch.is_tensor(x) else x for name, x in call.items()}
-    expected = run(attnfuse.attention, exact | {"backend": "reference"}, "v", dtype)
+    expected = run(attnfuse_ops.attention, exact | {"backend": "reference"}, "v", dtype)
     q[..., 0], k[..., 0] = 100, 100 * sign
-    actual = run(attnfuse.attention, call | {"backend": backend}, "qkv", dtype)
+    actual = run(attnfuse_ops.attention, call | {"backend": backend}, "qkv", dtype)
     assert all(x.isfinite().all() for x in actual.values())
     for name, want in expected.items():
         # float32 holds a logit of 1e4 to 2**-10.
@@ -93,9 +93,9 @@ def test_scattered_logits_of_ten_thousand(options):
 def step(length):
     x = torch.randn(3, 1, 2, length, 16, generator=torch.Generator().manual_seed(length))
     q, k, v = x.requires_grad_()
-    out = attnfuse.attention(q, k, v, causal=True, softcap=5.0)
+    out = attnfuse_ops.attention(q, k, v, causal=True, softcap=5.0)
     with torch.no_grad():
-        again = attnfuse.attention(q, k, v, causal=True, softcap=5.0)
+        again = attnfuse_ops.attention(q, k, v, causal=True, softcap=5.0)
     return out.detach(), again, *torch.autograd.grad(out.square().sum(), x)
 
 
@@ -134,9 +134,9 @@ def growth_over_calls(count):
     def calls(numbers, new_every):
         for n in numbers:
             if n % 100 == 1:
-                attnfuse.attention(leaf, x, x, dropout=0.1, kv_lens=lens).sum().backward()
+                attnfuse_ops.attention(leaf, x, x, dropout=0.1, kv_lens=lens).sum().backward()
             else:  # No cache may keep each new problem for good.
-                attnfuse.attention(x, x, x, scale=1.0 + n * (n % new_every == 0))
+                attnfuse_ops.attention(x, x, x, scale=1.0 + n * (n % new_every == 0))
         gc.collect()
         return peak_bytes(), sys.getallocatedblocks()
 
@@ -154,7 +154,7 @@ def test_a_hundred_thousand_calls_leave_nothing_behind():
 def peaks_of_training(lengths, options):
     def peak_after(length):
         q, k, v = torch.randn(3, 1, 1, length, 16, requires_grad=True)
-        attnfuse.attention(q, k, v, causal=True, **options).sum().backward()
+        attnfuse_ops.attention(q, k, v, causal=True, **options).sum().backward()
         return peak_bytes()
 
     start = peak_after(200)

@@ -4,11 +4,13 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-import attnfuse
-from attnfuse.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
+import attnfuse_core
+import attnfuse_ops
+import attnfuse_te
+from attnfuse_flash import flash_attn_varlen_func, flash_attn_with_kvcache
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore::torch.jit.TracerWarning", "ignore::attnfuse.FallbackWarning"
+    "ignore::torch.jit.TracerWarning", "ignore::attnfuse_core.FallbackWarning"
 )
 
 TRACERS = {
@@ -18,7 +20,7 @@ TRACERS = {
         for mode in ("real", "fake", "symbolic")
     },
 }
-CORE = attnfuse.DotProductAttention(2, 8, qkv_format="bshd", attn_mask_type="padding_causal")
+CORE = attnfuse_te.DotProductAttention(2, 8, qkv_format="bshd", attn_mask_type="padding_causal")
 
 
 def offsets(lens):
@@ -37,16 +39,16 @@ def appended(x, lens):
 
 def packed_weights(x, lens, **longest):
     x = x.flatten(0, 1)
-    return attnfuse.attention_weights(x, x, layout="thd", **packed(lens, **longest))
+    return attnfuse_ops.attention_weights(x, x, layout="thd", **packed(lens, **longest))
 
 
 # Each takes x, [2, 6, 2, 8], and two lengths.
 CALLS = {
-    "attention": lambda x, lens: attnfuse.attention(x, x, x, layout="bshd", kv_lens=lens),
-    "packed": lambda x, lens: attnfuse.attention(
+    "attention": lambda x, lens: attnfuse_ops.attention(x, x, x, layout="bshd", kv_lens=lens),
+    "packed": lambda x, lens: attnfuse_ops.attention(
         *[x.flatten(0, 1)] * 3, layout="thd", **packed(lens)
     ),
-    "weights": lambda x, lens: attnfuse.attention_weights(x, x, layout="bshd", kv_lens=lens),
+    "weights": lambda x, lens: attnfuse_ops.attention_weights(x, x, layout="bshd", kv_lens=lens),
     "packed_weights": lambda x, lens: packed_weights(x, lens, max_seqlen_q=6, max_seqlen_kv=6),
     "te_lengths": lambda x, lens: CORE(x, x, x, **packed(lens)),
     "te_mask": lambda x, lens: CORE(x, x, x, torch.arange(6) >= lens[:, None, None, None]),
@@ -80,9 +82,9 @@ def test_a_cache_under_jit_follows_its_sizes():
 
 def test_a_window_that_jit_would_freeze_is_refused():
     def attend(x):
-        return attnfuse.attention(x, x, x, window=(x.shape[2] // 2, 0))
+        return attnfuse_ops.attention(x, x, x, window=(x.shape[2] // 2, 0))
 
-    with pytest.raises(attnfuse.UnsupportedError, match="window must hold ints"):
+    with pytest.raises(attnfuse_core.UnsupportedError, match="window must hold ints"):
         TRACERS["jit"](attend, torch.randn(1, 1, 6, 8))
 
 

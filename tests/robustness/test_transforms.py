@@ -6,11 +6,11 @@ from torch import func
 from torch.autograd import forward_ad, functional
 from torch.utils.checkpoint import checkpoint
 
-import attnfuse
+import attnfuse_ops
 from tests.conformance.check import DIFFERENTIABLE
 from tests.conformance.table import TABLE, arguments
 
-pytestmark = pytest.mark.filterwarnings("ignore::attnfuse.FallbackWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::attnfuse_core.FallbackWarning")
 SAMPLES = 3
 # A row, and which of its arguments differ between samples.
 MAPPINGS = [
@@ -55,7 +55,7 @@ def test_vmap(name, mapped):
     call, stacks = split(name, mapped)
 
     def attend(sample):
-        return attnfuse.attention(**call | sample)
+        return attnfuse_ops.attention(**call | sample)
 
     torch.testing.assert_close(torch.vmap(attend, -1)(stacks), looped(attend, stacks))
 
@@ -65,7 +65,7 @@ def test_gradients_of_each_sample(name, mapped):
     call, stacks = split(name, mapped)
 
     def loss(leaves, call):
-        return attnfuse.attention(**call | leaves | {"return_lse": False}).square().sum()
+        return attnfuse_ops.attention(**call | leaves | {"return_lse": False}).square().sum()
 
     def leaves_of(call):
         return {name: x for name, x in call.items() if name in DIFFERENTIABLE}
@@ -83,7 +83,7 @@ def test_gradients_of_each_sample(name, mapped):
 
 
 def ours(x, **options):
-    return attnfuse.attention(x, x.cos(), x.sin(), causal=True, **options)
+    return attnfuse_ops.attention(x, x.cos(), x.sin(), causal=True, **options)
 
 
 def plain(x):
@@ -240,7 +240,7 @@ def test_dropout_follows_vmaps_randomness():
 
 def test_vmap_over_fp8():
     def attend(x):
-        return attnfuse.attention(x, x, x, descale=(0.5, 1.0, 2.0))
+        return attnfuse_ops.attention(x, x, x, descale=(0.5, 1.0, 2.0))
 
     x = both(X).to(torch.float8_e4m3fn)
     assert torch.equal(torch.vmap(attend)(x), torch.stack([attend(x[0]), attend(x[1])]))
@@ -252,7 +252,7 @@ def test_vmap_names_one_samples_shapes():
 
 
 def test_vmap_over_a_cache_is_refused():
-    cache = attnfuse.KVCache(1, 8, 2, 4, dtype=torch.float32)
+    cache = attnfuse_ops.KVCache(1, 8, 2, 4, dtype=torch.float32)
     with pytest.raises(RuntimeError, match="attention_cached"):
         torch.vmap(lambda x: ours(x, cache=cache))(both(X))
     assert not cache.lengths.any()

@@ -3,6 +3,8 @@
 load("@host_gpu//:defs.bzl", "HAS_GPU")
 load(":venv.bzl", "venv_test")
 
+_GPU_BACKENDS = "//tests:gpu_backends"
+
 _GPU_ENV = ["CUDA_VISIBLE_DEVICES", "LD_LIBRARY_PATH"]
 
 # Where the user's model cache lies, and how this machine reaches the hub.
@@ -25,23 +27,25 @@ _HUB_ENV = [
     "no_proxy",
 ]
 
-def pytest_test(name, srcs, gpu = False, hub = False, args = [], data = [], env_inherit = [], tags = [], timeout = "long", **kwargs):
+def pytest_test(name, srcs, gpu = False, hub = False, args = [], data = [], deps = [], env_inherit = [], tags = [], timeout = "long", **kwargs):
     """Runs pytest on each file, in a process of its own. It fails unless some case of each passes.
 
     Args:
       name: The target's name.
       srcs: The test files.
-      gpu: Whether it needs a GPU. Where there is none, Bazel shows it as SKIPPED.
+      gpu: Whether it needs a GPU, and so the GPU backends. With no GPU, Bazel shows it as SKIPPED.
       hub: Whether it downloads models. It then runs outside the sandbox, on the user's own cache.
       args: More arguments for pytest.
       data: Files that it reads, helper modules included.
+      deps: The libraries that it runs.
       env_inherit: More variables to take from the user.
       tags: Bazel's tags.
       timeout: Bazel's timeout.
-      **kwargs: `deps`, `env`, `shard_count` and the other attributes of a test.
+      **kwargs: `env`, `shard_count` and the other attributes of a test.
     """
     if gpu:
         tags = tags + ["gpu", "exclusive-if-local"]
+        deps = [x for x in deps if x != _GPU_BACKENDS] + [_GPU_BACKENDS]
     if hub:
         tags = tags + ["hub", "no-sandbox", "requires-network"]
     venv_test(
@@ -49,6 +53,7 @@ def pytest_test(name, srcs, gpu = False, hub = False, args = [], data = [], env_
         main = Label(":pytest_main.py"),
         args = (["--each"] if len(srcs) > 1 else []) + ["$(rootpath %s)" % src for src in srcs] + args,
         data = srcs + [Label("//:pyproject.toml")] + data,
+        deps = deps,
         env_inherit = env_inherit + (_GPU_ENV if gpu else []) + (_HUB_ENV if hub else []),
         tags = tags,
         target_compatible_with = [Label("@platforms//:incompatible")] if gpu and not HAS_GPU else [],
@@ -57,7 +62,7 @@ def pytest_test(name, srcs, gpu = False, hub = False, args = [], data = [], env_
         **kwargs
     )
 
-def pytest_suite(name, folder = "tests", overrides = {}, data = [], **kwargs):
+def pytest_suite(name, folder = "tests", overrides = {}, data = [], deps = [], **kwargs):
     """A `pytest_test` for each test_*.py under a folder, named after the file.
 
     Every other file under the folder is there for each test to import or read. A file with the
@@ -70,8 +75,9 @@ def pytest_suite(name, folder = "tests", overrides = {}, data = [], **kwargs):
       name: The name of the test_suite that holds them all, but for those tagged manual.
       folder: Where the tests lie; "." for the BUILD file's own folder.
       overrides: Arguments for single targets, such as {"test_cpu": {"shard_count": 2}}.
-        Their `data` adds to the suite's; the others replace its.
+        Their `data` and `deps` add to the suite's; the others replace its.
       data: Files that every test reads, from outside the folder.
+      deps: The libraries that every test runs.
       **kwargs: Arguments for every `pytest_test`.
     """
     prefix = "" if folder == "." else folder + "/"
@@ -95,10 +101,11 @@ def pytest_suite(name, folder = "tests", overrides = {}, data = [], **kwargs):
         if test in alike:
             arguments["tags"] = arguments.get("tags", []) + ["manual"]
         files = depset(support + data + arguments.pop("data", [])).to_list()
-        pytest_test(name = test, srcs = [src], data = files, **arguments)
+        libraries = depset(deps + arguments.pop("deps", [])).to_list()
+        pytest_test(name = test, srcs = [src], data = files, deps = libraries, **arguments)
     if alike:
         files = depset(support + data).to_list()
-        pytest_test(name = "together", srcs = [sources[test] for test in alike], data = files, **kwargs)
+        pytest_test(name = "together", srcs = [sources[test] for test in alike], data = files, deps = deps, **kwargs)
     manual = alike + [test for test in overrides if "manual" in overrides[test].get("tags", [])]
     tests = [test for test in sources if test not in manual] + (["together"] if alike else [])
     native.test_suite(name = name, tests = tests)

@@ -87,3 +87,9 @@ def test_a_bad_value_gets_the_usage(flags, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["explain", *flags.split()])
     assert "must " in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("arch", "backend"), [("sm90", "cudnn (sdpa_fp8)"), ("sm80", "copies")])
+def test_fp8_is_native_only_on_newer_gpus(arch, backend, capsys):
+    main(["explain", "--arch", arch, "--cudnn", "9.24", "--fp8", "--causal"])
+    assert backend in capsys.readouterr().out.splitlines()[0]

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-import attnfuse
+import attnfuse_ops
 from attnfuse_cudnn import _native, form, graph_call, plans
 from attnfuse_ops.runtime.plans import forget
 from tests.conformance.cudnn_model import ModelPlan, modelled_gpu
@@ -17,8 +17,8 @@ def noise(*shape):
 
 
 def attend(q, k, v, **options):
-    out = attnfuse.attention(q, k, v, **options, backend="cudnn")
-    expected = attnfuse.attention(q, k, v, **options, backend="reference")
+    out = attnfuse_ops.attention(q, k, v, **options, backend="cudnn")
+    expected = attnfuse_ops.attention(q, k, v, **options, backend="reference")
     torch.testing.assert_close(out, expected, rtol=0, atol=4e-3)
     return out
 
@@ -57,7 +57,7 @@ def test_the_cache_is_bounded():
     x = noise(1, 1, 2, 8)
     with modelled_gpu() as graphs:
         for step in range(plans.CACHED_PLANS + 10):
-            attnfuse.attention(x, x, x, scale=1 + step, backend="cudnn")
+            attnfuse_ops.attention(x, x, x, scale=1 + step, backend="cudnn")
         assert plans.find.cache_info().currsize == plans.CACHED_PLANS < len(graphs)
 
 
@@ -70,7 +70,7 @@ def test_fused_qkv_is_read_in_place(layout):
     shape = [{"b": 2, "h": 2, "s": 70, "t": 70}[axis] for axis in layout[:-1]]
     qkv = [x.requires_grad_() for x in noise(*shape, 3, 16).unbind(-2)]
     with modelled_gpu(), mock.patch.object(ModelPlan, "execute", autospec=True) as execute:
-        attnfuse.attention(*qkv, **options, backend="cudnn").sum().backward()
+        attnfuse_ops.attention(*qkv, **options, backend="cudnn").sum().backward()
     bound = [addresses[:3] for (_, addresses, *_), _ in execute.call_args_list]
     assert bound == 2 * [[x.data_ptr() for x in qkv]]
 
@@ -94,8 +94,8 @@ def test_a_rejected_backward_moves_selection_on_for_good():
     q = noise(1, 1, 128, 8).requires_grad_()
     rejects = mock.Mock(side_effect=lambda graph: graph.backward)
     with modelled_gpu(build=rejecting(rejects)):
-        assert attnfuse.explain(q.detach(), q.detach(), q.detach()).backend == "cudnn"
-        first = attnfuse.explain(q, q, q)
+        assert attnfuse_ops.explain(q.detach(), q.detach(), q.detach()).backend == "cudnn"
+        first = attnfuse_ops.explain(q, q, q)
         assert first.backend != "cudnn"
         assert first.refused["cudnn"] == ["cuDNN rejects the backward graph: no engine for this"]
 
@@ -103,7 +103,7 @@ def test_a_rejected_backward_moves_selection_on_for_good():
         forget()
         for cache in (form.recipe_for, plans.find):
             cache.cache_clear()
-        assert attnfuse.explain(q, q, q) == first
+        assert attnfuse_ops.explain(q, q, q) == first
 
 
 def test_rejected_strides_are_copied_away():
@@ -116,7 +116,9 @@ def test_rejected_strides_are_copied_away():
 def test_an_old_driver_is_refused():
     x = noise(1, 1, 2, 8)
     with modelled_gpu(), mock.patch.object(_native, "driver_version", lambda: 12080):
-        assert attnfuse.explain(x, x, x).refused["cudnn"] == ["needs a driver for CUDA 13, not 12"]
+        assert attnfuse_ops.explain(x, x, x).refused["cudnn"] == [
+            "needs a driver for CUDA 13, not 12"
+        ]
 
 
 def test_deterministic_mode_reaches_backward():
@@ -135,12 +137,12 @@ def test_checkpointing_draws_the_same_dropout_mask():
     with modelled_gpu():
         for length in range(20, 20 + form.EXACT_LENGTHS):  # Only training has met these.
             x = noise(1, 1, length, 8).requires_grad_()
-            attnfuse.attention(x, x, x, dropout=0.5, backend="cudnn")
+            attnfuse_ops.attention(x, x, x, dropout=0.5, backend="cudnn")
         x, outs = noise(1, 1, 50, 8), []
         for training in (False, True):
             torch.manual_seed(0)
             x.requires_grad_(training)
-            outs.append(attnfuse.attention(x, x, x, dropout=0.5, backend="cudnn"))
+            outs.append(attnfuse_ops.attention(x, x, x, dropout=0.5, backend="cudnn"))
     assert torch.equal(*outs)
 
 

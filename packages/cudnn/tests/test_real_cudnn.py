@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-import attnfuse
+import attnfuse_core
 from attnfuse_cudnn import _native, form, plans, support
 from attnfuse_cudnn.graph import Variant, describe
 from packages.cudnn.tests.absent_gpu import checked_plan, cudnn_version
@@ -139,7 +139,7 @@ def test_cudnn_accepts_the_strides_of_real_calls(arch):
         mock.patch.object(plans, "summary", side_effect=AssertionError),
     ):
         for name in VIEWS:
-            with contextlib.suppress(attnfuse.UnsupportedError):
+            with contextlib.suppress(attnfuse_core.UnsupportedError):
                 check_views(name, "cpu")
         for name in ("fused_qkv", "packed_with_gaps", "sbhd_lengths"):
             check_row(ROWS[name], torch.float16, True, "cpu")

@@ -3,9 +3,9 @@
 import torch
 from torch.export import Dim
 
-import attnfuse
-from attnfuse import flash_attn
-from attnfuse.flash_attn import bert_padding
+import attnfuse_flash as flash_attn
+import attnfuse_ops
+from attnfuse_flash import bert_padding
 from tests.conformance.check import attention
 from tests.conformance.table import arguments
 
@@ -44,7 +44,7 @@ def packed(x, unpadded):
 
 
 def with_no_stated_length(x, starts, _):
-    return attnfuse.attention(x, x, x, layout="thd", cu_seqlens_q=starts, cu_seqlens_kv=starts)
+    return attnfuse_ops.attention(x, x, x, layout="thd", cu_seqlens_q=starts, cu_seqlens_kv=starts)
 
 
 def as_flash_attn(x, starts, longest):
@@ -54,29 +54,33 @@ def as_flash_attn(x, starts, longest):
 def merging_heads(q, k, v):
     """The drop-in's strides make this a view."""
     x = q.transpose(1, 2).contiguous().transpose(1, 2)
-    return attnfuse.scaled_dot_product_attention(x, x, x).transpose(1, 2).view(q.shape[0], -1, 32)
+    return (
+        attnfuse_ops.scaled_dot_product_attention(x, x, x).transpose(1, 2).view(q.shape[0], -1, 32)
+    )
 
 
 HEADS = torch.tensor([0.5, 0.25, 0.1, 1.0])
 TABLE = torch.linspace(-1, 1, 64)
 # Those of the first kind fit SDPA, and so ONNX's Attention.
 FITTING = {
-    "plain": attnfuse.attention,
-    "causal_square": lambda q, k, v: attnfuse.attention(q, q, q, causal=True),
-    "causal": lambda *qkv: attnfuse.attention(*qkv, causal=True),
-    "top_left": lambda *qkv: attnfuse.attention(*qkv, causal=True, align="top_left"),
-    "window": lambda *qkv: attnfuse.attention(*qkv, window=(12, 1), alibi=HEADS),
-    "lengths": lambda q, k, v: attnfuse.attention(q, k, v, kv_lens=lens(k), causal=True),
-    "mask": lambda q, k, v: attnfuse.attention(q, k, v, mask=k[:, :1, None, :, 0] > 0),
+    "plain": attnfuse_ops.attention,
+    "causal_square": lambda q, k, v: attnfuse_ops.attention(q, q, q, causal=True),
+    "causal": lambda *qkv: attnfuse_ops.attention(*qkv, causal=True),
+    "top_left": lambda *qkv: attnfuse_ops.attention(*qkv, causal=True, align="top_left"),
+    "window": lambda *qkv: attnfuse_ops.attention(*qkv, window=(12, 1), alibi=HEADS),
+    "lengths": lambda q, k, v: attnfuse_ops.attention(q, k, v, kv_lens=lens(k), causal=True),
+    "mask": lambda q, k, v: attnfuse_ops.attention(q, k, v, mask=k[:, :1, None, :, 0] > 0),
     "drop_in": merging_heads,
     "packed": lambda q, k, v: packed(q, with_no_stated_length),
     "flash_attn": lambda q, k, v: packed(q, as_flash_attn),
 }
 DYNAMIC = FITTING | {
-    "softcap_sinks": lambda *qkv: attnfuse.attention(*qkv, softcap=2.0, sinks=HEADS, causal=True),
-    "chosen_keys": lambda q, k, v: attnfuse.attention(q, *[k[:, :, k[0, 0, :, 0] > -1]] * 2),
-    "lse": lambda *qkv: attnfuse.attention(*qkv, window=(3, None), return_lse=True),
-    "score_mod": lambda *qkv: attnfuse.attention(
+    "softcap_sinks": lambda *qkv: attnfuse_ops.attention(
+        *qkv, softcap=2.0, sinks=HEADS, causal=True
+    ),
+    "chosen_keys": lambda q, k, v: attnfuse_ops.attention(q, *[k[:, :, k[0, 0, :, 0] > -1]] * 2),
+    "lse": lambda *qkv: attnfuse_ops.attention(*qkv, window=(3, None), return_lse=True),
+    "score_mod": lambda *qkv: attnfuse_ops.attention(
         *qkv, score_mod=lambda s, b, h, i, j: s * HEADS[h] + TABLE[(i - j) // 2]
     ),
 }

@@ -5,7 +5,8 @@ import torch
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, noop_mask
 from torch.testing import assert_close
 
-import attnfuse
+import attnfuse_export
+import attnfuse_ops
 from packages.export.tests.test_onnx import CLOSE, Exported
 
 N = 70
@@ -33,7 +34,7 @@ class Model(torch.nn.Module):
         return (self.documents[i] == self.documents[j]) & (i >= j)
 
     def forward(self, x):
-        return attnfuse.flex_attention(x, x, x, block_mask=self.blocks)
+        return attnfuse_ops.flex_attention(x, x, x, block_mask=self.blocks)
 
 
 @pytest.mark.sweep(each=[], always=lambda way, kind: (way == "onnx") == (kind == "documents"))
@@ -46,5 +47,5 @@ def test_a_block_mask_that_was_built_outside(way, kind, tmp_path):
     if way == "onnx":
         plain = Exported(model, example, tmp_path, 23, **shapes)
     else:
-        plain = attnfuse.decompose(torch.export.export(model, example, **shapes)).module()
+        plain = attnfuse_export.decompose(torch.export.export(model, example, **shapes)).module()
     assert_close(plain(x), model(x), **CLOSE)

@@ -8,7 +8,9 @@ import torch
 from torch.export import export
 from torch.testing import assert_close
 
-import attnfuse
+import attnfuse_core
+import attnfuse_export
+import attnfuse_ops
 from packages.export.tests import cases
 from packages.export.tests.cases import Calling
 from tests.conformance.table import TABLE
@@ -21,7 +23,7 @@ def names_in(program):
 
 
 def decomposed(model, inputs, **more):
-    program = attnfuse.decompose(export(model, inputs, **more))
+    program = attnfuse_export.decompose(export(model, inputs, **more))
     assert not [name for name in names_in(program) if "attnfuse" in name]
     return program
 
@@ -54,8 +56,8 @@ class Block(torch.nn.Module):
         self.qkv, self.sinks = torch.nn.Linear(8, 24), torch.nn.Parameter(torch.zeros(4))
 
     def forward(self, x):
-        x = attnfuse.attention(*self.qkv(x).chunk(3, dim=-1), causal=True)
-        return attnfuse.attention(x, x, x, softcap=3.0, sinks=self.sinks)
+        x = attnfuse_ops.attention(*self.qkv(x).chunk(3, dim=-1), causal=True)
+        return attnfuse_ops.attention(x, x, x, softcap=3.0, sinks=self.sinks)
 
 
 LOAD_AND_RUN = """
@@ -78,7 +80,7 @@ def test_it_trains_and_leaves_the_first_program_and_later_ones_alone():
     model, x = Block(), torch.randn(2, 4, 5, 8)
     program = export(model, (x,))
     with torch.inference_mode():
-        plain = attnfuse.decompose(program).module()
+        plain = attnfuse_export.decompose(program).module()
     gradients = [
         dict(zip(named, torch.autograd.grad(m(x).square().sum(), [*named.values()]), strict=True))
         for m in (model, plain)
@@ -92,10 +94,10 @@ def test_it_trains_and_leaves_the_first_program_and_later_ones_alone():
 class Cached(torch.nn.Module):
     def __init__(self, **kind):
         super().__init__()
-        self.cache = attnfuse.KVCache(3, 16, 2, 8, dtype=torch.float32, **kind)
+        self.cache = attnfuse_ops.KVCache(3, 16, 2, 8, dtype=torch.float32, **kind)
 
     def forward(self, q, k, v, slots):
-        return attnfuse.attention(q, k, v, window=(4, 0), cache=self.cache, slots=slots)
+        return attnfuse_ops.attention(q, k, v, window=(4, 0), cache=self.cache, slots=slots)
 
 
 @pytest.mark.sweep(each=[])
@@ -116,17 +118,17 @@ def test_fp8_in_both_of_its_spellings():
 
     def attend(*qkv):
         stored = torch.ops.attnfuse.attention_fp8(scales, torch.bfloat16, *qkv, [])[0]
-        return stored, attnfuse.attention(*qkv, descale=(0.5, 1.5, 2.0), backend="reference")
+        return stored, attnfuse_ops.attention(*qkv, descale=(0.5, 1.5, 2.0), backend="reference")
 
     inputs = tuple(x.to(torch.float8_e4m3fn) for x in cases.dense(2, 5, 7))
-    expected = attnfuse.attention(*inputs, descale=(0.5, 1.5, 2.0), backend="reference")
+    expected = attnfuse_ops.attention(*inputs, descale=(0.5, 1.5, 2.0), backend="reference")
     assert_close(decomposed(Calling(attend), inputs).module()(*inputs), (expected, expected))
 
 
 def test_a_score_function_that_is_no_program():
     def attend(q, k, v):
         settings = {"score_mod": lambda s, b, h, i, j: s + j / 4, "backend": "reference"}
-        return attnfuse.attention(q, k, v, kv_lens=cases.lens(k), **settings)
+        return attnfuse_ops.attention(q, k, v, kv_lens=cases.lens(k), **settings)
 
     inputs = cases.dense(2, 5, 7)
     assert_close(decomposed(Calling(attend), inputs).module()(*inputs), attend(*inputs), **CLOSE)
@@ -134,21 +136,23 @@ def test_a_score_function_that_is_no_program():
 
 def test_inside_a_branch():
     def attend(q, k, v):
-        return torch.cond(q.sum() > 0, attnfuse.attention, lambda q, k, v: q.clone(), (q, k, v))
+        return torch.cond(q.sum() > 0, attnfuse_ops.attention, lambda q, k, v: q.clone(), (q, k, v))
 
     q, k, v = cases.dense(2, 5, 7)
     plain = decomposed(Calling(attend), (q, k.clone(), v.clone())).module()
-    assert_close(plain(q.abs(), k, v), attnfuse.attention(q.abs(), k, v), **CLOSE)
+    assert_close(plain(q.abs(), k, v), attnfuse_ops.attention(q.abs(), k, v), **CLOSE)
 
 
 def test_an_op_that_stays_is_named():
     def attend(q, k, v):
-        return attnfuse.attention(q, k, v, mask=attnfuse.SparseMask.from_dense(q[0, 0] > 0))
+        return attnfuse_ops.attention(q, k, v, mask=attnfuse_ops.SparseMask.from_dense(q[0, 0] > 0))
 
-    with pytest.raises(attnfuse.UnsupportedError, match=r"attnfuse::sparse_\w+ has no form"):
+    with pytest.raises(attnfuse_core.UnsupportedError, match=r"attnfuse::sparse_\w+ has no form"):
         decomposed(Calling(attend), cases.dense(2, 5, 8))
     functional = export(Cached(), (*cases.dense(2, 3, 3), torch.tensor([0, 1])))
-    with pytest.raises(attnfuse.UnsupportedError, match="attnfuse::attention_cached has no form"):
-        attnfuse.decompose(functional.run_decompositions({}))
+    with pytest.raises(
+        attnfuse_core.UnsupportedError, match="attnfuse::attention_cached has no form"
+    ):
+        attnfuse_export.decompose(functional.run_decompositions({}))
     with pytest.raises(TypeError, match="got Block"):
-        attnfuse.decompose(Block())
+        attnfuse_export.decompose(Block())

@@ -7,7 +7,9 @@ import torch
 import transformers
 from torch.testing import assert_close
 
-import attnfuse
+import attnfuse_hf
+import attnfuse_ops
+import attnfuse_te
 from packages.export.tests import cases
 from packages.export.tests.cases import Calling
 from tests.conformance.table import TABLE
@@ -89,7 +91,7 @@ LIBRARY = ["tan", "sinh", "cosh", "atan", "erf", "expm1", "exp2", "round", "trun
 @pytest.mark.parametrize("name", SCORE_MODS)
 def test_a_score_mod(name, tmp_path):
     torch.manual_seed(0)
-    model = Calling(lambda *qkv: attnfuse.attention(*qkv, score_mod=SCORE_MODS[name]))
+    model = Calling(lambda *qkv: attnfuse_ops.attention(*qkv, score_mod=SCORE_MODS[name]))
     inputs = cases.dense(2, 9, 40)
     assert_close(Exported(model, inputs, tmp_path, None)(*inputs), model(*inputs), **CLOSE)
 
@@ -117,7 +119,7 @@ def test_a_transformers_model_gives_its_eager_logits(opset, tmp_path):
     model.set_attn_implementation("eager")
     expected = logits(tokens, mask.long())
 
-    attnfuse.register_transformers()
+    attnfuse_hf.register_transformers()
     model.set_attn_implementation("attnfuse")
     axes = {0: cases.Dim("batch"), 1: cases.Dim("tokens", max=1024)}
     example = tokens[:2, :7].clone(), mask[:2, :7].long()
@@ -127,15 +129,15 @@ def test_a_transformers_model_gives_its_eager_logits(opset, tmp_path):
 
 
 def test_transformer_engines_module_with_padding_anywhere(tmp_path):
-    core = attnfuse.DotProductAttention(4, 8, attn_mask_type="padding_causal").eval()
+    core = attnfuse_te.DotProductAttention(4, 8, attn_mask_type="padding_causal").eval()
     inputs = *torch.randn(3, 6, 2, 4, 8), torch.arange(12).view(2, 1, 1, 6) % 5 == 0
     assert_close(Exported(core, inputs, tmp_path, WITH_ATTENTION)(*inputs), core(*inputs), **CLOSE)
 
 
 @pytest.mark.parametrize("argument", ["dropout", "KVCache"])
 def test_what_a_file_cannot_hold_is_named(argument, tmp_path):
-    model = Calling(lambda *qkv: attnfuse.attention(*qkv, **options))
-    model.cache = attnfuse.KVCache(2, 16, 2, 8, dtype=torch.float32)
+    model = Calling(lambda *qkv: attnfuse_ops.attention(*qkv, **options))
+    model.cache = attnfuse_ops.KVCache(2, 16, 2, 8, dtype=torch.float32)
     options = {"dropout": 0.1} if argument == "dropout" else {"cache": model.cache}
     with pytest.raises(torch.onnx.OnnxExporterError, match=f"UnsupportedError.*{argument}"):
         Exported(model, cases.dense(2, 3, 3), tmp_path, None)

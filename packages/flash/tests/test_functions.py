@@ -7,12 +7,13 @@ from unittest import mock
 
 import pytest
 import torch
-from attnfuse.flash_attn.layers.rotary import apply_rotary_emb
 from torch.testing import assert_close
 
-import attnfuse
-from attnfuse import flash_attn as fa
-from attnfuse.flash_attn import bert_padding, conventions
+import attnfuse_core
+import attnfuse_flash as fa
+import attnfuse_ops
+from attnfuse_flash import bert_padding, conventions
+from attnfuse_flash.layers.rotary import apply_rotary_emb
 from packages.flash.tests import by_the_book
 from packages.flash.tests.by_the_book import SCORES
 
@@ -141,7 +142,7 @@ def test_dropout_is_the_references(form):
         return call.with_gradients(call.function(*call.arguments(), dropout_p=0.3))
 
     def on_the_reference(*qkv, dropout, **rest):
-        return attnfuse.attention(*qkv, **rest | {"dropout": 0.3, "backend": "reference"})
+        return attnfuse_ops.attention(*qkv, **rest | {"dropout": 0.3, "backend": "reference"})
 
     actual = dropped()
     with mock.patch.object(conventions, "attention", on_the_reference):
@@ -161,7 +162,7 @@ def test_packed_queries_read_blocks(compiled):
     function = whole(call.function) if compiled else call.function
     out = function(q.detach(), *pools, *lengths, 4096, causal=True, block_table=table)
     close(out, call.expected(causal=True)[0])
-    with pytest.raises(attnfuse.UnsupportedError, match="gradients with paged"):
+    with pytest.raises(attnfuse_core.UnsupportedError, match="gradients with paged"):
         call.function(q, *pools, *lengths, 12, block_table=table)
 
 
@@ -205,7 +206,7 @@ BAD = {
 
 @pytest.mark.parametrize("message", BAD)
 def test_what_cannot_be_honoured_is_named(message):
-    with pytest.raises((attnfuse.UnsupportedError, TypeError, ValueError), match=message):
+    with pytest.raises((attnfuse_core.UnsupportedError, TypeError, ValueError), match=message):
         BAD[message]()
 
 

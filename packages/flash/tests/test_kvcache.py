@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-import attnfuse
-from attnfuse.flash_attn import flash_attn_with_kvcache
+import attnfuse_core
+from attnfuse_flash import flash_attn_with_kvcache
 from packages.flash.tests import by_the_book
 from packages.flash.tests.by_the_book import SCORES
 
@@ -139,6 +139,6 @@ BAD = {
 def test_bad_input_is_named_and_writes_nothing(message):
     k_cache, v_cache = caches = torch.zeros(2, 5, ROOM, 2, 16)
     call = {"q": NEW, "k": NEW, "v": NEW, "cache_seqlens": LENGTHS} | BAD[message]
-    with pytest.raises((attnfuse.UnsupportedError, TypeError, ValueError), match=message):
+    with pytest.raises((attnfuse_core.UnsupportedError, TypeError, ValueError), match=message):
         flash_attn_with_kvcache(k_cache=k_cache, v_cache=v_cache, **call)
     assert not caches.any()

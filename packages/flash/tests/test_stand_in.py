@@ -11,7 +11,6 @@ import torch
 import transformers
 from transformers.utils import import_utils
 
-import attnfuse
 import attnfuse_flash
 from attnfuse_ops import kernels_in_profile
 
@@ -31,15 +30,15 @@ def forget_what_transformers_found():
             function.cache_clear()
 
 
-def test_importing_attnfuse_stands_in_for_nothing():
+def test_importing_the_adapters_stands_in_for_nothing():
     assert importlib.util.find_spec("flash_attn") is None
     with pytest.raises(metadata.PackageNotFoundError):
         metadata.version("flash-attn")
 
 
 def test_imports_find_the_adapters():
-    attnfuse.flash_attn.stand_in()
-    attnfuse.flash_attn.stand_in()
+    attnfuse_flash.stand_in()
+    attnfuse_flash.stand_in()
     assert importlib.util.find_spec("flash_attn").name == "flash_attn"
     import flash_attn
 

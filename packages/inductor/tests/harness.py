@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-import attnfuse
+import attnfuse_inductor
 
 OP = torch.ops.attnfuse.attention_forward.default
 
@@ -40,7 +40,7 @@ def run_fused(function, *inputs, training=True, dynamic=False, tolerance=2e-4):
     sites, graphs = [], []
 
     def backend(graph_module, example_inputs):
-        sites.extend(attnfuse.fuse_attention(graph_module).sites)
+        sites.extend(attnfuse_inductor.fuse_attention(graph_module).sites)
         graph_module.graph.lint()
         graphs.append(graph_module.graph)
         return graph_module

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import linear, scaled_dot_product_attention
 
-import attnfuse
+import attnfuse_inductor
 from packages.inductor.tests.harness import noise
 
 B, S, H, D = 2, 12, 4, 8
@@ -51,7 +51,9 @@ def test_a_fused_site_copies_nothing(layer, attend):
         return layer(attend, x, w)
 
     def backend(graph_module, example_inputs):
-        assert [site.fused for site in attnfuse.fuse_attention(graph_module).sites] == [True]
+        assert [site.fused for site in attnfuse_inductor.fuse_attention(graph_module).sites] == [
+            True
+        ]
         return graph_module
 
     torch._dynamo.reset()

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-import attnfuse
+import attnfuse_inductor
 from attnfuse_ops import kernels_in_profile
 from packages.inductor.tests.harness import OP, noise, results
 
@@ -95,7 +95,7 @@ def exported(decompose=False):
 def test_exported_graphs(decompose, unlift):
     program = exported(decompose)
     graph_module = program.module() if unlift else program.graph_module
-    (site,) = attnfuse.fuse_attention(graph_module).sites
+    (site,) = attnfuse_inductor.fuse_attention(graph_module).sites
     assert site.fused and {"grouped heads", "softcap"} <= set(site.features)
     assert_fused_and_right(graph_module if unlift else program.module(), Layer(), qkv(12))
 
@@ -107,17 +107,17 @@ def test_sdpa_after_export_has_decomposed_it():
 
     inputs = noise(2, 3, 7, 8), torch.ones(7, 7, dtype=torch.bool).tril(-1)
     program = torch.export.export(Sdpa(), inputs).run_decompositions()
-    assert [site.reason for site in attnfuse.fuse_attention(program).sites] == [None]
+    assert [site.reason for site in attnfuse_inductor.fuse_attention(program).sites] == [None]
     assert_fused_and_right(program.module(), Sdpa(), inputs)
 
 
 def test_a_fused_program_runs_in_a_new_process(tmp_path):
     program = exported()
-    attnfuse.fuse_attention(program)
+    attnfuse_inductor.fuse_attention(program)
     torch.export.save(program, tmp_path / "fused.pt2")
     torch.save((qkv(12), Layer()(*qkv(12))), tmp_path / "case.pt")
     script = f"""
-import attnfuse, sys, torch
+import attnfuse_ops, sys, torch
 assert not {{"sympy", "torch._dynamo", "torch._inductor"}} & set(sys.modules), "a costly import"
 module = torch.export.load(r"{tmp_path}/fused.pt2").module()
 inputs, expected = torch.load(r"{tmp_path}/case.pt")
@@ -138,7 +138,7 @@ def test_report_counts_each_layer_across_graph_breaks():
         return q
 
     for _ in range(2):
-        report = attnfuse.report(model, *qkv())
+        report = attnfuse_inductor.report(model, *qkv())
         assert [site.fused for site in report.sites] == [True] * 3
     assert f"{__file__}:" in str(report) and "fused 3 of 3" in str(report)
     assert report.sites[0].features == ("grouped heads", "causal", "softcap")

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
-import attnfuse
+import attnfuse_inductor
 from packages.inductor.tests.harness import noise, run_fused
 
 MIN = torch.finfo(torch.float32).min
@@ -199,13 +199,13 @@ def test_hidden_columns_are_not_hidden_rows(q, k, v, m):
 
 def test_a_tensor_subclass():
     x = TwoTensor(*noise(2, 3, 5, 8, count=2))
-    (site,) = attnfuse.report(lambda x: (x @ x.mT).softmax(-1) @ x, x).sites
+    (site,) = attnfuse_inductor.report(lambda x: (x @ x.mT).softmax(-1) @ x, x).sites
     assert "TwoTensor" in site.reason
 
 
 def test_sdpa_stays_on_a_device_without_our_kernels():
     x = torch.empty(2, 3, 5, 8, device="meta")
-    (site,) = attnfuse.report(lambda x: F.scaled_dot_product_attention(x, x, x), x).sites
+    (site,) = attnfuse_inductor.report(lambda x: F.scaled_dot_product_attention(x, x, x), x).sites
     assert "no kernel for meta" in site.reason
 
 
@@ -216,7 +216,7 @@ def test_a_fault_in_the_pass_leaves_the_graph_whole(monkeypatch):
     def backend(graph_module, example_inputs):
         before = graph_module.code
         with pytest.warns(RuntimeWarning, match="the rewriter failed with ZeroDivisionError"):
-            (site,) = attnfuse.fuse_attention(graph_module).sites
+            (site,) = attnfuse_inductor.fuse_attention(graph_module).sites
         assert not site.fused and graph_module.code == before
         return graph_module
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-import attnfuse
+import attnfuse_inductor
 from packages.inductor.tests.harness import noise, run_fused
 
 
@@ -144,9 +144,9 @@ def test_a_router_is_not_a_site():
     def route(x, weights, experts):
         return torch.nn.functional.linear(x, weights).softmax(-1) @ experts
 
-    assert attnfuse.report(route, *noise(4, 4, count=3)).sites == ()
+    assert attnfuse_inductor.report(route, *noise(4, 4, count=3)).sites == ()
 
 
 def test_a_graph_without_shapes_is_an_error():
     with pytest.raises(ValueError, match="no traced shapes"):
-        attnfuse.fuse_attention(torch.fx.symbolic_trace(lambda q: (q @ q).softmax(-1) @ q))
+        attnfuse_inductor.fuse_attention(torch.fx.symbolic_trace(lambda q: (q @ q).softmax(-1) @ q))

@@ -8,7 +8,8 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-import attnfuse
+import attnfuse_inductor
+import attnfuse_ops
 from packages.inductor.tests.harness import noise
 
 
@@ -26,9 +27,9 @@ def test_shapes_and_backend():
         return by_hand(q, *(x.repeat_interleave(2, dim=1) for x in (k, v)))
 
     q, k, v = noise(2, 4, 5, 8).requires_grad_(), noise(2, 2, 7, 8), noise(2, 2, 7, 16)
-    (site,) = attnfuse.report(grouped, q, k, v).sites
+    (site,) = attnfuse_inductor.report(grouped, q, k, v).sites
     assert site.shapes == (q.shape, k.shape, v.shape)
-    assert site.backend == attnfuse.explain(q, k, v).backend == "cpu"
+    assert site.backend == attnfuse_ops.explain(q, k, v).backend == "cpu"
     assert "on cpu; q [2, 4, 5, 8], k [2, 2, 7, 8], v [2, 2, 7, 16]" in str(site)
 
 
@@ -46,7 +47,7 @@ def test_shapes_and_backend():
 )
 def test_a_site_that_would_lose_is_left(attend, keys, head_dim, v_head_dim, is_fused):
     q, k = noise(1, 2, keys, head_dim, count=2)
-    (site,) = attnfuse.report(attend, q, k, noise(1, 2, keys, v_head_dim)).sites
+    (site,) = attnfuse_inductor.report(attend, q, k, noise(1, 2, keys, v_head_dim)).sites
     assert site.fused == is_fused and site.shapes[1] == k.shape
     assert is_fused or f"head dim of {v_head_dim} is over 4 times its {keys} keys" in site.reason
 
@@ -55,7 +56,7 @@ def test_a_symbolic_length_that_outgrows_the_head_dim_is_fused():
     sites = []
 
     def backend(graph_module, example_inputs):
-        sites.extend(attnfuse.fuse_attention(graph_module).sites)
+        sites.extend(attnfuse_inductor.fuse_attention(graph_module).sites)
         return graph_module
 
     compiled = torch.compile(by_hand, backend=backend, dynamic=True)
@@ -91,7 +92,7 @@ def weighed_by_key(q, k, v):
 
 @pytest.mark.parametrize("attend", [clamped, used_again, changed_in_place, weighed_by_key])
 def test_the_line_at_fault(attend):
-    (site,) = attnfuse.report(attend, *noise(2, 3, 5, 8, count=3)).sites
+    (site,) = attnfuse_inductor.report(attend, *noise(2, 3, 5, 8, count=3)).sites
     file, _, line = site.fault.rpartition(":")
     assert linecache.getline(file, int(line)).endswith("# here\n")
     assert site.fault in site.reason and site.backend is None
@@ -127,9 +128,11 @@ def test_it_leaves_everything_as_it_was(way):
     before, generators = copy.deepcopy(model), (torch.get_rng_state(), random.getstate())
     if way == "interrupted":
         with pytest.raises(KeyboardInterrupt):
-            attnfuse.report(model, tokens, fails=True)
+            attnfuse_inductor.report(model, tokens, fails=True)
     else:
-        assert attnfuse.report(model if way == "module" else lambda x: model(x), tokens).sites
+        assert attnfuse_inductor.report(
+            model if way == "module" else lambda x: model(x), tokens
+        ).sites
     torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
     assert (model.calls, model.outputs, hasattr(model, "last")) == (0, [], False)
     assert model.training and tokens.all()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-import attnfuse
+import attnfuse_inductor
 from packages.inductor.tests.harness import noise, run_fused
 
 PADDING = torch.arange(7) >= torch.tensor([[7], [4]])
@@ -49,5 +49,5 @@ def test_a_transformer_layer_and_its_fast_path():
 
     assert [site.reason for site in run_fused(encode, noise(2, 7, 16)).sites] == [None]
     layer.eval().requires_grad_(False)
-    (site,) = attnfuse.report(layer, noise(2, 7, 16)).sites
+    (site,) = attnfuse_inductor.report(layer, noise(2, 7, 16)).sites
     assert "inside torch's _transformer_encoder_layer_fwd" in site.reason

@@ -13,11 +13,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-import attnfuse
+import attnfuse_ops
 from attnfuse_ops.calls.activation import torch_private
 from packages.ops.tests.activated import qkv, results, served_by
 
-pytestmark = pytest.mark.filterwarnings("error::attnfuse.FallbackWarning")
+pytestmark = pytest.mark.filterwarnings("error::attnfuse_core.FallbackWarning")
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +37,7 @@ def test_compiled_code_follows_the_switch_and_is_kept_for_both_sides():
     compiled, expected = torch.compile(attend, backend=backend), results(attend, *inputs)
     compiled(*inputs)
     for _ in range(3):
-        with attnfuse.activate(), served_by("cpu"):
+        with attnfuse_ops.activate(), served_by("cpu"):
             torch.testing.assert_close(results(compiled, *inputs), expected)
         with served_by():
             torch.testing.assert_close(results(compiled, *inputs), expected)
@@ -56,7 +56,7 @@ def test_caches_on_disk_tell_the_two_apart_in_every_thread():
     for _ in range(2):
         with served_by():
             run_afresh()
-        with attnfuse.activate(), served_by("cpu"):
+        with attnfuse_ops.activate(), served_by("cpu"):
             run_afresh()
     assert counters["aot_autograd"]["autograd_cache_hit"] == 2
 
@@ -75,7 +75,7 @@ def test_inductor(trains, is_by_hand):
     inputs = [x.detach().requires_grad_(trains) for x in inputs]
     run = results if trains else lambda function, *inputs: function(*inputs)
     expected = run(function, *inputs)
-    with attnfuse.activate(), served_by("cpu"):
+    with attnfuse_ops.activate(), served_by("cpu"):
         torch.testing.assert_close(run(torch.compile(function), *inputs), expected)
 
 
@@ -93,14 +93,14 @@ def test_inductor_keeps_the_copies_that_backward_needs(is_drop_in):
     with torch.inference_mode():
         mask = (bias := torch.randn(4, 4)) > -1
     expected = trained(sdpa, lambda function: function)
-    with attnfuse.activate(), served_by("cpu"):
-        attend = attnfuse.scaled_dot_product_attention if is_drop_in else sdpa
+    with attnfuse_ops.activate(), served_by("cpu"):
+        attend = attnfuse_ops.scaled_dot_product_attention if is_drop_in else sdpa
         torch.testing.assert_close(trained(attend, torch.compile), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_the_users_own_cache_tag_is_kept():
     with torch.compiler.config.patch(cache_key_tag="mine"):
-        with attnfuse.activate():
+        with attnfuse_ops.activate():
             assert torch.compiler.config.cache_key_tag == "mine+attnfuse"
         assert torch.compiler.config.cache_key_tag == "mine"
 
@@ -113,7 +113,7 @@ def test_one_graph_serves_every_length(mode):
         inputs = [torch.randn(2, length, 3, 8).transpose(1, 2).requires_grad_() for _ in "qkv"]
         with mode():
             expected = attend(*inputs)
-            with attnfuse.activate(), served_by("cpu"):
+            with attnfuse_ops.activate(), served_by("cpu"):
                 torch.testing.assert_close(compiled(*inputs), expected)
 
 
@@ -129,14 +129,14 @@ def test_what_goes_on_to_torch_is_noted_as_it_compiles(function, dtype):
     inputs = qkv(2, 3, dtype=dtype)
     expected = results(function, *inputs)
     compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
-    with attnfuse.activate(), served_by("torch"):
+    with attnfuse_ops.activate(), served_by("torch"):
         torch.testing.assert_close(results(compiled, *inputs), expected)
 
 
 def test_dynamo_stays_out_of_the_kernel():
     untraced = torch.compiler.disable(attend, recursive=False)
     backend, inputs = CompileCounterWithBackend("eager"), qkv(2, 3)
-    with attnfuse.activate(), served_by("cpu"):
+    with attnfuse_ops.activate(), served_by("cpu"):
         torch.compile(lambda *x: untraced(*x), backend=backend)(*inputs)
     assert backend.frame_count == 0
 
@@ -146,7 +146,7 @@ def test_an_exported_program_keeps_torchs_op(strict):
     model = torch.nn.Module()
     model.forward = attend
     inputs = tuple(qkv(2, 3))
-    with attnfuse.activate():
+    with attnfuse_ops.activate():
         program = torch.export.export(model, inputs, strict=strict).run_decompositions({})
         with served_by("cpu"):
             out = program.module()(*inputs)
@@ -159,7 +159,7 @@ def test_so_does_one_that_is_decomposed_or_traced_by_hand():
     model = torch.nn.Module()
     model.forward = attend
     inputs = tuple(qkv(2, 3))
-    with attnfuse.activate():
+    with attnfuse_ops.activate():
         graphs = [torch.export.export(model, inputs).run_decompositions().graph_module]
         graphs += [make_fx(attend, tracing_mode=mode)(*inputs) for mode in ("real", "fake")]
     assert not any("attnfuse" in graph.code for graph in graphs)
@@ -170,7 +170,7 @@ def test_an_aotinductor_package_runs_without_attnfuse(tmp_path):
     model.forward = attend
     inputs = tuple(x.detach() for x in qkv(2, 3))
     expected, package = attend(*inputs), str(tmp_path / "model.pt2")
-    with attnfuse.activate():
+    with attnfuse_ops.activate():
         program = torch.export.export(model, inputs)
         torch._inductor.aoti_compile_and_package(program, package_path=package)
         torch.testing.assert_close(torch._inductor.aoti_load_package(package)(*inputs), expected)
@@ -192,7 +192,7 @@ def test_a_size_that_depends_on_data():
 
     inputs = *qkv(2, 3), torch.arange(7) % 2 == 0
     expected = selected(*inputs)
-    with attnfuse.activate(), served_by("cpu"):
+    with attnfuse_ops.activate(), served_by("cpu"):
         actual = torch.compile(selected, fullgraph=True, backend="aot_eager")(*inputs)
     torch.testing.assert_close(actual, expected)
 

@@ -8,7 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.utils.checkpoint import checkpoint
 
-import attnfuse
+import attnfuse_ops
 from packages.ops.tests.activated import results, second_derivatives, served_by
 from packages.ops.tests.programs import Program, check
 
@@ -40,7 +40,7 @@ def test_a_call_that_torch_fuses_gives_its_very_bits(kernel, dropout):
             return results(sdpa, *qkv(2, 4), dropout_p=dropout)
 
     expected = run()
-    with attnfuse.activate(), served_by("torch"):
+    with attnfuse_ops.activate(), served_by("torch"):
         actual = run()
     assert torch.equal(actual[0], expected[0])
     torch.testing.assert_close(actual, expected, check_stride=True)
@@ -51,7 +51,7 @@ def test_so_does_one_of_three_axes_where_torch_fuses_those():
     with torch.profiler.profile() as profile:
         expected = sdpa(*inputs)
     is_fused = not any("attention_math" in event.name for event in profile.events())
-    with attnfuse.activate():
+    with attnfuse_ops.activate():
         actual = sdpa(*inputs)
     assert torch.equal(actual, expected) or not is_fused
     torch.testing.assert_close(actual, expected, atol=0.02, rtol=0.02, check_stride=True)
@@ -64,7 +64,7 @@ def test_it_has_second_derivatives(dtype, is_masked):
     inputs = qkv(2, 4, dtype=dtype)
     with sdpa_kernel(SDPBackend.MATH):
         exact = second_derivatives(*(x.double() for x in inputs), **options)
-    with attnfuse.activate():
+    with attnfuse_ops.activate():
         actual = second_derivatives(*inputs, **options)
     for a, e in zip(actual, exact, strict=True):
         assert (a - e).norm() < (1e-3 if dtype == torch.float32 else 0.05) * e.norm()
@@ -76,7 +76,7 @@ def test_it_has_second_derivatives(dtype, is_masked):
 def test_a_recomputation_goes_the_way_of_its_forward(kernel, outer, reentrant):
     def gradients(attend):
         inputs = qkv(*outer, dtype=torch.float32)
-        with attnfuse.activate(), only(kernel):
+        with attnfuse_ops.activate(), only(kernel):
             out = attend(*inputs, None, 0.3)
         out.square().sum().backward()
         return [x.grad for x in inputs]

@@ -7,8 +7,10 @@ from unittest import mock
 import pytest
 import torch
 
-import attnfuse
+import attnfuse_core
+import attnfuse_ops
 import attnfuse_reference
+import attnfuse_te
 from attnfuse_core import Feature, Priority, Support
 from attnfuse_ops import kernels_in_profile, register_backend
 from attnfuse_ops.runtime import backends, plans
@@ -36,30 +38,32 @@ def restored():
 
 
 def test_it_is_selected_even_for_a_call_that_has_run_before():
-    expected = attnfuse.attention(X, X, X, causal=True)
+    expected = attnfuse_ops.attention(X, X, X, causal=True)
     register_backend("throwaway", backend := throwaway())
     q = X.clone().requires_grad_()
-    torch.testing.assert_close(attnfuse.attention(X, X, X, causal=True), expected)
-    attnfuse.attention(q, X, X, causal=True).sum().backward()
+    torch.testing.assert_close(attnfuse_ops.attention(X, X, X, causal=True), expected)
+    attnfuse_ops.attention(q, X, X, causal=True).sum().backward()
     assert (backend.forward.call_count, backend.backward.call_count) == (2, 1)
 
 
 def test_it_is_explained_and_profiled():
     register_backend("throwaway", throwaway())
-    assert str(attnfuse.explain(X, X, X)).startswith("runs on throwaway (borrowed)")
+    assert str(attnfuse_ops.explain(X, X, X)).startswith("runs on throwaway (borrowed)")
     with torch.profiler.profile() as profile:
-        attnfuse.attention(X, X, X)
+        attnfuse_ops.attention(X, X, X)
     assert kernels_in_profile(profile) == {("throwaway", "borrowed"): 1}
 
 
 def test_it_is_refused_a_feature_that_it_did_not_declare():
     register_backend("throwaway", backend := throwaway(refusals=lambda problem: []))
-    explanation = attnfuse.explain(X, X, X, softcap=2.0)
+    explanation = attnfuse_ops.explain(X, X, X, softcap=2.0)
     assert explanation.backend == "cpu"
     assert explanation.refused["throwaway"] == ["does not support softcap"]
-    attnfuse.attention(X, X, X, softcap=2.0)
-    with pytest.raises(attnfuse.UnsupportedError, match="throwaway refuses: does not support soft"):
-        attnfuse.attention(X, X, X, softcap=2.0, backend="throwaway")
+    attnfuse_ops.attention(X, X, X, softcap=2.0)
+    with pytest.raises(
+        attnfuse_core.UnsupportedError, match="throwaway refuses: does not support soft"
+    ):
+        attnfuse_ops.attention(X, X, X, softcap=2.0, backend="throwaway")
     backend.forward.assert_not_called()
 
 
@@ -75,7 +79,7 @@ def test_it_is_refused_a_feature_that_it_did_not_declare():
 )
 def test_names_put_backends_in_order_or_rule_them_out(asked, chosen):
     register_backend("throwaway", throwaway())
-    assert attnfuse.explain(X, X, X, backend=asked).backend == chosen
+    assert attnfuse_ops.explain(X, X, X, backend=asked).backend == chosen
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -85,16 +89,16 @@ def test_it_may_take_a_score_mod(compiled):
         return 2 * out, lse
 
     def attend(x):
-        return attnfuse.attention(x, x, x, score_mod=lambda score, *_: score, backend="-cpu")
+        return attnfuse_ops.attention(x, x, x, score_mod=lambda score, *_: score, backend="-cpu")
 
     register_backend("throwaway", throwaway([Feature.SCORE_MOD], forward=doubled))
     attend = torch.compile(attend, fullgraph=True, backend="eager") if compiled else attend
-    torch.testing.assert_close(attend(X), 2 * attnfuse.attention(X, X, X, backend="cpu"))
+    torch.testing.assert_close(attend(X), 2 * attnfuse_ops.attention(X, X, X, backend="cpu"))
 
 
 def test_transformer_engines_switches_cover_it(monkeypatch):
     register_backend("throwaway", backend := throwaway())
-    module = attnfuse.DotProductAttention(5, 8)
+    module = attnfuse_te.DotProductAttention(5, 8)
     for switch, calls in (("NVTE_FLASH_ATTN", 1), ("NVTE_FUSED_ATTN", 1)):
         monkeypatch.setenv(switch, "0")
         module(X, X, X)

@@ -12,12 +12,13 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.testing import assert_close
 from torch.utils import checkpoint
 
-import attnfuse
+import attnfuse_core
+import attnfuse_ops
 from attnfuse_ops.masks.sparse import block_masks, intervals, torch_private
 from attnfuse_ops.masks.sparse.from_flex import as_sparse_mask
 
 pytestmark = [
-    pytest.mark.filterwarnings("error::attnfuse.FallbackWarning"),
+    pytest.mark.filterwarnings("error::attnfuse_core.FallbackWarning"),
     pytest.mark.filterwarnings("ignore:.*torch.jit"),
 ]
 N = 200
@@ -48,7 +49,7 @@ def all_partial(mask_mod, length=N):
 
 
 def attend(x, blocks):
-    return attnfuse.flex_attention(x, x, x, block_mask=blocks)
+    return attnfuse_ops.flex_attention(x, x, x, block_mask=blocks)
 
 
 def expected(x, mask_mod):
@@ -67,8 +68,8 @@ def test_full_blocks_are_seen_whole_as_by_compiled_torch():
     )
     qkv = torch.randn(3, 2, 2, 384, 16).unbind()
     theirs = torch.compile(flex.flex_attention, fullgraph=True)(*qkv, block_mask=blocks)
-    assert_close(attnfuse.flex_attention(*qkv, block_mask=blocks), theirs)
-    assert_close(compiled(attnfuse.flex_attention, "inductor")(*qkv, block_mask=blocks), theirs)
+    assert_close(attnfuse_ops.flex_attention(*qkv, block_mask=blocks), theirs)
+    assert_close(compiled(attnfuse_ops.flex_attention, "inductor")(*qkv, block_mask=blocks), theirs)
 
 
 @pytest.mark.parametrize("size", [128, (16, 50), (48, 1), (7, 64), (100, 200), 1024])
@@ -371,11 +372,11 @@ def test_a_function_that_cannot_be_recorded_is_converted_at_each_call(conversion
     offset, x = torch.tensor(0), torch.randn(1, 2, N, 8)
     causal = torch.jit.trace(torch.ge, (offset, offset))
     blocks = all_partial(lambda b, h, i, j: causal(i + offset, j))
-    with pytest.warns(attnfuse.FallbackWarning, match="from outside Python"):
+    with pytest.warns(attnfuse_core.FallbackWarning, match="from outside Python"):
         for _ in range(2):
             assert_close(attend(x, blocks), expected(x, lambda b, h, i, j: i + offset >= j))
             offset.add_(5)
-    with pytest.raises(attnfuse.UnsupportedError, match="mask_mod can't be traced"):
+    with pytest.raises(attnfuse_core.UnsupportedError, match="mask_mod can't be traced"):
         torch.jit.trace(lambda x: attend(x, blocks), x)
 
 
@@ -386,7 +387,7 @@ def test_a_write_through_a_view_reaches_its_base():
         return distance >= 0
 
     x = torch.randn(1, 2, N, 8)
-    with pytest.warns(attnfuse.FallbackWarning, match="writes to a tensor"):
+    with pytest.warns(attnfuse_core.FallbackWarning, match="writes to a tensor"):
         assert_close(attend(x, all_partial(mask_mod)), expected(x, mask_mod))
 
 

@@ -6,9 +6,9 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as theirs
 from torch.testing._internal.common_methods_invocations import op_db
 
-from attnfuse import scaled_dot_product_attention as ours
+from attnfuse_ops import scaled_dot_product_attention as ours
 
-pytestmark = pytest.mark.filterwarnings("ignore::attnfuse.FallbackWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::attnfuse_core.FallbackWarning")
 
 (OP,) = (op for op in op_db if op.name == "nn.functional.scaled_dot_product_attention")
 

@@ -6,10 +6,11 @@ from torch._subclasses import FakeTensorMode
 from torch.nn.attention import flex_attention as flex
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask
 
-import attnfuse
+import attnfuse_core
+import attnfuse_ops
 
 pytestmark = [
-    pytest.mark.filterwarnings("error::attnfuse.FallbackWarning"),
+    pytest.mark.filterwarnings("error::attnfuse_core.FallbackWarning"),
     pytest.mark.filterwarnings("ignore:flex_attention called without"),
 ]
 DOCUMENTS = torch.arange(300) // torch.tensor([[70], [160]])
@@ -40,7 +41,7 @@ def relative(table):
 
 
 def test_it_has_torchs_signature():
-    ours, theirs = (inspect.signature(x.flex_attention).parameters for x in (attnfuse, flex))
+    ours, theirs = (inspect.signature(x.flex_attention).parameters for x in (attnfuse_ops, flex))
     assert [(x.name, x.kind, x.default) for x in ours.values()] == [
         (x.name, x.kind, x.default) for x in theirs.values()
     ]
@@ -50,7 +51,7 @@ def test_it_has_torchs_signature():
 def test_it_gives_what_torch_does(name):
     blocks = create_block_mask(MASK_MODS[name], 2, 4, 270, 300, "cpu")
     call = *qkv(), relative(torch.randn(4, 300)), blocks, 0.3, True
-    ours, theirs = attnfuse.flex_attention(*call), flex.flex_attention(*call)
+    ours, theirs = attnfuse_ops.flex_attention(*call), flex.flex_attention(*call)
     torch.testing.assert_close(ours, theirs)
     assert ours.transpose(1, 2).is_contiguous()
 
@@ -60,7 +61,7 @@ def test_it_gives_what_torch_does(name):
 def test_it_trains(name, compiled):
     *inputs, table = leaves = [x.requires_grad_() for x in (*qkv(), torch.randn(4, 300))]
     blocks = create_block_mask(MASK_MODS[name], 2, 4, 270, 300, "cpu")
-    attend = attnfuse.flex_attention
+    attend = attnfuse_ops.flex_attention
     attend = torch.compile(attend, fullgraph=True, backend="aot_eager") if compiled else attend
     request = AuxRequest(lse=True)
     out, aux = attend(*inputs, relative(table), blocks, enable_gqa=True, return_aux=request)
@@ -76,10 +77,10 @@ def test_it_trains(name, compiled):
 
 def test_it_takes_a_sparse_mask_and_shared_keys():
     (q, k, v), dense = qkv(), torch.rand(270, 300) < 0.5
-    mask = attnfuse.SparseMask.from_dense(dense)
+    mask = attnfuse_ops.SparseMask.from_dense(dense)
     torch.testing.assert_close(
-        attnfuse.flex_attention(q, k[:1], v[:1], block_mask=mask, enable_gqa=True),
-        attnfuse.attention(q, k[[0, 0]], v[[0, 0]], mask=dense),
+        attnfuse_ops.flex_attention(q, k[:1], v[:1], block_mask=mask, enable_gqa=True),
+        attnfuse_ops.attention(q, k[[0, 0]], v[[0, 0]], mask=dense),
     )
 
 
@@ -92,7 +93,7 @@ def test_on_a_gpu_it_is_torchs():
 
     with FakeTensorMode():
         x = torch.empty(2, 4, 200, 64, device="cuda")
-        torch.compile(attnfuse.flex_attention, fullgraph=True, backend=record)(x, x, x)
+        torch.compile(attnfuse_ops.flex_attention, fullgraph=True, backend=record)(x, x, x)
     assert "higher_order.flex_attention" in graphs[0].code
 
 
@@ -110,5 +111,7 @@ def test_bad_input_names_its_cause():
         "exclude each other": {"return_lse": True, "return_aux": AuxRequest()},
         "does not give max_scores": {"return_aux": AuxRequest(max_scores=True)},
     }.items():
-        with pytest.raises((ValueError, TypeError, attnfuse.UnsupportedError), match=message):
-            attnfuse.flex_attention(**{"query": q, "key": k, "value": v, "enable_gqa": True} | call)
+        with pytest.raises((ValueError, TypeError, attnfuse_core.UnsupportedError), match=message):
+            attnfuse_ops.flex_attention(
+                **{"query": q, "key": k, "value": v, "enable_gqa": True} | call
+            )

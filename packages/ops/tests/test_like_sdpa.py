@@ -9,10 +9,10 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention as torchs
 from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, sdpa_flop_count
 
-import attnfuse
+import attnfuse_ops
 import attnfuse_reference
-from attnfuse import scaled_dot_product_attention as ours
 from attnfuse_core import Options, Tensors
+from attnfuse_ops import scaled_dot_product_attention as ours
 from attnfuse_ops.calls.drop_in import form_of
 from attnfuse_ops.library import route
 
@@ -147,8 +147,10 @@ class Selected(torch.nn.Module):
 WAYS_IN = {
     "drop_in": ours,
     "drop_in_3d": lambda q, k, v, mask: ours(q[:, 0], k[:, 0], v[:, 0], mask[:, 0]),
-    "mask": lambda q, k, v, mask: attnfuse.attention(q, k, v, mask=mask, window=(k.shape[2], 3)),
-    "bias": lambda q, k, v, mask: attnfuse.attention(
+    "mask": lambda q, k, v, mask: attnfuse_ops.attention(
+        q, k, v, mask=mask, window=(k.shape[2], 3)
+    ),
+    "bias": lambda q, k, v, mask: attnfuse_ops.attention(
         q, k, v, bias=mask.float(), kv_lens=mask.sum((1, 2, 3)).clamp(max=1), return_lse=True
     ),
 }
@@ -170,7 +172,7 @@ def test_sizes_may_depend_on_data(attend, strict):
 def test_a_size_that_could_not_be_checked_while_tracing_is_checked_as_it_runs():
     class Mismatched(torch.nn.Module):
         def forward(self, x, first, second):
-            return attnfuse.attention(x, x[:, :, first], x[:, :, second])
+            return attnfuse_ops.attention(x, x[:, :, first], x[:, :, second])
 
     x, keep = torch.randn(1, 2, 4, 8), torch.tensor([True, True, False, True])
     program = torch.export.export(Mismatched(), (x, keep, keep.clone())).module()
@@ -190,8 +192,8 @@ def test_flop_are_counted_by_torchs_formulas(layout):
     inputs = [x.permute([*map("bhsd".index, layout)]) for x in (q, k[:, :2], v[:, :2])]
     forward = sdpa_flop_count(q.shape, k.shape, v.shape)
     backward = sdpa_backward_flop_count((2, 4, 5, 3), q.shape, k.shape, v.shape)
-    assert flop(lambda: attnfuse.attention(*inputs, layout=layout, causal=True)) == forward
-    trained = flop(lambda: attnfuse.attention(*inputs, layout=layout).sum().backward())
+    assert flop(lambda: attnfuse_ops.attention(*inputs, layout=layout, causal=True)) == forward
+    trained = flop(lambda: attnfuse_ops.attention(*inputs, layout=layout).sum().backward())
     assert trained == forward + backward
 
 
@@ -201,11 +203,13 @@ def test_flop_follow_packed_and_cached_lengths():
 
     x, offsets = torch.randn(9, 2, 8), torch.tensor([0, 2, 9])
     packed = {"layout": "thd", "cu_seqlens_q": offsets, "cu_seqlens_kv": offsets}
-    assert flop(lambda: attnfuse.attention(x, x, x, **packed)) == of((2, 2), (7, 7))
-    cache = attnfuse.KVCache(3, 50, 2, 8, dtype=torch.float32)
-    assert flop(lambda: attnfuse.attention(x, x, x, **packed, cache=cache)) == of((2, 2), (7, 7))
+    assert flop(lambda: attnfuse_ops.attention(x, x, x, **packed)) == of((2, 2), (7, 7))
+    cache = attnfuse_ops.KVCache(3, 50, 2, 8, dtype=torch.float32)
+    assert flop(lambda: attnfuse_ops.attention(x, x, x, **packed, cache=cache)) == of(
+        (2, 2), (7, 7)
+    )
     x, slots = torch.randn(1, 2, 1, 8), torch.tensor([1])
-    assert flop(lambda: attnfuse.attention(x, x, x, cache=cache, slots=slots)) == of((1, 8))
+    assert flop(lambda: attnfuse_ops.attention(x, x, x, cache=cache, slots=slots)) == of((1, 8))
     x = torch.randn(1, 2, 3, 8).to(torch.float8_e4m3fn)
     fp8 = {"descale": (1, 1, 1), "backend": "reference"}
-    assert flop(lambda: attnfuse.attention(x, x, x, **fp8)) == of((3, 3))
+    assert flop(lambda: attnfuse_ops.attention(x, x, x, **fp8)) == of((3, 3))

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention as torchs
 
-import attnfuse
+import attnfuse_ops
 from packages.ops.tests.activated import qkv, results, second_derivatives, served_by
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
@@ -16,7 +16,7 @@ TINY = 1e-12  # takes dropout's path, and drops nothing
 
 
 def activated(*args, **kwargs):
-    with attnfuse.activate():
+    with attnfuse_ops.activate():
         return torchs(*args, **kwargs)
 
 
@@ -66,7 +66,7 @@ PROGRAMS = {
 }
 
 
-@pytest.mark.parametrize("attend", [activated, attnfuse.scaled_dot_product_attention])
+@pytest.mark.parametrize("attend", [activated, attnfuse_ops.scaled_dot_product_attention])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_it_trains_as_on_torch(name, attend):
     expected = trained(PROGRAMS[name], torchs)
@@ -78,14 +78,14 @@ def test_it_trains_as_on_torch(name, attend):
 def test_no_backend_returns_a_view(backend):
     inputs = qkv(2, 3, dtype=torch.float32 if backend == "cpu" else torch.float64)
     with torch.no_grad():
-        outputs = attnfuse.attention(*inputs, backend=backend, return_lse=True)
-        outputs += (attnfuse.scaled_dot_product_attention(*inputs),)
+        outputs = attnfuse_ops.attention(*inputs, backend=backend, return_lse=True)
+        outputs += (attnfuse_ops.scaled_dot_product_attention(*inputs),)
     weight = torch.ones((), requires_grad=True)
     for out in outputs:
         assert torch.autograd.grad(out.add_(weight).sum(), weight)[0] == out.numel()
 
 
-@pytest.mark.parametrize("attend", [activated, attnfuse.scaled_dot_product_attention])
+@pytest.mark.parametrize("attend", [activated, attnfuse_ops.scaled_dot_product_attention])
 def test_an_edit_of_what_backward_needs_still_raises(attend):
     out = attend(*qkv(2, 3)).mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
@@ -101,11 +101,11 @@ def test_the_copy_of_an_expanded_mask_is_no_larger_than_it(dtype):
     assert max(y.untyped_storage().nbytes() for y in saved) == x.nbytes
 
 
-@pytest.mark.filterwarnings("ignore::attnfuse.FallbackWarning")
+@pytest.mark.filterwarnings("ignore::attnfuse_core.FallbackWarning")
 def test_the_drop_in_has_second_derivatives_with_dropout_in_float64():
     def attend(*inputs):
         torch.manual_seed(0)
-        return attnfuse.scaled_dot_product_attention(*inputs, dropout_p=0.3)
+        return attnfuse_ops.scaled_dot_product_attention(*inputs, dropout_p=0.3)
 
     assert torch.autograd.gradgradcheck(attend, qkv(1, 2, dtype=torch.float64), fast_mode=True)
 
@@ -118,15 +118,15 @@ def test_a_second_derivative_of_torchs_kernel_sees_the_mask_as_it_was():
         return first
 
     inputs, mask = qkv(2, 3, dtype=torch.float64), torch.randn(5, 7) > -0.5
-    with attnfuse.activate():
+    with attnfuse_ops.activate():
         expected = second_derivatives(*inputs, attn_mask=mask)[0]
     torch.testing.assert_close(attend(*inputs), expected)
 
 
 TRACED = {
-    "drop-in": lambda q, k, v, mask: attnfuse.scaled_dot_product_attention(q, k, v, mask),
+    "drop-in": lambda q, k, v, mask: attnfuse_ops.scaled_dot_product_attention(q, k, v, mask),
     "activated": torchs,
-    "attention": lambda q, k, v, mask: attnfuse.attention(q, k, v, mask=mask),
+    "attention": lambda q, k, v, mask: attnfuse_ops.attention(q, k, v, mask=mask),
 }
 
 
@@ -143,7 +143,7 @@ def test_a_jit_trace_serves_other_sizes_and_trains(way, outer):
 
     call = inputs([n + 1 for n in outer], 9)
     expected, stored = results(torchs, *call), io.BytesIO()
-    with attnfuse.activate() if way == "activated" else contextlib.nullcontext():
+    with attnfuse_ops.activate() if way == "activated" else contextlib.nullcontext():
         with torch.no_grad():
             torch.jit.save(torch.jit.trace(lambda *x: TRACED[way](*x), inputs(outer, 5)), stored)
         traced = torch.jit.load(io.BytesIO(stored.getvalue()))
@@ -154,10 +154,10 @@ def test_a_jit_trace_serves_other_sizes_and_trains(way, outer):
 
 def test_a_jit_trace_of_dropout_draws_afresh():
     def attend(x):
-        return attnfuse.scaled_dot_product_attention(x, x, x, None, 0.5, True, scale=0.3)
+        return attnfuse_ops.scaled_dot_product_attention(x, x, x, None, 0.5, True, scale=0.3)
 
     def attention(x):
-        return attnfuse.attention(x, x, x, dropout=0.5)
+        return attnfuse_ops.attention(x, x, x, dropout=0.5)
 
     x = torch.randn(2, 3, 5, 8)
     for function in (attend, attention):

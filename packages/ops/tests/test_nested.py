@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention as torchs
 
-from attnfuse import scaled_dot_product_attention as ours
+from attnfuse_ops import scaled_dot_product_attention as ours
 from attnfuse_ops.runtime import tally
 
 Q_LENGTHS, KV_LENGTHS = [3, 70, 1, 0, 9], [5, 33, 4, 2, 9]

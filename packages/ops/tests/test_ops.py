@@ -8,7 +8,8 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
-import attnfuse
+import attnfuse_core
+import attnfuse_ops
 from attnfuse_ops.runtime import plans
 
 forward = torch.ops.attnfuse.attention_forward.default
@@ -69,7 +70,7 @@ def test_backward_checks_what_it_is_handed():
 
 def variant(q, k, v):
     sinks = q[0, :, 0, 0]
-    return attnfuse.attention(q, k, v, causal=True, window=(4, None), softcap=2.0, sinks=sinks)
+    return attnfuse_ops.attention(q, k, v, causal=True, window=(4, None), softcap=2.0, sinks=sinks)
 
 
 def results(function, inputs):
@@ -97,7 +98,7 @@ def test_twenty_lengths_make_at_most_two_graphs(grad):
 
 def test_dropout_repeats_under_inductor_and_checkpointing():
     def dropped(*inputs):
-        return attnfuse.attention(*inputs, dropout=0.4)
+        return attnfuse_ops.attention(*inputs, dropout=0.4)
 
     def seeded(function):
         torch.manual_seed(5)
@@ -126,8 +127,8 @@ def test_an_exported_program_saves_loads_and_trains():
 
 
 def test_explain_names_the_backend_and_each_refusal():
-    assert attnfuse.explain(*qkv()).backend == "cpu"
-    explanation = attnfuse.explain(*qkv(dtype=torch.float64), softcap=2.0)
+    assert attnfuse_ops.explain(*qkv()).backend == "cpu"
+    explanation = attnfuse_ops.explain(*qkv(dtype=torch.float64), softcap=2.0)
     assert explanation.backend == "reference"
     assert explanation.refused["cpu"] == ["does not support torch.float64"]
     assert "cpu refuses: does not support torch.float64" in str(explanation)
@@ -137,26 +138,26 @@ def test_selection_knows_whether_gradients_are_needed():
     q, k, v = qkv(grad=True)
     paged = {"page_table": torch.tensor([[0], [1]]), "kv_lens": torch.tensor([9, 4])}
     with torch.no_grad():
-        assert attnfuse.attention(q, k, v, **paged).shape == q.shape
-    with pytest.raises(attnfuse.UnsupportedError, match="gradients with paged keys"):
-        attnfuse.attention(q, k, v, **paged)
+        assert attnfuse_ops.attention(q, k, v, **paged).shape == q.shape
+    with pytest.raises(attnfuse_core.UnsupportedError, match="gradients with paged keys"):
+        attnfuse_ops.attention(q, k, v, **paged)
 
 
 def test_falling_back_warns_once_with_the_reasons():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for length in (5, 6, 7):
-            attnfuse.attention(*qkv(length, dtype=torch.float64), softcap=2.0)
-        attnfuse.attention(*qkv(), backend="reference")
-    assert [warning.category for warning in caught] == [attnfuse.FallbackWarning]
+            attnfuse_ops.attention(*qkv(length, dtype=torch.float64), softcap=2.0)
+        attnfuse_ops.attention(*qkv(), backend="reference")
+    assert [warning.category for warning in caught] == [attnfuse_core.FallbackWarning]
     assert "cpu refuses: does not support torch.float64" in str(caught[0].message)
 
 
 def test_a_forced_backend_never_falls_back():
-    with pytest.raises(attnfuse.UnsupportedError, match=r"does not support torch\.float64"):
-        attnfuse.attention(*qkv(dtype=torch.float64), backend="cpu")
+    with pytest.raises(attnfuse_core.UnsupportedError, match=r"does not support torch\.float64"):
+        attnfuse_ops.attention(*qkv(dtype=torch.float64), backend="cpu")
     with pytest.raises(ValueError, match=r"backend must be .* got 'flash'"):
-        attnfuse.attention(*qkv(), backend="flash")
+        attnfuse_ops.attention(*qkv(), backend="flash")
 
 
 def test_a_repeated_call_is_still_seen_by_modes_profilers_and_autograd():
@@ -175,19 +176,21 @@ def test_a_repeated_call_is_still_seen_by_modes_profilers_and_autograd():
 
 def test_a_repeated_call_still_checks_values():
     inputs = qkv()
-    attnfuse.attention(*inputs, kv_lens=torch.tensor([9, 4]))
+    attnfuse_ops.attention(*inputs, kv_lens=torch.tensor([9, 4]))
     with pytest.raises(ValueError, match="kv_lens must lie between 0 and 9"):
-        attnfuse.attention(*inputs, kv_lens=torch.tensor([10, 4]))
+        attnfuse_ops.attention(*inputs, kv_lens=torch.tensor([10, 4]))
 
 
 def test_dropout_may_be_false():
     x = torch.randn(1, 2, 5, 8)
-    assert torch.equal(attnfuse.attention(x, x, x, dropout=False), attnfuse.attention(x, x, x))
+    assert torch.equal(
+        attnfuse_ops.attention(x, x, x, dropout=False), attnfuse_ops.attention(x, x, x)
+    )
 
 
 def test_autocast_casts_as_for_sdpa():
     inputs = qkv(grad=True)
     with torch.autocast("cpu", torch.bfloat16):
-        out = attnfuse.attention(*inputs)
-    assert torch.equal(out, attnfuse.attention(*(x.bfloat16() for x in inputs)))
+        out = attnfuse_ops.attention(*inputs)
+    assert torch.equal(out, attnfuse_ops.attention(*(x.bfloat16() for x in inputs)))
     assert torch.autograd.grad(out.sum(), inputs)[0].dtype == torch.float32

@@ -9,11 +9,11 @@ from torch._dynamo.testing import CompileCounter
 from torch.nn.attention.flex_attention import create_mask
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-import attnfuse
-from attnfuse import SparseMask
+import attnfuse_core
+import attnfuse_ops
 from attnfuse_cli.benchmark.timing import peak_bytes
 from attnfuse_core.sparse import BLOCK, FULL, PARTIAL
-from attnfuse_ops import attention_forward
+from attnfuse_ops import SparseMask, attention_forward
 from attnfuse_ops.masks.sparse import intervals
 from attnfuse_ops.runtime import plans
 
@@ -143,13 +143,13 @@ def test_one_from_inference_mode_can_train(build):
     old, x = band(70, 9), torch.randn(1, 2, 70, 8, requires_grad=True)
     with torch.inference_mode():
         mask = build(old)
-    outs = attnfuse.attention(x, x, x, mask=mask), sdpa(x, x, x, old.to_dense())
+    outs = attnfuse_ops.attention(x, x, x, mask=mask), sdpa(x, x, x, old.to_dense())
     torch.testing.assert_close(*(torch.autograd.grad(out.sum(), x) for out in outs))
 
 
 def test_new_masks_make_no_new_graph_and_no_new_plan():
     counter, (q, k, v) = CompileCounter(), torch.randn(3, 1, 2, 200, 8)
-    compiled = torch.compile(attnfuse.attention, fullgraph=True, backend=counter)
+    compiled = torch.compile(attnfuse_ops.attention, fullgraph=True, backend=counter)
     plans.forget()
     for mask in (band(200, 0), band(200, 7), band(200, 200), band(200, 90) | band(200, 3)):
         expected = sdpa(q, k, v, mask.to_dense()).nan_to_num()
@@ -164,7 +164,7 @@ def test_it_can_be_built_in_compiled_code(compiler):
         n = x.shape[2]
         near = SparseMask.from_function(lambda b, h, i, j: (i - j).abs() < 5, None, None, n, n)
         mask = SparseMask.from_ranges(ends // 2, ends, n) | near & SparseMask.from_dense(keep)
-        return attnfuse.attention(x, x, x, mask=mask)
+        return attnfuse_ops.attention(x, x, x, mask=mask)
 
     x = torch.randn(2, 2, 50, 8, requires_grad=True)
     inputs = x, torch.randint(51, (50,)), torch.rand(2, 1, 1, 50) < 0.8
@@ -175,7 +175,9 @@ def test_it_can_be_built_in_compiled_code(compiler):
 
 def test_compiled_ranges_reach_a_last_group_that_is_not_full():
     def attend(x, ends):
-        return attnfuse.attention(x, x, x, mask=SparseMask.from_ranges(ends // 2, ends, x.shape[2]))
+        return attnfuse_ops.attention(
+            x, x, x, mask=SparseMask.from_ranges(ends // 2, ends, x.shape[2])
+        )
 
     inputs = torch.randn(1, 2, 50, 8), torch.randint(51, (50,))
     torch.testing.assert_close(torch.compile(attend, fullgraph=True)(*inputs), attend(*inputs))
@@ -184,21 +186,21 @@ def test_compiled_ranges_reach_a_last_group_that_is_not_full():
 @pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
 def test_jit_trace_takes_a_mask_from_outside_and_refuses_to_fix_the_sizes_of_one_inside():
     mask, (x, y) = band(40, 5), torch.randn(2, 1, 2, 40, 8)
-    traced = torch.jit.trace(lambda x: attnfuse.flex_attention(x, x, x, block_mask=mask), x)
+    traced = torch.jit.trace(lambda x: attnfuse_ops.flex_attention(x, x, x, block_mask=mask), x)
     torch.testing.assert_close(traced(y), sdpa(y, y, y, mask.to_dense()))
     for build in (
         lambda x: band(40, 5),
         lambda x: SparseMask.from_dense(x > 0),
         lambda x: SparseMask.from_function(lambda b, h, i, j: i >= b, x.shape[0], 1, 40, 40),
     ):
-        with pytest.raises(attnfuse.UnsupportedError, match="would keep the example's sizes"):
+        with pytest.raises(attnfuse_core.UnsupportedError, match="would keep the example's sizes"):
             torch.jit.trace(build, x)
 
 
 def test_an_exported_program_takes_another_mask():
     class Attend(torch.nn.Module):
         def forward(self, x, mask):
-            return attnfuse.attention(x, x, x, mask=mask)
+            return attnfuse_ops.attention(x, x, x, mask=mask)
 
     x, file = torch.randn(1, 2, 90, 8), io.BytesIO()
     shapes = None, [None, None, {0: torch.export.Dim.DYNAMIC}]
@@ -211,21 +213,21 @@ def test_an_exported_program_takes_another_mask():
 def test_with_a_cache_it_spans_the_cached_keys(page_size):
     q, k, v = torch.randn(3, 2, 2, 120, 8)
     dense = band(120, 30).to_dense() | (torch.arange(120) < 4)
-    cache = attnfuse.KVCache(2, 128, 2, 8, dtype=q.dtype, page_size=page_size)
+    cache = attnfuse_ops.KVCache(2, 128, 2, 8, dtype=q.dtype, page_size=page_size)
     outs = []
     for rows in (slice(0, 100), slice(100, 119), slice(119, 120)):
         mask = SparseMask.from_dense(dense[:, :, rows])
         new = (x[:, :, rows] for x in (q, k, v))
-        outs.append(attnfuse.attention(*new, mask=mask, cache=cache))
+        outs.append(attnfuse_ops.attention(*new, mask=mask, cache=cache))
     torch.testing.assert_close(torch.cat(outs, dim=2), sdpa(q, k, v, dense))
 
 
 def test_it_is_explained_and_mapped():
     x, mask = torch.randn(3, 1, 2, 40, 8), band(40, 5)
-    explanation = attnfuse.explain(*x, mask=mask)
+    explanation = attnfuse_ops.explain(*x, mask=mask)
     assert explanation.backend == "cpu"
     assert explanation.refused["sdpa"] == ["does not support a sparse mask"]
-    mapped = torch.vmap(lambda x: attnfuse.attention(x, x, x, mask=mask))(x)
+    mapped = torch.vmap(lambda x: attnfuse_ops.attention(x, x, x, mask=mask))(x)
     torch.testing.assert_close(mapped, sdpa(x, x, x, mask.to_dense()))
 
 
@@ -248,14 +250,16 @@ BAD = {
     "masks must broadcast to one shape": lambda: band(4, 1) & band(5, 1),
     "combines with another.*got Tensor": lambda: band(4, 1) | x.bool(),
     r"mask must broadcast to .* = \(2, 2, 4, 4\), got shape \(1, 1, 5, 5\)": lambda: (
-        attnfuse.attention(x, x, x, mask=band(5, 1))
+        attnfuse_ops.attention(x, x, x, mask=band(5, 1))
     ),
-    r"got shape \(1, 1, 4, 3\)": lambda: attnfuse.attention(
+    r"got shape \(1, 1, 4, 3\)": lambda: attnfuse_ops.attention(
         x, x, x, mask=SparseMask.from_ranges(ints * 0, ints, 3)
     ),
-    "mask must be on q's device": lambda: attnfuse.attention(x, x, x, mask=band(4, 1).to("meta")),
+    "mask must be on q's device": lambda: attnfuse_ops.attention(
+        x, x, x, mask=band(4, 1).to("meta")
+    ),
     "go together": lambda: attention_forward(x, x, x, [], sparse_runs=band(4, 1)._runs),
-    "must hold the tensors of a SparseMask": lambda: attnfuse.attention(
+    "must hold the tensors of a SparseMask": lambda: attnfuse_ops.attention(
         x, x, x, mask=SparseMask(*[ints.int()] * 3)
     ),
 }
@@ -263,7 +267,7 @@ BAD = {
 
 @pytest.mark.parametrize("message", BAD)
 def test_bad_input_names_its_cause(message):
-    attnfuse.attention(x, x, x, mask=band(4, 1))  # The memo must not let a near miss through.
+    attnfuse_ops.attention(x, x, x, mask=band(4, 1))  # The memo must not let a near miss through.
     with pytest.raises((ValueError, TypeError), match=message):
         BAD[message]()
 
@@ -279,6 +283,6 @@ def test_whatever_its_tensors_hold_the_kernel_stays_in_bounds(seed):
         *(x.where(torch.rand(x.shape) < 0.6, wild[torch.randint(13, x.shape)]) for x in tensors)
     )
     q, k = torch.randn(1, 2, q_len, 8, requires_grad=True), torch.randn(1, 1, 300, 8)
-    out = attnfuse.attention(q, k, torch.ones_like(k), mask=mask, backend="cpu")
+    out = attnfuse_ops.attention(q, k, torch.ones_like(k), mask=mask, backend="cpu")
     assert (((out - 1).abs() < 1e-5) | (out == 0)).all()
     assert torch.autograd.grad(out.sum(), q)[0].shape == q.shape

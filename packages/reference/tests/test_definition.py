@@ -3,12 +3,12 @@ import torch
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-import attnfuse
+import attnfuse_ops
 from attnfuse_core.dropout import philox
 
 
 def reference(*qkv, **arguments):
-    return attnfuse.attention(*qkv, backend="reference", **arguments)
+    return attnfuse_ops.attention(*qkv, backend="reference", **arguments)
 
 
 def noise(*shape):

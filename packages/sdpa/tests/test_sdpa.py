@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-import attnfuse
+import attnfuse_core
+import attnfuse_ops
 import attnfuse_reference
 import attnfuse_sdpa as sdpa
 from attnfuse_core import Gpu, Options, Outputs, Problem, ScoreTerm, Tensors, refusals_of
@@ -125,7 +126,7 @@ def test_refusals(asked, reason):
 def test_training_runs_each_fused_kernel_once():
     inputs = qkv()
     with torch.profiler.profile() as profile:
-        attnfuse.attention(*inputs, window=(9, 0), backend="sdpa").sum().backward()
+        attnfuse_ops.attention(*inputs, window=(9, 0), backend="sdpa").sum().backward()
     ran = [event.name for event in profile.events() if "scaled_dot_product" in event.name]
     kernel = "aten::_scaled_dot_product_flash_attention_for_cpu"
     assert ran == [kernel, f"{kernel}_backward"]
@@ -140,7 +141,7 @@ def test_a_row_that_its_bias_swamps_averages_v(fill, keys):
 
     def results(name):
         inputs = qkv()
-        out = attnfuse.attention(*inputs, bias=bias, causal=keys > 1, backend=name)
+        out = attnfuse_ops.attention(*inputs, bias=bias, causal=keys > 1, backend=name)
         return out, torch.autograd.grad(out.sum(), inputs)
 
     torch.testing.assert_close(results("sdpa"), results("reference"))
@@ -179,8 +180,8 @@ def test_dropout_in_parts_is_the_references_and_never_touches_the_generator(kern
 
 
 def test_dropout_that_nobody_asked_of_it_warns_that_it_is_slow():
-    with pytest.warns(attnfuse.FallbackWarning, match="no fused dropout"):
-        attnfuse.attention(*qkv(dtype=torch.float64), dropout=0.1)
+    with pytest.warns(attnfuse_core.FallbackWarning, match="no fused dropout"):
+        attnfuse_ops.attention(*qkv(dtype=torch.float64), dropout=0.1)
 
 
 @pytest.mark.parametrize(

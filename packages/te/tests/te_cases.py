@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from attnfuse import DotProductAttention
+from attnfuse_te import DotProductAttention
 
 HEADS, GROUPS, QK_DIM, V_DIM = 6, 2, 16, 8
 MASK_TYPES = [

@@ -6,8 +6,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from attnfuse import DotProductAttention, InferenceParams, UnsupportedError
+from attnfuse_core import UnsupportedError
 from attnfuse_ops import kernels_in_profile
+from attnfuse_te import DotProductAttention, InferenceParams
 from packages.te.tests.te_cases import Case, cumulative
 
 X = torch.randn(4, 2, 2, 8)
@@ -165,7 +166,7 @@ def backends_of(module, x=X):
     return {backend for backend, _ in kernels_of(module, x)}
 
 
-@pytest.mark.filterwarnings("ignore::attnfuse.FallbackWarning")
+@pytest.mark.filterwarnings("ignore::attnfuse_core.FallbackWarning")
 @pytest.mark.parametrize("compiled", [False, True])
 def test_the_switches_remove_backends(compiled, monkeypatch):
     torch._dynamo.reset()

@@ -5,7 +5,7 @@ import torch
 from torch._dynamo.testing import CompileCounter
 from torch.testing import assert_close
 
-from attnfuse import DotProductAttention
+from attnfuse_te import DotProductAttention
 from packages.te.tests.te_cases import FORMATS_AND_MASKS, Case
 
 BUSY = {"window": (3, 0), "softmax_type": "learnable"}

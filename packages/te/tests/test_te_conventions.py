@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.nn.attention.bias import causal_lower_right
 from torch.testing import assert_close
 
-from attnfuse import DotProductAttention
+from attnfuse_te import DotProductAttention
 from packages.te.tests.te_cases import FORMATS_AND_MASKS, MASK_TYPES, Case, one_sequence
 
 PADDING_TYPES = [name for name in MASK_TYPES if "padding" in name]
@@ -59,7 +59,7 @@ def test_softmax_types(softmax_type, qkv_format):
     Case(qkv_format, softmax_type=softmax_type).check()
 
 
-@pytest.mark.filterwarnings("ignore::attnfuse.FallbackWarning")
+@pytest.mark.filterwarnings("ignore::attnfuse_core.FallbackWarning")
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
 def test_dtypes(dtype):
     Case(
@@ -136,7 +136,7 @@ def test_max_logit_holds_no_square_of_scores():
     assert 0 < max(event.cpu_memory_usage for event in profile.events()) < 2048**2 / 4
 
 
-@pytest.mark.filterwarnings("ignore::attnfuse.FallbackWarning")
+@pytest.mark.filterwarnings("ignore::attnfuse_core.FallbackWarning")
 @pytest.mark.parametrize(("compiler", "fused"), [(None, "1"), (None, "0"), ("aot_eager", "1")])
 def test_score_mod_indexes_the_tensors_as_given(compiler, fused, monkeypatch):
     monkeypatch.setenv("NVTE_FUSED_ATTN", fused)
@@ -149,7 +149,7 @@ def test_score_mod_indexes_the_tensors_as_given(compiler, fused, monkeypatch):
     case.check(compiler)
 
 
-@pytest.mark.filterwarnings("ignore::attnfuse.FallbackWarning")
+@pytest.mark.filterwarnings("ignore::attnfuse_core.FallbackWarning")
 def test_fp8_inputs():
     q, k, v = torch.randn(3, 1, 6, 2, 16).to(torch.float8_e4m3fn)
     hidden = (torch.arange(6) < 2).view(1, 1, 1, 6)

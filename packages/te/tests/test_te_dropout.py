@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from attnfuse import DotProductAttention
+from attnfuse_te import DotProductAttention
 
 
 class StatesTracker:

@@ -8,7 +8,8 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
-from attnfuse import DotProductAttention, InferenceParams, UnsupportedError
+from attnfuse_core import UnsupportedError
+from attnfuse_te import DotProductAttention, InferenceParams
 from packages.te.tests.te_cases import alibi_slopes, one_sequence
 
 FORMATS = ["sbhd", "bshd", "thd"]

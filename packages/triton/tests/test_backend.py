@@ -58,9 +58,9 @@ def test_the_interpreter_needs_a_numpy_that_it_knows(version, numpy, refused, mo
 
 def test_cpu_attention_does_not_import_triton():
     script = """
-import sys, torch, attnfuse
+import sys, torch, attnfuse_ops
 x = torch.randn(1, 1, 4, 8)
-attnfuse.attention(x, x, x)
+attnfuse_ops.attention(x, x, x)
 assert "attnfuse_triton" in sys.modules
 assert not [name for name in sys.modules if name.startswith("attnfuse_triton.kernels")]
 assert "triton" not in sys.modules
