@@ -13,6 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import attnfuse
+from attnfuse_ops.calls.activation.torch_private import FLAGGED
 
 SHAPE = 2, 4, 6, 8
 # It drops nothing, so values can be compared with torch's, but it takes dropout's path.
@@ -152,7 +153,9 @@ class Program:
 
         dropout, tracer = draw.choice([NEVER, OFTEN]), draw.choice(tracers)
         # If stock torch fails to trace inference mode, it leaves the thread in a bad state.
-        inner = [x for x in CONTEXTS if x and not (tracer and x == "inference_mode")]
+        # A block of ours would break Dynamo's graph, and so make another program than stock's.
+        ruled_out = {None, tracer and "inference_mode", tracer == "compile" and "active"}
+        inner = [x for x in CONTEXTS if x not in ruled_out]
         calls = [
             Call(
                 maybe(0.6, SHAPES) or "plain",
@@ -292,8 +295,10 @@ def check(program, device):
     tolerance = 0.1 if is_narrow else 1e-4
 
     def run(program, is_stock):
-        torch.compiler.reset() if program.tracer == "compile" else None
-        with warnings.catch_warnings(action="ignore"):
+        if program.tracer == "compile":
+            torch.compiler.reset()
+        # A graph that fails halfway may leave its `sdpa_kernel` in force.
+        with warnings.catch_warnings(action="ignore"), sdpa_kernel(list(FLAGGED)):
             return program.run(device, is_stock)
 
     try:

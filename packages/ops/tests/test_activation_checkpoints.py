@@ -271,6 +271,21 @@ def test_a_policy_that_names_torchs_op_saves_ours(saving, runs, is_compiled):
     torch.testing.assert_close(actual, expected)
 
 
+def test_a_policy_that_saves_random_numbers_moves_the_generator_less():
+    def saves_draws(ctx, op, *args, **kwargs):
+        return torch.Tag.nondeterministic_seeded in op.tags
+
+    def with_a_teacher(x):
+        noisy = x * torch.rand_like(x)
+        with torch.no_grad():
+            target = sdpa(x, x, x, dropout_p=0.3)
+        return sdpa(noisy, x, x, dropout_p=0.3) * target
+
+    wrap = functools.partial(selectively, saving=saves_draws)
+    expected = gradient(with_a_teacher, None, attnfuse.activate, stock)
+    assert torch.equal(gradient(with_a_teacher, wrap, attnfuse.activate, stock), expected)
+
+
 def test_a_policy_saves_nothing_where_torch_would_not_fuse():
     """Whatever it saves allows only one backward."""
     with attnfuse.activate():

@@ -1,8 +1,11 @@
 """Seeded programs that mix SDPA with the rest of torch, on stock torch and with attnfuse."""
 
-import pytest
+import gc
 
-from packages.ops.tests.programs import Program, check
+import pytest
+import torch
+
+from packages.ops.tests.programs import OFTEN, Call, Program, check
 
 BATCHES = range(8)
 
@@ -25,3 +28,16 @@ def test_eager(batch):
 )
 def test_traced(tracer, count, batch):
     assert checked(range(count * batch, count * (batch + 1)), tracer) >= count // 8
+
+
+@pytest.mark.parametrize("dropout", [0.0, OFTEN])
+@pytest.mark.parametrize("step", [1, -1])
+def test_activating_inside_checkpoints_after_a_call_that_was_not_seen(step, dropout):
+    calls = [Call("five axes", None, dropout, context, None, None) for context in (None, "active")]
+    checkpoints = ("saving attention", "another library's")[::step]
+    off = frozenset()
+    program = Program(
+        tuple(calls), torch.float32, False, checkpoints, None, False, off, off, "once", False, False
+    )
+    gc.collect()  # Any checkpoint that is left would keep our kernel in the dispatcher.
+    assert check(program, "cpu")

@@ -23,6 +23,7 @@ from attnfuse_ops.calls.activation.torch_private import (
     Checkpoint,
     Flags,
     checkpoints_around,
+    count_dispatch_modes,
     may_be_checkpointed,
     sdp_flags,
 )
@@ -41,7 +42,9 @@ class _Notes:
 
     def __init__(self) -> None:
         self.seen: dict[Hashable, Switches] = {}
-        self.calls: Counter[Hashable] = Counter()  # in forward, and in each recomputation
+        # In forward, and in each recomputation: the calls of `activate`, and those of SDPA since.
+        self.activations: Counter[Hashable] = Counter()
+        self.calls: Counter[Hashable] = Counter()
         self.holds_kernel = False
 
     @classmethod
@@ -62,23 +65,34 @@ def for_call(given: tuple[Any, ...], dropout_p: float, flags: Flags) -> Switches
     checkpoints = _checkpoints()
     drawn = _generator_state(given[0].device) if dropout_p and checkpoints else None
 
-    def name_in(checkpoint: Checkpoint) -> Hashable:
+    def names_in(checkpoint: Checkpoint) -> list[Hashable]:
+        notes, run = _Notes.of(checkpoint), checkpoint.recomputation
+        notes.calls[run] += 1
+        count = "call", notes.activations[run], notes.calls[run]
         if checkpoint.saved is not None and wants_gradients(given):
-            return "saves", checkpoint.saved
-        if drawn is not None:
-            return "draws", drawn
-        calls = _Notes.of(checkpoint).calls
-        calls[checkpoint.recomputation] += 1
-        return "call", calls[checkpoint.recomputation]
+            return [("saves", checkpoint.saved)]
+        if drawn is None:
+            return [count]
+        # A selective recomputation skips the draws that it has saved, so it may need the count.
+        may_count = run is None or count_dispatch_modes()
+        return [("draws", drawn), count] if may_count else [("draws", drawn)]
 
-    return _as_in_forward(checkpoints, name_in, flags)
+    return _as_in_forward(checkpoints, names_in, flags)
+
+
+def restart_counts() -> None:
+    """For `activate` inside a checkpoint. Only the recomputation may see the calls before it."""
+    for checkpoint in _checkpoints() if may_be_checkpointed() else ():
+        notes = _Notes.of(checkpoint)
+        notes.activations[checkpoint.recomputation] += 1
+        notes.calls[checkpoint.recomputation] = 0
 
 
 def is_on_for_compiled_code() -> bool:
     """Its calls can't be told apart, so all that a checkpoint makes go the way of the first."""
     if registration is None or not registration.holders or not may_be_checkpointed():
         return is_on
-    return _as_in_forward(_checkpoints(), lambda _: _COMPILED, sdp_flags())[0]
+    return _as_in_forward(_checkpoints(), lambda _: [_COMPILED], sdp_flags())[0]
 
 
 def _checkpoints() -> list[Checkpoint]:
@@ -87,21 +101,22 @@ def _checkpoints() -> list[Checkpoint]:
 
 
 def _as_in_forward(
-    checkpoints: list[Checkpoint], name_in: Callable[[Checkpoint], Hashable], flags: Flags
+    checkpoints: list[Checkpoint], names_in: Callable[[Checkpoint], list[Hashable]], flags: Flags
 ) -> Switches:
+    """Obeys the first note that it finds for the call, and leaves one on each forward."""
     assert registration is not None
-    places = [(_Notes.of(x), name_in(x)) for x in checkpoints]
-    switches = next((notes.seen[name] for notes, name in places if name in notes.seen), None)
+    places = [(x, _Notes.of(x), name) for x in checkpoints for name in names_in(x)]
+    switches = next((notes.seen[name] for _, notes, name in places if name in notes.seen), None)
     if switches is None:
         is_recomputing = any(x.is_surely_recomputing for x in checkpoints)
-        switches = any(x.was_on(name) for x, name in places) if is_recomputing else is_on, flags
-    for checkpoint, (notes, name) in zip(checkpoints, places, strict=True):
-        if checkpoint.recomputation is not None:
-            continue
-        notes.seen.setdefault(name, switches)
-        if switches[0] and not notes.holds_kernel:
-            notes.holds_kernel = True
-            registration.hold(notes)
+        was_on = is_recomputing and any(notes.was_on(name) for _, notes, name in places)
+        switches = was_on if is_recomputing else is_on, flags
+    for checkpoint, notes, name in places:
+        if checkpoint.recomputation is None:
+            notes.seen.setdefault(name, switches)
+            if switches[0] and not notes.holds_kernel:
+                notes.holds_kernel = True
+                registration.hold(notes)
     return switches
 
 

@@ -11,6 +11,7 @@ from attnfuse_ops.calls.activation.kernel import kernel_ahead_of
 from attnfuse_ops.calls.activation.registration import Registration
 from attnfuse_ops.calls.activation.torch_private import (
     guard_compiled_sdpa_on_tag,
+    never_traced,
     tag_compile_caches,
 )
 
@@ -43,6 +44,7 @@ class _Activation:
 _activation: _Activation | None = None
 
 
+@never_traced
 def activate() -> AbstractContextManager[object]:
     """Runs torch's `scaled_dot_product_attention` on attnfuse's kernels, in every thread.
 
@@ -61,6 +63,7 @@ def activate() -> AbstractContextManager[object]:
             activation = _activation
             assert activation is not None
             activation.displaced = displaced
+    state.restart_counts()
     undo = contextlib.ExitStack()
     undo.callback(_release, activation)
     return undo

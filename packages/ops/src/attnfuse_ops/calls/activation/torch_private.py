@@ -46,7 +46,7 @@ FLAGGED = (
 # `torch.backends.cuda` wraps around these take microseconds.
 _flash, _math = torch._C._get_flash_sdp_enabled, torch._C._get_math_sdp_enabled
 _efficient, _cudnn = torch._C._get_mem_efficient_sdp_enabled, torch._C._get_cudnn_sdp_enabled
-_count_dispatch_modes = torch._C._len_torch_dispatch_stack
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _top_hooks = _autograd._top_saved_tensors_default_hooks  # True shows them while compiling, too.
 _backward_id = torch._C._current_graph_task_id
 _is_forward_mode_enabled = torch._C._is_fwd_grad_enabled
@@ -67,7 +67,7 @@ def count_busy_threads() -> int:
 def is_watched_in_kernel() -> bool:
     """`is_watched`, less the tracers and modes that torch has served before any kernel runs."""
     return bool(
-        _count_dispatch_modes()
+        count_dispatch_modes()
         or is_profiling()
         or is_in_torch_func()
         or forward_ad._current_level >= 0
