@@ -324,11 +324,17 @@ def test_training_with_a_counter_and_a_tensor_from_inference_mode():
     assert_close(*[torch.autograd.grad(x.square().sum(), inputs) for x in outs])
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_it_trains_under_checkpointing(reentrant):
+@pytest.mark.parametrize(("reentrant", "compiled"), [(False, False), (True, False), (False, True)])
+def test_it_trains_under_checkpointing(reentrant, compiled):
     inputs, table = [x.requires_grad_() for x in qkv()], ROWS.clone().requires_grad_()
     model = Attend(lambda s, b, h, i, j: s + table[h, i - j])
-    checkpoint(model, *inputs, use_reentrant=reentrant).square().sum().backward()
+
+    def loss(*inputs):
+        return checkpoint(model, *inputs, use_reentrant=reentrant).square().sum()
+
+    torch.compile(loss, fullgraph=True, backend="aot_eager", disable=not compiled)(
+        *inputs
+    ).backward()
     expected = by_hand(*inputs, model.score_mod).square().sum()
     assert_close(table.grad, *torch.autograd.grad(expected, table))
 
