@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import attnfuse_ops
 from attnfuse_core.problem import PADDING_TILE
-from attnfuse_cudnn.sequences import Sequences
+from attnfuse_cudnn.sequences import SequenceKernels
 from tests.cache.harness import as_on_a_device, check_decoding, over_the_kinds, poison
 from tests.cache.kernels import bookkeeping_kernels
 from tests.conformance import interpreter
@@ -32,7 +32,7 @@ def test_on_copies_where_torch_appends(variant, paging, monkeypatch):
 @pytest.fixture
 def in_place():
     """The model reads to the end of a length's tile, and nothing may copy keys for it."""
-    copy_rows = Sequences.copy_rows
+    copy_rows = SequenceKernels.copy_rows
 
     def copy_queries(self, of_keys, *rest):
         assert not of_keys
@@ -40,8 +40,8 @@ def in_place():
 
     with (
         bookkeeping_kernels() as failures,
-        modelled_gpu(build=lambda graph, form: ModelPlan(graph, PADDING_TILE)) as graphs,
-        mock.patch.object(Sequences, "copy_rows", copy_queries),
+        modelled_gpu(build=lambda graph, spec: ModelPlan(graph, PADDING_TILE)) as graphs,
+        mock.patch.object(SequenceKernels, "copy_rows", copy_queries),
     ):
         yield graphs
     assert not failures

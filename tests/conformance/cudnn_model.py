@@ -16,7 +16,7 @@ import torch
 
 import attnfuse_cudnn
 from attnfuse_core import Gpu, as_bhsd
-from attnfuse_cudnn import _native, form, plans
+from attnfuse_cudnn import _native, plans, spec
 from attnfuse_ops.runtime import backends
 from attnfuse_ops.runtime.plans import forget as forget_calls
 
@@ -43,17 +43,17 @@ def modelled_gpu(arch=90, cudnn=92400, build=None):
         gpu = {"device": torch.device("cuda", 0), "gpu": Gpu(arch, cudnn)}
         return lambda problem, *rest: function(problem._replace(**gpu), *rest)
 
-    def recorded_build(graph, form):
+    def recorded_build(graph, spec):
         built.append(graph)
-        return build(graph, form) if build else ModelPlan(graph)
+        return build(graph, spec) if build else ModelPlan(graph)
 
-    def checked_run(plan, operands, stream, run=plans.Plan.run):
+    def checked_run(plan, operands, stream, run=plans.ExecutionPlan.run):
         check_bindings(plan, operands)
         run(plan, operands, stream)
 
-    def remembering_form(plan, form, variant, init=plans.Plan.__init__):
-        plan.form = form
-        init(plan, form, variant)
+    def remembering_spec(plan, spec, variant, init=plans.ExecutionPlan.__init__):
+        plan.spec = spec
+        init(plan, spec, variant)
 
     names = {*attnfuse_cudnn.__all__} - {"SUPPORT"}
     functions = {name: on_gpu(getattr(attnfuse_cudnn, name)) for name in names}
@@ -63,8 +63,8 @@ def modelled_gpu(arch=90, cudnn=92400, build=None):
         mock.patch.dict(backends._BACKENDS, cudnn=SimpleNamespace(SUPPORT=support, **functions)),
         mock.patch.object(_native, "driver_version", lambda: _native.RUNTIME_VERSION),
         mock.patch.object(plans, "build", recorded_build),
-        mock.patch.object(plans.Plan, "__init__", remembering_form),
-        mock.patch.object(plans.Plan, "run", checked_run),
+        mock.patch.object(plans.ExecutionPlan, "__init__", remembering_spec),
+        mock.patch.object(plans.ExecutionPlan, "run", checked_run),
     ):
         forget()
         try:
@@ -75,9 +75,9 @@ def modelled_gpu(arch=90, cudnn=92400, build=None):
 
 def forget():
     forget_calls()
-    for cache in (form.recipe_for, plans.find):
+    for cache in (spec.recipe_for, plans.find):
         cache.cache_clear()
-    form._exact_lengths.clear()
+    spec._exact_lengths.clear()
     plans._verdicts.clear()
 
 
@@ -96,9 +96,9 @@ def check_bindings(plan, tensors):
             bound = plan.graph.kv_tokens if offsets.startswith("kv") else plan.graph.q_tokens
             assert bound is None or tensors[offsets][-1] <= bound * strides[2], name
         elif name.removeprefix("grad_") in ("q", "out"):
-            x = as_bhsd(x, plan.form.layout)
+            x = as_bhsd(x, plan.spec.layout)
         elif name.removeprefix("grad_") in ("k", "v"):
-            x = as_bhsd(x, plan.form.kv_layout)
+            x = as_bhsd(x, plan.spec.kv_layout)
         else:
             x = x[(..., *[None] * (4 - x.dim()))]
         for axis in axes:

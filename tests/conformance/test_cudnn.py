@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from attnfuse_cudnn import form
+from attnfuse_cudnn import spec
 from tests.conformance import fp8_cases
 from tests.conformance.cudnn_cases import (
     ROWS,
@@ -27,7 +27,7 @@ def test_exact_plans(row, dtype, training):
 @pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
 @pytest.mark.parametrize("row", ROWS.values(), ids=ROWS)
 def test_bucketed_plans(row, training, monkeypatch):
-    monkeypatch.setattr(form, "EXACT_LENGTHS", 0)
+    monkeypatch.setattr(spec, "EXACT_LENGTHS", 0)
     with modelled_gpu():
         check_row(row, torch.bfloat16, training, "cpu")
 
@@ -41,7 +41,7 @@ def test_packed_with_padded_statistics(name):
 @pytest.mark.parametrize("exact_lengths", [0, 4])
 @pytest.mark.parametrize("length", [128, 77])
 def test_dropout(length, exact_lengths, monkeypatch):
-    monkeypatch.setattr(form, "EXACT_LENGTHS", exact_lengths)
+    monkeypatch.setattr(spec, "EXACT_LENGTHS", exact_lengths)
     with modelled_gpu():
         check_dropout(length, "cpu")
 
@@ -49,7 +49,7 @@ def test_dropout(length, exact_lengths, monkeypatch):
 @pytest.mark.parametrize(("arch", "exact_lengths"), [(90, 4), (90, 0), (100, 4)])
 @pytest.mark.parametrize("row", fp8_cases.ROWS.values(), ids=fp8_cases.ROWS)
 def test_fp8(row, arch, exact_lengths, monkeypatch):
-    monkeypatch.setattr(form, "EXACT_LENGTHS", exact_lengths)
+    monkeypatch.setattr(spec, "EXACT_LENGTHS", exact_lengths)
     with modelled_gpu(arch):
         fp8_cases.check_fp8(row, "cudnn", fp8_cases.FP8)
 

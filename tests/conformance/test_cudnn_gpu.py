@@ -8,7 +8,7 @@ import torch
 
 import attnfuse_core
 import attnfuse_ops
-from attnfuse_cudnn import form, plans
+from attnfuse_cudnn import plans, spec
 from tests.conformance import fp8_cases
 from tests.conformance.cudnn_cases import (
     ROWS,
@@ -59,7 +59,7 @@ def test_exact_plans(row, dtype, training):
     "name", ["causal", "causal_more_keys", "window_both_sides", "sbhd", "sinks", "bias_finfo_min"]
 )
 def test_bucketed_plans(name, monkeypatch):
-    monkeypatch.setattr(form, "EXACT_LENGTHS", 0)
+    monkeypatch.setattr(spec, "EXACT_LENGTHS", 0)
     check_row(ROWS[name], torch.bfloat16, True, DEVICE)
 
 

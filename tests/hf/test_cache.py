@@ -10,7 +10,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import attnfuse_core
 from attnfuse_hf import TransformersCache
-from attnfuse_hf.held import Held
+from attnfuse_hf.held import CacheView
 from tests.hf.pairs import CACHE, assert_close, decoders, left_padded, pair, tokens
 from tests.models import zoo
 
@@ -35,7 +35,9 @@ def in_steps(model, cache, steps=STEPS):
 
 
 def never_copied():
-    return mock.patch.object(Held, "room", side_effect=AssertionError("the cache was copied"))
+    return mock.patch.object(
+        CacheView, "full_length", side_effect=AssertionError("the cache was copied")
+    )
 
 
 def held_bytes(layer):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from attnfuse_core import Options, Problem, Tensors
-from attnfuse_cudnn.sequences import Sequences
+from attnfuse_cudnn.sequences import SequenceKernels
 from attnfuse_ops import installed_backends
 from tests.conformance.cudnn_model import modelled_gpu
 
@@ -45,6 +45,6 @@ def test_offsets_that_fall_give_cudnn_sequences_that_fit():
     x, offsets = fenced(30, 1, 16), torch.tensor([-5, 25, 2**30, 7, 12])
     tensors = Tensors(x, x, x, cu_seqlens_q=offsets, cu_seqlens_kv=offsets)
     options = Options(layout="thd", max_seqlen_q=20, max_seqlen_kv=20)
-    sequences = Sequences(Problem.of(tensors, options), tensors)
+    sequences = SequenceKernels(Problem.of(tensors, options), tensors)
     assert sequences.offsets(4, False, 1).tolist() == [0, 25, 30, 7, 12]
     assert sequences.lengths(4)[0].tolist() == [20, 5, 0, 5]

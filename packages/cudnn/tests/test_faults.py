@@ -13,8 +13,8 @@ import pytest
 import torch
 
 from attnfuse_core import ScoreTerm
-from attnfuse_cudnn import _native, faults, form, plans, support
-from attnfuse_cudnn.graph import Variant, describe, raw_out_dtype
+from attnfuse_cudnn import _native, faults, plans, spec, support
+from attnfuse_cudnn.graph import GraphVariant, describe, raw_out_dtype
 from packages.cudnn.tests.absent_gpu import checked_plan, cudnn_version, problem_on
 
 # The guards in the wheel that third_party/cuda/toolkit.lock pins, by their folder.
@@ -44,8 +44,8 @@ FLOAT_BIAS = {"biases": (ScoreTerm((1, 1, 512, 512), torch.float32),)}
 
 def built_engine(problem):
     """cuDNN's favourite engine, and the one that the backend builds."""
-    shape = form.recipe_for(problem).form
-    plan = checked_plan(describe(shape, Variant(problem.training)), problem.gpu.arch)
+    shape = spec.recipe_for(problem).spec
+    plan = checked_plan(describe(shape, GraphVariant(problem.training)), problem.gpu.arch)
     plans.build_first_sound(plan, () if problem.training else shape.barred)
     return plan.engines()[0], plan.engine()
 
@@ -78,7 +78,7 @@ def test_another_engine_is_built(name):
 
 def test_with_no_sound_engine_the_fault_is_the_refusal():
     problem = problem_on(100, cudnn_version(), **dims(128, 256))
-    plan = checked_plan(describe(form.recipe_for(problem).form, Variant(False)), 100)
+    plan = checked_plan(describe(spec.recipe_for(problem).spec, GraphVariant(False)), 100)
     with pytest.raises(_native.Rejected, match=r"^the fault$"):
         plans.build_first_sound(plan, [(faults.Engines((8, 10)), "the fault")])
 
@@ -139,7 +139,7 @@ def test_it_is_refused_and_its_neighbours_are_not(name):
 
 def facts_of(problem):
     """Our graph, as NVIDIA's guards want it described. It has none of the last four things."""
-    shape = form.recipe_for(problem).form
+    shape = spec.recipe_for(problem).spec
     return SimpleNamespace(
         invalid=None,
         is_backward=problem.training,
@@ -212,7 +212,7 @@ def test_no_call_that_we_take_can_reach_an_engine_that_nvidia_guards():
                 if support.refusals(problem):
                     continue
                 for name, why in guarded_engines(forward, backward, problem):
-                    barred = form.recipe_for(problem).form.barred
+                    barred = spec.recipe_for(problem).spec.barred
                     if not problem.training and (hit := [r for x, r in barred if x.include(name)]):
                         avoided.update(hit)
                     elif "unwritten for zero-length KV" in why:  # The model of cuDNN does that too.

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import attnfuse_ops
-from attnfuse_cudnn import _native, form, graph_call, plans
+from attnfuse_cudnn import _native, graph_call, plans, spec
 from attnfuse_ops.runtime.plans import forget
 from tests.conformance.cudnn_model import ModelPlan, modelled_gpu
 
@@ -24,7 +24,7 @@ def attend(q, k, v, **options):
 
 
 def rejecting(rejects):
-    def build(graph, form):
+    def build(graph, spec):
         if rejects(graph):
             raise _native.Rejected("no engine for this")
         return ModelPlan(graph)
@@ -34,8 +34,8 @@ def rejecting(rejects):
 
 def test_buckets_waste_at_most_a_third():
     lengths = range(2, 20000)
-    assert all(n <= form.bucket(n) <= max(1.5 * n, n + 127) for n in lengths)
-    assert len(set(map(form.bucket, lengths))) == 15
+    assert all(n <= spec.bucket(n) <= max(1.5 * n, n + 127) for n in lengths)
+    assert len(set(map(spec.bucket, lengths))) == 15
 
 
 @pytest.mark.parametrize("queries", ["one", "all", "packed"])
@@ -50,7 +50,7 @@ def test_a_growing_length_builds_few_plans(queries):
             else:
                 attend(q[:, :, -1:] if queries == "one" else q, k, k, causal=True)
     # Three buckets. Two of them are also met exactly, which needs no lengths.
-    assert len(graphs) == (3 if queries == "packed" else form.EXACT_LENGTHS + 5)
+    assert len(graphs) == (3 if queries == "packed" else spec.EXACT_LENGTHS + 5)
 
 
 def test_the_cache_is_bounded():
@@ -86,7 +86,10 @@ def test_a_packed_gradient_gets_the_strides_of_the_output():
 
 def test_a_plain_call_launches_only_cudnn():
     qkv = [x.requires_grad_() for x in noise(3, 1, 2, 128, 16)]
-    with modelled_gpu(), mock.patch.object(graph_call, "Sequences", side_effect=AssertionError):
+    with (
+        modelled_gpu(),
+        mock.patch.object(graph_call, "SequenceKernels", side_effect=AssertionError),
+    ):
         attend(*qkv, causal=True).sum().backward()
 
 
@@ -101,7 +104,7 @@ def test_a_rejected_backward_moves_selection_on_for_good():
 
         rejects.side_effect = lambda graph: False
         forget()
-        for cache in (form.recipe_for, plans.find):
+        for cache in (spec.recipe_for, plans.find):
             cache.cache_clear()
         assert attnfuse_ops.explain(q, q, q) == first
 
@@ -135,7 +138,7 @@ def test_deterministic_mode_reaches_backward():
 
 def test_checkpointing_draws_the_same_dropout_mask():
     with modelled_gpu():
-        for length in range(20, 20 + form.EXACT_LENGTHS):  # Only training has met these.
+        for length in range(20, 20 + spec.EXACT_LENGTHS):  # Only training has met these.
             x = noise(1, 1, length, 8).requires_grad_()
             attnfuse_ops.attention(x, x, x, dropout=0.5, backend="cudnn")
         x, outs = noise(1, 1, 50, 8), []
@@ -151,4 +154,4 @@ def test_threads_share_the_caches():
     with modelled_gpu() as graphs, ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda x: attend(x, x, x), inputs))
     lengths = {graph.operands[0].dims[2] for graph in graphs}
-    assert len(lengths) == form.EXACT_LENGTHS + 1
+    assert len(lengths) == spec.EXACT_LENGTHS + 1

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import attnfuse_core
-from attnfuse_cudnn import _native, form, plans, support
-from attnfuse_cudnn.graph import Variant, describe
+from attnfuse_cudnn import _native, plans, spec, support
+from attnfuse_cudnn.graph import GraphVariant, describe
 from packages.cudnn.tests.absent_gpu import checked_plan, cudnn_version
 from packages.cudnn.tests.sweep import FEATURES, problem_with
 from tests.conformance.cudnn_cases import ROWS, VIEWS, check_row, check_views
@@ -22,7 +22,7 @@ MODES = pytest.mark.parametrize("training", [False, True], ids=["inference", "tr
 
 def plan_for(problem):
     """Backward's, if it trains: the inference sweep has the same forward graph."""
-    graph = describe(form.recipe_for(problem).form, Variant(backward=problem.training))
+    graph = describe(spec.recipe_for(problem).spec, GraphVariant(backward=problem.training))
     return checked_plan(graph, problem.gpu.arch)
 
 
@@ -120,15 +120,15 @@ def test_cudnn_compiles(arch, training, features):
 
 def test_an_operand_that_cudnn_does_not_read_is_an_error():
     problem = problem_with([], 80, cudnn_version(), training=False)
-    graph = describe(form.recipe_for(problem).form, Variant(backward=False))
+    graph = describe(spec.recipe_for(problem).spec, GraphVariant(backward=False))
     spare = graph.operands[0]._replace(name="spare")
     plan = checked_plan(graph._replace(operands=(*graph.operands, spare)), 80)
     with pytest.raises(RuntimeError, match="not the graph's operands"):
         plan.build(0)
 
 
-def vetted_model(graph, form):
-    checked_plan(graph, form.gpu.arch)
+def vetted_model(graph, spec):
+    checked_plan(graph, spec.gpu.arch)
     return ModelPlan(graph)
 
 
@@ -155,9 +155,9 @@ def test_cudnn_accepts_a_cache_as_it_lies(arch, page_size):
     for queries in (["one_query"], ["causal"], ["packed", "window"]):
         problem = problem_with(["cached", *queries], arch, cudnn_version(), False)
         if page_size or "packed" not in queries:
-            shape = form.recipe_for(problem._replace(page_size=page_size)).form
+            shape = spec.recipe_for(problem._replace(page_size=page_size)).spec
             assert shape.page_size == page_size
-            graph = describe(shape, Variant(False, strides, pool=page_size and 77))
+            graph = describe(shape, GraphVariant(False, strides, pool=page_size and 77))
             assert checked_plan(graph, arch).engines()
 
 

@@ -13,7 +13,7 @@ import attnfuse_triton
 from attnfuse_core import Gpu, Problem, refusals_of
 from attnfuse_triton import tile_table, tune, versions
 from attnfuse_triton.kernels.blocks import part_widths
-from attnfuse_triton.tiles import STAGES, TILES, Row, Tile, row_for
+from attnfuse_triton.tiles import STAGES, TILES, TableKey, Tile, row_for
 
 H100 = Problem(
     torch.device("cuda"), torch.bfloat16, 2, 8, 2, 512, 512, 128, 128, 0.1, gpu=Gpu(90, None, False)
@@ -105,7 +105,7 @@ def test_the_tuner_finds_the_cheapest_tile():
         apart = sum(abs(math.log2((a + 1) / (b + 1))) for a, b in zip(tile, best, strict=True))
         return math.inf if tile.step == 256 else 1 + apart
 
-    assert tune.descend(Tile(64, 256, 4, 2), Row(90, 16, 128), cost) == best
+    assert tune.descend(Tile(64, 256, 4, 2), TableKey(90, 16, 128), cost) == best
 
 
 def test_the_tuner_says_that_it_needs_a_gpu(monkeypatch):

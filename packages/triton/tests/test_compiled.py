@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from attnfuse_core import Options, Tensors
-from attnfuse_triton.tiles import MOST_REGISTERS, STAGES
+from attnfuse_triton.tiles import MAX_REGISTERS, STAGES
 from packages.triton.tests.ahead import (
     SHARED_MEMORY,
     compile_launch,
@@ -140,8 +140,8 @@ def test_machine_code(name, arch):
     for launch in launches(arch, tensors, options):
         kernel = compile_launch(launch, arch)
         code = disassemble(kernel)
-        if code.stack and launch.options["maxnreg"] < MOST_REGISTERS:  # As `launch.run` would.
-            unlimited = replace(launch, options=launch.options | {"maxnreg": MOST_REGISTERS})
+        if code.stack and launch.options["maxnreg"] < MAX_REGISTERS:  # As `launch.run` would.
+            unlimited = replace(launch, options=launch.options | {"maxnreg": MAX_REGISTERS})
             code = disassemble(kernel := compile_launch(unlimited, arch))
         if kernel.metadata.shared > 1024 * SHARED_MEMORY[arch]:
             faults.append(f"{kernel.name} needs {kernel.metadata.shared} bytes of shared memory")

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from attnfuse_core import Gradients, Outputs, Priority, Problem, Tensors
 from attnfuse_cudnn import support
-from attnfuse_cudnn.form import recipe_for
+from attnfuse_cudnn.spec import recipe_for
 
-# pip leaves the extension out on a machine with no NVIDIA driver. The table answers without it.
+# pip leaves the extension out on a machine with no NVIDIA driver. The support rules don't need it.
 HAS_EXTENSION = importlib.util.find_spec("attnfuse_cudnn._native") is not None
 if HAS_EXTENSION:
     from attnfuse_cudnn import plans
@@ -18,17 +18,17 @@ if HAS_EXTENSION:
 
 
 def refusals(problem: Problem) -> list[str]:
-    """The table's reasons, and then, if the GPU is here, those of cuDNN itself."""
+    """Reasons from the support rules and then, if the GPU is present, from cuDNN itself."""
     reasons = support.refusals(problem)
     if reasons or not (problem.gpu and problem.gpu.present):
         return reasons
     if not HAS_EXTENSION:
         return ["its extension was not built: install attnfuse again with ATTNFUSE_GPU=1"]
-    return plans.rejections(recipe_for(problem).form)
+    return plans.rejections(recipe_for(problem).spec)
 
 
 def priority(problem: Problem) -> int:
-    # A cache's step of a few queries needs the keys split, and cuDNN does that for one query only.
+    # Decoding a few queries needs split-KV, which cuDNN has only for a single query.
     is_short_step = problem.has_kv_lens and 1 < problem.q_len <= support.DECODE_QUERIES
     return Priority.TUNED - 1 if is_short_step else Priority.VENDOR
 

@@ -42,23 +42,23 @@ class Engines(NamedTuple):
         return int(engine.removeprefix("eng")) in self.numbers and has_setting
 
 
-# An engine has one number for graphs of a single node, and another for those that are spelled out,
-# as ours are with a score modifier.
+# Each engine has two numbers: one for a graph of a single SDPA node, and one for a graph of
+# separate ops, which is what a score modifier gives.
 _SM100, _SM107, _SM120 = (10, 3), (18, 16), (11, 4)
 _ANY_ENGINE = range(1000)
 _STREAM_K, _TILE_OF_64_KEYS, _TILE_OF_256_KEYS = "k38=1", "k41=1", "k41=3"
 
 
 class Fault(NamedTuple):
-    """A problem that it `applies` to is refused, unless one of the last two fields is set."""
+    """A known bug. Problems that it `applies` to are refused, unless one of the last two is set."""
 
     what: str
     source: str
     archs: Container[int]
     versions: Container[int]  # 91100 is cuDNN 9.11.0.
     applies: Callable[[Problem], object]
-    engines: Engines | None = None  # the only ones at fault, which plans pass over
-    mended: str = ""  # how the backend keeps it from the results
+    engines: Engines | None = None  # if only these have the bug, plans skip them
+    mended: str = ""  # the backend's workaround, if it has one
 
     @property
     def reason(self) -> str:
@@ -66,7 +66,7 @@ class Fault(NamedTuple):
 
 
 FAULTS = (
-    # Another engine is sound.
+    # Bugs of some engines, where another engine is correct.
     Fault(
         "wrong output where q's head dim is at most 128 and v's is more",
         FORWARD_GUARDS,
@@ -120,7 +120,7 @@ FAULTS = (
         lambda p: p.has_kv_lens and not copies_keys(p),
         Engines(_ANY_ENGINE, _TILE_OF_256_KEYS),
     ),
-    # No engine is.
+    # Bugs of every engine.
     Fault(
         "wrong gradients for packed sequences with head dims above 192 for q, and 72 to 128 for v",
         BACKWARD_GUARDS,
@@ -225,7 +225,7 @@ FAULTS = (
         ANY_VERSION,
         lambda p: any(math.prod(bias.shape) >= 2**31 for bias in p.biases),
     ),
-    # The backend's own work hides these.
+    # Bugs that the backend works around.
     Fault(
         "a sequence with no key gets no output or statistics, and in FP8 never ends",
         f"{FORWARD_GUARDS}, and issue 1009",

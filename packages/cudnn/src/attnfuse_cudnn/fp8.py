@@ -29,7 +29,7 @@ class Fp8Call(GraphCall):
         table[:3, 0] = self.descale
         scalars["scale_s"].fill_(_PROBABILITY_SCALE)
         scalars["descale_s"].fill_(1 / _PROBABILITY_SCALE)
-        if raw_out_dtype(self.form) != FP8:
+        if raw_out_dtype(self.spec) != FP8:
             self._run(False, {"out": out, "stats": stats, **scalars})
             return
         # An average of v's rows is never larger than they are, so it can stay in v's units.

@@ -1,4 +1,4 @@
-"""The kernels that run around cuDNN's, on tensors. csrc/kernels.cu holds their code."""
+"""Launches the helper kernels that run before and after cuDNN's. See csrc/kernels.cu."""
 
 import torch
 from torch import Tensor
@@ -21,14 +21,14 @@ def view(x: Tensor | None, layout: str = "bhsd") -> _native.View:
     if layout != "paged":
         x = as_bhsd(x, layout)
     dtype, shape = x.dtype, tuple(x.shape)
-    if dtype == FP8:  # Its rows are only ever copied, so two elements can pass for one.
+    if dtype == FP8:  # Rows are only copied, so two FP8 values can pass as one float16.
         dtype, shape = torch.float16, (*shape[:3], shape[3] // 2)
     storage = _STORAGE.get(layout, 0)
     return _native.View(x.data_ptr(), _DTYPES[dtype], storage, shape, x.stride(), x.element_size())
 
 
-class Sequences:
-    """One call's sequences. A row is idle if it is padding, or if the band gives it no partner."""
+class SequenceKernels:
+    """The helper kernels for one call. An idle row is padding, or is wholly outside the band."""
 
     def __init__(self, problem: Problem, tensors: Tensors) -> None:
         self._q, self._layout = tensors.q, problem.layout
@@ -97,7 +97,7 @@ class Sequences:
         outputs: Outputs,
         keep_shift: bool,
     ) -> None:
-        """Turns cuDNN's outputs into ours: it settles idle rows, and brings in the sinks.
+        """Turns cuDNN's outputs into ours: fills in the idle rows, and applies the sinks.
 
         With `keep_shift`, a shifted row's lse stays shifted, as backward needs it.
         """

@@ -64,8 +64,8 @@ class HeadDimRow(NamedTuple):
 TO_128 = HeadDims("up to 128", lambda p: _widest(p) <= 128)
 TO_256 = HeadDims("up to 256", lambda p: _widest(p) <= 256)
 LATENT = HeadDims("192/128", lambda p: (p.head_dim, p.v_head_dim) == (192, 128))
-# The last two are narrower than `check_support`. They leave out what TransformerEngine, NVIDIA's
-# own user of these kernels, keeps away from them.
+# The last two are stricter than cuDNN's `check_support`: they also exclude what NVIDIA's own
+# TransformerEngine won't send to these kernels.
 MOST_TO_256 = HeadDims(
     "up to 256 if they are equal or one is below 128",
     lambda p: _widest(p) <= 256 and (p.head_dim == p.v_head_dim or _narrowest(p) < 128),
@@ -175,7 +175,7 @@ RULES = (
         "training with softcap or ALiBi needs sm90 or sm100",
         lambda p: p.training and (p.softcap is not None or p.has_alibi),
         archs=[AMPERE, RTX_BLACKWELL],
-        ours="It takes ALiBi only without lengths, and any form may come to need those.",
+        ours="It takes ALiBi only without lengths, and any graph may come to need those.",
     ),
     Rule(
         "training with a bias needs sm90",

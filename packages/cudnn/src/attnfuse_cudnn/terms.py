@@ -1,4 +1,4 @@
-"""A problem in cuDNN's terms, which the rules, the faults and the forms all ask about."""
+"""Facts about a problem that the support rules, the known faults and the specs all use."""
 
 from attnfuse_core import Problem
 

@@ -37,7 +37,7 @@ def priority(problem: Problem) -> int:
 
 
 def refusals(problem: Problem) -> list[str]:
-    """Uncompiled, FlexAttention holds the whole score matrix too, so only a fused one counts."""
+    """Only compiled FlexAttention counts: uncompiled, it holds the whole score matrix."""
     if problem.score_mod is None:
         return ["runs only calls with a score_mod"]
     from attnfuse_flex import torch_private, translation

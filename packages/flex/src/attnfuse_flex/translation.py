@@ -19,7 +19,7 @@ _BLOCK_MASK_DEVICES = ("cuda",)
 
 def forward(problem: Problem, tensors: Tensors, score_mod: ScoreMod) -> Outputs:
     queries, keys = Sequences.of_queries(problem, tensors), Sequences.of_keys(problem, tensors)
-    if problem.uneven:  # A kernel multiplies what is hidden by zero, which does not silence a NaN.
+    if problem.uneven:  # Padding must be zeroed, since 0 * NaN is NaN.
         qkv = [queries.pad(tensors.q), keys.pad(tensors.k), keys.pad(tensors.v)]
     else:
         qkv = [as_bhsd(x, problem.layout) for x in tensors[:3]]

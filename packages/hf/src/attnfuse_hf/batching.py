@@ -31,13 +31,13 @@ OLDEST = (5, 27)
 def join_continuous_batching() -> None:
     # Should a later transformers drop the method, all else must go on working.
     if installed() >= OLDEST and hasattr(ContinuousBatchingManager, "switch_to_cb_friendly_attn"):
-        _admit()
-        _leave_keys_in_their_pages()
+        _accept_our_implementation()
+        _read_pages_in_place()
     else:
         _refuse()
 
 
-def _admit() -> None:
+def _accept_our_implementation() -> None:
     switch = ContinuousBatchingManager.switch_to_cb_friendly_attn
 
     @functools.wraps(switch)
@@ -64,7 +64,7 @@ def _refuse() -> None:
     setattr(ContinuousMixin, start.__name__, init_continuous_batching)
 
 
-def _leave_keys_in_their_pages() -> None:
+def _read_pages_in_place() -> None:
     write_and_copy = PagedAttentionCache.update
 
     # Never compiled, like the original.
@@ -92,9 +92,12 @@ def _window_of(allocator: Any) -> int | None:
 
 
 def _find_pages(allocator: Any, layer: int, step: dict[str, Any]) -> Pages | None:
-    """Where each request's keys lie once the new ones are written. None if that won't do.
+    """Each request's pages after the new keys are written. None if they can't be read in place.
 
-    transformers lists the row of every key, request after request, so each `size`th names a page.
+    transformers lists the pool row of every key, request after request, so every `size`th entry
+    gives a page. A layer with a window keeps a ring buffer. A single query sees all of it, so page
+    order does not matter. Several queries need old keys that the new ones overwrite, and so need a
+    copy.
 
     A layer with a window keeps a ring. A single query sees all of it, so the order of its pages
     does not matter. Several queries need keys that their own will overwrite, and so need a copy.

@@ -10,13 +10,13 @@ from transformers.cache_utils import Cache, CacheLayerMixin
 
 from attnfuse_core import UnsupportedError, require
 from attnfuse_core.contents import is_traced
-from attnfuse_hf.held import Held
+from attnfuse_hf.held import CacheView
 from attnfuse_ops import attention
 from attnfuse_ops.cache import KVCache
 
 _LAYER_TYPES = ("full_attention", "sliding_attention", "chunked_attention")
-# A step that holds both a prompt and a draft does not say where the draft starts. It is taken to be
-# no longer than this, or than `generate` announced.
+# In assisted decoding, a step with both a prompt and a draft does not say where the draft starts.
+# We assume a draft of at most this many tokens, or as many as `generate` announced.
 _USUAL_DRAFT_LIMIT = 256
 
 
@@ -66,13 +66,13 @@ class TransformersCache(Cache):
         return super().get_mask_sizes(query_length, layer_idx)
 
     def crop(self, tokens_to_remove: int) -> None:
-        """Layers with a window may refuse, so they are asked before any other has changed."""
+        """Crops the layers with a window first, since only they can refuse."""
         for layer in sorted(self.layers, key=lambda layer: not layer.is_sliding):
             layer.crop(tokens_to_remove)
 
 
 def _sliding_windows(config: PreTrainedConfig) -> list[int | None]:
-    """Those of transformers' own cache. It takes a chunk for a window too, but our masks don't."""
+    """Each layer's window, as in `DynamicCache`, except that chunked layers have none."""
     windows: list[int | None] = [None] * config.num_hidden_layers
     if getattr(config, "attention_chunk_size", None) is None:
         for index, layer in enumerate(DynamicCache(config=config).layers[: len(windows)]):
@@ -81,7 +81,7 @@ def _sliding_windows(config: PreTrainedConfig) -> list[int | None]:
 
 
 class _Layer(CacheLayerMixin):
-    """Models may work on what `update` returns, so it appends there, and returns the whole room.
+    """One layer. Models may compute with what `update` returns, so it returns all `max_len` keys.
 
     All sequences are equally long: transformers keeps padding in a cache, and masks it.
     """
@@ -105,17 +105,17 @@ class _Layer(CacheLayerMixin):
 
     @property
     def is_sliding(self) -> bool:
-        """Whether it lets tokens go. It does not if that would save nothing."""
+        """Whether it drops old tokens. It keeps them all if dropping would save no memory."""
         window = self.sliding_window
         return window is not None and window + self.max_rollback < self.max_cache_len
 
     @property
     def keys(self) -> Tensor | None:  # type: ignore[override]
-        return self._room(0) if self.is_initialized else None
+        return self._full_length(0) if self.is_initialized else None
 
     @property
     def values(self) -> Tensor | None:  # type: ignore[override]
-        return self._room(1) if self.is_initialized else None
+        return self._full_length(1) if self.is_initialized else None
 
     def in_use(self) -> tuple[Tensor, Tensor] | tuple[None, None]:
         """Copies of the keys and values that the next token will see. It waits for a GPU."""
@@ -174,12 +174,12 @@ class _Layer(CacheLayerMixin):
         no_queries = key_states.narrow(2, 0, 0)
         attention(no_queries, key_states, value_states, cache=held)
         self.was_reset = False
-        if self._holds_the_room():
-            return self._room(0), self._room(1)
-        return Held(held, queries, copies).stand_ins()
+        if self._is_plain_tensor():
+            return self._full_length(0), self._full_length(1)
+        return CacheView(held, queries, copies).stand_ins()
 
     def get_seq_length(self) -> Any:
-        """A tensor, as from transformers' static cache: a number would be compiled in."""
+        """A tensor, as from `StaticCache`: Dynamo would treat an int as a constant."""
         return self.held.lengths[0].clone() if self.is_initialized else 0
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
@@ -189,7 +189,7 @@ class _Layer(CacheLayerMixin):
         return self.max_cache_len
 
     def reset(self) -> None:
-        """The memory stays, for graphs that hold it, unless the next batch has another size."""
+        """Keeps the memory, which CUDA graphs point to, unless the next batch has another size."""
         self.record_past = False
         if self.is_initialized:
             self.held.reset()
@@ -200,7 +200,7 @@ class _Layer(CacheLayerMixin):
             self.held.reorder(beam_idx)
 
     def crop(self, tokens_to_remove: int) -> None:
-        """transformers counts them in negative numbers."""
+        """transformers passes minus the number of tokens."""
         if tokens_to_remove > 0:
             raise ValueError(f"crop takes minus the tokens to remove, got {tokens_to_remove}")
         if not self.is_initialized:
@@ -248,16 +248,17 @@ class _Layer(CacheLayerMixin):
         more: int = 0,
     ) -> KVCache:
         options: dict[str, Any] = {"v_head_dim": v_head_dim, "storage": self.storage}
-        if self.is_sliding and self.sliding_window is not None:  # It counts the query's own key.
+        # Ours excludes the query's own key.
+        if self.is_sliding and self.sliding_window is not None:
             options.update(window=self.sliding_window - 1, max_rollback=self.max_rollback + more)
         sizes = batch, self.max_cache_len + more, heads, head_dim
         return KVCache(*sizes, dtype=dtype, device=device, **options)
 
-    def _holds_the_room(self) -> bool:
+    def _is_plain_tensor(self) -> bool:
         return self.held.window is None and self.held.keys.dtype == self.held.dtype
 
-    def _room(self, side: int) -> Tensor:
-        if not self._holds_the_room():
-            return Held(self.held, self.max_rollback).room(side)
+    def _full_length(self, side: int) -> Tensor:
+        if not self._is_plain_tensor():
+            return CacheView(self.held, self.max_rollback).full_length(side)
         store = self.held._store()
         return (store.keys, store.values)[side].narrow(2, 0, store.max_len)

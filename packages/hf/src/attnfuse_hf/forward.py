@@ -8,17 +8,17 @@ from transformers import Cache
 
 from attnfuse_core import UnsupportedError
 from attnfuse_core.contents import is_readable, require
-from attnfuse_hf.held import held_behind
+from attnfuse_hf.held import cache_view_behind
 from attnfuse_hf.lazy_mask import LazyMask, Visibility
 from attnfuse_hf.pages import PagedStep
 from attnfuse_hf.torch_private import is_collecting_weights
 from attnfuse_hf.versions import installed
 from attnfuse_ops import attention, attention_weights
 
-# An older model would hand the keyword down unread, and forget every token.
+# An older model would ignore `cache=`, and so forget every token.
 _MODELS_TAKE_CACHE = installed() >= (5, 24)
 
-# Models hand down all their own keywords, and most mean nothing to attention. These do.
+# Models pass on all their keywords, and we ignore most. These would change the result.
 _REFUSED = {
     "head_mask": "it does not scale the weights of each head",
     "block_indices": "it does not attend to a sparse selection of blocks",
@@ -81,7 +81,11 @@ def attention_forward(
         seen = Visibility(False)
         bias = attention_mask if bias is None else bias + attention_mask
 
-    mask, kv_len, kv_lens = _beside(query, seen.mask), seen.kv_len, _beside(query, seen.kv_lens)
+    mask, kv_len, kv_lens = (
+        _on_device_of(query, seen.mask),
+        seen.kv_len,
+        _on_device_of(query, seen.kv_lens),
+    )
     if indices is not None:
         chosen = _chosen_keys(indices, query.shape[1], key.shape[2])
         mask = chosen if mask is None else mask & chosen
@@ -94,7 +98,7 @@ def attention_forward(
         "sinks": s_aux,
         "dropout": dropout,
     }
-    held = None if output_attentions else held_behind(key, value, seen)
+    held = None if output_attentions else cache_view_behind(key, value, seen)
     if held is not None and cu_seq_lens_q is None and cu_seq_lens_k is None:
         options.update(held.keywords(mask, bias))
         return attention(query.transpose(1, 2), layout="bshd", **options), None
@@ -124,19 +128,21 @@ def attention_forward(
     if output_attentions:
         if pages is not None:
             raise UnsupportedError("continuous batching can't give output_attentions")
-        offsets = _shared_offsets(_beside(q, cu_seq_lens_q), _beside(q, cu_seq_lens_k), q, k)
+        offsets = _shared_offsets(
+            _on_device_of(q, cu_seq_lens_q), _on_device_of(q, cu_seq_lens_k), q, k
+        )
         options["mask"] = _same_sequence(offsets, *q.shape[:2])
         return _through_weights(q, k, v, room, options)
     if pages is None:
         options.update(
-            k=k.flatten(0, 1), v=v.flatten(0, 1), cu_seqlens_kv=_beside(q, cu_seq_lens_k)
+            k=k.flatten(0, 1), v=v.flatten(0, 1), cu_seqlens_kv=_on_device_of(q, cu_seq_lens_k)
         )
     else:
         options.update(pages._asdict())
     out = attention(
         q.flatten(0, 1),
         layout="thd",
-        cu_seqlens_q=_beside(q, cu_seq_lens_q),
+        cu_seqlens_q=_on_device_of(q, cu_seq_lens_q),
         max_seqlen_q=_longest(max_length_q, q),
         max_seqlen_kv=_longest(max_length_k, k),
         **options,
@@ -157,7 +163,7 @@ def _through_weights(
 
 
 def _shared_offsets(of_q: Tensor | None, of_k: Tensor | None, q: Tensor, k: Tensor) -> Tensor:
-    """Only then do a window and a diagonal mean the same in a whole row as in each sequence."""
+    """The offsets, which must be equal for a row's diagonal to be each sequence's too."""
     rule = "output_attentions needs cu_seq_lens_q and cu_seq_lens_k to be equal"
     if of_q is None or of_k is None or (of_q.shape, q.shape[1]) != (of_k.shape, k.shape[1]):
         raise UnsupportedError(rule)
@@ -205,6 +211,6 @@ def _same_sequence(offsets: Tensor, batch: int, length: int) -> Tensor:
     return ids == ids.mT
 
 
-def _beside(q: Tensor, x: Tensor | None) -> Tensor | None:
+def _on_device_of(q: Tensor, x: Tensor | None) -> Tensor | None:
     """x on q's device: a model may be spread over several."""
     return None if x is None else x.to(q.device)

@@ -1,7 +1,7 @@
-"""Keys and values that a cache does not hold as a model expects them: [B, H, max_len, D].
+"""Lazy [B, H, max_len, D] keys and values, for caches that store them some other way.
 
-They are stored in fewer bits, or only a window of them is left. The model gets stand-ins, behind
-which our attention reads the cache in place.
+A quantized or windowed cache has no such tensors. The model gets lazy stand-ins, and if it passes
+them on untouched, our attention reads the cache in place.
 """
 
 from typing import Any
@@ -15,7 +15,7 @@ from attnfuse_hf.lazy_tensor import LazyTensor
 from attnfuse_ops.cache import KVCache
 
 
-class Held:
+class CacheView:
     """What the `queries` of a cache's latest step can see.
 
     A long step pushes out of a window some keys that its first queries need. `copies` then has the
@@ -30,8 +30,8 @@ class Held:
         if cache.window is not None:
             self.count = min(cache.window + queries, cache.max_len)
 
-    def stand_ins(self) -> tuple["HeldStates", "HeldStates"]:
-        return HeldStates(self, 0), HeldStates(self, 1)
+    def stand_ins(self) -> tuple["LazyStates", "LazyStates"]:
+        return LazyStates(self, 0), LazyStates(self, 1)
 
     def keywords(self, mask: Tensor | None, bias: Tensor | None) -> dict[str, Any]:
         """For `attention`, in the layout "bshd". The mask and the bias span `max_len` keys."""
@@ -49,7 +49,7 @@ class Held:
         kv_lens = cache.lengths.clamp(max=self.count)
         return {"k": k, "v": v, "kv_lens": kv_lens, "mask": mask, "bias": bias}
 
-    def room(self, side: int) -> Tensor:
+    def full_length(self, side: int) -> Tensor:
         """Keys or values, each at its position. Positions that no query can see hold any number."""
         last = self._from_the_start((self.copies or self.cache._last(self.count))[side])
         if self.count == self.cache.max_len:
@@ -58,7 +58,7 @@ class Held:
         return room.index_copy_(2, self._positions(), last)
 
     def _from_the_start(self, last: Tensor) -> Tensor:
-        """While there are fewer than `count` tokens, this moves the gap from before to behind."""
+        """Left-aligns the tokens, which come right-aligned while there are fewer than `count`."""
         gap = last.shape[2] - self.cache.lengths[0].clamp(max=self.count)
         rows = torch.arange(self.count, device=last.device) + gap
         return last.index_select(2, rows.clamp(max=last.shape[2] - 1))
@@ -68,20 +68,20 @@ class Held:
         return torch.arange(self.count, device=first.device) + first
 
 
-class HeldStates(LazyTensor):
+class LazyStates(LazyTensor):
     """Stands for the keys, which are side 0, or for the values."""
 
-    def __init__(self, held: Held, side: int) -> None:
+    def __init__(self, held: CacheView, side: int) -> None:
         cache = held.cache
         _, heads, _, head_dim = (cache.keys, cache.values)[side].shape
         sizes = cache.batch, heads, cache.max_len, head_dim
-        super().__init__(lambda: held.room(side), sizes, cache.dtype, cache.keys.device)
+        super().__init__(lambda: held.full_length(side), sizes, cache.dtype, cache.keys.device)
         self.held, self.side = held, side
 
 
-def held_behind(key: object, value: object, seen: Visibility) -> Held | None:
+def cache_view_behind(key: object, value: object, seen: Visibility) -> CacheView | None:
     """What attention may read in place of a layer's keys and values. None if it needs tensors."""
-    if not (isinstance(key, HeldStates) and isinstance(value, HeldStates)):
+    if not (isinstance(key, LazyStates) and isinstance(value, LazyStates)):
         return None
     are_a_pair = key.held is value.held and (key.side, value.side) == (0, 1)
     if not are_a_pair or key.is_touched() or value.is_touched():

@@ -17,7 +17,7 @@ from attnfuse_hf.lazy_mask import LazyMask, Visibility
 from attnfuse_hf.packing import sequence_offsets
 from attnfuse_hf.patterns import Pattern, read_pattern
 
-# These take any mask for a boolean one, so they would read eager attention's inside out.
+# These models assume a boolean mask, so they would invert eager attention's additive one.
 _NEED_BOOLEANS = ("nemotron_asr_streaming_encoder",)
 
 
@@ -38,9 +38,8 @@ def describe_mask(
     if isinstance(attention_mask, LazyMask):  # `generate` built it, and passed it to the model.
         return attention_mask
     if isinstance(q_offset, Tensor):
-        q_offset = (
-            q_offset.clone()
-        )  # A static cache advances it in place, before a mask is touched.
+        # A static cache advances it in place, before a lazy mask is built.
+        q_offset = q_offset.clone()
     sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
     # The padding grows at each step. As wide as the cache, it lets one graph build every mask.
     padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)

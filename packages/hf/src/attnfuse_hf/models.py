@@ -33,7 +33,7 @@ def check_models_as_they_load() -> None:
     def get_correct_attn_implementation(self: PreTrainedModel, *args: Any, **kwargs: Any) -> str:
         chosen = choose(self, *args, **kwargs)
         if chosen == NAME:
-            _require_no_table(self)
+            _require_no_layer_table(self)
         return chosen
 
     @functools.wraps(finish)
@@ -51,7 +51,7 @@ def check_models_as_they_load() -> None:
             _require_the_interface(self)
             for part in [self] if by_part else self.modules():
                 if isinstance(part, PreTrainedModel):
-                    _require_no_table(part)
+                    _require_no_layer_table(part)
         switch(self, attn_implementation, *args, **kwargs)
 
     for method in (get_correct_attn_implementation, post_init, set_attn_implementation):
@@ -63,7 +63,7 @@ def _asks_for_us(model: PreTrainedModel) -> bool:
 
 
 def _is_being_built_as_a_part(model: PreTrainedModel) -> bool:
-    """A part, such as a convolutional backbone, inherits the choice. Its whole answers for it."""
+    """Whether it is a submodel, such as a backbone, in which case its parent is checked."""
     frame = inspect.currentframe()
     while frame is not None:
         builder = frame.f_locals.get("self") if frame.f_code.co_name == "__init__" else None
@@ -81,8 +81,8 @@ def _require_the_interface(model: PreTrainedModel) -> None:
     _refuse(model, "none of its layers uses transformers' attention interface")
 
 
-def _require_no_table(model: PreTrainedModel) -> None:
-    """Such a model would fail with a KeyError before it is built."""
+def _require_no_layer_table(model: PreTrainedModel) -> None:
+    """A model that looks its layers up by implementation would fail with a KeyError."""
     for name, value in _names_used([type(model)]):
         if isinstance(value, dict) and isinstance(value.get("eager"), type) and NAME not in value:
             _refuse(model, f"it takes its layers from {name}, not from the attention interface")
@@ -124,7 +124,7 @@ def _is_layer(x: object) -> TypeGuard[type]:
 
 
 def _is_model_code(x: object) -> bool:
-    """Whether it is a function, and not of the libraries that every model stands on."""
+    """Whether it is a function of the model's own, and not of torch or transformers' core."""
     if not isinstance(x, FunctionType):
         return False
     path = (x.__module__ or "").split(".")

@@ -17,9 +17,8 @@ class Pages(NamedTuple):
 
 
 class PagedStep(NamedTuple):
-    sliding_window: (
-        int | None
-    )  # Some models tell theirs only to their mask, and here there is none.
+    # Some models pass their window only to their mask, and continuous batching has no mask.
+    sliding_window: int | None
     pages: Pages | None  # None if the model was handed all the keys
     handed_key: Tensor
     handed_value: Tensor

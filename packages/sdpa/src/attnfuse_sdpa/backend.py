@@ -15,14 +15,14 @@ from attnfuse_core import (
     from_bhsd,
 )
 from attnfuse_core.torch_private import no_autocast
-from attnfuse_sdpa.bias import Rows, fold, has_band, needs_bias, real_tokens
+from attnfuse_sdpa.bias import SpecialRows, fold, has_band, needs_bias, real_tokens
 from attnfuse_sdpa.choice import kernel_for
 from attnfuse_sdpa.dropout import with_dropout
-from attnfuse_sdpa.kernels import Kernel, Operands, is_aligned
+from attnfuse_sdpa.kernels import Kernel, KernelArguments, is_aligned
 
 
 def forward(problem: Problem, tensors: Tensors) -> Outputs:
-    if _is_empty(problem) or not len(tensors.k):  # The latter may be a pool with no page.
+    if _is_empty(problem) or not len(tensors.k):  # k may be a page pool with no pages.
         out, lse = empty_outputs(tensors, problem.layout)
         return Outputs(out.zero_(), lse.fill_(-torch.inf))
     kernel = kernel_for(problem)
@@ -30,7 +30,7 @@ def forward(problem: Problem, tensors: Tensors) -> Outputs:
         call, rows = _translate(problem, tensors, kernel)
         out, lse = with_dropout(kernel, problem, tensors.seed).forward(call)
     if rows is not None:
-        out, lse = out.masked_fill_(rows.blind, 0), rows.our_lse(lse)
+        out, lse = out.masked_fill_(rows.masked, 0), rows.lse_from_kernel(lse)
     return Outputs(from_bhsd(_narrow(out, problem.v_head_dim), problem.layout), lse)
 
 
@@ -46,7 +46,7 @@ def backward(
         out, grad_out = (as_bhsd(x, problem.layout) for x in (outputs.out, grad_out))
         lse = outputs.lse.contiguous()  # The GPU's flash kernel ignores its strides.
         if rows is not None and call.bias is not None:
-            lse, grad_out = rows.their_lse(lse), grad_out.masked_fill(rows.blind, 0)
+            lse, grad_out = rows.lse_for_kernel(lse), grad_out.masked_fill(rows.masked, 0)
             if problem.biases and Feature.LSE in kernel.features:
                 # The kernel rebuilds probabilities from lse. Gradients are linear in each row of
                 # grad_out, so that is where a row's wrong total can be divided out.
@@ -69,19 +69,21 @@ def backward(
         }
 
 
-def _translate(problem: Problem, tensors: Tensors, kernel: Kernel) -> tuple[Operands, Rows | None]:
+def _translate(
+    problem: Problem, tensors: Tensors, kernel: Kernel
+) -> tuple[KernelArguments, SpecialRows | None]:
     q = as_bhsd(tensors.q, problem.layout)
     if tensors.page_table is None:
         k, v = (as_bhsd(x, problem.layout) for x in tensors[1:3])
     else:
         k, v = (_gather(pool, tensors.page_table, problem) for pool in tensors[1:3])
-    # The kernels multiply what is hidden by zero, which does not silence a NaN.
+    # The kernels multiply masked values by zero, so a NaN in padding would still spread.
     if tensors.q_lens is not None:
         q = q.where(real_tokens(tensors.q_lens, problem.q_len), 0)
     if tensors.kv_lens is not None:
         real = real_tokens(tensors.kv_lens, problem.kv_len, tensors.kv_starts)
         k, v = k.where(real, 0), v.where(real, 0)
-    if problem.scale <= 0:  # They also scale the -inf of causal masking.
+    if problem.scale <= 0:  # The kernels would also scale the -inf of the causal mask.
         q = q * _sign(problem)
     if problem.group > 1 and not kernel.groups_heads:
         k, v = (x.repeat_interleave(problem.group, dim=1) for x in (k, v))
@@ -92,7 +94,7 @@ def _translate(problem: Problem, tensors: Tensors, kernel: Kernel) -> tuple[Oper
     bias, rows = None, None
     if needs_bias(problem, kernel):
         bias, rows = fold(problem, tensors, kernel)
-    call = Operands(
+    call = KernelArguments(
         q=_fit(q, head_dim, kernel),
         k=_fit(k, head_dim, kernel),
         v=_fit(v, v_head_dim, kernel),

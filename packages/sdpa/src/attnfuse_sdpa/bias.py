@@ -1,4 +1,4 @@
-"""Folds all that hides or shifts a score into the one additive bias that torch's kernels take."""
+"""Folds every mask and bias into the one additive bias that torch's kernels take."""
 
 import functools
 from typing import NamedTuple
@@ -9,35 +9,35 @@ from torch import Tensor
 from attnfuse_core import Feature, Problem, Tensors, lse_dtype
 from attnfuse_sdpa.kernels import Kernel
 
-# Stands in for a bias such as finfo.min. It swallows any score too, but a kernel can multiply it
-# by log2(e), and divide again, with neither overflow nor rounding.
+# Replaces a bias such as finfo.min. It is large enough to absorb any score, yet a kernel can
+# multiply it by log2(e) and divide again with no overflow or rounding.
 _FLOOR = -(2.0**100)
 
 
-class Rows(NamedTuple):
+class SpecialRows(NamedTuple):
     """The rows of a bias on which torch's kernels and attnfuse disagree. Each is [.., Sq, 1]."""
 
     # No key is visible.
-    blind: Tensor
+    masked: Tensor
     # The bias is so far from 0 that scores vanish in rounding, and the row averages v.
-    flat: Tensor
+    uniform: Tensor
     # The row's largest bias.
     peak: Tensor
 
-    def our_lse(self, lse: Tensor) -> Tensor:
-        return torch.where((self.blind | self.flat)[..., 0], self.peak[..., 0], lse)
+    def lse_from_kernel(self, lse: Tensor) -> Tensor:
+        return torch.where((self.masked | self.uniform)[..., 0], self.peak[..., 0], lse)
 
-    def their_lse(self, lse: Tensor) -> Tensor:
-        return lse.masked_fill(self.blind[..., 0], 0).masked_fill(self.flat[..., 0], _FLOOR)
+    def lse_for_kernel(self, lse: Tensor) -> Tensor:
+        return lse.masked_fill(self.masked[..., 0], 0).masked_fill(self.uniform[..., 0], _FLOOR)
 
     def overcount(self, bias: Tensor, kv_len: int) -> Tensor:
-        """What each row of exp(score - lse) sums to: ln(n) vanishes from a flat row's lse."""
+        """The sum of exp(score - lse) in each row: n in a uniform one, whose lse loses ln(n)."""
         keys = (bias.expand(-1, -1, -1, kv_len) > -torch.inf).sum(dim=-1, keepdim=True)
-        return keys.where(self.flat, 1)
+        return keys.where(self.uniform, 1)
 
 
 def has_band(problem: Problem) -> bool:
-    """Whether causality or a window hides any key. From a single new token, causality does not."""
+    """Whether causality or a window hides any key. Causality hides none from one last query."""
     sees_the_end = problem.q_len == 1 and problem.align == "bottom_right"
     return problem.left is not None or (problem.right is not None and not sees_the_end)
 
@@ -49,8 +49,8 @@ def needs_bias(problem: Problem, kernel: Kernel) -> bool:
     if not has_band(problem):
         return False
     same_diagonal = problem.align == kernel.align or problem.q_len == problem.kv_len
-    blind_rows = problem.align == "bottom_right" and problem.q_len > problem.kv_len
-    return Feature.WINDOW in problem.features or not same_diagonal or blind_rows
+    has_empty_rows = problem.align == "bottom_right" and problem.q_len > problem.kv_len
+    return Feature.WINDOW in problem.features or not same_diagonal or has_empty_rows
 
 
 def real_tokens(lens: Tensor, length: int, starts: Tensor | None = None) -> Tensor:
@@ -60,8 +60,8 @@ def real_tokens(lens: Tensor, length: int, starts: Tensor | None = None) -> Tens
     return real if starts is None else real & (positions >= starts[:, None, None, None])
 
 
-def fold(problem: Problem, tensors: Tensors, kernel: Kernel) -> tuple[Tensor, Rows | None]:
-    """The bias, in four dimensions and no larger than its terms make it, and its odd rows."""
+def fold(problem: Problem, tensors: Tensors, kernel: Kernel) -> tuple[Tensor, SpecialRows | None]:
+    """The bias, 4-D and broadcast where its terms allow, and the rows that need fixing up."""
     # A bias that trains needs a gradient for each of its elements, expanded or not.
     view = _in_4d if Feature.BIAS_GRADIENT in problem.features else _compact
     terms = [view(bias) for bias in tensors.biases]
@@ -74,14 +74,14 @@ def fold(problem: Problem, tensors: Tensors, kernel: Kernel) -> tuple[Tensor, Ro
         bias = bias.where(functools.reduce(torch.logical_and, conditions), -torch.inf)
 
     peak = bias.amax(dim=-1, keepdim=True).to(lse_dtype(dtype))
-    sunk = peak.abs() > 8 / torch.finfo(peak.dtype).eps  # Here, floats lie at least 8 apart.
-    if bias.is_cpu and not sunk.any():  # Elsewhere, asking would wait for the device.
+    is_huge = peak.abs() > 8 / torch.finfo(peak.dtype).eps  # Here, floats lie at least 8 apart.
+    if bias.is_cpu and not is_huge.any():  # On a GPU, reading the answer would synchronise.
         return bias, None
-    blind = peak == -torch.inf
-    rows = Rows(blind, sunk & ~blind, peak)
-    if tensors.biases and dtype != torch.float16:  # No other row can be flat.
+    masked = peak == -torch.inf
+    rows = SpecialRows(masked, is_huge & ~masked, peak)
+    if tensors.biases and dtype != torch.float16:  # No other row can be uniform.
         levelled = torch.where(bias == peak.to(dtype), bias.new_full((), _FLOOR), -torch.inf)
-        bias = levelled.where(rows.flat, bias)
+        bias = levelled.where(rows.uniform, bias)
     return bias, rows
 
 

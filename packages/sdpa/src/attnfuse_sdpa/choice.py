@@ -10,7 +10,7 @@ from attnfuse_core.call import FLOATS
 from attnfuse_sdpa.bias import has_band, needs_bias
 from attnfuse_sdpa.kernels import CPU_FLASH, EFFICIENT, FLASH, PUBLIC, Kernel
 
-# What `backend.py` can put in the terms of any kernel.
+# Features that `backend.py` emulates on any kernel.
 _TRANSLATED = (
     Feature.GROUPED_HEADS,
     Feature.UNEQUAL_HEAD_DIMS,
@@ -25,7 +25,7 @@ _TRANSLATED = (
     Feature.BACKWARD,
 )
 
-# What some kernel does. `refusals` narrows it to the one that the problem would get.
+# The union over all kernels. `refusals` checks the one that the problem would get.
 SUPPORT = Support(
     device_types=None,
     dtypes=FLOATS,
@@ -35,8 +35,8 @@ SUPPORT = Support(
     checked_on=("cuda",),
 )
 
-# Where AMX takes float16, torch's CPU kernel outruns vector code. It takes this many queries to
-# repay packing k and v for it.
+# With AMX for float16, torch's CPU kernel beats ours, given this many queries to repay its packing
+# of k and v.
 _AMX_QUERIES = 64
 
 
@@ -57,7 +57,7 @@ def refusals(problem: Problem) -> list[str]:
 
 def priority(problem: Problem) -> int:
     if problem.device.type == "cuda":
-        return Priority.PROVEN if _is_fused_as_it_is(problem) else Priority.GENERAL
+        return Priority.PROVEN if _needs_no_translation(problem) else Priority.GENERAL
     is_half_on_cpu = problem.device.type == "cpu" and problem.dtype == torch.float16
     if not (is_half_on_cpu and torch.cpu.get_capabilities().get("amx_fp16")):
         return Priority.GENERAL
@@ -76,7 +76,7 @@ def kernel_for(problem: Problem) -> Kernel:
     return FLASH if not needs_bias(problem, FLASH) and _gpu_runs(FLASH, problem) else EFFICIENT
 
 
-def _is_fused_as_it_is(problem: Problem) -> bool:
+def _needs_no_translation(problem: Problem) -> bool:
     """Whether the kernel needs no copy of q, k or v, and no mask but the caller's own."""
     kernel, dims = kernel_for(problem), {problem.head_dim, problem.v_head_dim}
     terms = len(problem.biases) + (problem.mask is not None)
@@ -111,7 +111,7 @@ def _gpu_runs(kernel: Kernel, problem: Problem) -> bool:
 
 @functools.cache
 def _amd_runs(kernel: Kernel, device: torch.device, dtype: torch.dtype, dim: int) -> bool:
-    """Only torch knows which AMD GPUs it was built for. Its switches must not sway the answer."""
+    """Only torch knows which AMD GPUs it supports. Ask with both kernels enabled."""
     cuda = torch.backends.cuda
     can_use = cuda.can_use_flash_attention if kernel is FLASH else cuda.can_use_efficient_attention
     x = torch.empty(1, 1, 1, dim, dtype=dtype, device=device)

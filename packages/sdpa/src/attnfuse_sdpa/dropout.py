@@ -16,7 +16,7 @@ from torch import Tensor
 from attnfuse_core import FallbackWarning, Outputs, Problem, lse_dtype
 from attnfuse_core.dropout import keep_mask
 from attnfuse_core.sequences import Indices
-from attnfuse_sdpa.kernels import Kernel, Operands
+from attnfuse_sdpa.kernels import Kernel, KernelArguments
 
 # The mask is drawn for a few queries at a time, so that its memory stays bounded.
 _SCORES_AT_ONCE = 2**23
@@ -32,7 +32,7 @@ class _OnDoubledKeys(Kernel):
     def __init__(self, kernel: Kernel, problem: Problem, seed: Tensor) -> None:
         self.kernel, self.problem, self.seed = kernel, problem, seed
 
-    def forward(self, given: Operands) -> Outputs:
+    def forward(self, given: KernelArguments) -> Outputs:
         if "sdpa" not in self.problem.named_backends:
             warnings.warn(
                 "attnfuse has no fused dropout for this call, and draws the mask with torch's "
@@ -44,7 +44,9 @@ class _OnDoubledKeys(Kernel):
         out, lse = (torch.cat(pieces, dim=2) for pieces in zip(*parts, strict=True))
         return Outputs(out, lse)
 
-    def backward(self, given: Operands, outputs: Outputs, grad_out: Tensor) -> Sequence[Tensor]:
+    def backward(
+        self, given: KernelArguments, outputs: Outputs, grad_out: Tensor
+    ) -> Sequence[Tensor]:
         assert given.bias is not None, "dropout asks for one"
         keys, dtype = given.k.shape[2], lse_dtype(given.q.dtype)
         inputs = (*given[:3], given.bias) if given.trains_bias else given[:3]
@@ -61,7 +63,7 @@ class _OnDoubledKeys(Kernel):
                 share.add_(seen.to(dtype).sum_to_size(share.shape))
         return [*(x.to(given.q.dtype) for x in (grad_q, grad_k, grad_v)), *grad_bias]
 
-    def _parts(self, given: Operands) -> Iterator[tuple[slice, Tensor, Operands]]:
+    def _parts(self, given: KernelArguments) -> Iterator[tuple[slice, Tensor, KernelArguments]]:
         """Some rows of queries, which keys they keep, and the kernel's call for them."""
         assert given.bias is not None, "dropout asks for one"
         problem = self.problem

@@ -7,7 +7,7 @@ from attnfuse_sdpa.backend import backward
 
 __all__ = ["SUPPORT", "backward", "kernel_name", "refusals"]
 
-# The whole backend has more, but only by way of another kernel.
+# The backend supports more, but only through other kernels.
 SUPPORT = Support(
     device_types=("cuda", "cpu"),
     dtypes=FLOATS,

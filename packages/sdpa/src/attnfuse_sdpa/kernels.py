@@ -13,7 +13,7 @@ from attnfuse_core import FallbackWarning, Feature, Outputs, lse_dtype
 from attnfuse_sdpa import torch_private
 
 
-class Operands(NamedTuple):
+class KernelArguments(NamedTuple):
     """All that torch's kernels understand. The scale is positive, and no dimension is empty."""
 
     q: Tensor
@@ -31,7 +31,7 @@ class Kernel(abc.ABC):
 
     name: str
     dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.bfloat16, torch.float16)
-    # What it does beyond that which every kernel can be made to do.
+    # Features beyond those that the backend emulates on every kernel.
     features: tuple[Feature, ...]
     # Whether a bias may be float32 when q is narrower.
     float32_bias = False
@@ -39,14 +39,16 @@ class Kernel(abc.ABC):
     alignment = 1
     equal_head_dims = False
     groups_heads = False
-    # Where `Operands.causal` puts the diagonal.
+    # Where `KernelArguments.causal` puts the diagonal.
     align = "top_left"
 
     @abc.abstractmethod
-    def forward(self, given: Operands) -> Outputs: ...
+    def forward(self, given: KernelArguments) -> Outputs: ...
 
     @abc.abstractmethod
-    def backward(self, given: Operands, outputs: Outputs, grad_out: Tensor) -> Sequence[Tensor]:
+    def backward(
+        self, given: KernelArguments, outputs: Outputs, grad_out: Tensor
+    ) -> Sequence[Tensor]:
         """The gradients of q, k and v, and then the bias's if it trains."""
 
 
@@ -56,13 +58,15 @@ class CpuFlash(Kernel):
     features = (Feature.LSE,)
     float32_bias = equal_head_dims = groups_heads = True
 
-    def forward(self, given: Operands) -> Outputs:
+    def forward(self, given: KernelArguments) -> Outputs:
         out, lse = torch_private.cpu_flash(
             *given[:3], 0.0, given.causal, attn_mask=given.bias, scale=given.scale
         )
         return Outputs(out, lse)
 
-    def backward(self, given: Operands, outputs: Outputs, grad_out: Tensor) -> Sequence[Tensor]:
+    def backward(
+        self, given: KernelArguments, outputs: Outputs, grad_out: Tensor
+    ) -> Sequence[Tensor]:
         return torch_private.cpu_flash_backward(
             grad_out,
             *given[:3],
@@ -84,10 +88,12 @@ class Flash(Kernel):
     equal_head_dims = groups_heads = True
     align = "bottom_right"
 
-    def forward(self, given: Operands) -> Outputs:
+    def forward(self, given: KernelArguments) -> Outputs:
         return Outputs(*self._launch(given)[:2])
 
-    def backward(self, given: Operands, outputs: Outputs, grad_out: Tensor) -> Sequence[Tensor]:
+    def backward(
+        self, given: KernelArguments, outputs: Outputs, grad_out: Tensor
+    ) -> Sequence[Tensor]:
         _, _, q_offsets, kv_offsets, _, _, *random_state, _ = self._launch(_one_token(given))
         extents = (q_offsets, kv_offsets, given.q.shape[2], given.k.shape[2])
         settings = (0.0, given.causal, *random_state)
@@ -95,7 +101,7 @@ class Flash(Kernel):
             grad_out, *given[:3], *outputs, *extents, *settings, scale=given.scale
         )
 
-    def _launch(self, given: Operands) -> Sequence[Tensor]:
+    def _launch(self, given: KernelArguments) -> Sequence[Tensor]:
         return torch_private.flash(*given[:3], 0.0, given.causal, scale=given.scale)
 
 
@@ -107,13 +113,15 @@ class Efficient(Kernel):
     alignment = 8
     equal_head_dims = torch.version.hip is not None
 
-    def forward(self, given: Operands) -> Outputs:
+    def forward(self, given: KernelArguments) -> Outputs:
         out, lse, _, _ = self._launch(given)
         return Outputs(out, lse[..., : given.q.shape[2]])
 
-    def backward(self, given: Operands, outputs: Outputs, grad_out: Tensor) -> Sequence[Tensor]:
+    def backward(
+        self, given: KernelArguments, outputs: Outputs, grad_out: Tensor
+    ) -> Sequence[Tensor]:
         _, one_lse, *random_state = self._launch(_one_token(given))
-        # The kernel takes it for granted that both are laid out as its forward left them.
+        # The kernel assumes that both have the layout that its own forward gives them.
         out = outputs.out.transpose(1, 2).contiguous().transpose(1, 2)
         lse = pad(outputs.lse, (0, -given.q.shape[2] % one_lse.shape[2]), value=torch.inf)
         settings = (0.0, [True, True, True, given.trains_bias], given.causal)
@@ -122,11 +130,11 @@ class Efficient(Kernel):
             grad_out, *given[:3], bias, out, lse, *random_state, *settings, scale=given.scale
         )
 
-    def _launch(self, given: Operands) -> Sequence[Tensor]:
+    def _launch(self, given: KernelArguments) -> Sequence[Tensor]:
         bias = self._bias(given)
         return torch_private.efficient(*given[:3], bias, True, 0.0, given.causal, scale=given.scale)
 
-    def _bias(self, given: Operands) -> Tensor | None:
+    def _bias(self, given: KernelArguments) -> Tensor | None:
         """[B, Hq, Sq, Skv], with every row aligned."""
         if given.bias is None:
             return None
@@ -148,7 +156,7 @@ class Public(Kernel):
     features = (Feature.BIAS_GRADIENT,)
     groups_heads = True
 
-    def forward(self, given: Operands) -> Outputs:
+    def forward(self, given: KernelArguments) -> Outputs:
         if given.q.is_mps and given.training:
             reason = "torch has no fused attention with gradients on mps"
             message = f"{reason}, so memory grows with the square of the length"
@@ -156,14 +164,16 @@ class Public(Kernel):
         out = self._run(given)
         return Outputs(out, out.new_zeros(out.shape[:3], dtype=lse_dtype(out.dtype)))
 
-    def backward(self, given: Operands, outputs: Outputs, grad_out: Tensor) -> Sequence[Tensor]:
+    def backward(
+        self, given: KernelArguments, outputs: Outputs, grad_out: Tensor
+    ) -> Sequence[Tensor]:
         names = ("q", "k", "v", "bias") if given.trains_bias else ("q", "k", "v")
         with torch_private.autograd_inside_an_op():
             leaves = {name: getattr(given, name).detach().requires_grad_() for name in names}
             out = self._run(given._replace(**leaves))
             return torch.autograd.grad(out, list(leaves.values()), grad_out)
 
-    def _run(self, given: Operands) -> Tensor:
+    def _run(self, given: KernelArguments) -> Tensor:
         q, k, v, bias = given[:4]
         grouped = q.shape[1] != k.shape[1]
         return scaled_dot_product_attention(
@@ -181,7 +191,7 @@ def is_aligned(x: Tensor, alignment: int) -> bool:
     return last == 1 and outer[-1] >= x.shape[-1] and all(n % alignment == 0 for n in starts)
 
 
-def _one_token(given: Operands) -> Operands:
-    """The least call. Backward wants some results of forward, whose form varies by build."""
+def _one_token(given: KernelArguments) -> KernelArguments:
+    """The smallest call, run for the extra outputs that backward needs, which vary by build."""
     q, k, v = (x[:1, :1, :1] for x in given[:3])
     return given._replace(q=q, k=k, v=v, bias=None, causal=False)

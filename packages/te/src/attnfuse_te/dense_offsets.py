@@ -1,7 +1,7 @@
-"""Holds `cu_seqlens` to what a call in a dense format does.
+"""Checks that `cu_seqlens` agrees with a call in a dense format.
 
-There each row is one sequence, and TE often leaves the offsets unread. Offsets that say something
-else raise, or packed documents would attend to each other.
+In a dense format each row is one sequence, and TE often ignores the offsets. Offsets that describe
+other sequences raise, since packed documents would otherwise attend to each other.
 """
 
 import torch
@@ -68,7 +68,7 @@ def check_step(sides: tuple[Offsets, Offsets], batch: int) -> None:
 
 
 def _checked(side: Offsets, batch: int, width: int) -> Tensor | None:
-    """The side's `cu_seqlens`. Its padded ones may only repeat those, or give each row's start."""
+    """The side's `cu_seqlens`. Its padded offsets must equal them, or be each row's start."""
     name = f"cu_seqlens_{side.side}"
     tight = None if side.cu_seqlens is None else check_offsets(name, side.cu_seqlens)
     if side.padded is not None and side.padded is not tight:
@@ -85,13 +85,15 @@ def _check_mask(
     visible: Tensor, offsets: tuple[Tensor, Tensor], batch: int, widths: tuple[int, int]
 ) -> None:
     """An arbitrary mask can itself keep apart the sequences that are packed into rows."""
-    queries, keys = (_owners(x, batch, width) for x, width in zip(offsets, widths, strict=True))
+    queries, keys = (
+        _sequence_ids(x, batch, width) for x, width in zip(offsets, widths, strict=True)
+    )
     queries, keys = queries[:, None, :, None], keys[:, None, None, :]
     rule = "attention_mask must hide from each sequence of cu_seqlens all keys but its own"
     require(~visible | (queries < 0) | (queries == keys), f"{rule}. {_TO_PACK}", offsets[1])
 
 
-def _owners(offsets: Tensor, batch: int, width: int) -> Tensor:
+def _sequence_ids(offsets: Tensor, batch: int, width: int) -> Tensor:
     """[B, S]: the sequence of each token, or -1 in the padding."""
     tokens = torch.arange(batch * width, device=offsets.device).view(batch, width)
     if offsets.shape[0] == batch + 1:

@@ -1,7 +1,7 @@
 """Environment variables as this module's attributes, which compiled code follows.
 
-Dynamo takes a variable that `os.environ` lacks to stay unset for ever. A module's attribute it
-guards by looking it up again before each call, and that comes here.
+Dynamo puts no guard on a variable that `os.environ` lacks, so it would miss one that is set later.
+It does guard a module's attribute, by looking it up before each call.
 """
 
 import os

@@ -14,7 +14,14 @@ from attnfuse_ops import attention
 from attnfuse_ops.cache import KVCache
 from attnfuse_ops.cache.store import pages_for
 from attnfuse_ops.cache.writes import Write, write_together
-from attnfuse_te.inputs import FORMATS, Features, batch_and_length, home_device, one_of, positive
+from attnfuse_te.inputs import (
+    FORMATS,
+    Features,
+    batch_and_length,
+    default_state_device,
+    one_of,
+    positive,
+)
 from attnfuse_te.padding import Padding, real_tokens
 from attnfuse_te.torch_private import mark_static_address
 
@@ -71,7 +78,7 @@ class InferenceParams:
         self.head_dim_k = positive("head_dim_k", head_dim_k)
         self.head_dim_v = positive("head_dim_v", head_dim_k if head_dim_v is None else head_dim_v)
         self.dtype, self.is_paged = dtype, is_paged
-        self.device = home_device() if device is None else torch.device(device)
+        self.device = default_state_device() if device is None else torch.device(device)
         self.input_qkv_format = one_of("qkv_format", qkv_format, FORMATS)
         self.max_ctx_len = max_sequence_length
         if qkv_format == "thd" and max_ctx_len is not None:
@@ -197,7 +204,7 @@ class InferenceParams:
         mask = mask if length > 1 else None  # One token has no side for padding to be on.
         whole = is_readable(lens) and self.batch_size == batch and lens.tolist() == [length] * batch
         if whole and mask is None:
-            return Padding(layout, step)  # The cache is quicker to place a step with no padding.
+            return Padding(layout, step)  # Without lengths, the cache takes a faster path.
         rule = "query_layer must have a row for each sequence of pre_step"
         require(self._new_lens[batch:] == 0, rule, self._new_lens)
         order = None

@@ -34,8 +34,8 @@ def tensor(name: str, value: Any) -> Tensor:
     return value
 
 
-def home_device() -> torch.device:
-    """Where state belongs. TE puts it on the current GPU unasked, and its users count on that."""
+def default_state_device() -> torch.device:
+    """The device for parameters and caches. TE defaults to the current GPU, so we do too."""
     default = torch.get_default_device()
     if default.type == "cpu" and torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())

@@ -103,7 +103,7 @@ class DotProductAttention(ModuleWithIgnoredState):
         self.softmax_type = one_of("softmax_type", softmax_type, _SOFTMAX_TYPES)
         self.register_parameter("softmax_offset", None)
         if softmax_type == "learnable":
-            zeros = torch.zeros(self._heads, device=inputs.home_device())
+            zeros = torch.zeros(self._heads, device=inputs.default_state_device())
             self.softmax_offset = torch.nn.Parameter(zeros)
 
     def reset_parameters(self) -> None:

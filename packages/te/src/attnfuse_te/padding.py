@@ -1,7 +1,7 @@
-"""Padding, wherever it lies.
+"""Supports padding at any position in a sequence.
 
-Kernels take real tokens first. So tokens are sorted by whether they are padding, which needs no
-look at a mask from the host, and the diagonal, windows and ALiBi then count real tokens alone.
+Kernels need right padding. So we sort the real tokens to the front, on the device and with no sync.
+The diagonal, windows and ALiBi then count real tokens only.
 """
 
 from typing import Any, NamedTuple
@@ -104,7 +104,7 @@ def from_packing(
 def real_tokens(mask: Any, x: Tensor, layout: str) -> tuple[Tensor, Tensor]:
     """How many each sequence of x has, and the order that puts them first."""
     hidden = _hidden(mask, x, layout)
-    # No two keys are equal, so this needs no stable sort, which ONNX lacks.
+    # The sort keys are distinct, so this needs no stable sort, which ONNX lacks.
     keys = torch.arange(hidden.shape[1], device=hidden.device) + hidden.long() * hidden.shape[1]
     return (~hidden).sum(dim=1), keys.argsort()
 
@@ -147,7 +147,7 @@ def _checked_padded(offsets: Offsets, tight: Tensor, tokens: int, gaps: bool, ra
 
 
 def _packed_order(tight: Tensor, padded: Tensor, tokens: int, ranks: int) -> Tensor:
-    """Of every sequence's 2n chunks, rank r of n holds r and 2n-1-r. One rank holds it whole."""
+    """Sorts packed tokens, padding last. Rank r of n has chunks r and 2n-1-r of a sequence."""
     starts = padded.long() // ranks
     token = torch.arange(tokens, device=tight.device)
     sequence = (torch.searchsorted(starts, token, right=True) - 1).clamp(min=0)

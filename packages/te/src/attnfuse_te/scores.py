@@ -13,8 +13,9 @@ from attnfuse_te.inputs import Features, one_of, tensor
 
 _BIAS_TYPES = ("no_bias", "pre_scale_bias", "post_scale_bias", "alibi")
 
-# A power of two, so that multiplying by it rounds nothing. A larger one would leave less error
-# beside ties, but kernels that fuse `scale * score - peak` overflow once the peak nears 2**30.
+# The β of `max_logit`. It is a power of two, so multiplying by it is exact. A larger one would be
+# more accurate at ties, but kernels that fuse `scale * score - peak` overflow once the peak nears
+# 2**30.
 _SHARPNESS = 2.0**16
 
 

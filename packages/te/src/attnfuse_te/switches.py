@@ -20,14 +20,14 @@ def backend_features(q: Tensor, deterministic: bool) -> Features:
     """`deterministic` asks for repeatable gradients without torch's own mode."""
     versions = [_is_on(f"NVTE_FLASH_ATTN_V{version}") for version in (2, 3, 4)]
     flash, fused = _is_on("NVTE_FLASH_ATTN") and any(versions), _is_on("NVTE_FUSED_ATTN")
-    # Kernels with unordered sums are told of that mode alone. The others always repeat.
+    # Kernels that use atomics are deterministic only under torch's mode. The others always are.
     repeats = not (deterministic and q.is_cuda and torch.is_grad_enabled())
     repeats = repeats or torch.are_deterministic_algorithms_enabled()
     unfused = _is_on("NVTE_UNFUSED_ATTN")
     counterparts = {"cudnn": fused, "triton": flash, "sdpa": flash and versions[0]}
 
     def is_allowed(name: str, traits: Collection[Trait]) -> bool:
-        """TE has no switch for any other fused kernel, so either of its own stands for that."""
+        """A fused kernel that TE has no switch for is on if either of TE's fused ones is."""
         is_on = unfused if Trait.QUADRATIC in traits else counterparts.get(name, flash or fused)
         return is_on and (repeats or Trait.UNORDERED_SUMS not in traits)
 

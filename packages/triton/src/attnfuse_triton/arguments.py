@@ -1,6 +1,6 @@
 """Turns a call into the records that the kernels take.
 
-It reads only what a `direct.Operand` can tell of a tensor, since it is given those.
+It is given `direct.TensorMeta`s in place of tensors, so it reads only their metadata.
 """
 
 from collections.abc import Sequence
@@ -18,9 +18,9 @@ from attnfuse_triton.kernels.records import (
     Dropout,
     KernelInputs,
     Lists,
-    Pages,
+    PageTable,
     Scoring,
-    Side,
+    SideLayout,
     Sparse,
     Term,
     Tokens,
@@ -51,7 +51,7 @@ def kernel_inputs(problem: Problem, tensors: Tensors) -> KernelInputs:
     q, k, mask = tensors.q, tensors.k, tensors.mask
     pages, kv_len = None, problem.kv_len
     if (table := tensors.page_table) is not None:
-        pages = Pages(table, sealed(table.shape[1]), sealed(k.shape[0]))
+        pages = PageTable(table, sealed(table.shape[1]), sealed(k.shape[0]))
         # Kernels clamp page numbers into the pool, so they must read nothing from an empty one.
         kv_len = kv_len if k.shape[0] else 0
     scoring = Scoring(problem.scale, problem.scale, None)
@@ -92,13 +92,13 @@ def tokens(x: Tensor, layout: str) -> Tokens:
 
 
 def descriptor(x: Tensor, layout: str, tile: Tile) -> TensorDescriptor | None:
-    """Loads one step of a walk over x. None where the tile or the copy engine won't have it."""
+    """A TMA descriptor for tiles of x. None if the tile uses none, or x's layout rules it out."""
     if not tile.descriptors:
         return None
     shape, size = bhsd_shape(x, layout), x.element_size()
     *strides, step = _strides(x, layout.replace("t", "s"))
     widths = part_widths(shape[3], 8 * size)
-    # The stride of an axis of size 1 is arbitrary, and yet checked.
+    # An axis of size 1 may have any stride, but descriptors check it.
     strides = [stride if n > 1 else ALIGNMENT for n, stride in zip(shape, strides, strict=False)]
     if (
         len(widths) > 1
@@ -111,8 +111,10 @@ def descriptor(x: Tensor, layout: str, tile: Tile) -> TensorDescriptor | None:
     return TensorDescriptor(x, list(shape), [*strides, 1], [1, 1, tile.step, widths[0]])
 
 
-def _side(x: Tensor, longest: int, lens: Tensor | None, offsets: Tensor | None) -> Side:
-    return Side(sealed(longest), sealed(longest if offsets is None else x.shape[0]), lens, offsets)
+def _side(x: Tensor, longest: int, lens: Tensor | None, offsets: Tensor | None) -> SideLayout:
+    return SideLayout(
+        sealed(longest), sealed(longest if offsets is None else x.shape[0]), lens, offsets
+    )
 
 
 def _sparse(tensors: Tensors) -> Sparse | None:

@@ -83,7 +83,7 @@ def refusals(problem: Problem) -> list[str]:
     widest = max(problem.head_dim, problem.v_head_dim)
     if problem.training and widest > _MAX_TRAINING_HEAD_DIM:
         reasons.append(f"head dim {widest} is above {_MAX_TRAINING_HEAD_DIM} in training")
-    if _most_programs(problem) > _MAX_PROGRAMS:
+    if _max_programs(problem) > _MAX_PROGRAMS:
         reasons.append("has more tiles than a grid can hold")
     return reasons
 
@@ -116,7 +116,7 @@ def bookkeeper(device: torch.device) -> Bookkeeper | None:
     return bookkeeping
 
 
-def _most_programs(problem: Problem) -> int:
+def _max_programs(problem: Problem) -> int:
     """A bound on the size of any grid."""
     longest = max(problem.q_len, problem.kv_len if problem.training else 0)
     return problem.batch * problem.q_heads * -(-longest // SMALLEST_TILE)

@@ -15,12 +15,12 @@ from attnfuse_triton.direct import Launch
 from attnfuse_triton.kernels import append, contents, placement
 from attnfuse_triton.kernels.contents import Contents
 from attnfuse_triton.kernels.placement import Cache, Placed
-from attnfuse_triton.kernels.records import Side, sealed
+from attnfuse_triton.kernels.records import SideLayout, sealed
 
-# `debug` keeps a kernel's assertions, and would add one to each sum of integers.
+# `debug` keeps a kernel's assertions. It would also check every integer sum for overflow.
 _ASSERTING = {"debug": True, "sanitize_overflow": False}
 _CHECKED_ROWS, _CHECKED_COLUMNS = 16, 128
-_MOST_WRITERS = 256  # programs for one head of one sequence
+_MAX_WRITERS = 256  # programs for one head of one sequence
 
 
 class _Sizes(NamedTuple):
@@ -40,8 +40,8 @@ class _Sizes(NamedTuple):
     def contents(self, *indices: Any) -> Contents:
         q_lens, q_offsets, kv_lens, kv_offsets, descale = indices
         batch, q_len, q_tokens, kv_len, kv_tokens = map(sealed, self)
-        queries = Side(q_len, q_tokens, q_lens, q_offsets)
-        return Contents(batch, queries, Side(kv_len, kv_tokens, kv_lens, kv_offsets), descale)
+        queries = SideLayout(q_len, q_tokens, q_lens, q_offsets)
+        return Contents(batch, queries, SideLayout(kv_len, kv_tokens, kv_lens, kv_offsets), descale)
 
 
 def _indices(x: Tensors) -> list[Tensor | None]:
@@ -69,8 +69,8 @@ def _plan_check(
     return [Launch(contents.check_contents, grid, arguments, _ASSERTING)]
 
 
-class _Room(NamedTuple):
-    """What a cache's lengths and table do not tell of it."""
+class _CacheSizes(NamedTuple):
+    """The sizes of a cache that its tensors' shapes don't give."""
 
     max_len: int
     page_size: int | None
@@ -99,9 +99,10 @@ class KernelAppend:
         if not all(x is None or x.is_contiguous() for x in (lengths, table, cache.dropped)):
             raise ValueError("the cache's lengths and table must be contiguous")
         size, window = None if table is None else page_size, cache.window or 0
-        self._room = _Room(cache.max_len, size, pages - 1, window, cache.max_rollback)
+        self._room = _CacheSizes(cache.max_len, size, pages - 1, window, cache.max_rollback)
         self._table: Tensor | None = None
-        # A sequence that has queries, but adds no token, may end in a page that others go on in.
+        # A sequence that has queries but adds no token may share its last page with a longer one,
+        # so the rest of that page can't be cleared.
         self.can_clear = table is None or (
             new.q_lens is new.kv_lens and new.cu_seqlens_q is new.cu_seqlens_kv and step.kv_len > 0
         )
@@ -129,7 +130,7 @@ class KernelAppend:
 
     def write(self, clear: bool) -> None:
         cache, step, new = self._cache, self._step, self._new
-        data = [*map(_known_to_triton, (cache.keys, cache.values, new.k, new.v))]
+        data = [*map(_fp8_as_bytes, (cache.keys, cache.values, new.k, new.v))]
         constants = self._room, step.layout, step.kv_len, clear
         operands = [*self._state, self._table, self._indices[3], *data]
         operands += [cache.key_scales, cache.value_scales, cache.key_centers, self.key_centers]
@@ -145,18 +146,18 @@ class KernelAppend:
 place = KernelAppend
 
 
-def _known_to_triton(x: Tensor) -> Tensor:
-    """It has some kinds of FP8 only on some chips."""
+def _fp8_as_bytes(x: Tensor) -> Tensor:
+    """Triton knows some FP8 dtypes only on some GPUs."""
     return x.view(torch.uint8) if x.itemsize == 1 and x.is_floating_point() else x
 
 
-def _state(room: _Room, operands: tuple[Any, ...]) -> tuple[Any, ...]:
+def _state(room: _CacheSizes, operands: tuple[Any, ...]) -> tuple[Any, ...]:
     """The operands, with the leading ones in their two records."""
     lengths, table, dropped, entries, ends, fresh, *others = operands
     return room.cache(lengths, table, dropped), Placed(entries, ends, fresh), *others
 
 
-def _plan_place(constants: tuple[_Room, _Sizes, int, str], *operands: Any) -> list[Launch]:
+def _plan_place(constants: tuple[_CacheSizes, _Sizes, int, str], *operands: Any) -> list[Launch]:
     room, sizes, limit, align = constants
     cache, placed, scratch, slots, *indices = _state(room, operands)
     full = "the cache is full: a sequence may hold max_len tokens"
@@ -170,7 +171,7 @@ def _plan_place(constants: tuple[_Room, _Sizes, int, str], *operands: Any) -> li
     ]
 
 
-def _plan_write(constants: tuple[_Room, str, int, bool], *operands: Any) -> list[Launch]:
+def _plan_write(constants: tuple[_CacheSizes, str, int, bool], *operands: Any) -> list[Launch]:
     room, layout, longest, clear = constants
     cache, placed, table, offsets, keys, values, k, v, *others = _state(room, operands)
     scales, centers = others[:2], others[2:]
@@ -184,11 +185,11 @@ def _plan_write(constants: tuple[_Room, str, int, bool], *operands: Any) -> list
         *(offsets, sealed(heads), table, sealed(width)),
         *(keys.shape[3], values.shape[3], room.page_size, PADDING_TILE if clear else None),
     )
-    writers = min(_ceil_div(longest, append.TOKENS.value), _MOST_WRITERS) or 1
+    writers = min(_ceil_div(longest, append.TOKENS.value), _MAX_WRITERS) or 1
     return [Launch(append.write, (placed.ends.shape[0] * heads, writers), arguments, {})]
 
 
-def _plan_commit(room: _Room, *operands: Any) -> list[Launch]:
+def _plan_commit(room: _CacheSizes, *operands: Any) -> list[Launch]:
     cache, placed = _state(room, operands)
     return [Launch(append.commit, (placed.ends.shape[0],), (cache, placed, room.page_size), {})]
 

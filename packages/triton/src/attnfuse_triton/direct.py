@@ -4,8 +4,8 @@ At every launch Triton inspects each argument to find the kernel that was compil
 takes longer than most decoding kernels run. So launches are planned once and then repeated with
 new addresses.
 
-A plan never sees a tensor, only an `Operand`, and it is kept under all that those can tell. So a
-kernel is only ever reused with the very integers, types and alignments that Triton chose it for.
+A planner sees only each tensor's `TensorMeta`, and its launches are cached under that metadata. So
+a kernel is reused only with the integers, types and alignments that Triton compiled it for.
 """
 
 import functools
@@ -19,14 +19,14 @@ from torch import Tensor
 from triton.runtime.errors import OutOfResources
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-# Of an address, Triton and the copy engine ask only whether it is a multiple of this.
+# Triton and TMA specialise only on whether an address is a multiple of this.
 ALIGNMENT = 16
 _KEPT_PLANS = 1024
 
 
 @dataclass(frozen=True)
-class Operand:
-    """Stands for a tensor, with the few of its methods that need neither values nor an address."""
+class TensorMeta:
+    """A tensor's metadata, behind the few `Tensor` methods that need no values or address."""
 
     position: int  # among the tensors of a `run`
     dtype: torch.dtype
@@ -74,12 +74,12 @@ def _loads(compiled: Any) -> bool:
     return True
 
 
-Plan = Callable[..., Sequence[Launch]]
-"""From a run's constants, and then an `Operand` or None for each tensor. It reads nothing else."""
+Planner = Callable[..., Sequence[Launch]]
+"""Takes a run's constants, then a `TensorMeta` or None per tensor. It must read nothing else."""
 
 
 def run(
-    device: torch.device, plan: Plan, constants: Hashable, tensors: Sequence[Tensor | None]
+    device: torch.device, plan: Planner, constants: Hashable, tensors: Sequence[Tensor | None]
 ) -> None:
     """Starts a plan's launches in order, on the device's current stream."""
     facts = [
@@ -94,12 +94,12 @@ def run(
 
 
 @functools.lru_cache(_KEPT_PLANS)
-def _planned(device_index: int, plan: Plan, constants: Hashable, *facts: Any) -> "_Script":
-    operands = [None if x is None else Operand(n, *x) for n, x in enumerate(facts)]
-    return _Script([x for x in plan(constants, *operands) if all(x.grid)], len(operands))
+def _planned(device_index: int, plan: Planner, constants: Hashable, *facts: Any) -> "_Replay":
+    operands = [None if x is None else TensorMeta(n, *x) for n, x in enumerate(facts)]
+    return _Replay([x for x in plan(constants, *operands) if all(x.grid)], len(operands))
 
 
-class _Script:
+class _Replay:
     """Rebuilds the arguments of some launches around real tensors, and starts the launches.
 
     It works on one list of values: the tensors, and then each constant, record and descriptor.
@@ -108,7 +108,7 @@ class _Script:
     def __init__(self, launches: list[Launch], tensors: int) -> None:
         self._tensors = tensors
         self._others: list[Any] = []
-        # Each puts a value in a slot, made from values that are already there.
+        # (slot, make, get): `values[slot] = make(get(values))`, in an order that has inputs ready.
         self._steps: list[tuple[int, Callable[[Any], Any], Callable[[Any], Any]]] = []
         self._slots: dict[int, int] = {}  # by `id`, so that a shared record is built once
         self._launches = [(x.starter(), self._getter(x.arguments)) for x in launches]
@@ -125,7 +125,7 @@ class _Script:
         return itemgetter(first, *rest) if rest else itemgetter(slice(first, first + 1))
 
     def _slot(self, value: Any) -> int:
-        if isinstance(value, Operand):
+        if isinstance(value, TensorMeta):
             return value.position
         if id(value) not in self._slots:
             slot = self._slots[id(value)] = self._tensors + len(self._others)
@@ -142,7 +142,7 @@ class _Script:
 def _holds_operand(value: Any) -> bool:
     if isinstance(value, tuple):
         return any(map(_holds_operand, value))
-    return isinstance(value, Operand | TensorDescriptor)
+    return isinstance(value, TensorMeta | TensorDescriptor)
 
 
 def _descriptor_of(planned: dict[str, Any], base: Tensor) -> TensorDescriptor:

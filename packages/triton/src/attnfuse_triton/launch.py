@@ -10,12 +10,12 @@ from torch import Tensor
 from attnfuse_core import Problem, Tensors, UnsupportedError
 from attnfuse_triton import direct
 from attnfuse_triton.direct import Launch
-from attnfuse_triton.tiles import MOST_REGISTERS, Stage, Tile, tile_for
+from attnfuse_triton.tiles import MAX_REGISTERS, Stage, Tile, tile_for
 
-# What to take for the multiprocessors of a GPU that is not here.
+# The SM count assumed when there is no GPU.
 _NOMINAL_MULTIPROCESSORS = 4
 
-TiledPlan = Callable[..., Sequence[Launch]]
+TiledPlanner = Callable[..., Sequence[Launch]]
 """Takes a problem, any tile, the call's `Tensors` and then a stage's own buffers."""
 
 
@@ -23,21 +23,28 @@ class Runner(Protocol):
     """Chooses a plan's tile and acts on it. `run` is one; the tuner has another."""
 
     def __call__(
-        self, problem: Problem, stage: Stage, plan: TiledPlan, tensors: Tensors, *own: Tensor | None
+        self,
+        problem: Problem,
+        stage: Stage,
+        plan: TiledPlanner,
+        tensors: Tensors,
+        *own: Tensor | None,
     ) -> None: ...
 
 
 def run(
-    problem: Problem, stage: Stage, plan: TiledPlan, tensors: Tensors, *own: Tensor | None
+    problem: Problem, stage: Stage, plan: TiledPlanner, tensors: Tensors, *own: Tensor | None
 ) -> None:
     constants = problem, stage, plan, len(own)
-    direct.run(problem.device, _fitted, constants, own + tensors.flattened())
+    direct.run(problem.device, _launches_that_fit, constants, own + tensors.flattened())
 
 
-def _fitted(constants: tuple[Problem, Stage, TiledPlan, int], *operands: Any) -> Sequence[Launch]:
-    """With the table's tile, or the nearest to it that the device has room for.
+def _launches_that_fit(
+    constants: tuple[Problem, Stage, TiledPlanner, int], *operands: Any
+) -> Sequence[Launch]:
+    """The launches for the table's tile, or for the nearest tile that fits the device.
 
-    The table can't foresee every mix of features, and each wants memory and registers of its own.
+    The table is for plain attention, and each feature needs more shared memory and registers.
     """
     problem, stage, plan, own = constants
     tile: Tile | None = tile_for(problem, stage)
@@ -46,8 +53,8 @@ def _fitted(constants: tuple[Problem, Stage, TiledPlan, int], *operands: Any) ->
         launches = [launch for launch in planned if all(launch.grid)]
         if not all(launch.fits() for launch in launches):
             tile = tile.smaller()
-        elif tile.registers < MOST_REGISTERS and any(map(spills, launches)):
-            tile = tile._replace(registers=MOST_REGISTERS)
+        elif tile.registers < MAX_REGISTERS and any(map(spills, launches)):
+            tile = tile._replace(registers=MAX_REGISTERS)
         else:
             return launches
     raise UnsupportedError(
@@ -63,16 +70,16 @@ def spills(launch: Launch) -> bool:
 
 
 def options(
-    problem: Problem, warps: int, stages: int = 1, registers: int = MOST_REGISTERS
+    problem: Problem, warps: int, stages: int = 1, registers: int = MAX_REGISTERS
 ) -> dict[str, Any]:
     return {
         "num_warps": warps,
         "num_stages": stages,
         # Without a stated limit, ptxas may spill to stay under a lower one of its own.
         "maxnreg": registers,
-        # Left to fuse multiply-adds where it likes, the compiler would round one score
-        # differently from kernel to kernel. Only float32 is fine enough to show that, unless
-        # the bits must match: another batch may have strides that compile another kernel.
+        # The compiler fuses multiply-adds differently in each kernel, so one score could round in
+        # two ways. That matters in float32, and for batch invariance, since another batch's strides
+        # may compile another kernel.
         "enable_fp_fusion": problem.dtype != torch.float32 and not problem.batch_invariant,
     }
 

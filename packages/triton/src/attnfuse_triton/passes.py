@@ -9,13 +9,13 @@ from torch import Tensor
 from attnfuse_core import Gradients, Outputs, Problem, ScoreTerm, Tensors, empty_outputs
 from attnfuse_triton import plans
 from attnfuse_triton.arguments import variant_of
-from attnfuse_triton.launch import Runner, TiledPlan, multiprocessors
+from attnfuse_triton.launch import Runner, TiledPlanner, multiprocessors
 from attnfuse_triton.tiles import Stage, is_decode, keys_share_a_pass, tile_for
 
-# How many programs a multiprocessor should have, where work can be split at will.
+# The programs per SM to aim for, where work can be split freely.
 _OCCUPANCY = 2
-_FEWEST_KEYS_A_SPLIT = 256
-# Kernels take these without their strides.
+_MIN_KEYS_PER_SPLIT = 256
+# Kernels assume that these are contiguous.
 _INDICES = (
     *("q_lens", "kv_lens", "kv_starts", "cu_seqlens_q", "cu_seqlens_kv"),
     *("page_table", "sparse_runs"),
@@ -47,10 +47,10 @@ def backward(
     run: Runner,
 ) -> Gradients:
     tensors = _readable(problem, tensors, in_place=False)
-    return _Backward(problem, tensors, _dense_rows(grad_out), run).gradients(outputs, grad_lse)
+    return _BackwardPass(problem, tensors, _dense_rows(grad_out), run).gradients(outputs, grad_lse)
 
 
-class _Backward:
+class _BackwardPass:
     def __init__(self, problem: Problem, tensors: Tensors, grad_out: Tensor, run: Runner) -> None:
         self.problem, self.tensors, self.grad_out, self.run = problem, tensors, grad_out, run
 
@@ -70,7 +70,7 @@ class _Backward:
             gradients["alibi"] = self._term(alibi[..., None, None], None).view(alibi.shape)
         return gradients
 
-    def _run(self, stage: Stage, plan: TiledPlan, *own: Tensor | None) -> None:
+    def _run(self, stage: Stage, plan: TiledPlanner, *own: Tensor | None) -> None:
         self.run(self.problem, stage, plan, self.tensors, self.grad_out, *self.statistics, *own)
 
     def _prepare(self, outputs: Outputs, grad_lse: Tensor | None) -> Gradients:
@@ -118,7 +118,7 @@ def _readable(problem: Problem, tensors: Tensors, in_place: bool) -> Tensors:
         for name, x in (("q", tensors.q), ("k", tensors.k), ("v", tensors.v)):
             if (dense := _dense_rows(x)) is not x:
                 changes[name] = dense
-    if problem.uneven or tensors.sparse_runs is not None:  # Pages come with lengths.
+    if problem.uneven or tensors.sparse_runs is not None:  # Paged calls have lengths.
         for name in _INDICES:
             if (x := getattr(tensors, name)) is not None and not x.is_contiguous():
                 changes[name] = x.contiguous()
@@ -142,13 +142,13 @@ def _has_padding(has_lens: bool, problem: Problem) -> bool:
 def _splits(problem: Problem, tensors: Tensors) -> int:
     """Into how many splits decode cuts each sequence's keys, or 0 if it writes the output itself.
 
-    Which of the two does not depend on the keys' length, so a growing cache compiles nothing.
+    Whether it is 0 does not depend on the keys' length, so a growing cache compiles nothing new.
     """
-    packs = problem.batch * problem.q_heads // plans.heads_a_tile(problem, tensors)
+    packs = problem.batch * problem.q_heads // plans.heads_per_tile(problem, tensors)
     room = _OCCUPANCY * multiprocessors(problem) // max(packs, 1)
     if room < 2 or problem.batch_invariant:
         return 0
     seen = problem.kv_len
     if problem.left is not None and problem.right is not None:
         seen = min(seen, problem.left + problem.q_len + problem.right)
-    return max(min(room, seen // _FEWEST_KEYS_A_SPLIT, plans.MAX_SPLITS), 1)
+    return max(min(room, seen // _MIN_KEYS_PER_SPLIT, plans.MAX_SPLITS), 1)

@@ -1,4 +1,4 @@
-"""Each kernel's grid and arguments, for any tile. These are the `TiledPlan`s of the passes."""
+"""Each kernel's grid and arguments, for any tile. These are the `TiledPlanner`s of the passes."""
 
 import math
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ def attend(
     splits = 1 if sums is None else sums.shape[1]
     partials = None if sums is None else Partials(sums, softmaxes, sealed(splits))
     common = (kernel_inputs(problem, tensors), tokens(out, problem.layout), lse, partials)
-    variant, pack = variant_of(problem), heads_a_tile(problem, tensors)
+    variant, pack = variant_of(problem), heads_per_tile(problem, tensors)
     packs = problem.batch * problem.q_heads // pack
     grid = (packs * _ceil_div(problem.q_len * pack, tile.owned), splits)
     arguments = (*common, *_kv_descriptors(problem, tensors, tile), variant, pack)
@@ -44,11 +44,11 @@ def attend(
     return launches
 
 
-def heads_a_tile(problem: Problem, tensors: Tensors) -> int:
-    return _heads_a_walk(problem, tensors) if is_decode(problem) else 1
+def heads_per_tile(problem: Problem, tensors: Tensors) -> int:
+    return _heads_per_walk(problem, tensors) if is_decode(problem) else 1
 
 
-def _heads_a_walk(problem: Problem, tensors: Tensors) -> int:
+def _heads_per_walk(problem: Problem, tensors: Tensors) -> int:
     """The heads of a group visit the same tiles, unless a sparse mask tells them apart."""
     lists = tensors.sparse_queries
     return 1 if lists is not None and lists.shape[1] > 1 else max(problem.group, 1)
@@ -80,7 +80,7 @@ def grad_keys(problem: Problem, tile: Tile, tensors: Tensors, *buffers: Any) -> 
     layout, grad_out = problem.layout, buffers[0]
     own = [None if x is None else tokens(x, layout) for x in buffers[4:]]
     descriptors = [descriptor(x, layout, tile) for x in (tensors.q, grad_out)]
-    constants = variant_of(problem), _heads_a_walk(problem, tensors)
+    constants = variant_of(problem), _heads_per_walk(problem, tensors)
     arguments = (*_backward(problem, tensors, buffers), *own, *descriptors, *constants)
     grid = (problem.batch * problem.kv_heads * _ceil_div(problem.kv_len, tile.owned),)
     return [_walk(backward.grad_keys, grid, arguments, problem, tile)]

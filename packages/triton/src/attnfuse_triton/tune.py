@@ -19,15 +19,15 @@ from attnfuse_core import Options, Problem, Tensors
 from attnfuse_triton import launch, passes, tile_table
 from attnfuse_triton.backend import refusals
 from attnfuse_triton.direct import Launch
-from attnfuse_triton.launch import TiledPlan
+from attnfuse_triton.launch import TiledPlanner
 from attnfuse_triton.tiles import (
-    MOST_REGISTERS,
+    MAX_REGISTERS,
     SMALLEST_TILE,
     STAGES,
     TILES,
-    Row,
     Stage,
     Table,
+    TableKey,
     Tile,
     row_for,
     tile_for,
@@ -36,11 +36,11 @@ from attnfuse_triton.tiles import (
 # A tile must win by more than the noise of a measurement.
 _MARGIN = 0.98
 _WIDEST_WITHOUT_SPILLS = 128
-# The most with which a multiprocessor holds 16, 12 and 8 warps.
-_REGISTER_LIMITS = (128, 168, MOST_REGISTERS)
+# The most registers per thread that let an SM hold 16, 12 and 8 warps.
+_REGISTER_LIMITS = (128, 168, MAX_REGISTERS)
 
 
-def neighbours(tile: Tile, row: Row) -> Iterator[Tile]:
+def neighbours(tile: Tile, row: TableKey) -> Iterator[Tile]:
     """The tiles that differ from this one in one choice."""
     changes = [
         tile._replace(step=tile.step * 2),
@@ -59,17 +59,17 @@ def neighbours(tile: Tile, row: Row) -> Iterator[Tile]:
             yield change
 
 
-def descend(tile: Tile, row: Row, cost: Callable[[Tile], float]) -> Tile:
+def descend(tile: Tile, row: TableKey, cost: Callable[[Tile], float]) -> Tile:
     """Moves to the best neighbour until none is better. A full search would compile for hours."""
     # A limit on registers suits only the sizes that it was chosen for, so it comes last.
-    found = tile._replace(registers=MOST_REGISTERS)
+    found = tile._replace(registers=MAX_REGISTERS)
     while cost(best := min(neighbours(found, row), key=cost)) < _MARGIN * cost(found):
         found = best
     found = min((found._replace(registers=limit) for limit in _REGISTER_LIMITS), key=cost)
     return found if cost(found) < _MARGIN * cost(tile) else tile
 
 
-def workload(row: Row, stage: Stage, device: str) -> tuple[Problem, Tensors]:
+def workload(row: TableKey, stage: Stage, device: str) -> tuple[Problem, Tensors]:
     """Causal attention with grouped heads, large enough to fill any GPU."""
     batch, q_len, kv_len = (32, 1, 4096) if stage == "decode" else (2, 4096, 4096)
     dtype = torch.bfloat16 if row.bits == 16 else torch.float32
@@ -89,7 +89,7 @@ def milliseconds(
     timed: list[Launch] = []
 
     def collect(
-        problem: Problem, stage: Stage, plan: TiledPlan, tensors: Tensors, *own: Tensor | None
+        problem: Problem, stage: Stage, plan: TiledPlanner, tensors: Tensors, *own: Tensor | None
     ) -> None:
         planned = plan(problem, tile if stage == tuned else tile_for(problem, stage), tensors, *own)
         launches.extend(planned)
@@ -109,7 +109,7 @@ def milliseconds(
         return float(do_bench(lambda: [start() for start in starts], return_mode="median"))
 
 
-def search(row: Row, stage: Stage, start: Tile, gpu: threading.Lock, deadline: float) -> Tile:
+def search(row: TableKey, stage: Stage, start: Tile, gpu: threading.Lock, deadline: float) -> Tile:
     """The best tile by the deadline. Searches compile side by side, and take turns on `gpu`."""
     with gpu:
         problem, tensors = workload(row, stage, "cuda")
@@ -152,7 +152,7 @@ def main(argv: list[str] | None = None) -> str | None:
 
     if not torch.cuda.is_available():
         return "tuning needs a GPU, and torch finds none"
-    probe, _ = workload(Row(0, 16, dims[0]), "prefill", "cuda")
+    probe, _ = workload(TableKey(0, 16, dims[0]), "prefill", "cuda")
     if (reasons := refusals(probe)) or probe.gpu is None:
         return f"triton refuses this GPU: {'; '.join(reasons)}"
 
@@ -161,7 +161,7 @@ def main(argv: list[str] | None = None) -> str | None:
     borrowed, arch = row_for(probe).arch, probe.gpu.arch
     table |= {row._replace(arch=arch): dict(TILES[row]) for row in TILES if row.arch == borrowed}
     deadline = time.monotonic() + args.seconds
-    rows = [Row(arch, bits, dim) for bits in args.bits for dim in args.dims]
+    rows = [TableKey(arch, bits, dim) for bits in args.bits for dim in args.dims]
     spawn = multiprocessing.get_context("spawn")  # CUDA does not survive a fork.
     with spawn.Manager() as manager, ProcessPoolExecutor(args.jobs, spawn) as pool:
         gpu = manager.Lock()

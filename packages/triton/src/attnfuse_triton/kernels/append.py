@@ -1,4 +1,4 @@
-"""Writes a step's tokens where `place` put them, and later makes them count."""
+"""Writes a step's tokens where `place` put them, and later commits the new lengths."""
 
 import triton
 import triton.language as tl
@@ -84,7 +84,7 @@ def _center(
     column: tl.tensor,
     DIM: tl.constexpr,
 ) -> tl.tensor:
-    """Some columns of it. Each program works out a new one for itself, so that none must wait."""
+    """Some columns of the key center. Each program computes a new one itself, so none waits."""
     begins, inside = _begins(entry), column < DIM
     old = rows_of(centers, Span(entry.row, 0, 0), head, 0) + column * centers.step
     where = (new, sources, entry, head, column, inside & begins)
@@ -104,7 +104,7 @@ def _write_center(
     head: tl.tensor,
     DIM: tl.constexpr,
 ) -> None:
-    """Like the new tokens, the center of an empty sequence does not count yet."""
+    """Writing an empty sequence's center is safe before commit: nothing reads it until then."""
     kept = rows_of(centers, Span(entry.row, 0, 0), head, 0)
     handed_on = rows_of(of_step, Span(b, 0, 0), head, 0)
     for first in tl.static_range(0, DIM, _COLUMNS):
@@ -168,7 +168,7 @@ def _write_table(
     width: tl.tensor,
     PAGE: tl.constexpr,
 ) -> None:
-    """Past the sequence's end it repeats the last page. Any other might be another's NaN."""
+    """Past the sequence's end it repeats the last page, since any other page might hold NaN."""
     if PAGE is None:
         tl.store(row, entry.row)
     else:

@@ -1,4 +1,4 @@
-"""Casts, products and tanh: all that differs between a GPU and Triton's interpreter."""
+"""Casts, products and tanh: everything that differs between a GPU and Triton's interpreter."""
 
 import triton
 import triton.language as tl
@@ -46,8 +46,8 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, SWAPPED: tl.constexpr) -> 
     """`total + a @ b` in float32, on tensor cores.
 
     float32 takes six products of bfloat16, smallest first; TF32 would keep 11 bits. With `SWAPPED`
-    they come in the order of `b.T @ a.T`, and give its very bits. Backward depends on that: the
-    last place of a large score is a visible part of its probability.
+    they are summed in the order of `b.T @ a.T`, and match it bit for bit. Backward needs that: one
+    ulp of a large score visibly changes its probability.
     """
     if a.dtype == tl.float32:
         x, y = _thirds(a), _thirds(b)

@@ -21,7 +21,7 @@ from attnfuse_triton.kernels.sequences import (
 )
 
 
-class Rows(NamedTuple):
+class RowStatistics(NamedTuple):
     """The `Statistics` of a tile's queries, shaped like its i."""
 
     shift: tl.tensor
@@ -38,7 +38,7 @@ def load_rows(
     i: tl.tensor,
     KEY_AXIS: tl.constexpr,
     EDGE: tl.constexpr,
-) -> Rows:
+) -> RowStatistics:
     if EDGE:  # Padding reads the last real query's, which is cheaper than a masked load.
         i = tl.minimum(i, sequence.queries.length - 1)
     origin = query_index(call, sequence, head, 0)
@@ -47,14 +47,14 @@ def load_rows(
     correction = 0.0
     if statistics.correction is not None:
         correction = tl.expand_dims(tl.load(statistics.correction + origin + i), KEY_AXIS)
-    return Rows(shift, correction, delta)
+    return RowStatistics(shift, correction, delta)
 
 
 @triton.jit
 def rebuild(
     call: KernelInputs,
     cells: Cells,
-    rows: Rows,
+    rows: RowStatistics,
     capped: tl.tensor,
     EDGE: tl.constexpr,
     VARIANT: tl.constexpr,
@@ -66,7 +66,7 @@ def rebuild(
 
 @triton.jit
 def through_softmax(
-    call: KernelInputs, rows: Rows, p: tl.tensor, grad_weights: tl.tensor, kept: tl.tensor
+    call: KernelInputs, rows: RowStatistics, p: tl.tensor, grad_weights: tl.tensor, kept: tl.tensor
 ) -> tl.tensor:
     """The gradient of a tile's logits, from that of its weights after dropout."""
     if call.dropout is not None:

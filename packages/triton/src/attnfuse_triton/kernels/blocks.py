@@ -9,7 +9,7 @@ import triton.language as tl
 
 from attnfuse_triton.kernels.arithmetic import dot, narrow
 from attnfuse_triton.kernels.quantize import widened
-from attnfuse_triton.kernels.records import KernelInputs, Side, Tokens, unsealed
+from attnfuse_triton.kernels.records import KernelInputs, SideLayout, Tokens, unsealed
 from attnfuse_triton.kernels.sequences import Sequence, Span, clamp
 
 
@@ -121,7 +121,7 @@ def store_tokens(
 def load_tile(
     x: Tokens,
     descriptor: tl.tensor,
-    side: Side,
+    side: SideLayout,
     span: Span,
     head: tl.tensor,
     first: tl.tensor,
@@ -195,7 +195,7 @@ def _load_stored(
     DIM: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> tl.tuple:
-    """What some rows stand for, however few bits they have. `where` is as `_address` takes it."""
+    """Loads rows and dequantizes them to `DTYPE`. `where` is (batch, head, token)."""
     stored = load(_address(x, where[0], where[1], where[2]), x.step, real, DIM, DTYPE)
     if scales is not None:
         inside = tl.full(where[2].shape, True, tl.int1) if real is None else real

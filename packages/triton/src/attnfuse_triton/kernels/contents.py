@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from attnfuse_triton.kernels.records import Side, unsealed
+from attnfuse_triton.kernels.records import SideLayout, unsealed
 from attnfuse_triton.kernels.sequences import clamp
 
 _LARGEST_FLOAT = tl.constexpr(3.4028234663852886e38)
@@ -16,8 +16,8 @@ _LARGEST_FLOAT = tl.constexpr(3.4028234663852886e38)
 
 class Contents(NamedTuple):
     batch: int  # sealed
-    queries: Side
-    keys: Side
+    queries: SideLayout
+    keys: SideLayout
     descale: tl.tensor | None
 
 
@@ -28,14 +28,14 @@ def every(holds: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def require(holds: tl.tensor, RULE: tl.constexpr) -> tl.tensor:
-    """Of a scalar, so that a failure prints one line rather than one for each element."""
+    """Asserts a scalar, so that a failure prints one line, and not one for each element."""
     tl.device_assert(holds, RULE)
     return holds
 
 
 @triton.jit
-def tokens_of(side: Side, b: tl.tensor, real: tl.tensor) -> tl.tensor:
-    """Of sequences b: within the room that they have, whatever the lengths and offsets hold."""
+def tokens_of(side: SideLayout, b: tl.tensor, real: tl.tensor) -> tl.tensor:
+    """The token counts of sequences b, clamped in case the lengths or offsets are invalid."""
     count = tl.where(real, unsealed(side.longest), 0).to(tl.int64)
     if side.offsets is not None:
         start = clamp(tl.load(side.offsets + b, real, 0).to(tl.int64), 0, unsealed(side.tokens))
@@ -48,7 +48,7 @@ def tokens_of(side: Side, b: tl.tensor, real: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _check_side(
-    side: Side, batch: tl.tensor, b: tl.tensor, OFFSETS: tl.constexpr, LENS: tl.constexpr
+    side: SideLayout, batch: tl.tensor, b: tl.tensor, OFFSETS: tl.constexpr, LENS: tl.constexpr
 ) -> tl.tensor:
     real, room = b < batch, unsealed(side.longest)
     valid = tl.full((), True, tl.int1)
@@ -68,7 +68,7 @@ def _check_side(
 
 @triton.jit
 def check_sequences(call: Contents, b: tl.tensor) -> tl.tensor:
-    """Whether sequences b, of which some may be past the batch, keep all but the pages' rule."""
+    """Checks the lengths, offsets and scales of sequences b. Some of b may be past the batch."""
     valid = _check_side(
         call.queries,
         unsealed(call.batch),
@@ -104,7 +104,7 @@ def check_contents(
 ) -> None:
     """A program takes `ROWS` sequences. The table may be None, and its sizes are sealed.
 
-    So is `left`, which is `look_back` of the problem.
+    `left` is the problem's `look_back`, and is sealed too.
     """
     b = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     check_sequences(call, b)

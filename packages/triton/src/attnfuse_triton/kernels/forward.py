@@ -13,7 +13,7 @@ from attnfuse_triton.kernels.sequences import (
     split_program_id,
     tile_count,
 )
-from attnfuse_triton.kernels.softmax import Softmax
+from attnfuse_triton.kernels.softmax import SoftmaxState
 
 
 @triton.jit
@@ -115,7 +115,7 @@ def merge_splits(
     peak = tl.max(peaks)
     decays = exp(peaks - softmax.finite_or_zero(peak))
     total = tl.sum(decays * tl.load(partials.softmaxes + 2 * slots + 1, used, 0.0))
-    factor, row_lse = softmax.finish(call, sequence, head, Softmax(peak, total))
+    factor, row_lse = softmax.finish(call, sequence, head, SoftmaxState(peak, total))
     tl.store(lse + query, row_lse, tl.program_id(1) == 0)
 
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)

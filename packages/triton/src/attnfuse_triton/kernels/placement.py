@@ -1,7 +1,7 @@
 """Works out where a step's new tokens go in a cache. It changes nothing in the cache.
 
-The rules are those of attnfuse_ops/cache/pages.py, and so are the very pages that it hands out.
-Any page may be held by any sequence, so this is one program, with barriers between its passes.
+It follows the rules of attnfuse_ops/cache/pages.py, and hands out the same pages. Any page may be
+held by any sequence, so this is one program, with barriers between its passes.
 """
 
 from typing import NamedTuple
@@ -109,7 +109,7 @@ def _sequences(cache: Cache, step: Contents, slots: tl.tensor, first: tl.tensor)
 
 @triton.jit
 def _check_slots(cache: Cache, step: Contents, slots: tl.tensor, users: tl.tensor) -> tl.tensor:
-    """Each sequence signs for its slot. Of two that share one, one finds the other's number."""
+    """Finds duplicate slots: each sequence writes its index to its slot, then reads it back."""
     for first in range(0, unsealed(step.batch), _BLOCK):
         b, real, row, _start, _end = _sequences(cache, step, slots, first)
         tl.store(users + row, b, real)
@@ -156,7 +156,7 @@ def _check_window(
 
 @triton.jit
 def _rank(cache: Cache, row: tl.tensor, real: tl.tensor, length: tl.tensor) -> tl.tensor:
-    """Of a page's holders, only the one of highest rank may write to it."""
+    """Orders the sequences that share a page. Only the highest may write to it in place."""
     return (_front(cache, row, real) + length) * unsealed(cache.rows) + row
 
 
@@ -164,9 +164,9 @@ def _rank(cache: Cache, row: tl.tensor, real: tl.tensor, length: tl.tensor) -> t
 def _find_holders(
     cache: Cache, step: Contents, slots: tl.tensor, holders: tl.tensor, PAGE: tl.constexpr
 ) -> tl.tensor:
-    """Notes the highest rank that holds each page which the step might write to.
+    """Records, for each page that the step might write to, the highest rank that holds it.
 
-    Those are its sequences' last pages, and as many of the lowest as this returns.
+    Those are its sequences' last pages, and the first n pages of the pool. It returns n.
     """
     reach = tl.full((), 0, tl.int64)
     for first in range(0, unsealed(cache.rows), _BLOCK):

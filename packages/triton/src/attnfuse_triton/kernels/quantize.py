@@ -26,7 +26,7 @@ def magnitudes(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def scale_for(largest: tl.tensor, STORAGE: tl.constexpr) -> tl.tensor:
-    """Of rows whose largest `magnitudes` are these."""
+    """The quantization scale of rows whose largest `magnitudes` are these."""
     step = _INT8_STEP if STORAGE == tl.int8 else _E4M3_STEP  # noqa: SIM300
     scale = largest.to(tl.float32, bitcast=True) * step
     return tl.maximum(magnitudes(scale), _LEAST_NORMAL_BITS).to(tl.float32, bitcast=True)
@@ -34,7 +34,7 @@ def scale_for(largest: tl.tensor, STORAGE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def better_scale(whole: tl.tensor, relative: tl.tensor) -> tl.tensor:
-    """From a key's scale, and that of its difference from the center. The second is negated."""
+    """Picks a key's own scale, or that of its difference from the center, marked by a minus."""
     return tl.where(relative * _CENTER_GAIN < whole, -relative, whole)
 
 

@@ -16,7 +16,7 @@ import triton.language as tl
 
 
 def sealed(count: int) -> int:
-    """Always a multiple of 16, so every count compiles to the same kernel."""
+    """Hides a count from Triton's specialisation: as a multiple of 16, each compiles alike."""
     return 16 * count
 
 
@@ -62,7 +62,7 @@ class Term(NamedTuple):
     has_keys: tl.constexpr
 
 
-class Side(NamedTuple):
+class SideLayout(NamedTuple):
     """Where the sequences of queries, or of keys, lie."""
 
     longest: int  # sealed
@@ -71,7 +71,7 @@ class Side(NamedTuple):
     offsets: tl.tensor | None
 
 
-class Pages(NamedTuple):
+class PageTable(NamedTuple):
     table: tl.tensor
     width: int  # sealed: the length of a row of the table
     pool: int  # sealed: how many pages there are
@@ -118,10 +118,10 @@ class KernelInputs(NamedTuple):
     v_scales: Tokens | None
     k_center: Tokens | None  # one row for each sequence and head
     heads: int
-    queries: Side
-    keys: Side
+    queries: SideLayout
+    keys: SideLayout
     kv_starts: tl.tensor | None
-    pages: Pages | None
+    pages: PageTable | None
     left: int | None
     right: int | None
     scoring: Scoring

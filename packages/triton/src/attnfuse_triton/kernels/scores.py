@@ -65,7 +65,7 @@ def capped(call: KernelInputs, products: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def reset(call: KernelInputs, cells: Cells, x: tl.tensor) -> tl.tensor:
-    """Zeros scores, or their gradients, where a mask that resets is False."""
+    """Zeros scores, or their gradients, where a mask with `reset_after` is False."""
     return tl.where(_per_cell(call.mask, cells) != 0, x, 0.0)
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from attnfuse_triton.kernels.records import KernelInputs, Side, unsealed
+from attnfuse_triton.kernels.records import KernelInputs, SideLayout, unsealed
 
 
 class Span(NamedTuple):
@@ -29,7 +29,7 @@ def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _span(side: Side, index: tl.tensor) -> Span:
+def _span(side: SideLayout, index: tl.tensor) -> Span:
     batch = index
     start = tl.cast(0, tl.int64)
     length = unsealed(side.longest)
@@ -69,6 +69,6 @@ def split_program_id(tiles: tl.tensor, heads: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def tile_count(side: Side, TILE: tl.constexpr) -> tl.tensor:
+def tile_count(side: SideLayout, TILE: tl.constexpr) -> tl.tensor:
     """How many tiles the longest sequence has."""
     return (unsealed(side.longest).to(tl.int32) + (TILE - 1)) // TILE

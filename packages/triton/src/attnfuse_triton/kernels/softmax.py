@@ -15,7 +15,7 @@ from attnfuse_triton.kernels.scores import per_head
 from attnfuse_triton.kernels.sequences import Sequence
 
 
-class Softmax(NamedTuple):
+class SoftmaxState(NamedTuple):
     """For each query, over the keys so far."""
 
     peak: tl.tensor  # the largest logit
@@ -29,13 +29,13 @@ def finite_or_zero(peak: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def start(ROWS: tl.constexpr) -> Softmax:
-    return Softmax(tl.full((ROWS,), -INFINITY, tl.float32), tl.full((ROWS,), 0, tl.float32))
+def start(ROWS: tl.constexpr) -> SoftmaxState:
+    return SoftmaxState(tl.full((ROWS,), -INFINITY, tl.float32), tl.full((ROWS,), 0, tl.float32))
 
 
 @triton.jit
 def absorb(
-    call: KernelInputs, state: Softmax, logits: tl.tensor, VARIANT: tl.constexpr
+    call: KernelInputs, state: SoftmaxState, logits: tl.tensor, VARIANT: tl.constexpr
 ) -> tl.tuple:
     """The next state, exp(logits - its peak), and the decay of sums over earlier keys."""
     highest = tl.max(logits, 1)
@@ -45,11 +45,13 @@ def absorb(
     shift = finite_or_zero(peak)
     weights = probabilities(call, logits, as_shift(shift, VARIANT)[:, None], None, VARIANT)
     decay = exp(state.peak - shift)
-    return Softmax(peak, state.total * decay + tl.sum(weights, 1)), weights, decay
+    return SoftmaxState(peak, state.total * decay + tl.sum(weights, 1)), weights, decay
 
 
 @triton.jit
-def finish(call: KernelInputs, sequence: Sequence, head: tl.tensor, state: Softmax) -> tl.tuple:
+def finish(
+    call: KernelInputs, sequence: Sequence, head: tl.tensor, state: SoftmaxState
+) -> tl.tuple:
     """What turns a sum of weighted values into the output, and `lse`."""
     peak, total = state
     factor = 1.0

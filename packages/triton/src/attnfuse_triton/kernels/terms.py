@@ -59,7 +59,7 @@ def grad_term(
         tile = own[3] + other[3]
         walk = ranges.keys_seen_by(call, sequence, first_row, first_row + ROWS - 1, KEYS)
         is_seen = (first_row < sequence.queries.length) & (walk.begin <= tile) & (tile < walk.end)
-        if call.sparse is not None:  # noqa: SIM102  (Only this test is made as it compiles.)
+        if call.sparse is not None:  # noqa: SIM102  (Only this test is a compile-time one.)
             if is_seen:
                 is_seen = sparse.sees_block(call.sparse, sequence, head, first_row, tile * KEYS)
         if is_seen:

@@ -1,4 +1,4 @@
-"""One of FlexAttention's `BlockMask`s as a `SparseMask`, which is made once and then found again.
+"""Converts one of FlexAttention's `BlockMask`s to a `SparseMask`, and caches the result.
 
 The op takes all that the mask depends on, and looks it up by value. So eager, compiled and exported
 code share one memo, and a checkpoint's recomputation sees the same ops as its forward.
@@ -29,7 +29,7 @@ sparse_from_blocks = define(
     "str mask_program, Tensor[] captured",
     "Tensor[]",
 )
-NO_PROGRAM = MaskProgram("", [])  # Partial blocks are then seen whole.
+NO_PROGRAM = MaskProgram("", [])  # With no mask_mod, partial blocks are fully visible.
 PENDING = "pending"  # The text while Dynamo traces, before the function has been recorded.
 
 
@@ -38,7 +38,7 @@ class Blocks(NamedTuple):
 
     lists: Sequence[Tensor]  # counts and indices of partial blocks, and perhaps of full ones
     block_size: Sequence[int]
-    lengths: Sequence[int]  # those that it was made for, if it says
+    lengths: Sequence[int]  # the BlockMask's seq_lengths, if it has any
     scores: Tensor  # [B, Hq, Sq, Skv, 0]. Unlike numbers, its sizes follow a traced model's inputs.
 
     def listed(self) -> list[tuple[Tensor, Tensor]]:
@@ -47,7 +47,7 @@ class Blocks(NamedTuple):
         return [(with_axes(counts[..., None], 4), with_axes(x, 4)) for counts, x in pairs]
 
     def shape_for(self, program: MaskProgram | None) -> list[int]:
-        """That of the mask, after checking that it fits. None may read any index."""
+        """The mask's shape, checked against the call. With no program, any axis may vary."""
         *planes, q_len, kv_len, _ = self.scores.shape
         if any(certainly(m != n) for m, n in zip(self.lengths, (q_len, kv_len), strict=False)):
             raise ValueError(
@@ -76,23 +76,23 @@ class _Conversion(NamedTuple):
 
 # The latest conversions, which live as long as the memory of their BlockMask's indices.
 _MEMO: weakref.WeakKeyDictionary[Any, list[_Conversion]] = weakref.WeakKeyDictionary()
-_KEPT = 4  # Layers may take turns with what a function reads, or differ in their heads.
+_ENTRIES_PER_MASK = 4  # Layers may share a BlockMask, but differ in heads or captured tensors.
 
 
 def converted(blocks: Blocks, program: MaskProgram) -> list[Tensor]:
     """The tensors of a `SparseMask`."""
     if can_skip_dispatcher((blocks.lists, program.captured)):
-        return _found_or_made(blocks, program)
+        return _cached_conversion(blocks, program)
     return sparse_from_blocks(*blocks, *program)
 
 
-def converted_anew(blocks: Blocks, mask_mod: MaskMod) -> list[Tensor]:
-    """The same for a function that has no program, so that nothing says what it reads."""
+def converted_uncached(blocks: Blocks, mask_mod: MaskMod) -> list[Tensor]:
+    """Converts for a `mask_mod` that can't be recorded, so has no key to be cached under."""
     in_tiles = intervals.over_tiles(lambda *indices: one_boolean(mask_mod(*indices)))
-    return _made(blocks, blocks.shape_for(None), in_tiles)
+    return _convert(blocks, blocks.shape_for(None), in_tiles)
 
 
-def _found_or_made(blocks: Blocks, program: MaskProgram) -> list[Tensor]:
+def _cached_conversion(blocks: Blocks, program: MaskProgram) -> list[Tensor]:
     key = program.text, *blocks.block_size, *blocks.lengths, blocks.scores.shape, len(blocks.lists)
     inputs, storage = (*blocks.lists, *program.captured), blocks.lists[1].untyped_storage()
     known = _MEMO.get(storage, [])
@@ -105,13 +105,15 @@ def _found_or_made(blocks: Blocks, program: MaskProgram) -> list[Tensor]:
     # This also lets vmap into a kernel, and leaves inference mode so that the mask can train.
     with autograd_in_a_kernel(), torch.no_grad():
         reads = Reads(program) if program.text else None
-        mask = _made(blocks, blocks.shape_for(program), reads.seen_in_tiles if reads else None)
+        mask = _convert(blocks, blocks.shape_for(program), reads.seen_in_tiles if reads else None)
         snapshots = [*map(whole_snapshot, blocks.lists), *(reads.snapshots() if reads else [])]
-    _MEMO[storage] = [_Conversion(key, snapshots, mask), *known[: _KEPT - 1]]
+    _MEMO[storage] = [_Conversion(key, snapshots, mask), *known[: _ENTRIES_PER_MASK - 1]]
     return mask
 
 
-def _made(blocks: Blocks, shape: list[int], in_tiles: Callable[..., Tensor] | None) -> list[Tensor]:
+def _convert(
+    blocks: Blocks, shape: list[int], in_tiles: Callable[..., Tensor] | None
+) -> list[Tensor]:
     found = intervals.of_blocks(blocks.listed(), blocks.block_size, shape, in_tiles)
     return from_intervals(found, shape)
 
@@ -123,7 +125,7 @@ def split(arguments: Sequence[Any]) -> tuple[Blocks, MaskProgram]:
 
 def _kernel(*arguments: Any) -> list[Tensor]:
     # A compiler may reuse the memory of an op's results.
-    return [x.clone() for x in _found_or_made(*split(arguments))]
+    return [x.clone() for x in _cached_conversion(*split(arguments))]
 
 
 def _fake(*arguments: Any) -> list[Tensor]:
@@ -132,7 +134,7 @@ def _fake(*arguments: Any) -> list[Tensor]:
 
 
 def _mapped(info: Any, dims: Any, *arguments: Any) -> tuple[list[Tensor], list[int]]:
-    """Each sample has a mask of its own. Shorter tables repeat their last run, which is a spare."""
+    """The vmap rule: a mask for each sample. Shorter tables repeat their unused last run."""
 
     def sample(n: int) -> list[Tensor]:
         given = tree_map(lambda x, dim: x if dim is None else x.select(dim, n), arguments, dims)

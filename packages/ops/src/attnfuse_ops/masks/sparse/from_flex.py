@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attnfuse_core.sparse import OPEN_END
-from attnfuse_ops.masks.sparse.block_masks import NO_PROGRAM, Blocks, converted, converted_anew
+from attnfuse_ops.masks.sparse.block_masks import NO_PROGRAM, Blocks, converted, converted_uncached
 from attnfuse_ops.masks.sparse.mask import SparseMask
 from attnfuse_ops.masks.sparse.mask_program import MaskMod
 from attnfuse_ops.masks.sparse.recording import Recording, Unrecordable
@@ -47,6 +47,6 @@ def _recorded(blocks: Blocks, mask_mod: MaskMod) -> list[Tensor]:
         cause = stop.args[0]
     else:
         return converted(blocks, program)
-    mask = converted_anew(blocks, mask_mod)
+    mask = converted_uncached(blocks, mask_mod)
     warn_once(f"mask_mod {cause}, so its BlockMask is converted at every call. Pass a SparseMask.")
     return mask

@@ -1,4 +1,4 @@
-"""Each way to state a mask, as the intervals that `sparse_from_intervals` takes."""
+"""Turns ranges, block lists and dense masks into intervals for `sparse_from_intervals`."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from attnfuse_core.sparse import BLOCK, FULL, GROUP, PARTIAL
 
 # How many booleans of a dense mask exist at once, unless one group of queries has more.
 _CHUNK = 2**22
-_TILES = 128  # How many tiles of partial blocks a function is asked about at once.
+_TILES = 128  # How many tiles of partial blocks `mask_mod` is evaluated on at once.
 
 
 def of_ranges(starts: Tensor, ends: Tensor) -> Tensor:
@@ -31,7 +31,7 @@ def of_blocks(
 ) -> Tensor:
     """From FlexAttention's counts and indices of partial blocks, and perhaps of full ones.
 
-    `in_tiles` is `mask_mod`, `over_tiles`. It is asked only about scores in partial blocks.
+    `in_tiles` is `over_tiles(mask_mod)`. It is evaluated only in partial blocks.
     """
     (height, width), (_, heads, q_len, kv_len) = block_size, shape
     rows = max(ceil_div(q_len, height), 1)
@@ -123,8 +123,8 @@ def of_dense(
 def _of_queries(
     planes: Tensor, first: Tensor, count: int | Tensor, q_len: int
 ) -> tuple[Tensor, Tensor]:
-    """The row and the word of `count` queries of one group, from each of `first` on."""
-    # The last query fills the rest of its group, which then needs no care.
+    """The row index and bit mask of the `count` queries from `first`, which lie in one group."""
+    # The last query's bit is repeated to fill its group, so a partial group is no special case.
     stop = torch.where(first + count < q_len, first % GROUP + count, GROUP)
     # Given `arange(n) // GROUP`, Inductor's CPU loop stops at the last whole group.
     group = first >> (GROUP.bit_length() - 1)
@@ -132,7 +132,7 @@ def _of_queries(
 
 
 def _changes(x: Tensor) -> Tensor:
-    """Along the keys. Each change is then an interval from its key to the end."""
+    """Differences along the keys. Each one then acts as an interval from its key to the end."""
     return x.diff(prepend=x.new_zeros(*x.shape[:-1], 1))
 
 
@@ -141,8 +141,8 @@ def _stacked(*fields: Tensor) -> Tensor:
 
 
 def _words(mask: Tensor) -> Tensor:
-    """Packs the queries of each group. It goes by way of bytes, to keep what it holds small."""
-    if torch.compiler.is_compiling():  # Inductor holds no terms, and gets sums of bytes wrong.
+    """Packs each group's queries into the bits of a word, through bytes to save memory."""
+    if torch.compiler.is_compiling():  # Inductor fuses this, and miscompiles sums of bytes.
         places = torch.arange(GROUP, device=mask.device)[:, None]
         return (mask.unflatten(2, (-1, GROUP)).long() << places).sum(dim=3)
     powers = 2 ** torch.arange(8, device=mask.device)[:, None]

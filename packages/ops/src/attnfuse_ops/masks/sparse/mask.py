@@ -12,7 +12,11 @@ from attnfuse_core.call import INTEGERS
 from attnfuse_core.scores import over_every_score
 from attnfuse_core.sparse import OPEN_END, dense_mask, shape_of
 from attnfuse_ops.masks.sparse import intervals, picture
-from attnfuse_ops.masks.sparse.ops import outliving, sparse_combined, sparse_from_intervals
+from attnfuse_ops.masks.sparse.ops import (
+    outside_inference_mode,
+    sparse_combined,
+    sparse_from_intervals,
+)
 from attnfuse_ops.runtime.arguments import as_type, check_is_tensor
 from attnfuse_ops.torch_private import expect_any_length
 
@@ -166,7 +170,7 @@ def one_boolean(seen: Any) -> Tensor:
     return seen
 
 
-@outliving
+@outside_inference_mode
 def _copies(*tensors: Tensor) -> list[Tensor]:
     return [x.clone() for x in tensors]
 

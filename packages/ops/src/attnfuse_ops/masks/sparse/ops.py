@@ -19,8 +19,8 @@ sparse_from_intervals = define(
 sparse_combined = define("sparse_combined", "Tensor[] a, Tensor[] b, bool union", "Tensor[]")
 
 
-def outliving(build: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
-    """Builds outside inference mode, whose tensors autograd could not save for a later backward."""
+def outside_inference_mode(build: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
+    """Autograd can't save inference tensors, and a mask may later be used in training."""
 
     @functools.wraps(build)
     def wrapped(*args: Any) -> list[Tensor]:
@@ -30,7 +30,7 @@ def outliving(build: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]
     return wrapped
 
 
-@outliving
+@outside_inference_mode
 def from_intervals(intervals: Tensor, shape: list[int]) -> list[Tensor]:
     runs = Runs(*intervals)
     runs = runs.kept(runs.begin < runs.end)
@@ -38,7 +38,7 @@ def from_intervals(intervals: Tensor, shape: list[int]) -> list[Tensor]:
     return packed(added(runs), *shape)
 
 
-@outliving
+@outside_inference_mode
 def _combined(a: list[Tensor], b: list[Tensor], union: bool) -> list[Tensor]:
     shape = _common_shape(a, b)
     terms = [unpacked(queries, table, *shape[:3]) for queries, _, table in (a, b)]

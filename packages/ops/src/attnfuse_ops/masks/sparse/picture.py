@@ -1,4 +1,4 @@
-"""What a sparse mask says of itself."""
+"""A sparse mask's density, and the picture that printing it shows."""
 
 import torch
 from torch import Tensor

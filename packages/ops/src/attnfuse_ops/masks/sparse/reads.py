@@ -1,7 +1,7 @@
 """Evaluates a mask program, and keeps a copy of the captured bytes that its result came from.
 
-Checking those at a later call costs no more than the scores that were asked about. Checking all of
-a captured dense mask would cost the square of the length.
+A later call compares just those bytes, at a cost that follows the number of scores evaluated.
+Comparing all of a captured dense mask would be quadratic in the length.
 """
 
 from typing import Any
@@ -31,7 +31,7 @@ class Reads:
         }
 
     def seen_in_tiles(self, *indices: Tensor) -> Tensor:
-        """The program, `over_tiles`."""
+        """Evaluates the program as `over_tiles` does, and marks the cache lines that it reads."""
         owners: list[int] = []
 
         def with_lines(*index: Tensor) -> tuple[Tensor, list[Tensor]]:

@@ -29,40 +29,40 @@ _PURE_OPERATORS = {f"__i{name}__": f"__{name}__" for name in _OPERATORS}
 _PLAIN = {int, float, bool, str, type(None)}
 _SYMBOLS = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
 
-Spelled = Any  # an argument, in the form that `decoded` reads
+Encoded = Any  # an argument, in the form that `decoded` reads
 
 
 class Unrecordable(Exception):
-    """Its argument says what the function does."""
+    """The `mask_mod` can't be recorded. The argument says what it does that prevents that."""
 
     def refusal(self) -> UnsupportedError:
         return UnsupportedError(f"mask_mod can't be traced: it {self.args[0]}. Pass a SparseMask.")
 
 
-class _Kind(NamedTuple):
+class _TensorType(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
 
 
-class _Answer(NamedTuple):
-    """What a call gives if that is no tensor, such as a dtype or a size."""
+class _NonTensorResult(NamedTuple):
+    """A result such as a dtype or a size."""
 
     value: Any
 
 
-class _View(NamedTuple):
+class _ViewResult(NamedTuple):
     """A result that shares its first argument's memory."""
 
-    kind: _Kind | None  # None if it is that argument itself
+    kind: _TensorType | None  # None if it is that argument itself
 
 
-class _Value(Tensor):
-    """An index, or a result of one. It has a true shape and dtype, but no elements."""
+class _Recorded(Tensor):
+    """An index, or a value computed from one. It has a shape and a dtype, but no data."""
 
     recording: "Recording"
-    kind: _Kind
-    spelled: Spelled
-    picked: tuple[Spelled, ...] = ()  # its step's arguments, if that is a `PICK`
+    kind: _TensorType
+    encoded: Encoded
+    picked: tuple[Encoded, ...] = ()  # its step's arguments, if that is a `PICK`
     has_alias = False  # whether a write to it would change another value
 
     __torch_function__ = torch_private.no_torch_function
@@ -106,11 +106,11 @@ class Recording(TorchFunctionMode):
             raise
 
     def indices(self) -> list[Tensor]:
-        return [self._value(n, _Kind(torch.int64, ())) for n in range(INDICES)]
+        return [self._value(n, _TensorType(torch.int64, ())) for n in range(INDICES)]
 
     def program(self, result: Any) -> MaskProgram:
-        spelled = _spelled(result, self._reference)
-        return MaskProgram(json.dumps([*self._steps, spelled]), self._captured)
+        encoded = _encoded(result, self._reference)
+        return MaskProgram(json.dumps([*self._steps, encoded]), self._captured)
 
     def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if func is Tensor.__getitem__:
@@ -119,62 +119,64 @@ class Recording(TorchFunctionMode):
                 return self._pick(args[0], index)
 
         name, is_in_place = _name_of(func)
-        writes_elsewhere = is_in_place and (type(args[0]) is not _Value or args[0].has_alias)
+        writes_elsewhere = is_in_place and (type(args[0]) is not _Recorded or args[0].has_alias)
         if writes_elsewhere or kwargs.get("out") is not None or kwargs.get("inplace"):
             raise Unrecordable(f"writes to a tensor with {resolve_name(func)}")
         result = self._pure_call(func, name, args, kwargs)
         if not is_in_place:
             return result
         cast = self.call(Tensor.to, (result, args[0].kind.dtype), {})
-        args[0].spelled, args[0].picked = cast.spelled, ()
+        args[0].encoded, args[0].picked = cast.encoded, ()
         return args[0]
 
     def _pure_call(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        blanks = [_spelled(x, _blank) for x in args]
+        blanks = [_encoded(x, _blank) for x in args]
         if func is Tensor.__getitem__:
-            blanks[1] = _spelled(with_zeros_for_scalars(args[1]), _blank)
-        result = _result_of(name, *blanks, **{k: _spelled(x, _blank) for k, x in kwargs.items()})
-        if type(result) is _Answer:
+            blanks[1] = _encoded(with_zeros_for_scalars(args[1]), _blank)
+        result = _result_of(name, *blanks, **{k: _encoded(x, _blank) for k, x in kwargs.items()})
+        if type(result) is _NonTensorResult:
             return result.value
-        if type(result) is _View and result.kind is None:
+        if type(result) is _ViewResult and result.kind is None:
             return args[0]
 
-        spelled = [_spelled(x, self._reference) for x in args]
+        encoded = [_encoded(x, self._reference) for x in args]
         if func in _FACTORIES and args:
-            spelled[0] = blanks[0]
-        keywords = {key: _spelled(x, self._reference) for key, x in kwargs.items()}
-        step = self._step(name, spelled, keywords)
-        if type(result) is _Kind:
+            encoded[0] = blanks[0]
+        keywords = {key: _encoded(x, self._reference) for key, x in kwargs.items()}
+        step = self._step(name, encoded, keywords)
+        if type(result) is _TensorType:
             return self._value(step, result)
-        if type(result) is _View:
+        if type(result) is _ViewResult:
             assert result.kind is not None
             return _as_view_of(args[0], self._value(step, result.kind))
         items = [self._step(ITEM, [("value", step), n], {}) for n in range(len(result))]
         return type(result)([*map(self._value, items, result)])
 
-    def _pick(self, x: Tensor, index: Sequence[Any]) -> _Value:
+    def _pick(self, x: Tensor, index: Sequence[Any]) -> _Recorded:
         """`x[i][j]` becomes `x[i, j]`, which reads one element and not a whole row."""
-        first = x.picked if type(x) is _Value and x.picked else [self._reference(x)]
-        picked = (*first, *[_spelled(n, self._reference) for n in index])
+        first = x.picked if type(x) is _Recorded and x.picked else [self._reference(x)]
+        picked = (*first, *[_encoded(n, self._reference) for n in index])
         value = self._value(self._step(PICK, picked, {}), _kind_of(x, without=len(index)))
         value.picked = picked
         return value if _first_value(index) is not None else _as_view_of(x, value)
 
-    def _step(self, name: str, args: Sequence[Spelled], kwargs: dict[str, Spelled]) -> int:
+    def _step(self, name: str, args: Sequence[Encoded], kwargs: dict[str, Encoded]) -> int:
         self._steps.append((name, args, kwargs))
         return INDICES + len(self._steps) - 1
 
-    def _value(self, number: int, kind: _Kind) -> _Value:
-        x: _Value = torch_private.without_memory(_Value, kind.shape, dtype=kind.dtype, device="cpu")
-        x.recording, x.kind, x.spelled = self, kind, ("value", number)
+    def _value(self, number: int, kind: _TensorType) -> _Recorded:
+        x: _Recorded = torch_private.without_memory(
+            _Recorded, kind.shape, dtype=kind.dtype, device="cpu"
+        )
+        x.recording, x.kind, x.encoded = self, kind, ("value", number)
         return x
 
-    def _reference(self, x: Any) -> Spelled:
+    def _reference(self, x: Any) -> Encoded:
         """How the text names a tensor or a symbol."""
-        if type(x) is _Value:
+        if type(x) is _Recorded:
             if x.recording is not self:
                 raise Unrecordable("keeps an index from an earlier call")
-            return x.spelled
+            return x.encoded
         for number, known in enumerate(self._captured):
             if known is x:
                 return "tensor", number
@@ -191,31 +193,31 @@ def with_zeros_for_scalars(index: Any) -> tuple[Any, ...]:
     return tuple([0 if isinstance(n, Tensor) and _is_scalar_index(n) else n for n in parts])
 
 
-def _as_view_of(base: Tensor, view: _Value) -> _Value:
+def _as_view_of(base: Tensor, view: _Recorded) -> _Recorded:
     view.has_alias = True
-    if type(base) is _Value:
+    if type(base) is _Recorded:
         base.has_alias = True
     return view
 
 
-def _first_value(arguments: Iterable[Any]) -> _Value | None:
+def _first_value(arguments: Iterable[Any]) -> _Recorded | None:
     for x in arguments:
         found = _first_value(x) if isinstance(x, list | tuple) else x
-        if type(found) is _Value:
+        if type(found) is _Recorded:
             return found
     return None
 
 
-def _spelled(x: Any, leaf: Callable[[Any], Spelled]) -> Spelled:
-    """`leaf` spells tensors and symbols."""
+def _encoded(x: Any, leaf: Callable[[Any], Encoded]) -> Encoded:
+    """An argument as JSON data. `leaf` encodes tensors and symbolic numbers."""
     if type(x) in _PLAIN:
         return x
     if isinstance(x, Tensor) or type(x) in _SYMBOLS:
         return leaf(x)
     if isinstance(x, list | tuple):
-        return "list" if isinstance(x, list) else "tuple", *[_spelled(item, leaf) for item in x]
+        return "list" if isinstance(x, list) else "tuple", *[_encoded(item, leaf) for item in x]
     if isinstance(x, slice):
-        return "slice", *[_spelled(item, leaf) for item in (x.start, x.stop, x.step)]
+        return "slice", *[_encoded(item, leaf) for item in (x.start, x.stop, x.step)]
     if isinstance(x, torch.dtype | torch.layout | torch.memory_format):
         return _constant(x)
     if isinstance(x, torch.device):
@@ -228,27 +230,27 @@ def _spelled(x: Any, leaf: Callable[[Any], Spelled]) -> Spelled:
 
 
 @functools.cache
-def _constant(x: Any) -> Spelled:
+def _constant(x: Any) -> Encoded:
     return "constant", str(x).removeprefix("torch.")
 
 
-def _blank(x: Any) -> Spelled:
-    """What decides the kind of a result: a tensor's kind, or a symbol's type."""
+def _blank(x: Any) -> Encoded:
+    """Encodes only what a result's type depends on: dtype and shape, or a symbol's type."""
     if not isinstance(x, Tensor):
         return {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}[type(x)]
     dtype, shape = _kind_of(x)
     return "blank", _constant(dtype), *shape
 
 
-def _kind_of(x: Tensor, without: int = 0) -> _Kind:
-    """Of x, less its first axes. A compiler must guard on the sizes that remain."""
-    if type(x) is _Value:
-        return _Kind(x.kind.dtype, x.kind.shape[without:]) if without else x.kind
-    return _Kind(x.dtype, tuple(map(int, x.shape[without:])))
+def _kind_of(x: Tensor, without: int = 0) -> _TensorType:
+    """The type of x without its first axes. A compiler must guard on the remaining sizes."""
+    if type(x) is _Recorded:
+        return _TensorType(x.kind.dtype, x.kind.shape[without:]) if without else x.kind
+    return _TensorType(x.dtype, tuple(map(int, x.shape[without:])))
 
 
 def _dim_of(x: Tensor) -> int:
-    return len(x.kind.shape) if type(x) is _Value else x.dim()
+    return len(x.kind.shape) if type(x) is _Recorded else x.dim()
 
 
 def _is_scalar_index(x: Any) -> bool:
@@ -259,7 +261,7 @@ def _is_scalar_index(x: Any) -> bool:
 
 @functools.cache
 def _name_of(func: Any) -> tuple[str, bool]:
-    """Its name, or if it writes in place that of its twin that doesn't, and then True."""
+    """The name of the function's out-of-place form, and whether it writes in place."""
     name = resolve_name(func)
     if name is None or name.endswith(("__setitem__", "__set__")):
         raise Unrecordable(f"calls {name or func}")
@@ -269,8 +271,8 @@ def _name_of(func: Any) -> tuple[str, bool]:
 
 
 @functools.lru_cache(maxsize=4096, typed=True)
-def _result_of(name: str, /, *args: Spelled, **kwargs: Spelled) -> Any:
-    """A `_Kind`, a sequence of them, a `_View` or an `_Answer`."""
+def _result_of(name: str, /, *args: Encoded, **kwargs: Encoded) -> Any:
+    """A `_TensorType`, a sequence of them, a `_ViewResult` or an `_NonTensorResult`."""
     try:
         with torch_private.unobserved(), torch_private.FakeTensorMode():
             first = decoded(args[0], None, None) if args else None
@@ -281,10 +283,10 @@ def _result_of(name: str, /, *args: Spelled, **kwargs: Spelled) -> Any:
                     isinstance(first, Tensor)
                     and result.untyped_storage() is first.untyped_storage()
                 ):
-                    return _View(None if result is first else _kind_of(result))
+                    return _ViewResult(None if result is first else _kind_of(result))
                 return _kind_of(result)
             if isinstance(result, list | tuple) and result and isinstance(result[0], Tensor):
                 return type(result)([*map(_kind_of, result)])
-            return _Answer(result)
+            return _NonTensorResult(result)
     except Exception as error:  # If the function is at fault, it fails again on real tensors.
         raise Unrecordable(f"calls {name} in a way that needs real tensors") from error

@@ -39,7 +39,7 @@ def with_program(tensors: Tensors, options: Options) -> tuple[Tensors, Options]:
             have_dynamo_dispatch_everything(StandIn)
             text, arguments = allow_modes_in_checkpoint(_traced, score_mod, q.device)
         else:
-            traced = _traced_alone if is_dynamo_imported() else _traced
+            traced = _traced_outside_dynamo if is_dynamo_imported() else _traced
             text, arguments = traced(score_mod, q.device)
     except Untraceable as stop:
         return tensors, _with_function(options, stop.args[0])
@@ -70,4 +70,4 @@ def _traced(score_mod: ScoreMod, device: torch.device) -> tuple[str, dict[str, A
 
 
 # After a graph break, Dynamo would compile the function for the stand-ins that it is given.
-_traced_alone = not_traced(_traced)
+_traced_outside_dynamo = not_traced(_traced)

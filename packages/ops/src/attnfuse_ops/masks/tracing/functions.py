@@ -77,7 +77,7 @@ def _reciprocal(x: Value) -> Value:
 
 
 def _square(x: Value) -> Value:
-    """On the way to another power. torch takes those of float16 in float32."""
+    """x * x as a step of a higher power. torch rounds it for bfloat16, but not for float16."""
     return (x * x).rounded_like(x) if x.widened_from == torch.bfloat16 else x * x
 
 
@@ -262,8 +262,8 @@ _TABLE: dict[str, Callable[..., Value]] = {
 }
 FUNCTIONS = {name: x for names, x in _TABLE.items() for name in names.split()}
 
-# Beside a 16-bit float or a narrow integer, torch casts a Python number to that dtype for these.
-# The others keep one that comes second wide, or the cast of their result has the same effect.
+# With a 16-bit float or a narrow integer, these functions first cast a Python number to that dtype.
+# The others keep a second operand wide, or casting their result has the same effect.
 _CASTING = "add sub rsub lt le gt ge eq ne __rfloordiv__ remainder __rmod__ fmod __rpow__ clamp"
 CASTS_NUMBERS = {
     name for names in _TABLE if names.split()[0] in _CASTING.split() for name in names.split()

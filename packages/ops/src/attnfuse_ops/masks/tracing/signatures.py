@@ -1,4 +1,4 @@
-"""What torch itself says of a call of one of its functions: its name, and what it returns."""
+"""Asks torch for a function's name, and for the dtype that a call of it returns."""
 
 import functools
 import inspect

@@ -17,8 +17,8 @@ from attnfuse_ops.masks.tracing.torch_private import hollow_tensor
 from attnfuse_ops.masks.tracing.trace import Trace, Untraceable
 from attnfuse_ops.masks.tracing.value import BOOL, FLOAT, WIDENED, Elements, Value
 
-# These ask nothing about values or memory. As under `torch.vmap`, no stand-in requires grad.
-_QUESTIONS = frozenset(
+# Attributes that need no values or memory. As under `torch.vmap`, no stand-in requires grad.
+_METADATA = frozenset(
     """dtype device layout shape size ndim dim ndimension numel nelement __len__ itemsize
     element_size is_cpu is_cuda is_xpu is_mps is_meta get_device is_floating_point is_complex
     is_signed is_sparse is_nested is_quantized requires_grad grad_fn""".split()  # noqa: SIM905
@@ -36,7 +36,7 @@ class StandIn(Tensor):
         shape, dtype = traced.shape if isinstance(traced, Elements) else (), traced.dtype
         x: StandIn
         if torch.compiler.is_dynamo_compiling():
-            # It can't make a hollow tensor. If an op gets past us, this device gives that away.
+            # Dynamo can't make a wrapper subclass. On "meta", an op that escapes tracing shows up.
             x = torch.empty(shape, dtype=dtype, device="meta").as_subclass(StandIn)
         else:
             x = hollow_tensor(_Hollow, shape, dtype=dtype, device=traced.trace.device)
@@ -117,8 +117,8 @@ def _trace_in(arguments: Any) -> Trace | None:
 
 def _call(trace: Trace, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     name, is_known = signatures.name_of(function)
-    if name in _QUESTIONS and args and isinstance(args[0], StandIn):
-        return function(_alike(args[0]._traced), *args[1:], **kwargs)
+    if name in _METADATA and args and isinstance(args[0], StandIn):
+        return function(_dummy_like(args[0]._traced), *args[1:], **kwargs)
     if trace.is_differentiated and not torch.is_grad_enabled():
         raise trace.stop("a gradient of its own, or `no_grad`")
     if name in ("__getitem__", "getitem"):
@@ -127,14 +127,14 @@ def _call(trace: Trace, function: Any, args: Any, kwargs: dict[str, Any]) -> Any
         raise trace.stop("a branch on a tensor" if name == "__bool__" else f"`{name}`")
     if name in ("to", "type_as") and len(args) == 2 and isinstance(args[1], Tensor):
         # Only the dtype and the device of that tensor matter, whatever its shape.
-        x, like = args[0], _alike(args[1]._traced) if isinstance(args[1], StandIn) else args[1]
+        x, like = args[0], _dummy_like(args[1]._traced) if isinstance(args[1], StandIn) else args[1]
         function, args = Tensor.to, (x, like.device, like.dtype)
         if not isinstance(x, StandIn):
             return function(*args, **kwargs)
     return _elementwise(trace, function, name, args, kwargs)
 
 
-def _alike(traced: Value | Elements) -> Tensor:
+def _dummy_like(traced: Value | Elements) -> Tensor:
     x = torch.empty((), dtype=traced.dtype, device=traced.trace.device)
     return x.expand(traced.shape) if isinstance(traced, Elements) else x
 

@@ -42,16 +42,16 @@ def allow_modes_in_checkpoint(function: Callable[..., Any], *arguments: Any) -> 
 
 @run_while_tracing
 def have_dynamo_dispatch_everything(subclass: type) -> None:
-    """Dynamo traces a few calls without `__torch_function__`. This mends that for one subclass.
+    """Dynamo traces a few calls without `__torch_function__`. This fixes that for one subclass.
 
     They are `abs(x)`, `+x` and `pow(x, y)` in torch 2.14, and functions such as `torch.relu_(x)`.
     It also keeps only the forward of an `autograd.Function`, here and under `torch.vmap` alike.
     """
-    _mend_dynamo(subclass)
+    _patch_dynamo(subclass)
 
 
 @functools.cache
-def _mend_dynamo(subclass: type) -> None:
+def _patch_dynamo(subclass: type) -> None:
     from torch._dynamo.variables.lists import BaseListVariable
     from torch._dynamo.variables.misc import AutogradFunctionVariable
     from torch._dynamo.variables.torch import TorchInGraphFunctionVariable as Function
@@ -62,7 +62,7 @@ def _mend_dynamo(subclass: type) -> None:
             return any(map(is_ours, x.items))
         return isinstance(x, Variable) and x.class_type is subclass
 
-    def mend(owner: type, name: str, replacement: Callable[..., Any]) -> None:
+    def patch(owner: type, name: str, replacement: Callable[..., Any]) -> None:
         """The replacement returns None for what it leaves to Dynamo."""
         if (original := getattr(owner, name, None)) is None:
             return
@@ -90,8 +90,8 @@ def _mend_dynamo(subclass: type) -> None:
                 "call attention under torch.compiler.disable, or under torch.no_grad()"
             )
 
-    mend(AutogradFunctionVariable, "call_apply", refuse_own_gradient)
-    mend(Variable, "nb_absolute_impl", lambda x, tx: call(x, tx, "abs"))
-    mend(Variable, "nb_positive_impl", lambda x, tx: call(x, tx, "positive"))
-    mend(Variable, "nb_power_impl", power)
-    mend(Function, "torch_function_override_enabled", writes_to_ours)
+    patch(AutogradFunctionVariable, "call_apply", refuse_own_gradient)
+    patch(Variable, "nb_absolute_impl", lambda x, tx: call(x, tx, "abs"))
+    patch(Variable, "nb_positive_impl", lambda x, tx: call(x, tx, "positive"))
+    patch(Variable, "nb_power_impl", power)
+    patch(Function, "torch_function_override_enabled", writes_to_ours)

@@ -1,4 +1,4 @@
-"""A step of a trace, with a dtype and enough operators to write torch's functions in."""
+"""A step of a trace, with a dtype, and the operators that functions.py is written in."""
 
 from collections.abc import Callable
 from typing import Any

@@ -30,7 +30,7 @@ def converted_in_graph(blocks: Blocks, mask_mod: MaskMod) -> list[Tensor]:
 def _completed(draft: Callable[..., Any]) -> Callable[..., Any]:
     def run(*inputs: Any) -> Any:
         try:
-            with _Completing():
+            with _DraftRecording():
                 return draft(*inputs)
         except Unrecordable as stop:
             raise stop.refusal() from stop
@@ -38,7 +38,7 @@ def _completed(draft: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-class _Completing(Recording):
+class _DraftRecording(Recording):
     """Answers a draft's first `unbind` with its own indices, and gives the op their program."""
 
     _has_begun = False

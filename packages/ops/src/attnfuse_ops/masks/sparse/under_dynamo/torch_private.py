@@ -27,16 +27,16 @@ def call_as_graph(wrap: Callable[..., Any], function: Callable[[], Any]) -> Any:
     def body() -> Any:
         if not torch.compiler.is_dynamo_compiling():  # The graph broke, so this runs as it is.
             return function()
-        _enter_for_examples()
+        _enter_zero_indices()
         with _CONSTANT_FLOATS:
             result = function()
-        _leave_for_examples()
+        _leave_zero_indices()
         return result
 
     return dynamo_bypassing_wrapper(wrap, body)
 
 
-class _ForExamples(TorchFunctionMode):
+class _ZeroScalarIndices(TorchFunctionMode):
     """`x[i]` asks a 0-dim index for its value, which Dynamo lacks when it works out a node's shape.
 
     Dynamo enters such a mode for FlexAttention too. Traced code can't, inside a checkpoint.
@@ -49,11 +49,11 @@ class _ForExamples(TorchFunctionMode):
 
 
 @run_while_tracing
-def _enter_for_examples() -> None:
-    _ENTERED.enter_context(_ForExamples())
+def _enter_zero_indices() -> None:
+    _ENTERED.enter_context(_ZeroScalarIndices())
     InstructionTranslator.current_tx().output.add_cleanup_hook(_ENTERED.close)  # if tracing fails
 
 
 @run_while_tracing
-def _leave_for_examples() -> None:
+def _leave_zero_indices() -> None:
     _ENTERED.close()

@@ -1,4 +1,4 @@
-"""How a problem is put to cuDNN. Many problems share one `Form`, and so one plan."""
+"""Maps a problem to a `GraphSpec`. Many problems share one, and so share a compiled plan."""
 
 import functools
 import threading
@@ -12,13 +12,13 @@ from attnfuse_cudnn.terms import band, copies_keys, reads_pages
 
 TILE = 128
 
-# A model's few fixed lengths get plans of their own, which need no copies. Once it has shown more
-# than this many, its lengths vary, and new ones are padded up to a bucket.
+# The first few lengths that a model uses get exact plans, which need no copies. After this many we
+# take its lengths to vary, and pad new ones up to a bucket.
 EXACT_LENGTHS = 4
 
 
-class Form(NamedTuple):
-    """All that a graph depends on, but for strides. Its sizes may exceed the problem's."""
+class GraphSpec(NamedTuple):
+    """Everything that a graph depends on, except strides. Its sizes may exceed the problem's."""
 
     device: torch.device
     gpu: Gpu
@@ -53,13 +53,14 @@ class Form(NamedTuple):
 
 
 class Recipe(NamedTuple):
-    """A problem's form, and the work around cuDNN's kernels that it takes."""
+    """A problem's spec, and the copies and fix-ups that it needs around cuDNN's kernels."""
 
-    form: Form
-    # Inputs are copied if they must grow to the form's size, or may hold NaN in their padding.
+    spec: GraphSpec
+    # Inputs are copied if they must grow to the spec's size, or may hold NaN in their padding.
     stage_queries: bool
     stage_keys: bool
-    # Rows that may see nothing, or be seen by nothing. cuDNN leaves them unwritten or NaN.
+    # Whether a query may see no key, or no query see a key. cuDNN leaves such rows unwritten or
+    # NaN.
     idle_queries: bool
     idle_keys: bool
 
@@ -72,19 +73,21 @@ def bucket(length: int) -> int:
 
 @functools.lru_cache(maxsize=1024)
 def recipe_for(problem: Problem) -> Recipe:
-    """The same for a problem every time: a dropout mask depends on the form's sizes."""
-    form = _sized(_sizeless(problem), problem)._replace(barred=barred_engines(problem))
-    padded_queries = form.layout != "thd" and form.q_len != problem.q_len
-    padded_keys = form.kv_layout != "thd" and form.kv_len != problem.kv_len
+    """A problem must always get the same spec, since the dropout mask depends on its sizes."""
+    spec = _with_lengths(_without_lengths(problem), problem)._replace(
+        barred=barred_engines(problem)
+    )
+    padded_queries = spec.layout != "thd" and spec.q_len != problem.q_len
+    padded_keys = spec.kv_layout != "thd" and spec.kv_len != problem.kv_len
     offset = problem.kv_len - problem.q_len if problem.align == "bottom_right" else 0
     return Recipe(
-        form,
+        spec,
         stage_queries=padded_queries or problem.has_q_lens,
         stage_keys=padded_keys or copies_keys(problem),
-        idle_queries=form.uneven
+        idle_queries=spec.uneven
         or bool(problem.biases)
         or _misses(problem.q_len, problem.kv_len, offset, problem.left, problem.right),
-        idle_keys=form.uneven
+        idle_keys=spec.uneven
         or _misses(problem.kv_len, problem.q_len, -offset, problem.right, problem.left),
     )
 
@@ -95,7 +98,7 @@ def _misses(rows: int, columns: int, offset: int, before: int | None, after: int
     return first or (before is not None and rows - 1 + offset - before >= columns)
 
 
-def _sizeless(problem: Problem) -> Form:
+def _without_lengths(problem: Problem) -> GraphSpec:
     """What stays the same while a model's lengths change."""
     assert problem.gpu is not None
     right, bottom_right = band(problem)
@@ -105,13 +108,13 @@ def _sizeless(problem: Problem) -> Form:
     bias = None
     for shape, dtype in problem.biases:
         bias = ScoreTerm((*shape[:2], min(shape[2], 2), min(shape[3], 2)), dtype)
-    return Form(
+    return GraphSpec(
         device=problem.device,
         gpu=problem.gpu,
         dtype=problem.dtype,
         layout=problem.layout,
         kv_layout="bhsd" if reads_pages(problem) else kv_layout,
-        # More sequences cost a packed batch no copy, as they are empty.
+        # A packed batch is padded with empty sequences, which needs no copy.
         batch=1 << (problem.batch - 1).bit_length() if packed and not gathers else problem.batch,
         q_heads=problem.q_heads,
         kv_heads=problem.kv_heads,
@@ -138,9 +141,9 @@ def _sizeless(problem: Problem) -> Form:
     )
 
 
-def _sized(family: Form, problem: Problem) -> Form:
+def _with_lengths(family: GraphSpec, problem: Problem) -> GraphSpec:
     q_len = _planned_length(family, "q", family.layout, problem.q_len)
-    kv_len = problem.kv_len  # The room of a cache that is read in place does not change.
+    kv_len = problem.kv_len  # The capacity of a cache that is read in place is fixed.
     if copies_keys(problem) or not problem.has_kv_lens:
         kv_len = _planned_length(family, "kv", family.kv_layout, kv_len)
     bias = family.bias
@@ -162,11 +165,11 @@ def _sized(family: Form, problem: Problem) -> Form:
 
 
 # This is never emptied, but it gains an entry only when a plan is built, which takes far longer.
-_exact_lengths: dict[tuple[Form, str], set[int]] = {}
+_exact_lengths: dict[tuple[GraphSpec, str], set[int]] = {}
 _lock = threading.Lock()
 
 
-def _planned_length(family: Form, side: str, layout: str, length: int) -> int:
+def _planned_length(family: GraphSpec, side: str, layout: str, length: int) -> int:
     if layout == "thd" or length == bucket(length):
         return bucket(length)
     key = family._replace(training=False, bias_gradient=False, deterministic=False), side
