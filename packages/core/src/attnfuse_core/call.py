@@ -1,7 +1,7 @@
 """The table of arguments: every one that a call can have, and all that is generic about it.
 
-The ops' schemas and fakes, autograd, `vmap`, sharding, the checks of dtypes and shapes, and the
-features that a backend must declare all follow from these rows. Callers may pass the fields by
+The ops' schemas and fakes, autograd, `vmap`, sharding, the checks of dtypes, shapes and ranges,
+and the features that a backend must declare all follow from these rows. Callers may pass fields by
 position and stored programs name them, so a new row goes last and has a default.
 """
 
@@ -17,6 +17,8 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 HALVES = (torch.bfloat16, torch.float16)
 QUANTIZED = (torch.int8, torch.float8_e4m3fn)
 INTEGERS = (torch.int32, torch.int64)
+LAYOUTS = ("bhsd", "bshd", "sbhd", "thd")
+FLOAT32 = torch.finfo(torch.float32)  # Kernels hold scales and caps in it.
 
 ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 """(score, batch, head, q_idx, kv_idx) to the new score. Each is a 0-dim tensor."""
@@ -39,7 +41,26 @@ class TensorRow(NamedTuple):
 
 class OptionRow(NamedTuple):
     kind: str | None  # as a schema spells it; None if no op can take it
+    # What a backend must declare to be given any value but the default.
+    feature: Feature | None = None
+    # What such a value must do, in the words of an error, and the test of that.
+    must: str = ""
+    holds: Callable[[Any], bool] | None = None
 
+
+def _one_of(*choices: str | None) -> OptionRow:
+    kind = "str?" if None in choices else "str"
+    return OptionRow(kind, None, f"be one of {choices}", lambda x: x in choices)
+
+
+_SCALE = OptionRow("float?", None, "be finite in float32", lambda x: abs(x) <= FLOAT32.max)
+_SOFTCAP = OptionRow(
+    "float?",
+    Feature.SOFTCAP,
+    "be positive and finite in float32, or None",
+    lambda x: FLOAT32.tiny <= x <= FLOAT32.max,
+)
+_DROPOUT = OptionRow("float", Feature.DROPOUT, "lie in [0, 1)", lambda x: 0 <= x < 1)
 
 _QUERIES = TensorRow("Q", FLOATS, gradient=Feature.BACKWARD, kind="Tensor")
 _KEYS = _QUERIES._replace(axes="K")
@@ -157,20 +178,20 @@ class Tensors(NamedTuple):
 class Options(NamedTuple):
     """Everything else about one call, unchecked. Under tracing, its integers may be symbolic."""
 
-    layout: Annotated[str, OptionRow("str")] = "bhsd"
-    scale: Annotated[float | None, OptionRow("float?")] = None
+    layout: Annotated[str, _one_of(*LAYOUTS)] = "bhsd"
+    scale: Annotated[float | None, _SCALE] = None
     causal: Annotated[bool, OptionRow("bool")] = False
     window_left: Annotated[int | None, OptionRow("SymInt?")] = None
     window_right: Annotated[int | None, OptionRow("SymInt?")] = None
-    align: Annotated[str, OptionRow("str")] = "bottom_right"
-    softcap: Annotated[float | None, OptionRow("float?")] = None
-    dropout: Annotated[float, OptionRow("float")] = 0.0
+    align: Annotated[str, _one_of("bottom_right", "top_left")] = "bottom_right"
+    softcap: Annotated[float | None, _SOFTCAP] = None
+    dropout: Annotated[float, _DROPOUT] = 0.0
     max_seqlen_q: Annotated[int | None, OptionRow("SymInt?")] = None
     max_seqlen_kv: Annotated[int | None, OptionRow("SymInt?")] = None
     # If set, a False in `mask` hides nothing. It resets the score to 0 once this many biases are
     # in, and a later bias supplies its value: that is `masked_fill` with a finite number, exactly.
-    reset_after: Annotated[int | None, OptionRow("int?")] = None
-    return_lse: Annotated[bool, OptionRow("bool")] = False
+    reset_after: Annotated[int | None, OptionRow("int?", Feature.RESET)] = None
+    return_lse: Annotated[bool, OptionRow("bool", Feature.LSE)] = False
     # Names joined by commas, to be tried in that order. A minus before a name rules it out.
     backend: Annotated[str | None, OptionRow("str?")] = None
     # Autograd fills these in, and hands them on to backward: the comma-separated keys of
@@ -178,10 +199,10 @@ class Options(NamedTuple):
     gradients: Annotated[str, OptionRow("str")] = ""
     deterministic: Annotated[bool, OptionRow("bool")] = False
     # "flash" leaves backward to the FlashAttention-2 in torch, whichever backend ran forward.
-    backward: Annotated[str | None, OptionRow("str?")] = None
+    backward: Annotated[str | None, _one_of(None, "flash")] = None
     # With `descale`, the output's dtype. By default bfloat16.
     out_dtype: Annotated[torch.dtype | None, OptionRow("ScalarType?")] = None
-    score_mod: Annotated[ScoreMod | None, OptionRow(None)] = None
+    score_mod: Annotated[ScoreMod | None, OptionRow(None, Feature.SCORE_MOD)] = None
     # How the output, and the gradients of q, k and v, lie in memory: the letters of the layout,
     # slowest first. By default they are contiguous.
     out_order: Annotated[str | None, OptionRow("str?")] = None
@@ -189,13 +210,13 @@ class Options(NamedTuple):
     # What kept `score_mod` from becoming a program, if that was tried.
     untraced: Annotated[str | None, OptionRow(None)] = None
     # A `score_mod` in a form that an op can take (score_program.py).
-    score_program: Annotated[str | None, OptionRow("str?")] = None
-    # Lets k and v have this 16-bit dtype under a float32 q. Pools of pages need no leave.
+    score_program: Annotated[str | None, OptionRow("str?", Feature.SCORE_PROGRAM)] = None
+    # Lets k and v have this 16-bit dtype under a float32 q. Paged k and v don't need this.
     kv_dtype: Annotated[torch.dtype | None, OptionRow("ScalarType?")] = None
     # What a cache's step promises about its own keys and values: see `Problem`.
     finite_padding: Annotated[bool, OptionRow(None)] = False
     # Gives a sequence the same bits in any batch with the same Sq, on any number of threads.
-    batch_invariant: Annotated[bool, OptionRow("bool")] = False
+    batch_invariant: Annotated[bool, OptionRow("bool", Feature.BATCH_INVARIANCE)] = False
 
 
 class Outputs(NamedTuple):
@@ -216,6 +237,7 @@ def _rows_of(record: type) -> dict[str, Any]:
 
 TENSORS: dict[str, TensorRow] = _rows_of(Tensors)
 OPTIONS: dict[str, OptionRow] = _rows_of(Options)
+DEFAULTS = Options._field_defaults
 # What backward takes ahead of the call, in that order, each with its axes.
 RESULTS = {"grad_out": "Q", "grad_lse": "bhq", "out": "Q", "lse": "bhq"}
 
@@ -230,6 +252,11 @@ _TRAINABLE = tuple(
 def argument_of(name: str) -> str:
     """The field of `Tensors` that holds one of `flattened_names`."""
     return _LISTS.get(name.rstrip("0123456789"), name)
+
+
+def is_set(option: str, value: Any) -> bool:
+    """Whether the value is not the option's default."""
+    return value is not None and (DEFAULTS[option] is None or value != DEFAULTS[option])
 
 
 def parse_backends(option: str | None) -> tuple[list[str], list[str]]:

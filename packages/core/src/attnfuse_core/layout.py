@@ -5,9 +5,8 @@ import operator
 import torch
 from torch import Tensor
 
-from attnfuse_core.call import RESULTS, TENSORS, Options, Outputs, Tensors
+from attnfuse_core.call import LAYOUTS, RESULTS, TENSORS, Options, Outputs, Tensors
 
-LAYOUTS = ("bhsd", "bshd", "sbhd", "thd")
 _LSE_AXES = {x: operator.itemgetter(*map(x.index, "ht" if x == "thd" else "bhs")) for x in LAYOUTS}
 
 

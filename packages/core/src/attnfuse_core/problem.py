@@ -7,12 +7,15 @@ import torch
 from torch import Tensor
 
 from attnfuse_core.call import (
+    DEFAULTS,
     HALVES,
+    OPTIONS,
     TENSORS,
     Options,
     ScoreMod,
     Tensors,
     argument_of,
+    is_set,
     parse_backends,
 )
 from attnfuse_core.features import Feature
@@ -34,6 +37,8 @@ _FIELDS = {
 }
 _FEATURES = tuple(Feature)
 _OTHERS = tuple(name for name, row in TENSORS.items() if row.feature and name not in _FIELDS)
+_OPTION_FEATURES = {name: row.feature for name, row in OPTIONS.items() if row.feature}
+_WORKED_OUT = ("scale", "gradients", "kv_dtype")
 
 
 class ScoreTerm(NamedTuple):
@@ -101,6 +106,8 @@ class Problem(NamedTuple):
     # the next multiple of `PADDING_TILE`, and every entry of the page table names a page.
     finite_padding: bool = False
     batch_invariant: bool = False
+    # The name and value of each option that implies a feature, is set, and has no field above.
+    other_options: tuple[tuple[str, Any], ...] = ()
 
     @classmethod
     def of(
@@ -114,8 +121,10 @@ class Problem(NamedTuple):
         _, kv_heads, rows, v_head_dim = bhsd_shape(tensors.v, kv_layout(tensors, options.layout))
         if tensors.cu_seqlens_q is not None:
             batch = tensors.cu_seqlens_q.shape[0] - 1
+        other_options = [(name, getattr(options, name)) for name in _OTHER_OPTIONS]
         return cls(
             **_by_lengths(tensors, options),
+            **{name: getattr(options, name) for name in _COPIED},
             device=tensors.q.device,
             dtype=out_dtype(tensors, options),
             batch=batch,
@@ -124,32 +133,17 @@ class Problem(NamedTuple):
             head_dim=head_dim,
             v_head_dim=v_head_dim,
             scale=max(head_dim, 1) ** -0.5 if options.scale is None else options.scale,
-            layout=options.layout,
-            align=options.align,
-            softcap=options.softcap,
-            dropout=options.dropout,
-            reset_after=options.reset_after,
             has_alibi=tensors.alibi is not None,
             has_sinks=tensors.sinks is not None,
             has_q_lens=tensors.q_lens is not None,
             has_kv_lens=tensors.kv_lens is not None,
             page_size=None if tensors.page_table is None else rows,
-            return_lse=options.return_lse,
             gradients=tuple(options.gradients.split(",")) if options.gradients else (),
-            deterministic=options.deterministic,
             gpu=gpu_of(tensors.q.device),
-            backend=options.backend,
-            backward=options.backward,
             fp8=tensors.descale is not None,
-            score_mod=options.score_mod,
-            out_order=options.out_order,
-            gradient_order=options.gradient_order,
             kv_dtype=None if tensors.k.dtype == tensors.q.dtype else tensors.k.dtype,
-            untraced=options.untraced,
-            score_program=options.score_program,
-            finite_padding=options.finite_padding,
-            batch_invariant=options.batch_invariant,
             others=tuple([name for name in _OTHERS if getattr(tensors, name) is not None]),
+            other_options=tuple([pair for pair in other_options if is_set(*pair)]),
         )
 
     def resized(self, tensors: Tensors, options: Options) -> "Problem":
@@ -177,6 +171,12 @@ class Problem(NamedTuple):
         """Whether the call was given this tensor, of those that imply a feature."""
         return bool(getattr(self, _FIELDS[name])) if name in _FIELDS else name in self.others
 
+    def option(self, name: str) -> Any:
+        """The value of an option, of those that imply a feature."""
+        if name in _COPIED:
+            return getattr(self, name)
+        return dict(self.other_options).get(name, DEFAULTS[name])
+
     @property
     def uneven(self) -> bool:
         """Whether the real lengths are known only on the device."""
@@ -201,20 +201,14 @@ class Problem(NamedTuple):
             Feature.UNEQUAL_HEAD_DIMS: self.head_dim != self.v_head_dim,
             Feature.CAUSAL: self.right == 0,
             Feature.WINDOW: self.left is not None or bool(self.right),
-            Feature.SOFTCAP: self.softcap is not None,
-            Feature.RESET: self.reset_after is not None,
             Feature.PACKED: self.layout == "thd",
-            Feature.DROPOUT: self.dropout > 0,
             Feature.NARROW_KV: self.kv_dtype in HALVES,
-            Feature.SCORE_MOD: self.score_mod is not None,
-            Feature.SCORE_PROGRAM: self.score_program is not None,
-            Feature.LSE: self.return_lse,
             Feature.BACKWARD: self.training,
             Feature.LSE_GRADIENT: self.return_lse and self.training,
             Feature.PAGED_GRADIENT: self.page_size is not None and self.training,
             Feature.INDEXED_LEFT_PADDING: self.has("kv_starts") and self._indexes_keys,
-            Feature.BATCH_INVARIANCE: self.batch_invariant,
         }
+        used |= {x: is_set(name, self.option(name)) for name, x in _OPTION_FEATURES.items()}
         trained = [argument_of(name) for name in self.gradients]
         for name, row in TENSORS.items():
             if row.feature is not None and self.has(name):
@@ -222,6 +216,11 @@ class Problem(NamedTuple):
             if row.gradient is not None and name in trained:
                 used[row.gradient] = True
         return [feature for feature in _FEATURES if used.get(feature)]
+
+
+# An option goes as it is into the field of its name, unless `Problem.of` works that one out.
+_COPIED = tuple(x for x in OPTIONS if x in Problem._fields and x not in _WORKED_OUT)
+_OTHER_OPTIONS = tuple(name for name in _OPTION_FEATURES if name not in _COPIED)
 
 
 def _by_lengths(tensors: Tensors, options: Options) -> dict[str, Any]:

@@ -4,8 +4,10 @@ import torch
 from torch import Tensor
 
 from attnfuse_core.call import (
+    FLOAT32,
     FLOATS,
     HALVES,
+    OPTIONS,
     QUANTIZED,
     TENSORS,
     Options,
@@ -15,21 +17,18 @@ from attnfuse_core.call import (
 )
 from attnfuse_core.errors import UnsupportedError
 from attnfuse_core.fp8 import FP8
-from attnfuse_core.layout import LAYOUTS, bhsd_shape, kv_layout, lse_dtype, output_shapes
+from attnfuse_core.layout import bhsd_shape, kv_layout, lse_dtype, output_shapes
 from attnfuse_core.problem import paged_length
 from attnfuse_core.score_program import tensors_read
 from attnfuse_core.sparse import shape_of
 from attnfuse_core.symbols import can_broadcast, certainly
 
 _AXIS_WORDS = {"b": "B", "h": "Hq", "q": "Sq", "k": "Skv", "o": "B + 1", "n": "N"}
-_BACKWARDS = (None, "flash")
 _ORDERS = ("bhsd", "bshd", "hbsd", "hsbd", "sbhd", "shbd")
-_ALIGNMENTS = ("bottom_right", "top_left")
+_RANGED = {name: row for name, row in OPTIONS.items() if row.holds}
 
 # Kernels hold positions, and sums of two of them, in 32 bits.
 MAX_LENGTH = 2**30
-# They hold scales and caps in float32.
-_FLOAT32 = torch.finfo(torch.float32)
 
 
 def check_call(tensors: Tensors, options: Options) -> None:
@@ -127,7 +126,7 @@ def check_descale(descale: object, device: torch.device, by_row: bool = False) -
                 )
         elif isinstance(x, bool) or not isinstance(x, (int, float)):
             raise TypeError(f"descale must hold floats or tensors, got {type(x).__name__}")
-        elif not 0 < x <= _FLOAT32.max:
+        elif not 0 < x <= FLOAT32.max:
             raise ValueError(f"descale must hold positive, finite scales, got {x}")
 
 
@@ -146,12 +145,10 @@ def _check_fp8(tensors: Tensors, options: Options) -> None:
 
 
 def _check_options(options: Options) -> None:
-    if options.layout not in LAYOUTS:
-        raise ValueError(f"layout must be one of {LAYOUTS}, got {options.layout!r}")
-    if options.align not in _ALIGNMENTS:
-        raise ValueError(f"align must be one of {_ALIGNMENTS}, got {options.align!r}")
-    if options.backward not in _BACKWARDS:
-        raise ValueError(f"backward must be one of {_BACKWARDS}, got {options.backward!r}")
+    for name, row in _RANGED.items():
+        if (x := getattr(options, name)) is not None and row.holds and not row.holds(x):
+            got = repr(x) if isinstance(x, str) else x  # Dynamo has no `repr` of a symbol.
+            raise ValueError(f"{name} must {row.must}, got {got}")
     for name, order in (
         ("out_order", options.out_order),
         ("gradient_order", options.gradient_order),
@@ -159,14 +156,6 @@ def _check_options(options: Options) -> None:
         if order is not None and (options.layout != "bhsd" or order not in _ORDERS):
             rule = f"{name} must be None or, in layout 'bhsd', one of {_ORDERS}"
             raise ValueError(f"{rule}, got {order!r} in layout {options.layout!r}")
-    if options.scale is not None and not abs(options.scale) <= _FLOAT32.max:
-        raise ValueError(f"scale must be finite in float32, got {options.scale}")
-    if options.softcap is not None and not _FLOAT32.tiny <= options.softcap <= _FLOAT32.max:
-        raise ValueError(
-            f"softcap must be positive and finite in float32, or None, got {options.softcap}"
-        )
-    if not 0 <= options.dropout < 1:
-        raise ValueError(f"dropout must lie in [0, 1), got {options.dropout}")
     if options.score_mod is not None and not callable(options.score_mod):
         raise TypeError(
             "score_mod must be a function of (score, batch, head, q_idx, kv_idx) or None, "
