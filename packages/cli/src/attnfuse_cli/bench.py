@@ -19,7 +19,7 @@ from attnfuse_cli.benchmark.workloads import SUITES, Workload
 from attnfuse_cli.common import DTYPES, CommandError, check_output_file, progress
 from attnfuse_cpu import current_instruction_set, measure_ceiling
 
-# Suites that are no list of workloads. Each module has `count()` and `measure(dtype, peers)`.
+# Suites with their own harness. Each module has `count()` and `measure(dtype, peers)`.
 _OTHER_SUITES = {
     "programmable": programmable,
     "derivatives": derivatives,
@@ -73,7 +73,7 @@ def _run_suite(
     suite: str, dtype_name: str, peers: list[str], advance: Callable[[], None]
 ) -> Result:
     dtype = DTYPES[dtype_name]
-    # The limits are measured all along: one taken at a bad moment would flatter every row.
+    # The limits are measured after every workload: one low reading would flatter every row.
     compute, bandwidth, times = 0.0, 0.0, {}
     for work in SUITES[suite]:
         times[work] = _measure(work, dtype, peers)
@@ -84,7 +84,7 @@ def _run_suite(
         advance()
     rows: list[Result] = []
     for work, seconds in times.items():
-        # The slower of multiplying and reading, of those that the suite counts.
+        # The roofline time: the slower of compute and memory, of those that the suite measures.
         at_best = max(
             compute and work.flop / compute, bandwidth and work.kv_bytes(dtype) / bandwidth
         )

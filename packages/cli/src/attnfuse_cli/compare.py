@@ -33,11 +33,11 @@ _STOCK, _ACTIVATED = "SDPA", "SDPA, activate()"
 
 
 class _Default(int):
-    """A value that the user did not ask for, so that it may give way to the model's limit."""
+    """Marks a flag's default, which may be lowered to the model's limit."""
 
 
 @dataclasses.dataclass
-class Run:
+class RunResult:
     name: str
     seconds: float
     sites_fused: int
@@ -97,11 +97,15 @@ def run(args: argparse.Namespace) -> None:
         differences = {"eager": 0.0}
         for name in list(calls)[1:]:
             announce(f"{'Running' if models[name] is stock else 'Compiling'}: {name}")
-            differences[name] = (_as(name, calls[name]) - expected).abs().max().item()
+            differences[name] = (_in_mode_of(name, calls[name]) - expected).abs().max().item()
         announce("Timing")
-        turns = {name: partial(_as, name, latency, call, device) for name, call in calls.items()}
+        turns = {
+            name: partial(_in_mode_of, name, latency, call, device) for name, call in calls.items()
+        }
         seconds = take_turns(turns, args.rounds)
-        runs = [_as(x, _profile, x, calls[x], device, seconds[x], differences[x]) for x in calls]
+        runs = [
+            _in_mode_of(x, _profile, x, calls[x], device, seconds[x], differences[x]) for x in calls
+        ]
 
     if args.json:
         settings = {x: getattr(args, x) for x in ("model", "batch", "length", "dtype", "device")}
@@ -114,7 +118,7 @@ def run(args: argparse.Namespace) -> None:
         _show(args, inputs, runs, report)
 
 
-def _as(name: str, function: Callable[..., T], *arguments: Any) -> T:
+def _in_mode_of(name: str, function: Callable[..., T], *arguments: Any) -> T:
     """Calls a function in the state that the named run needs. Switching is not timed."""
     with activate() if name == _ACTIVATED else contextlib.nullcontext():
         return function(*arguments)
@@ -171,7 +175,7 @@ def _shapes(inputs: dict[str, Any]) -> dict[str, list[int]]:
 
 def _profile(
     name: str, call: Callable[[], Tensor], device: torch.device, seconds: float, difference: float
-) -> Run:
+) -> RunResult:
     """Counts the fused kernels that really ran, whoever put them there."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
     activities = [torch.profiler.ProfilerActivity.CPU]
@@ -181,13 +185,15 @@ def _profile(
     if not kernels:
         kernels = Counter(("torch", name) for name in fused_sdpa_kernels(profile))
     described = [{"backend": backend, "kernel": kernel} for backend, kernel in kernels]
-    return Run(name, seconds, kernels.total(), difference, peak_bytes(profile, device), described)
+    return RunResult(
+        name, seconds, kernels.total(), difference, peak_bytes(profile, device), described
+    )
 
 
 def _show(
     args: argparse.Namespace,
     inputs: dict[str, Any],
-    runs: list[Run],
+    runs: list[RunResult],
     report: attnfuse_inductor.Report | None,
 ) -> None:
     name, sizes = next(iter(_shapes(inputs).items()))

@@ -12,7 +12,7 @@ import torch
 from rich.markup import escape
 from rich.table import Table
 
-from attnfuse_cli.benchmark.generation import BASELINE, STEPS_A_TURN, time_decoding
+from attnfuse_cli.benchmark.generation import BASELINE, STEPS_PER_TURN, time_decoding
 from attnfuse_cli.benchmark.measure import WrongResult
 from attnfuse_cli.benchmark.serving import STEP_TOKENS, mixed_prompts, time_serving
 from attnfuse_cli.common import DTYPES, CommandError, positive, progress
@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
         is_text = model.main_input_name == "input_ids"
         if model.config.is_encoder_decoder or not (is_text and model.can_generate()):
             raise CommandError(f"{args.model} is not a decoder-only language model")
-        tokens, flags = args.context + args.turns * STEPS_A_TURN, "--context or --turns"
+        tokens, flags = args.context + args.turns * STEPS_PER_TURN, "--context or --turns"
         with blaming_positions(model, tokens, flags):
             _try_position(model, tokens - 1)
         check_room(model.to(device), args.requests or args.batch, tokens)
@@ -82,7 +82,7 @@ def _steps(model: Any, args: argparse.Namespace, advance: Callable[[], None]) ->
 
 def _serving(model: Any, args: argparse.Namespace, advance: Callable[[], None]) -> dict[str, Any]:
     prompts = mixed_prompts(model, args.requests, args.context)
-    return time_serving(model, prompts, args.turns * STEPS_A_TURN, advance)
+    return time_serving(model, prompts, args.turns * STEPS_PER_TURN, advance)
 
 
 def _steps_table(timings: dict[str, Any], args: argparse.Namespace) -> Table:

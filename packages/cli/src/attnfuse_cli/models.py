@@ -71,7 +71,7 @@ def check_room(model: Any, batch: int, tokens: int) -> None:
 
 
 def positions_of(model: Any) -> int | None:
-    """How many its config states. A model with no table of them can run past that."""
+    """The config's position limit. A model with no position embeddings can exceed it."""
     config = model.config.get_text_config()
     limit = getattr(
         config, "max_position_embeddings", getattr(config, "max_target_positions", None)
@@ -95,7 +95,7 @@ def blaming_positions(model: Any, tokens: int, flags: str) -> Iterator[None]:
 
 
 def _check_name(name: str) -> None:
-    """transformers takes whatever is not a folder for a name on the hub, and complains of that."""
+    """transformers takes any non-folder for a hub name, and gives a confusing error."""
     if os.path.isdir(name):
         if not os.path.isfile(os.path.join(name, "config.json")):
             raise CommandError(f"can't load {name!r}: that folder has no config.json")

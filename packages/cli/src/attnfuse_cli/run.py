@@ -26,7 +26,7 @@ _ROWS_SHOWN = 20
 
 
 @dataclasses.dataclass
-class Row:
+class CallGroup:
     """Calls that differ at most in their lengths. Each size is (least, greatest)."""
 
     q: list[tuple[int, int]]
@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> None:
     program = sys.argv[0]
     if not args.is_module and not os.path.exists(program):
         _fail(f"can't open {program!r}: there is no such file", 2)
-    # Python puts the program's folder first on the path, where it has put ours unless told not to.
+    # As `python` would, put the program's folder first on the path, in the place of ours.
     home = os.getcwd() if args.is_module else os.path.dirname(os.path.realpath(program))
     sys.path[: 0 if sys.flags.safe_path else 1] = [home]
     if args.is_module and importlib.util.find_spec(program.partition(".")[0]) is None:
@@ -104,7 +104,7 @@ def _report(totals: tally.Tally, owner: int, as_json: bool) -> None:
             _show(rows, Console(stderr=True, highlight=False, width=120))
 
 
-def _rows(totals: tally.Tally) -> list[Row]:
+def _rows(totals: tally.Tally) -> list[CallGroup]:
     """The slowest first. Decoding has a shape for each step, so lengths become ranges."""
 
     def without_length(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -119,7 +119,7 @@ def _rows(totals: tally.Tally) -> list[Row]:
         shared = kind._replace(q=without_length(kind.q), k=without_length(kind.k))
         groups[shared, is_decoding].append(kind)
     rows = [
-        Row(
+        CallGroup(
             spans([kind.q for kind in kinds]),
             spans([kind.k for kind in kinds]),
             str(shared.dtype).removeprefix("torch."),
@@ -134,7 +134,7 @@ def _rows(totals: tally.Tally) -> list[Row]:
     return sorted(rows, key=lambda row: -row.seconds)
 
 
-def _show(rows: list[Row], console: Console) -> None:
+def _show(rows: list[CallGroup], console: Console) -> None:
     if not rows:
         console.print("attnfuse run: the program made no call of SDPA or of attnfuse")
         return

@@ -9,7 +9,7 @@ from torch import Tensor
 from attnfuse_cli.common import CommandError
 
 _IMAGE_SIZE = 224  # for a model that takes any
-_SAMPLES_A_FRAME = 320  # 20 ms of speech at 16 kHz
+_SAMPLES_PER_FRAME = 320  # 20 ms of speech at 16 kHz
 _FEATURE_WIDTHS = ("feature_projection_input_dim", "input_feat_per_channel", "num_mel_bins")
 
 
@@ -70,7 +70,7 @@ def _sound(config: Any, name: str, frames: int) -> tuple[int, ...]:
     if shape := _fixed_spectrogram(config):
         return shape
     if name == "input_values":
-        return (frames * getattr(config, "inputs_to_logits_ratio", _SAMPLES_A_FRAME),)
+        return (frames * getattr(config, "inputs_to_logits_ratio", _SAMPLES_PER_FRAME),)
     for attribute in _FEATURE_WIDTHS:
         if hasattr(config, attribute):
             return frames, getattr(config, attribute)

@@ -1,4 +1,4 @@
-"""Trades sequence for heads: each rank attends over the whole sequence with some of the heads."""
+"""Ulysses-style all-to-all: each rank attends over the whole sequence with some of the heads."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,8 +1,8 @@
 """Cuts the scores of some queries and some keys into blocks that one kernel call each can compute.
 
-A kernel puts the diagonal in a corner of its scores, and a window must contain it. So each block is
-trimmed to the rows and keys that meet within the window. Its first row then sees its first key and
-its last row its last key, which makes either corner do, and leaves no row without a key.
+A kernel aligns the diagonal with a corner of its scores, and a window must contain the diagonal. So
+each block is trimmed to the rows and keys that meet within the window. Its first row then sees its
+first key and its last row its last key, so either corner will do, and every row has a key.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,16 +11,16 @@ from typing import NamedTuple
 from attnfuse_core import Problem
 
 
-class Block(NamedTuple):
+class ScoreBlock(NamedTuple):
     # Indices into the tensors that a rank holds.
     rows: slice
     keys: slice
-    # The band, as a kernel that is given this block alone must be told it.
+    # The window and alignment, relative to this block.
     left: int | None
     right: int | None
     align: str
-    # Set if there are ALiBi slopes and the true diagonal passes by the block, where no kernel can
-    # put it: the first row's position, counted from the first key's.
+    # With ALiBi, if the true diagonal misses the block's corners, which no kernel can express: the
+    # first row's position minus the first key's.
     far_diagonal: int | None
 
     @property
@@ -28,7 +28,9 @@ class Block(NamedTuple):
         return self.rows.stop - self.rows.start, self.keys.stop - self.keys.start
 
 
-def blocks_between(problem: Problem, rows: Sequence[range], keys: Sequence[range]) -> list[Block]:
+def blocks_between(
+    problem: Problem, rows: Sequence[range], keys: Sequence[range]
+) -> list[ScoreBlock]:
     """All that is visible between chunks of queries and of keys, each side held end to end."""
     offset = problem.kv_len - problem.q_len if problem.align == "bottom_right" else 0
     diagonals = [range(chunk.start + offset, chunk.stop + offset) for chunk in rows]
@@ -41,7 +43,7 @@ def blocks_between(problem: Problem, rows: Sequence[range], keys: Sequence[range
 
 
 def _with_origins(chunks: Sequence[range]) -> Iterator[tuple[range, int]]:
-    """Each chunk, and what to take from its positions to index the tensor that holds them all."""
+    """Each chunk, and the offset to subtract from its positions to index the local tensor."""
     held = 0
     for chunk in chunks:
         yield chunk, chunk.start - held
@@ -49,7 +51,7 @@ def _with_origins(chunks: Sequence[range]) -> Iterator[tuple[range, int]]:
 
 
 def _pieces(problem: Problem, rows: range, keys: range) -> list[tuple[range, range]]:
-    """A row stands here for the position of the key on its diagonal."""
+    """The visible parts of a pair of chunks. `rows` holds each row's diagonal key position."""
     if not rows or not keys:
         return []
     rows, keys = (
@@ -80,12 +82,14 @@ def _is_one_sided(rows: range, keys: range) -> bool:
     return rows[0] >= keys[-1] or rows[-1] <= keys[0]
 
 
-def _block(problem: Problem, rows: range, keys: range, row_origin: int, key_origin: int) -> Block:
+def _block(
+    problem: Problem, rows: range, keys: range, row_origin: int, key_origin: int
+) -> ScoreBlock:
     # `drift` is how far the kernel's diagonal lies past the true one.
     at_top = rows.start == keys.start or rows.stop != keys.stop
     drift = keys.start - rows.start if at_top else 0
     left, right = problem.left, problem.right
-    return Block(
+    return ScoreBlock(
         rows=slice(rows.start - row_origin, rows.stop - row_origin),
         keys=slice(keys.start - key_origin, keys.stop - key_origin),
         left=None if left is None or rows[-1] - left <= keys[0] else left + drift,

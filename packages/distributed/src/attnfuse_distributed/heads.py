@@ -1,4 +1,4 @@
-"""Works through the heads a few at a time, which shrinks buffers and sums to a part of a shard."""
+"""Processes a few heads at a time, so that buffers and float32 sums are a fraction of a shard."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,8 +9,8 @@ from attnfuse_core import Problem
 
 Named = Mapping[str, Any]
 
-_MOST_PASSES = 8
-# Queries, over all sequences and heads, that a rank needs for each pass to keep its device busy.
+_MAX_PASSES = 8
+# The fewest queries, counted over sequences and heads, with which a pass keeps a device busy.
 _CPU_QUERIES, _GPU_QUERIES = 2**10, 2**17
 _HEAD_DIMS = {"alibi": -1, "sinks": -1, "lse": 1, "grad_lse": 1}
 
@@ -33,7 +33,7 @@ def in_passes(
 
 def _kv_heads_per_pass(whole: Problem, q: Tensor) -> int:
     enough = _CPU_QUERIES if q.is_cpu else _GPU_QUERIES
-    passes = min(max(q.shape[:-1].numel() // enough, 1), _MOST_PASSES)
+    passes = min(max(q.shape[:-1].numel() // enough, 1), _MAX_PASSES)
     return -(-whole.kv_heads // passes)
 
 

@@ -1,7 +1,7 @@
 """The ring and all_gather as a pair of ops, with their collectives inside.
 
-Traced, they would give each rank another graph, as long as the group is large, and the compiler
-would keep every visiting block for backward rather than send it round again.
+If traced, they would give each rank a different graph, growing with the group's size, and the
+compiler would save every received block for backward instead of sending it round again.
 """
 
 import functools
@@ -13,10 +13,10 @@ from torch import Tensor
 
 from attnfuse_core import Options, Outputs, Problem, Tensors, empty_outputs
 from attnfuse_distributed import all_gather, ring
-from attnfuse_distributed.blocks import Block
+from attnfuse_distributed.blocks import ScoreBlock
 from attnfuse_distributed.group import Group
 from attnfuse_distributed.heads import Named, in_passes
-from attnfuse_distributed.partial import Backward, BlockCall, Forward
+from attnfuse_distributed.partial import BlockCall, GradientSummer, OutputMerger
 from attnfuse_distributed.refusals import refuse_second_derivative
 from attnfuse_distributed.stand_ins import unsharded
 from attnfuse_ops.library.schemas import RESULT_ARGUMENTS, option_arguments
@@ -41,7 +41,7 @@ _BACKWARD_INPUTS = ("grad_out", "grad_lse", "out", "lse", *_INPUTS)
 
 _LIBRARY = torch.library.Library("attnfuse", "FRAGMENT")
 for _schema in _SCHEMAS:
-    # A CUDA graph must not capture them unasked: the other ranks may not be capturing.
+    # Kept out of automatic CUDA graphs, since the other ranks may not be capturing.
     _tags = [torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe]
     _LIBRARY.define(_schema, tags=_tags)
 
@@ -67,7 +67,7 @@ def _run(
     stand_ins = unsharded(_tensors(named), settings.get("layout", "bhsd"), size)
     whole = prepare(stand_ins, Options(**settings)).problem
     if whole.backend is not None or whole.backward is not None:
-        # Ranks have different blocks. Each checks them all, so that none is left waiting.
+        # Every rank checks every rank's blocks, so that all raise together and none hangs.
         for block in _kinds_of_block(whole, size, strategy, order):
             BlockCall.of(whole, stand_ins, block).choice()
     run = functools.partial(work, _STRATEGIES[strategy], Group(group, rank, size), order)
@@ -75,7 +75,7 @@ def _run(
 
 
 @functools.lru_cache(maxsize=256)
-def _kinds_of_block(whole: Problem, size: int, strategy: str, order: str) -> list[Block]:
+def _kinds_of_block(whole: Problem, size: int, strategy: str, order: str) -> list[ScoreBlock]:
     kinds = {
         (block.shape, block.left, block.right, block.align, block.far_diagonal is None): block
         for rank in range(size)
@@ -85,14 +85,14 @@ def _kinds_of_block(whole: Problem, size: int, strategy: str, order: str) -> lis
 
 
 def _attend(strategy: Any, group: Group, order: str, whole: Problem, named: Named) -> Named:
-    merged = Forward(whole, _tensors(named))
+    merged = OutputMerger(whole, _tensors(named))
     strategy.forward(merged, group, order)
     return merged.result()._asdict()
 
 
 def _sum_gradients(strategy: Any, group: Group, order: str, whole: Problem, named: Named) -> Named:
     outputs = Outputs(named["out"], named["lse"])
-    summed = Backward(whole, _tensors(named), outputs, named["grad_out"], named["grad_lse"])
+    summed = GradientSummer(whole, _tensors(named), outputs, named["grad_out"], named["grad_lse"])
     return summed.result(*strategy.backward(summed, group, order))
 
 

@@ -17,7 +17,7 @@ from attnfuse_core import (
     from_bhsd,
     lse_dtype,
 )
-from attnfuse_distributed.blocks import Block
+from attnfuse_distributed.blocks import ScoreBlock
 from attnfuse_ops.library import route
 from attnfuse_ops.runtime import running
 from attnfuse_ops.runtime.plans import prepare
@@ -40,7 +40,9 @@ class BlockCall(NamedTuple):
     row_penalties: Tensor | float = 0.0
 
     @classmethod
-    def of(cls, whole: Problem, tensors: Tensors, block: Block, number: int = 0) -> "BlockCall":
+    def of(
+        cls, whole: Problem, tensors: Tensors, block: ScoreBlock, number: int = 0
+    ) -> "BlockCall":
         """`tensors` has this rank's queries, and the keys that it holds just now."""
         q = _tokens(tensors.q, block.rows, whole)
         k, v = (_tokens(x, block.keys, whole) for x in (tensors.k, tensors.v))
@@ -82,7 +84,7 @@ class BlockCall(NamedTuple):
         return Outputs(*route.attend(self.tensors, self.options))
 
 
-class Forward:
+class OutputMerger:
     """Merges the blocks' results by their lse."""
 
     def __init__(self, whole: Problem, tensors: Tensors) -> None:
@@ -93,7 +95,7 @@ class Forward:
         if tensors.sinks is not None:  # A first block of one key, whose value is zero.
             self.lse.copy_(tensors.sinks[:, None])
 
-    def add(self, blocks: Iterable[Block], k: Tensor, v: Tensor) -> None:
+    def add(self, blocks: Iterable[ScoreBlock], k: Tensor, v: Tensor) -> None:
         for block in blocks:
             self.count += 1
             call = BlockCall.of(self.whole, self.tensors._replace(k=k, v=v), block, self.count)
@@ -111,8 +113,8 @@ class Forward:
         return Outputs(self.out.to(self.whole.dtype), self.lse)
 
 
-class Backward:
-    """Sums the blocks' gradients. It numbers them as `Forward` does, to repeat their dropout."""
+class GradientSummer:
+    """Sums the blocks' gradients. It numbers them as forward does, to repeat their dropout."""
 
     def __init__(
         self,
@@ -136,7 +138,7 @@ class Backward:
     def zeros_like(self, x: Tensor) -> Tensor:
         return x.new_zeros(x.shape, dtype=lse_dtype(self.whole.dtype))
 
-    def add(self, blocks: Iterable[Block], k: Tensor, v: Tensor) -> list[Tensor]:
+    def add(self, blocks: Iterable[ScoreBlock], k: Tensor, v: Tensor) -> list[Tensor]:
         """Returns what these blocks add to the gradients of k and v."""
         sums = [self.zeros_like(k), self.zeros_like(v)]
         for block in blocks:
@@ -149,10 +151,10 @@ class Backward:
         sums, inputs = self.sums | {"k": grad_k, "v": grad_v}, self.tensors.differentiable()
         return {name: sums[name].to(inputs[name].dtype) for name in self.whole.gradients}
 
-    def _add(self, block: Block, call: BlockCall, grad_k: Tensor, grad_v: Tensor) -> None:
+    def _add(self, block: ScoreBlock, call: BlockCall, grad_k: Tensor, grad_v: Tensor) -> None:
         grad_out, grad_lse, out, lse = self._rows(block.rows)
         choice = call.choice()
-        if not (partial := _takes_whole_rows(choice, call, lse)):
+        if not (partial := _accepts_global_lse(choice, call, lse)):
             # Run the block again, and differentiate the merge to get its own incoming gradients.
             options = call.options._replace(return_lse=True, backend=choice.name)
             call = call._replace(options=options)
@@ -192,7 +194,8 @@ class Backward:
 def _asks_for_lse(whole: Problem) -> bool:
     """Whether blocks set `return_lse`. Merging always needs their lse.
 
-    But a training call returns it anyway, and to ask would rule out kernels that lack its gradient.
+    A training call returns it anyway, and asking would rule out kernels that have no gradient for
+    it.
     """
     if whole.return_lse or not whole.training:
         return True
@@ -201,8 +204,8 @@ def _asks_for_lse(whole: Problem) -> bool:
     return repeatable or whole.device.type not in ("cpu", "cuda")  # There, torch's kernel has none.
 
 
-def _takes_whole_rows(choice: Choice, call: BlockCall, lse: Tensor) -> bool:
-    """Whether backward can be given the lse and out of whole rows beside only some of their keys.
+def _accepts_global_lse(choice: Choice, call: BlockCall, lse: Tensor) -> bool:
+    """Whether a block's backward can take the merged lse and out, which cover all keys.
 
     Some backends normalise again over the keys that they see, for accuracy.
     """

@@ -1,4 +1,4 @@
-"""The ring: queries stay, and each rank's keys and values visit the others while those compute."""
+"""Ring attention: queries stay put, while keys and values pass round, overlapped with compute."""
 
 import functools
 from collections.abc import Iterator
@@ -6,23 +6,23 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from attnfuse_core import Problem
-from attnfuse_distributed.blocks import Block, blocks_between
+from attnfuse_distributed.blocks import ScoreBlock, blocks_between
 from attnfuse_distributed.group import Group, wait
-from attnfuse_distributed.partial import Backward, Forward
+from attnfuse_distributed.partial import GradientSummer, OutputMerger
 from attnfuse_distributed.shards import positions
 
 
-def blocks_of(whole: Problem, rank: int, size: int, order: str) -> list[Block]:
+def blocks_of(whole: Problem, rank: int, size: int, order: str) -> list[ScoreBlock]:
     return [block for step in range(size) for block in _blocks_at(step, whole, rank, size, order)]
 
 
-def forward(merged: Forward, group: Group, order: str) -> None:
+def forward(merged: OutputMerger, group: Group, order: str) -> None:
     for _, blocks, k, v in _visits(merged, group, order):
         merged.add(blocks, k, v)
 
 
-def backward(summed: Backward, group: Group, order: str) -> list[Tensor]:
-    """Returns the gradients of k and v, which follow them round the ring and then go home."""
+def backward(summed: GradientSummer, group: Group, order: str) -> list[Tensor]:
+    """The gradients of k and v, which travel the ring behind them and back to their owner."""
     arriving: list[Tensor] = []
     for hops, blocks, k, v in _visits(summed, group, order):
         sums = summed.add(blocks, k, v)
@@ -34,8 +34,8 @@ def backward(summed: Backward, group: Group, order: str) -> list[Tensor]:
 
 
 def _visits(
-    work: Forward | Backward, group: Group, order: str
-) -> Iterator[tuple[int, list[Block], Tensor, Tensor]]:
+    work: OutputMerger | GradientSummer, group: Group, order: str
+) -> Iterator[tuple[int, list[ScoreBlock], Tensor, Tensor]]:
     """At each stop: the hops to the next, the blocks, and the keys and values that are here."""
     stops = _stops(work.whole, group.size, order)
     here = [work.tensors.k.contiguous(), work.tensors.v.contiguous()]
@@ -48,7 +48,7 @@ def _visits(
 
 @functools.lru_cache(maxsize=256)
 def _stops(whole: Problem, size: int, order: str) -> tuple[int, ...]:
-    """The steps at which some rank has work. Keys leap over those that a window leaves idle."""
+    """The steps at which some rank has work. One hop skips those that a window leaves idle."""
     return tuple(
         step
         for step in range(size)
@@ -56,6 +56,6 @@ def _stops(whole: Problem, size: int, order: str) -> tuple[int, ...]:
     )
 
 
-def _blocks_at(step: int, whole: Problem, rank: int, size: int, order: str) -> list[Block]:
+def _blocks_at(step: int, whole: Problem, rank: int, size: int, order: str) -> list[ScoreBlock]:
     rows = positions(rank, size, order, whole.q_len)
     return blocks_between(whole, rows, positions((rank - step) % size, size, order, whole.kv_len))

@@ -12,7 +12,7 @@ from torch import Tensor
 from attnfuse_distributed.group import Group, wait
 from attnfuse_distributed.refusals import refuse_forward_mode
 
-_OWN_ORDERS = {"ring": "zigzag", "all_gather": "zigzag", "all_to_all": "contiguous"}
+_DEFAULT_ORDERS = {"ring": "zigzag", "all_gather": "zigzag", "all_to_all": "contiguous"}
 _CHUNKS_PER_RANK = {"zigzag": 2, "contiguous": 1}
 
 
@@ -52,11 +52,11 @@ def unshard_sequence(
 
 
 def order_for(strategy: str, order: str | None) -> str:
-    if strategy not in _OWN_ORDERS:
-        raise ValueError(f"strategy must be one of {tuple(_OWN_ORDERS)}, got {strategy!r}")
+    if strategy not in _DEFAULT_ORDERS:
+        raise ValueError(f"strategy must be one of {tuple(_DEFAULT_ORDERS)}, got {strategy!r}")
     if order is not None and order not in _CHUNKS_PER_RANK:
         raise ValueError(f"order must be None or one of {tuple(_CHUNKS_PER_RANK)}, got {order!r}")
-    return order or _OWN_ORDERS[strategy]
+    return order or _DEFAULT_ORDERS[strategy]
 
 
 def check_shard(name: str, length: int, order: str) -> None:

@@ -1,7 +1,7 @@
 """`sparse_from_blocks` in ATen operators.
 
-Its results go only to attention, whose ATen form would make them dense at once. So booleans take
-the place of `sparse_queries`, and `with_dense_mask` moves them to where they belong.
+Its results go only to attention, whose ATen form would make them dense at once. So a dense boolean
+mask travels in the place of `sparse_queries`, and `with_dense_mask` moves it to `mask`.
 """
 
 from typing import Any

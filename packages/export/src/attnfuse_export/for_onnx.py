@@ -1,4 +1,4 @@
-"""What a call needs before ONNX's operators can say it."""
+"""Adapts a call to the operators that ONNX has."""
 
 import math
 from typing import Any
@@ -29,7 +29,7 @@ def adapted(tensors: Tensors, options: Options) -> Tensors:
 
 
 class ExactLogarithms(TorchFunctionMode):
-    """ONNX has only the natural one. In float32, log(8192) / log(2) falls short of 13."""
+    """Takes log2 and log10 in float64: ONNX has only ln, and in float32 log2(8192) is below 13."""
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None

@@ -67,7 +67,7 @@ def _longest(offsets: Tensor, stated: int | None) -> Any:
 
 
 def _fits_sdpa(problem: Problem) -> bool:
-    """Whether one additive mask in q's dtype says it all. ONNX takes the scale's square root."""
+    """Whether SDPA can express it with one bias in q's dtype. ONNX needs a positive scale."""
     computes_bias = problem.has_alibi or len(problem.biases) > 1
     rounds_bias = any(bias.dtype != problem.dtype for bias in problem.biases) or (
         computes_bias and problem.dtype.itemsize < 4
@@ -111,10 +111,10 @@ def _on_sdpa(problem: Problem, tensors: Tensors) -> Tensor:
         slopes = tensors.alibi.to(q.dtype)[..., None, None]
         terms.append(-slopes * distances(problem, queries, keys))
     bias = functools.reduce(torch.add, terms) if terms else q.new_zeros(())
-    if tensors.biases:  # ONNX Runtime takes the least number for -inf, where it is only a number.
+    if tensors.biases:  # ONNX Runtime would treat finfo.min as -inf.
         limits = torch.finfo(bias.dtype)
         bias = bias.clamp(min=limits.min * (1 - limits.eps))
-    # Runtimes disagree about a query that sees no key, so none is shown one.
+    # Runtimes disagree on a fully masked row, so we unmask such rows and zero their output.
     sees_any = visible.any(dim=-1, keepdim=True)
     bias = bias.where(visible, -torch.inf).where(sees_any, 0)
     return queries.unpad(sdpa(q, k, v, bias).where(sees_any, 0))

@@ -15,7 +15,7 @@ __all__ = ["RetracingMode"]
 
 @contextlib.contextmanager
 def vmap_in_a_rule() -> Iterator[None]:
-    """The dispatcher shuts vmap out of a mode's rules, and nothing public lets it back in."""
+    """The dispatcher disables vmap inside a mode's rules, and nothing public enables it again."""
     with contextlib.ExitStack() as stack:
         for name, key in torch._C.DispatchKey.__members__.items():
             if name.startswith("FuncTorch"):

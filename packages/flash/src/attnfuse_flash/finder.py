@@ -26,7 +26,8 @@ _MODULES = (
 def stand_in() -> None:
     """From now on, `import flash_attn` and `importlib.metadata` find attnfuse's adapters.
 
-    They go ahead of an installed flash-attn. Call this before importing the libraries that look.
+    They take precedence over an installed flash-attn. Call this before importing a library that
+    checks for it.
     """
     if _FINDER in sys.meta_path:
         return

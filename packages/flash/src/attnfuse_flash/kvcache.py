@@ -39,7 +39,7 @@ def flash_attn_with_kvcache(
     Args:
         q, k, v: [B, S, H, D]. Without k and v, the cache is only read.
         k_cache, v_cache: [rows, room, H, D], or with a `block_table` [blocks, block size, H, D].
-        rotary_cos, rotary_sin: [positions, D / 2 or less]. They turn q and the new keys, which sit
+        rotary_cos, rotary_sin: [positions, D / 2 or less]. To rotate q and the new keys, which sit
             at `cache_seqlens` and after. With neither `causal` nor a window, all of q sits there.
         cache_seqlens: Where each sequence ends before this call. The caller advances it.
             -1 marks a row that only pads the batch: it writes nothing, and gives zeros.
@@ -97,7 +97,7 @@ def pool_of(name: str, cache: Tensor) -> Tensor:
 def _table(
     batch: int, pool: Tensor, rows: Tensor | None, block_table: Tensor | None
 ) -> Tensor | None:
-    """The page table, in which a row of a contiguous cache is one page. None for the first rows."""
+    """The page table, with a contiguous cache's row as one page. None if sequence b is row b."""
     if block_table is not None:
         if rows is not None:
             raise ValueError("cache_batch_idx must be None with a block_table")
@@ -113,7 +113,7 @@ def _table(
 
 def _lengths(given: int | Tensor, batch: int, device: torch.device) -> Tensor:
     if isinstance(given, Tensor):
-        given = given if given.dim() else given.expand(batch)  # Under `jit.trace`, so is a size.
+        given = given if given.dim() else given.expand(batch)  # `jit.trace` makes ints 0-dim.
         _check_integers("cache_seqlens", given, "batch", batch)
         return given
     return torch.full((batch,), as_type("cache_seqlens", given, int), device=device)
@@ -154,9 +154,9 @@ def _write(
     places: tuple[Tensor, Tensor],
     live: Tensor | None,
 ) -> None:
-    """Dropping the rows of padding would wait for the device, so they write what changes nothing.
+    """Writes the tokens. Filtering out padding rows would sync, so they make harmless writes.
 
-    Each repeats the first live row's write. If there is none, they write back what they find.
+    Each repeats the first live row's write. If no row is live, they write back the old values.
     """
     if live is None or not live.shape[0]:
         caches[0][places], caches[1][places] = tokens

@@ -9,7 +9,7 @@ from torch.fx import Node
 from attnfuse_inductor.axes import Atom, Axes, Axis, Operand, flat, leaves, size_of
 from attnfuse_inductor.calls import Size
 
-# Added to any logit that float32 code can work with, this leaves no trace of it.
+# A bias this negative absorbs any realistic logit in float32, so it acts as a mask.
 ABSORBING = -1e30
 
 
@@ -49,7 +49,7 @@ Term = Bias | Fill | Floor
 
 
 class Groups(NamedTuple):
-    """The op's view of the scores: every atom of theirs is in exactly one of these, or is a key."""
+    """The scores' atoms, grouped into the op's axes. Each atom is in one group, or is a key."""
 
     batch: list[Atom]
     kv_heads: list[Atom]
@@ -58,7 +58,7 @@ class Groups(NamedTuple):
 
 
 @dataclass
-class Attention:
+class Match:
     """`softmax(terms(cap(scale * q @ k))) @ v`, over tensors with any arrangement of axes."""
 
     q: Operand
@@ -96,7 +96,7 @@ class Attention:
         return [x for x in (self.q, self.k, self.v, self.sinks, *parts) if isinstance(x, Operand)]
 
     def groups(self) -> Groups:
-        """Any split with k and v constant over `group` and `queries` is right.
+        """Splits the atoms. Any split with k and v constant over `group` and `queries` is right.
 
         This one follows the shape of the scores, so that masks and biases broadcast without a copy.
         """
@@ -113,7 +113,7 @@ class Attention:
         return Groups([atom for atom in rows if atom not in taken], kv_heads, group, queries)
 
     def shapes(self) -> list[list[Size]]:
-        """Those of q, k and v, as [batch, heads, tokens, head dim]."""
+        """The shapes of q, k and v, as [batch, heads, tokens, head dim]."""
         batch, kv_heads, group, queries = self.groups()
         tensors: list[Axes] = [
             [batch, kv_heads + group, queries, self.head_dim],

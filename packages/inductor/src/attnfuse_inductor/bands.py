@@ -50,7 +50,7 @@ class Band(NamedTuple):
         return self.low is None and self.high is None
 
     def readings(self) -> Iterator["Band"]:
-        """A half-plane can also be read as the other half, inside out."""
+        """Itself and, if it has one bound, the opposite half-plane with the values swapped."""
         yield self
         if self.low is None and self.high is not None:
             yield Band(self.high + 1, None, self.outside, self.inside)
@@ -233,7 +233,7 @@ def _run(call: TorchCall, tensors: dict[Node, Tensor]) -> Tensor:
 
 
 def _combine(function: Callable[..., Tensor], bands: Sequence[Ramp | Band]) -> Band:
-    """A pointwise function of bands is a band if it only tells their overlap from the rest."""
+    """A pointwise function of bands is a band if it is constant outside their intersection."""
     known = [band for band in bands if isinstance(band, Band)]
     if len(known) < len(bands):
         raise _Unknown

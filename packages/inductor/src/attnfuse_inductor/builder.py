@@ -31,7 +31,7 @@ _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
 
 @contextlib.contextmanager
 def all_or_nothing() -> Iterator[list[Node]]:
-    """A list for builders to note their nodes in. An exception takes them out of the graph."""
+    """Yields a list for builders to add new nodes to. An exception erases those nodes."""
     created: list[Node] = []
     try:
         yield created
@@ -42,7 +42,7 @@ def all_or_nothing() -> Iterator[list[Node]]:
 
 
 class Builder:
-    """Inserts before `anchor`. Equal calls give one node, through `known`, which sites share."""
+    """Inserts nodes before `anchor`. `known` dedupes equal calls, also between sites."""
 
     def __init__(self, anchor: Node, created: list[Node], known: dict[Any, Node]) -> None:
         self.anchor, self.created, self.known = anchor, created, known
@@ -107,7 +107,7 @@ class Builder:
         return node
 
     def floating(self, node: Node, dtype: torch.dtype = torch.float32) -> Node:
-        """The node as the op can read it: in `dtype`, unless it has one of the op's already."""
+        """The node, cast to `dtype` unless it is floating-point already."""
         own = value_of(node).dtype
         return self.cast(node, own if own in FLOATS else dtype)
 

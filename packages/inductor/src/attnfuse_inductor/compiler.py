@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from attnfuse_inductor.sites import Report, Site
-from attnfuse_inductor.snapshot import Snapshot, undone
+from attnfuse_inductor.snapshot import ModelState, state_restored
 
 
 def fuse_attention(graph_module: GraphModule | ExportedProgram) -> Report:
@@ -55,7 +55,7 @@ def report(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         return model(*args, **kwargs)
 
     sites: list[Site] = []
-    with undone(model, args, kwargs) as snapshot:
+    with state_restored(model, args, kwargs) as snapshot:
         token = _reporting.set((sites, snapshot))
         try:
             # Past this limit Dynamo runs a frame untraced, and its sites would go unreported.
@@ -67,7 +67,7 @@ def report(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     return Report(tuple(sites))
 
 
-_reporting = contextvars.ContextVar[tuple[list[Site], Snapshot]]("reporting")
+_reporting = contextvars.ContextVar[tuple[list[Site], ModelState]]("reporting")
 
 
 def _recording_backend(graph_module: GraphModule, example_inputs: Sequence[Any]) -> Any:

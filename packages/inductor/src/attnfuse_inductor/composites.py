@@ -1,4 +1,4 @@
-"""Opens the torch functions that Dynamo keeps as one node, although an attention is inside."""
+"""Inlines the torch functions that Dynamo keeps as one node although they contain attention."""
 
 import operator
 from typing import Any

@@ -7,13 +7,13 @@ import torch
 from torch.fx import Node
 
 from attnfuse_core import Options, Problem, Tensors, UnsupportedError, gpu_of
-from attnfuse_inductor.attention import Attention
+from attnfuse_inductor.attention import Match
 from attnfuse_inductor.calls import example, is_tensor, shape_of, traced_size, value_of
 from attnfuse_inductor.sites import Shapes
 from attnfuse_ops import explain_problem
 
 
-def shapes_of(site: Attention) -> Shapes:
+def shapes_of(site: Match) -> Shapes:
     """q, k and v as [batch, heads, tokens, head dim]."""
     return tuple(tuple(map(traced_size, shape)) for shape in site.shapes())
 
@@ -27,7 +27,7 @@ def shapes_as_written(nodes: list[Any]) -> Shapes:
 
 
 def backend_of(op: Node, wants_gradient: Callable[[Node], bool]) -> str | None:
-    """Which would run the op here. None if that can't be told yet, or if all of them refuse."""
+    """The backend that would run the op here. None if that is unknown, or if all refuse."""
     named = {name: x for name, x in op.kwargs.items() if name in Tensors._fields}
     settings: Any = {name: x for name, x in op.kwargs.items() if name not in named}
     nodes: Any = Tensors(*op.args, **named)  # type: ignore[arg-type]

@@ -55,7 +55,7 @@ class Effects:
         return self.first_write(tensor, after, before) is not None
 
     def first_write(self, tensor: Node, after: Node, before: Node | None = None) -> Node | None:
-        """The step for which `written` is true."""
+        """The first node that may write to the tensor's memory between the two, or None."""
         if not is_tensor(tensor):
             return None
         start = self.position[after]

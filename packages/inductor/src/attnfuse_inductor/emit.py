@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from attnfuse_core import Options
 from attnfuse_inductor import axes as ax
-from attnfuse_inductor.attention import Attention
+from attnfuse_inductor.attention import Match
 from attnfuse_inductor.axes import Axes, Operand
 from attnfuse_inductor.builder import Builder, aten
 from attnfuse_inductor.calls import example, value_of
@@ -18,7 +18,7 @@ from attnfuse_inductor.sites import Refusal
 from attnfuse_ops import attention_forward, draw_seed
 
 
-def emit(site: Attention, build: Builder, effects: Effects) -> tuple[Node, Node, tuple[str, ...]]:
+def emit(site: Match, build: Builder, effects: Effects) -> tuple[Node, Node, tuple[str, ...]]:
     """Returns the op, a node that equals `site.result`, strides too, and the features in words."""
     batch, kv_heads, group, queries = site.groups()
     heads = kv_heads + group
@@ -29,7 +29,7 @@ def emit(site: Attention, build: Builder, effects: Effects) -> tuple[Node, Node,
     def laid_out(layout: str, *bhsd: ax.Axis) -> Axes:
         return [bhsd["bhsd".index(letter)] for letter in layout]
 
-    # The layout in which the op's output already lies as its user wants it, if there is one.
+    # Prefer the layout in which the op's output needs no copy to match the old result.
     out_axes = {
         x: laid_out(x, batch, heads, queries, site.v_head_dim) for x in ("bhsd", "bshd", "sbhd")
     }
@@ -64,20 +64,20 @@ def emit(site: Attention, build: Builder, effects: Effects) -> tuple[Node, Node,
     if value_of(site.anchor).requires_grad:
         arguments: Any = inputs, tensors
         inputs, tensors = torch.fx.map_arg(
-            arguments, lambda x: _kept(build, x, effects.written(x, site.anchor))
+            arguments, lambda x: _clone_if(build, x, effects.written(x, site.anchor))
         )
     tensors = {name: x for name, x in tensors.items() if x is not None}
     outputs = build.fresh(attention_forward, *inputs, **tensors, **settings)
     out = build.call(operator.getitem, outputs, 0)
 
-    out = _kept(build, out, effects.written(site.result.node, site.result.node))
+    out = _clone_if(build, out, effects.written(site.result.node, site.result.node))
     if site.result_scale != 1:
         out = build.call(aten.mul.Tensor, out, site.result_scale)
     out = build.times(out, site.result_factors, out_axes[layout])
     out = build.arrange(Operand(out, out_axes[layout]), in_memory)
     out = build.cast(out, value_of(site.result.node).dtype)
     if ax.flat(out_axes[layout]) != ax.flat(in_memory) or site.result_factors:
-        out = _kept(build, out, True)
+        out = _clone_if(build, out, True)
     out = build.permute(out, [memory_order.index(dim) for dim in range(len(memory_order))])
 
     features = {
@@ -94,7 +94,7 @@ def emit(site: Attention, build: Builder, effects: Effects) -> tuple[Node, Node,
     return outputs, out, tuple(name for name, used in features.items() if used)
 
 
-def _kept(build: Builder, node: Node, copy: bool) -> Node:
+def _clone_if(build: Builder, node: Node, copy: bool) -> Node:
     if not copy:
         return node
     return build.fresh(aten.clone.default, node, memory_format=torch.contiguous_format)

@@ -1,4 +1,4 @@
-"""The pass: find each site, prove it, write the op beside it, and only then cut out the old."""
+"""The pass: finds each site, proves it, adds the op, and only then erases the old code."""
 
 import itertools
 import warnings
@@ -7,7 +7,7 @@ from typing import Any
 from torch.fx import Graph, GraphModule, Node
 
 from attnfuse_inductor import axes as ax
-from attnfuse_inductor.attention import Attention
+from attnfuse_inductor.attention import Match
 from attnfuse_inductor.builder import Builder, all_or_nothing
 from attnfuse_inductor.calls import FLOATS, TorchCall, is_plain_tensor, is_tensor, same, value_of
 from attnfuse_inductor.composites import inline_composites, is_composite
@@ -94,7 +94,7 @@ class _Rewrite:
                 features, backend = self._replace(site)
                 return Site(source_of(node), features, shapes=shapes, backend=backend)
             except Refusal as refusal:
-                left.append(_left(node, refusal, shapes))
+                left.append(_unfused_site(node, refusal, shapes))
         return left[0] if left else None
 
     def _check_calls(self, nodes: list[Node]) -> None:
@@ -112,7 +112,7 @@ class _Rewrite:
             if step := self.effects.reshaped(node):
                 raise Refusal("one of its tensors is reshaped in place", step)
 
-    def _check(self, site: Attention) -> None:
+    def _check(self, site: Match) -> None:
         inside, effects = set(site.nodes), self.effects
         if inside & self.absorbed:
             raise Refusal("it shares a product with another attention")
@@ -136,7 +136,7 @@ class _Rewrite:
         live = (user for user in node.users if user in self.effects.live)
         return [user for user in live if not reads_only_metadata(user, node)]
 
-    def _absorb_views_of_result(self, site: Attention) -> None:
+    def _absorb_views_of_result(self, site: Match) -> None:
         """Follows the result to its first copy, so the op can write that layout at once."""
         (node, axes), views, effects = site.result, [], self.effects
         while len(readers := self._readers(node)) == 1:
@@ -155,7 +155,7 @@ class _Rewrite:
                 site.nodes += views
                 return
 
-    def _replace(self, site: Attention) -> tuple[tuple[str, ...], str | None]:
+    def _replace(self, site: Match) -> tuple[tuple[str, ...], str | None]:
         """Returns the site's features, and its backend."""
         known = dict(self.known) if self._can_share(site) else {}
         with all_or_nothing() as created:
@@ -177,14 +177,14 @@ class _Rewrite:
         return features, backend
 
     def _wants_gradient(self, node: Node) -> bool:
-        """The nodes that we add are traced without gradients, so their sources are asked."""
+        """New nodes are traced without gradients, so for those it asks their inputs."""
         if not is_tensor(node) or not value_of(node).is_floating_point():
             return False
         if node in self.effects.position:
             return bool(value_of(node).requires_grad)
         return any(map(self._wants_gradient, node.all_input_nodes))
 
-    def _can_share(self, site: Attention) -> bool:
+    def _can_share(self, site: Match) -> bool:
         """Whether what was built for earlier sites comes before this one, and still holds."""
         last, effects = self.known_at, self.effects
         if last is None or effects.position[last] > effects.position[site.anchor]:
@@ -203,7 +203,7 @@ def _inputs(node: Node, route: tuple[list[Node], list[Node]] | None) -> list[Any
     return operands_of(above[0]) + [x for x in operands_of(below[-1]) if x not in below]
 
 
-def _left(node: Node, refusal: Refusal, shapes: Shapes) -> Site:
+def _unfused_site(node: Node, refusal: Refusal, shapes: Shapes) -> Site:
     source, fault = source_of(node), source_of(refusal.step or node)
     reason = f"{refusal} ({fault})" if refusal.step else str(refusal)
     return Site(source, reason=reason, shapes=shapes, fault=fault)

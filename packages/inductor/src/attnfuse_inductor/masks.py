@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from attnfuse_inductor import axes as ax
-from attnfuse_inductor.attention import ABSORBING, Attention, Bias, Fill, Floor, Term
+from attnfuse_inductor.attention import ABSORBING, Bias, Fill, Floor, Match, Term
 from attnfuse_inductor.axes import Axes, Operand
 from attnfuse_inductor.bands import Band, band_of
 from attnfuse_inductor.builder import Builder, aten
@@ -29,7 +29,7 @@ class Window:
     right: int | None = None
 
     def narrow(self, low: sympy.Expr | None, high: sympy.Expr | None) -> bool:
-        """Takes in a band, if it holds the diagonal and is as wide for every length."""
+        """Intersects with a band, if that contains the diagonal and its width is constant."""
         reach = [
             None if x is None else sign * (x - self.offset) for x, sign in ((low, -1), (high, 1))
         ]
@@ -49,7 +49,7 @@ class Window:
         return {"align": self.align, "window_left": self.left, **right}
 
 
-def find_window(site: Attention, scores: Axes, effects: Effects) -> Window:
+def find_window(site: Match, scores: Axes, effects: Effects) -> Window:
     queries, keys = scores[2:]
     surplus = ax.extent(keys) - ax.extent(queries)
     bands = []
@@ -59,7 +59,7 @@ def find_window(site: Attention, scores: Axes, effects: Effects) -> Window:
         fresh = operand and not effects.written(operand.node, operand.node, site.anchor)
         bands.append(band_of(operand, queries, keys, effects) if operand and fresh else None)
 
-    # A very negative number only hides if each query sees a key, and nothing else is as negative.
+    # A large finite bias equals a mask only if every query sees a key and no other term exists.
     alone = len(site.terms) == 1 and not site.top_left_causal and surplus.is_nonnegative
     hides_below = ABSORBING if alone else -math.inf
     windows = [Window("bottom_right", surplus), Window("top_left", sympy.Integer(0))]
@@ -81,7 +81,7 @@ def _resets(term: Term) -> bool:
 
 
 def _visible(term: Term, band: Band, hides_below: float) -> Band | None:
-    """The reading of the band in which the term leaves the inside alone and hides the outside."""
+    """The band's reading in which the term keeps the inside and masks the outside, if any."""
     for reading in band.readings():
         if isinstance(term, Bias) and reading.inside == 0 and not term.factors:
             beyond = float(reading.outside)
@@ -104,7 +104,7 @@ class Masks:
         self.mask: Node | None = None
         self.reset_after: int | None = None
 
-        # There is one mask. If a reset needs it, the terms that hide become biases.
+        # The op takes one mask. If a finite fill needs it, the -inf fills become biases.
         mask_is_free = not any(map(_resets, terms))
         for term in terms:
             if isinstance(term, Bias):

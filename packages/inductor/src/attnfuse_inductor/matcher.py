@@ -1,4 +1,4 @@
-"""The one matcher. It replays the steps between two products, and refuses what it can't prove."""
+"""The matcher. It replays the steps between two products, and refuses what it can't prove."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -8,37 +8,37 @@ import torch
 from torch.fx import Node
 
 from attnfuse_inductor import axes as ax
-from attnfuse_inductor.attention import ABSORBING, Attention, Bias, Factor, Fill, Floor, Term
+from attnfuse_inductor.attention import ABSORBING, Bias, Factor, Fill, Floor, Match, Term
 from attnfuse_inductor.axes import Axis, Operand
 from attnfuse_inductor.bands import constant_of
 from attnfuse_inductor.calls import FLOATS, TorchCall, is_tensor, same, shape_of, static, value_of
 from attnfuse_inductor.effects import Effects
 from attnfuse_inductor.idioms import drops_column, hidden_row_test, maximum_behind
-from attnfuse_inductor.operands import Operands
+from attnfuse_inductor.operands import OperandReader
 from attnfuse_inductor.products import Product
 from attnfuse_inductor.search import RESIZING, Softmax
-from attnfuse_inductor.sites import Refusal, blaming
+from attnfuse_inductor.sites import Refusal, blame_on
 
 
-def match(above: list[Node], softmax: Softmax, below: list[Node], effects: Effects) -> Attention:
+def match(above: list[Node], softmax: Softmax, below: list[Node], effects: Effects) -> Match:
     """`above` runs from the first product to the logits, `below` from the softmax to the second."""
-    with blaming(above[0]):
-        chain = _Chain(Product.of(above[0]), Operands(effects, below[-1]))
+    with blame_on(above[0]):
+        chain = _Chain(Product.of(above[0]), OperandReader(effects, below[-1]))
     for node in above[1:]:
-        with blaming(node):
+        with blame_on(node):
             chain.advance(node, _SCORE_STEPS)
     chain.softmax(softmax)
     for node in below[1:-1]:
-        with blaming(node):
+        with blame_on(node):
             chain.advance(node, _PROBABILITY_STEPS)
-    with blaming(below[-1]):
+    with blame_on(below[-1]):
         return chain.finish(Product.of(below[-1]))
 
 
 class _Chain:
     """The value so far: `terms(outer * tanh(inner * q @ k))`, or the same without the tanh."""
 
-    def __init__(self, product: Product, operands: Operands) -> None:
+    def __init__(self, product: Product, operands: OperandReader) -> None:
         self.product, self.operands = product, operands
         self.sides, (self.node, self.axes) = product.bind()
         self.nodes = [self.node]
@@ -77,7 +77,7 @@ class _Chain:
                 raise Refusal(f"the scores are cast to {value.dtype}")
             if value.device != value_of(self.product.node).device:
                 raise Refusal(f"the scores move to {value.device}")
-        if self.sink_column and call.name not in _BESIDE_SINKS:
+        if self.sink_column and call.name not in _ALLOWED_WITH_SINKS:
             raise Refusal(f"{call.spelling} is applied while the sinks' column is there")
 
         if not is_view:
@@ -94,7 +94,7 @@ class _Chain:
         self.node = node
         self.nodes.append(node)
 
-    def _beside(self, call: TorchCall, second_only: bool = False) -> Any:
+    def _other_argument(self, call: TorchCall, second_only: bool = False) -> Any:
         """The other argument of a binary call."""
         if call.input is self.node:
             return call.other
@@ -124,7 +124,9 @@ class _Chain:
         if call.node.kwargs.get("rounding_mode"):
             raise Refusal("a division rounds the scores")
         divides = call.name == "div"
-        return -1 if call.name == "neg" else self._beside(call, second_only=divides), divides
+        return -1 if call.name == "neg" else self._other_argument(
+            call, second_only=divides
+        ), divides
 
     def _scale(self, call: TorchCall) -> None:
         arg, divides = self._scaling(call)
@@ -132,8 +134,9 @@ class _Chain:
 
     def _multiply_by(self, arg: Any, call: TorchCall, divides: bool) -> None:
         biases = [term for term in self.terms if isinstance(term, Bias)]
-        # A multiplier that is unknown now can wait for run time, but must then multiply each bias
-        # too. So after a bias only a tensor waits, and a symbolic number is fixed by a guard.
+        # A multiplier that is unknown at compile time can be applied at run time, but must then
+        # scale each bias too. So after a bias we defer only a tensor, and specialise a symbolic
+        # number with a guard.
         can_wait = not self.terms or (is_tensor(arg) and len(biases) == len(self.terms))
         can_wait = can_wait and not self.shift_cancels_terms
         if self._constant(arg, call) is None and self.outer is None and can_wait:
@@ -161,7 +164,7 @@ class _Chain:
 
     def _add(self, call: TorchCall) -> None:
         alpha = self._number(call.arg(2, "alpha", default=1), call)
-        other = self._beside(call, second_only=call.name == "sub" or alpha != 1)
+        other = self._other_argument(call, second_only=call.name == "sub" or alpha != 1)
         if call.name == "sub" and (reduction := maximum_behind(other, self.node)):
             self.shifts.append(ax.broadcast(other, self.axes))
             self.readers[other] = call.node
@@ -208,7 +211,7 @@ class _Chain:
             "clamp": (call.arg(1, "min"), call.arg(2, "max")),
             "clamp_min": (call.arg(1, "min"), None),
             "clamp_max": (None, call.arg(1, "max")),
-        }.get(call.name, (self._beside(call), None))
+        }.get(call.name, (self._other_argument(call), None))
         limit = max(ABSORBING, torch.finfo(value_of(call.node).dtype).min)
         if high is not None and (self._number(high, call) < -limit or self.terms):
             raise Refusal(f"the scores are clamped to at most {self._number(high, call):g}")
@@ -301,7 +304,7 @@ class _Chain:
             and self.operands.effects.same_value(first, second, self.operands.anchor)
         )
 
-    def finish(self, second: Product) -> Attention:
+    def finish(self, second: Product) -> Match:
         if self.sink_column:
             raise Refusal("the sinks' column is multiplied with v")
         if TorchCall.of(second.node).name == "baddbmm" or second.operands.count(self.node) != 1:
@@ -329,7 +332,7 @@ class _Chain:
         query_axis = [] if row_axis is None else q.axes[row_axis]
         q, q_scale = self.operands.read_scaled(q, self.product.node)
         k, k_scale = self.operands.read_scaled(k, self.product.node)
-        return Attention(
+        return Match(
             q=q,
             k=k,
             v=self.operands.read(v, second.node),
@@ -381,4 +384,4 @@ _PROBABILITY_STEPS = {
     **dict.fromkeys(("masked_fill", "where"), _Chain._zero),
     "nan_to_num": _Chain._nan_to_num,
 }
-_BESIDE_SINKS = {"cast", "clone", "sub", "getitem", "slice", "dropout", "native_dropout"}
+_ALLOWED_WITH_SINKS = {"cast", "clone", "sub", "getitem", "slice", "dropout", "native_dropout"}

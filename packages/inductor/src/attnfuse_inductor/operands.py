@@ -1,4 +1,4 @@
-"""Looks behind an operand for the smaller tensors that the kernel can read in its place."""
+"""Undoes the repeats, scales and sums that built an operand, to give the kernel smaller ones."""
 
 import contextlib
 
@@ -12,7 +12,7 @@ from attnfuse_inductor.effects import Effects
 from attnfuse_inductor.sites import Refusal
 
 
-class Operands:
+class OperandReader:
     """Reads operands on behalf of an op that will stand at `anchor`."""
 
     def __init__(self, effects: Effects, anchor: Node) -> None:
@@ -32,7 +32,7 @@ class Operands:
         while self._can_skip(call) and (_is_exact(call) or (scales and _scale(call) is not None)):
             steps.append(call)
             call = TorchCall.of(call.input)
-        while steps and ax.is_view(steps[-1]):  # Nothing is gained by going behind these.
+        while steps and ax.is_view(steps[-1]):  # Undoing a leading view gains nothing.
             steps.pop()
 
         best, axes, scale = (operand, 1.0), operand.axes, 1.0

@@ -6,11 +6,11 @@ import torch
 from torch.fx import Node
 
 from attnfuse_inductor import axes as ax
-from attnfuse_inductor.attention import Attention, Bias, Factor, Fill, Term
+from attnfuse_inductor.attention import Bias, Factor, Fill, Match, Term
 from attnfuse_inductor.axes import Operand
 from attnfuse_inductor.calls import TorchCall, is_tensor, same, shape_of, static, value_of
 from attnfuse_inductor.effects import Effects
-from attnfuse_inductor.operands import Operands
+from attnfuse_inductor.operands import OperandReader
 from attnfuse_inductor.sites import Refusal
 
 
@@ -28,8 +28,8 @@ def _has_own_kernels(device: torch.device) -> bool:
     return not torch.cuda.is_available() or torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-def match_sdpa(node: Node, effects: Effects) -> Attention:
-    call, operands, dtype = TorchCall.of(node), Operands(effects, node), value_of(node).dtype
+def match_sdpa(node: Node, effects: Effects) -> Match:
+    call, operands, dtype = TorchCall.of(node), OperandReader(effects, node), value_of(node).dtype
     device = value_of(node).device
     if not _has_own_kernels(device):
         raise Refusal(f"attnfuse has no kernel for {device} that could be faster than torch's")
@@ -63,7 +63,7 @@ def match_sdpa(node: Node, effects: Effects) -> Attention:
     if isinstance(scale, Node):
         factors.append(Factor(Operand(scale, []), divides=False))
         scale = 1.0
-    return Attention(
+    return Match(
         q=operands.read(ax.broadcast(q, [*outer, queries, head_dim]), node),
         k=operands.read(of_keys(k, head_dim), node),
         v=operands.read(of_keys(v, v_head_dim), node),

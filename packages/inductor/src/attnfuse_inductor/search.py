@@ -1,6 +1,6 @@
 """Finds what looks like attention: a softmax with a matrix product above it and one below.
 
-It is generous, so that sites which can't be fused are reported too. The matcher does the proving.
+It over-matches, so that sites which can't be fused are reported too. The matcher does the proving.
 """
 
 from collections import deque
@@ -14,7 +14,7 @@ from attnfuse_inductor.products import is_product
 
 _LONGEST_PATH = 24
 _BARRIERS = {"linear", "embedding", "softmax", "scaled_dot_product_attention"}
-# A sink's column comes and goes through these, and native_dropout's tuple is opened by one.
+# Ops that add or remove a sink's column, or unpack native_dropout's tuple.
 RESIZING = {"cat", "getitem", "slice", "native_dropout"}
 _READS_SHAPE_OF_FIRST = {
     "size",

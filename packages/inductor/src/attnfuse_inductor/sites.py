@@ -21,8 +21,8 @@ class Refusal(Exception):
 
 
 @contextlib.contextmanager
-def blaming(step: Node) -> Iterator[None]:
-    """The step is at fault for any refusal that names no other."""
+def blame_on(step: Node) -> Iterator[None]:
+    """Attributes to `step` any refusal in the block that names no step yet."""
     try:
         yield
     except Refusal as refusal:

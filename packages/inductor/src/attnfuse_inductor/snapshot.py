@@ -15,8 +15,8 @@ from torch.nn import Module, Parameter
 from torch.nn.parameter import is_lazy
 
 
-class Snapshot:
-    """Parameters are too large to copy on suspicion, so whoever sees a write calls `keep`."""
+class ModelState:
+    """State to restore. Parameters are large, so one is copied only by `keep`, before a write."""
 
     def __init__(self) -> None:
         self._undo: list[Callable[[], Any]] = []
@@ -30,7 +30,7 @@ class Snapshot:
             self._bytes[storage] = _as_bytes(storage).clone()
 
     def add(self, x: Any, with_objects: bool = False) -> None:
-        """All that x holds. Objects other than modules could lead anywhere, as a logger does."""
+        """Saves all that x holds. It enters plain objects only `with_objects`."""
         if id(x) in self._seen or isinstance(x, Parameter):
             return
         self._seen[id(x)] = x
@@ -67,9 +67,9 @@ class Snapshot:
 
 
 @contextlib.contextmanager
-def undone(*roots: Any) -> Iterator[Snapshot]:
+def state_restored(*roots: Any) -> Iterator[ModelState]:
     """Puts the roots back as they were when the block ends, however it does."""
-    snapshot = Snapshot()
+    snapshot = ModelState()
     snapshot.add(roots, with_objects=True)
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     with torch.random.fork_rng(gpus, device_type="cuda"), contextlib.ExitStack() as stack:
@@ -96,7 +96,7 @@ def _held_by(x: Any) -> list[Any]:
 
 
 def _models_among(values: list[Any]) -> Iterator[Any]:
-    """A function's other variables are its caller's business."""
+    """The modules and generators among a function's variables. The rest is not restored."""
     for value in values:
         items = value.values() if isinstance(value, dict) else [value]
         for x in value if isinstance(value, list | tuple) else items:
@@ -120,7 +120,7 @@ def _restore_view(x: Tensor, was: Tensor) -> None:
 
 
 def _refill(container: Any, items: list[Any]) -> None:
-    """Only if it changed: some containers refuse to, and a module's is never left empty."""
+    """Writes only what changed: some containers are read-only, and a module's must stay full."""
     if isinstance(container, dict):
         saved = dict(items)
         for key in [key for key in container if key not in saved]:

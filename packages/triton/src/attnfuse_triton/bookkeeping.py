@@ -8,6 +8,7 @@ from torch import Tensor
 from attnfuse_core import Problem, Tensors
 from attnfuse_core.bookkeeping import Pools
 from attnfuse_core.problem import PADDING_TILE
+from attnfuse_core.runs import ceil_div
 from attnfuse_core.values import look_back
 from attnfuse_triton import direct
 from attnfuse_triton.arguments import tokens
@@ -65,7 +66,7 @@ def _plan_check(
     paging = map(sealed, (0 if table is None else table.shape[1], sizes.kv_tokens, page_size))
     window = None if left is None or table is None else sealed(left)
     arguments = (sizes.contents(*indices), table, *paging, window, _CHECKED_ROWS, _CHECKED_COLUMNS)
-    grid = (_ceil_div(sizes.batch, _CHECKED_ROWS) or 1,)
+    grid = (ceil_div(sizes.batch, _CHECKED_ROWS) or 1,)
     return [Launch(contents.check_contents, grid, arguments, _ASSERTING)]
 
 
@@ -113,7 +114,7 @@ class KernelAppend:
             self.key_centers = centers.new_empty(step.batch, *centers.shape[1:])
         fresh = scratch = None
         if table is not None:
-            fresh = self._integers(min(step.batch * (_ceil_div(step.kv_len, page_size) + 1), pages))
+            fresh = self._integers(min(step.batch * (ceil_div(step.kv_len, page_size) + 1), pages))
         if table is not None or slots is not None:
             scratch = lengths.new_empty(max(len(lengths), pages))
         entries = self._integers(step.batch * placement.ENTRY_SIZE.value)
@@ -125,7 +126,7 @@ class KernelAppend:
 
     def page_table(self, span: int) -> Tensor:
         size = self._room.page_size
-        self._table = self._integers(self._step.batch, 1 if size is None else _ceil_div(span, size))
+        self._table = self._integers(self._step.batch, 1 if size is None else ceil_div(span, size))
         return self._table
 
     def write(self, clear: bool) -> None:
@@ -185,14 +186,10 @@ def _plan_write(constants: tuple[_CacheSizes, str, int, bool], *operands: Any) -
         *(offsets, sealed(heads), table, sealed(width)),
         *(keys.shape[3], values.shape[3], room.page_size, PADDING_TILE if clear else None),
     )
-    writers = min(_ceil_div(longest, append.TOKENS.value), _MAX_WRITERS) or 1
+    writers = min(ceil_div(longest, append.TOKENS.value), _MAX_WRITERS) or 1
     return [Launch(append.write, (placed.ends.shape[0] * heads, writers), arguments, {})]
 
 
 def _plan_commit(room: _CacheSizes, *operands: Any) -> list[Launch]:
     cache, placed = _state(room, operands)
     return [Launch(append.commit, (placed.ends.shape[0],), (cache, placed, room.page_size), {})]
-
-
-def _ceil_div(size: int, divisor: int) -> int:
-    return -(-size // divisor)

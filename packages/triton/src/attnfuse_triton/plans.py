@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from attnfuse_core import Problem, Tensors
+from attnfuse_core.runs import ceil_div
 from attnfuse_triton.arguments import descriptor, kernel_inputs, tokens, variant_of
 from attnfuse_triton.direct import Launch
 from attnfuse_triton.kernels import backward, forward, statistics, terms
@@ -33,12 +34,12 @@ def attend(
     common = (kernel_inputs(problem, tensors), tokens(out, problem.layout), lse, partials)
     variant, pack = variant_of(problem), heads_per_tile(problem, tensors)
     packs = problem.batch * problem.q_heads // pack
-    grid = (packs * _ceil_div(problem.q_len * pack, tile.owned), splits)
+    grid = (packs * ceil_div(problem.q_len * pack, tile.owned), splits)
     arguments = (*common, *_kv_descriptors(problem, tensors, tile), variant, pack)
     launches = [_walk(forward.attend, grid, arguments, problem, tile)]
     if partials is not None:
         queries = problem.batch * problem.q_heads * problem.q_len
-        grid = (queries, _ceil_div(problem.v_head_dim, _MERGED_COLUMNS) or 1)
+        grid = (queries, ceil_div(problem.v_head_dim, _MERGED_COLUMNS) or 1)
         arguments = (*common, variant, MAX_SPLITS, _MERGED_COLUMNS)
         launches.append(Launch(forward.merge_splits, grid, arguments, options(problem, warps=4)))
     return launches
@@ -82,7 +83,7 @@ def grad_keys(problem: Problem, tile: Tile, tensors: Tensors, *buffers: Any) -> 
     descriptors = [descriptor(x, layout, tile) for x in (tensors.q, grad_out)]
     constants = variant_of(problem), _heads_per_walk(problem, tensors)
     arguments = (*_backward(problem, tensors, buffers), *own, *descriptors, *constants)
-    grid = (problem.batch * problem.kv_heads * _ceil_div(problem.kv_len, tile.owned),)
+    grid = (problem.batch * problem.kv_heads * ceil_div(problem.kv_len, tile.owned),)
     return [_walk(backward.grad_keys, grid, arguments, problem, tile)]
 
 
@@ -95,7 +96,7 @@ class GradTerm:
 
     def extents(self, problem: Problem, tile: Tile) -> tuple[list[int], list[int]]:
         """Of the grid of tiles: along the axes that the term has, and those that it broadcasts."""
-        tiles = _ceil_div(problem.q_len, tile.owned), _ceil_div(problem.kv_len, tile.step)
+        tiles = ceil_div(problem.q_len, tile.owned), ceil_div(problem.kv_len, tile.step)
         axes = list(zip(self.shape, (problem.batch, problem.q_heads, *tiles), strict=True))
         owned = [1 if size == 1 else extent for size, extent in axes]
         return owned, [extent if size == 1 else 1 for size, extent in axes]
@@ -120,14 +121,10 @@ def _walk(
 
 
 def _query_tiles(problem: Problem, tile: Tile) -> tuple[int]:
-    return (problem.batch * problem.q_heads * _ceil_div(problem.q_len, tile.owned),)
+    return (problem.batch * problem.q_heads * ceil_div(problem.q_len, tile.owned),)
 
 
 def _kv_descriptors(problem: Problem, tensors: Tensors, tile: Tile) -> list[object]:
     if problem.page_size is not None or problem.kv_dtype is not None:
         return [None, None]
     return [descriptor(x, problem.layout, tile) for x in (tensors.k, tensors.v)]
-
-
-def _ceil_div(size: int, divisor: int) -> int:
-    return -(-size // divisor)

@@ -147,7 +147,7 @@ def _called(attend: Attend, work: Workload, dtype: torch.dtype) -> Attend:
 
 
 def every_kernel(work: Workload, dtype: torch.dtype, device: torch.device) -> dict[str, Contender]:
-    """Our backends, the one that users get first, then SDPA's kernels and Flex. Some refuse."""
+    """Our backends, the default one first, then SDPA's kernels and Flex. Some will refuse."""
     chosen = explain(*work.inputs(dtype, device)[:3], **_our_options(work, dtype, device)).backend
     backends = [
         name for name in dict.fromkeys([chosen, *installed_backends()]) if name != REFERENCE
@@ -162,7 +162,7 @@ def every_kernel(work: Workload, dtype: torch.dtype, device: torch.device) -> di
 
 
 def _sdpa_options(work: Workload, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
-    """Only those in use, since parsing one is a good part of a tiny call's time."""
+    """Only the options in use, since parsing each is a good part of a tiny call's time."""
     options = _masking(work, dtype, device) | {"enable_gqa": work.heads != work.kv_heads}
     return {name: x for name, x in options.items() if x is not False}
 

@@ -13,7 +13,7 @@ from attnfuse_cli.benchmark.measure import WrongResult
 OURS = "attnfuse, TransformersCache"
 BASELINE = "sdpa, DynamicCache"
 
-STEPS_A_TURN = 8
+STEPS_PER_TURN = 8
 _PREFILL_CHUNK = 512
 
 
@@ -39,7 +39,7 @@ def time_decoding(
     import attnfuse_hf as hf
 
     hf.register_transformers()
-    config, steps = model.config, turns * STEPS_A_TURN
+    config, steps = model.config, turns * STEPS_PER_TURN
     caches = {
         BASELINE: transformers.DynamicCache(config=config),
         # No longer than it must be, since sdpa reads all of it.
@@ -67,7 +67,7 @@ def time_decoding(
 
     times: dict[str, list[float]] = {name: [] for name in caches}
     logits: dict[str, list[Tensor]] = {name: [] for name in caches}
-    for turn in rest.split(STEPS_A_TURN, dim=1):
+    for turn in rest.split(STEPS_PER_TURN, dim=1):
         for name, cache in caches.items():
             model.set_attn_implementation(name.partition(",")[0])
             for token in turn.split(1, dim=1):

@@ -10,7 +10,7 @@ _HEAD_DIMS = [(64, 64), _USUAL, (192, 128), (256, 256)]
 
 
 def groups(tiny: bool = False) -> tuple[list[list[Workload]], list[list[Workload]]]:
-    """Those that give each backend a first speed, and the rest. A group shares compiled kernels.
+    """The headline workloads, and the rest. A group shares compiled kernels.
 
     With `tiny`, each has one workload, of a size that a CPU runs at once.
     """

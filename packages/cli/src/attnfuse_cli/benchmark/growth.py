@@ -1,4 +1,4 @@
-"""Each feature at its usual size and at ten times that along one axis, to find hidden squares."""
+"""Each feature at its usual size and at ten times that along one axis, to find quadratic costs."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attnfuse_cli.benchmark.contenders import REFERENCE, Contender, ours
 from attnfuse_cli.benchmark.timing import Clock, latency, take_turns
-from attnfuse_cli.benchmark.workloads import Inputs, Workload
+from attnfuse_cli.benchmark.workloads import Workload, WorkloadInputs
 from attnfuse_core import UnsupportedError
 
 
@@ -29,7 +29,7 @@ class Race:
     # The part of `not_timed` that is a bug of ours: a wrong result, or an error that is no refusal.
     faults: dict[str, str] = field(default_factory=dict)
 
-    def seconds(self, inputs: Inputs, clock: Clock = latency) -> dict[str, float]:
+    def seconds(self, inputs: WorkloadInputs, clock: Clock = latency) -> dict[str, float]:
         """Each contender's best of three turns."""
 
         def turn(contender: Contender) -> float:
@@ -39,7 +39,7 @@ class Race:
         return take_turns({x: functools.partial(turn, c) for x, c in self.passed.items()}, rounds=3)
 
 
-def check(work: Workload, entrants: Mapping[str, Contender], inputs: Inputs) -> Race:
+def check(work: Workload, entrants: Mapping[str, Contender], inputs: WorkloadInputs) -> Race:
     """Runs each contender once, which also compiles it, and compares it with the reference."""
     dtype, race = inputs.q.dtype, Race()
     # A gross check that the right thing is timed. The conformance tests hold the tight one.
@@ -67,7 +67,7 @@ def check(work: Workload, entrants: Mapping[str, Contender], inputs: Inputs) -> 
     return race
 
 
-def _results(contender: Contender, inputs: Inputs) -> list[Tensor]:
+def _results(contender: Contender, inputs: WorkloadInputs) -> list[Tensor]:
     """The output and, in training, the gradients of q, k and v."""
     q, k, v, grad_out = inputs
     out = contender.attend(q, k, v)
@@ -76,8 +76,8 @@ def _results(contender: Contender, inputs: Inputs) -> list[Tensor]:
     return [out.detach(), *torch.autograd.grad(out, (q, k, v), grad_out)]
 
 
-def _expected(work: Workload, inputs: Inputs) -> list[Tensor]:
-    """For the last sequence. A run of queries at a time keeps the reference's memory in bounds."""
+def _expected(work: Workload, inputs: WorkloadInputs) -> list[Tensor]:
+    """The last sequence's results, computed in chunks of queries to bound the memory."""
     q, k, v = (x[-1:].detach().float().requires_grad_(work.training) for x in inputs[:3])
     reference = ours(replace(work, as_mask=False), q.dtype, q.device, REFERENCE)
     outs, run = [], work.checked_at_a_time or work.q_len

@@ -31,7 +31,7 @@ _PASSES = ("forward", "training")
 Figures = dict[str, float]
 
 
-class _Contender:
+class _RingRun:
     """The ring on the first few ranks. One rank is plain `attention`, with nothing to merge."""
 
     def __init__(self, size: int, whole: Sequence[Tensor]) -> None:
@@ -82,7 +82,7 @@ def measure(args: argparse.Namespace) -> list[Figures]:
     """A row for each number of ranks. Every rank must call it."""
     torch.manual_seed(0)
     whole = torch.randn(4, 1, args.heads, args.tokens, args.head_dim).unbind()
-    contenders = [_Contender(size, whole) for size in sorted({1, *args.ranks})]
+    contenders = [_RingRun(size, whole) for size in sorted({1, *args.ranks})]
     for name in _PASSES:
         expected: list[Any] = [None]
         for contender in contenders * _MEMORY_ROUNDS:

@@ -82,7 +82,8 @@ def _count_same(name: str, answers: list[Any], expected: list[Any], dtype: torch
         shared = int((differs.cumsum(0) == 0).sum()) + 1
         got, wanted = (torch.tensor(x.logprobs[:shared]) for x in pair)
         difference = (got - wanted).abs().max().item()
-        if not difference <= allowed_difference(wanted - 1, dtype):  # A certain token's is 0.
+        # The 1 allows for a log-probability of 0.
+        if not difference <= allowed_difference(wanted - 1, dtype):
             raise WrongResult(f"{name} is off by {difference:.1e} in a log-probability")
         same += not differs.any()
     return same

@@ -18,18 +18,18 @@ Clock = Callable[[Callable[[], object], torch.device], float]
 def latency(call: Callable[[], object], device: torch.device) -> float:
     """The shortest wait for one call's result, in a quarter of a second of trying."""
     turn_ends = time.perf_counter() + 0.25
-    best = _in_a_row(call, device, 1)
+    best = _mean_time(call, device, 1)
     while time.perf_counter() < turn_ends:
-        best = min(best, _in_a_row(call, device, 1))
+        best = min(best, _mean_time(call, device, 1))
     return best
 
 
 def device_time(call: Callable[[], object], device: torch.device) -> float:
     """The mean of up to 30 ms of calls in a row. On a GPU, the host's time is no part of it."""
-    _in_a_row(call, device, 2)  # Another contender has just had the caches and the allocator.
-    count = max(3, int(0.03 / _in_a_row(call, device, 1)))
+    _mean_time(call, device, 2)  # Another contender has just had the caches and the allocator.
+    count = max(3, int(0.03 / _mean_time(call, device, 1)))
     if device.type != "cuda":
-        return _in_a_row(call, device, count)
+        return _mean_time(call, device, count)
 
     # The GPU is held back until every call is in its queue, which has room for about 1,000 kernels.
     count = min(count, 20)
@@ -42,7 +42,7 @@ def device_time(call: Callable[[], object], device: torch.device) -> float:
         end.record()
         was_held = not start.query()
         end.synchronize()
-        if was_held:  # Never so for a call that waits for the GPU. Its host time then counts.
+        if was_held:  # A call that synchronises never is, so its host time counts.
             break
     return start.elapsed_time(end) / 1e3 / count
 
@@ -52,7 +52,7 @@ def host_time(call: Callable[[], object], device: torch.device) -> float:
     return timeit.timeit(call, torch.get_device_module(device).synchronize, number=100) / 100
 
 
-def _in_a_row(call: Callable[[], object], device: torch.device, count: int) -> float:
+def _mean_time(call: Callable[[], object], device: torch.device, count: int) -> float:
     synchronize = torch.get_device_module(device).synchronize
     synchronize()
     start = time.perf_counter()

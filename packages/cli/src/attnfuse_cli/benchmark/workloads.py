@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 
-class Inputs(NamedTuple):
+class WorkloadInputs(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
@@ -60,7 +60,7 @@ class Workload:
         rows = self.batch * self.kv_heads * self.length
         return rows * (self.head_dim + self.v_dim) * dtype.itemsize
 
-    def inputs(self, dtype: torch.dtype, device: torch.device) -> Inputs:
+    def inputs(self, dtype: torch.dtype, device: torch.device) -> WorkloadInputs:
         """The same values every time."""
         torch.manual_seed(0)
 
@@ -74,9 +74,9 @@ class Workload:
         q = noise(self.heads, self.q_len, self.head_dim).mul_(self.gain)
         k, v = (noise(self.kv_heads, self.length, dim) for dim in (self.head_dim, self.v_dim))
         if not self.training:
-            return Inputs(q, k, v, None)
+            return WorkloadInputs(q, k, v, None)
         q, k, v = (x.requires_grad_() for x in (q, k, v))
-        return Inputs(q, k, v, noise(self.heads, self.q_len, self.v_dim))
+        return WorkloadInputs(q, k, v, noise(self.heads, self.q_len, self.v_dim))
 
     def __str__(self) -> str:
         heads = str(self.heads) if self.heads == self.kv_heads else f"{self.heads}/{self.kv_heads}"

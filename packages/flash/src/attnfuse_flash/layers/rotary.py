@@ -19,7 +19,7 @@ def apply_rotary_emb(
     cu_seqlens: Tensor | None = None,
     max_seqlen: int | None = None,
 ) -> Tensor:
-    """Turns x, [B, S, H, D] or with `cu_seqlens` [T, H, D], by each token's position.
+    """Rotates x, [B, S, H, D] or with `cu_seqlens` [T, H, D], by each token's position.
 
     A sequence's positions start at its `seqlen_offsets`. `max_seqlen` only sizes a grid in
     flash-attn, and there is none here.
