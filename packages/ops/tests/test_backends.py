@@ -75,11 +75,19 @@ def test_it_is_refused_a_feature_that_it_did_not_declare():
         ("-throwaway,-cpu", "sdpa"),
         ("sdpa,throwaway", "sdpa"),
         ("triton,throwaway", "throwaway"),
+        ("throwaway,sdpa,-throwaway", "sdpa"),
     ],
 )
 def test_names_put_backends_in_order_or_rule_them_out(asked, chosen):
     register_backend("throwaway", throwaway())
     assert attnfuse_ops.explain(X, X, X, backend=asked).backend == chosen
+
+
+def test_a_hook_that_it_leaves_out_has_its_default():
+    refusals = mock.Mock()
+    hooks = attnfuse_core.hooks_of(throwaway(refusals=refusals))
+    assert (hooks.refusals, hooks.tangents, hooks.BACKWARDS) == (refusals, None, {})
+    assert hooks.bookkeeper(X.device) is None
 
 
 @pytest.mark.parametrize("compiled", [False, True])

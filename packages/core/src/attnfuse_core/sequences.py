@@ -1,6 +1,6 @@
 """Moves tensors between any layout and zero-padded [B, H, S, D]."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -39,42 +39,7 @@ class Sequences:
     is_padded: bool  # whether some position may lie past its length
     starts: Tensor | None  # [B, 1], if packed
     tokens: int  # the extent of the token axis, if packed
-    page_table: Tensor | None = None
-
-    @classmethod
-    def of_queries(
-        cls, problem: Problem, tensors: Tensors, positions: Tensor | None = None
-    ) -> "Sequences":
-        side = tensors.q, tensors.q_lens, tensors.cu_seqlens_q
-        return cls._of(problem, problem.q_len, positions, *side)
-
-    @classmethod
-    def of_keys(
-        cls, problem: Problem, tensors: Tensors, positions: Tensor | None = None
-    ) -> "Sequences":
-        side = tensors.k, tensors.kv_lens, tensors.cu_seqlens_kv
-        keys = cls._of(problem, problem.kv_len, positions, *side)
-        return replace(keys, page_table=tensors.page_table)
-
-    @classmethod
-    def _of(
-        cls,
-        problem: Problem,
-        longest: int,
-        positions: Tensor | None,
-        x: Tensor,
-        lens: Tensor | None,
-        offsets: Tensor | None,
-    ) -> "Sequences":
-        is_padded = lens is not None or offsets is not None
-        if lens is None and offsets is not None:
-            lens = offsets.diff()
-        if lens is None:
-            lens = torch.full((problem.batch,), longest, device=x.device)
-        starts = None if offsets is None else offsets[:-1, None]
-        if positions is None:
-            positions = torch.arange(longest, device=x.device)
-        return cls(problem.layout, lens[:, None], positions, is_padded, starts, x.shape[0])
+    page_table: Tensor | None
 
     @property
     def real(self) -> Tensor:
@@ -116,6 +81,27 @@ class Sequences:
     def _rows(self, starts: Tensor) -> Tensor:
         """[B, S] indices into packed tokens. Padding points at one spare row past the end."""
         return (starts + self.positions).where(self.real, self.tokens)
+
+
+def sequences_of(
+    problem: Problem, tensors: Tensors, indices: Indices | None = None
+) -> list[Sequences]:
+    """The call's queries, and its keys."""
+    sides = []
+    for x, longest, lens, offsets, table, axis in (
+        (tensors.q, problem.q_len, tensors.q_lens, tensors.cu_seqlens_q, None, 2),
+        (tensors.k, problem.kv_len, tensors.kv_lens, tensors.cu_seqlens_kv, tensors.page_table, 3),
+    ):
+        is_padded = lens is not None or offsets is not None
+        if lens is None and offsets is not None:
+            lens = offsets.diff()
+        if lens is None:
+            lens = torch.full((problem.batch,), longest, device=x.device)
+        starts = None if offsets is None else offsets[:-1, None]
+        positions = torch.arange(longest, device=x.device) if indices is None else indices[axis]
+        fields = lens[:, None], positions, is_padded, starts, x.shape[0], table
+        sides.append(Sequences(problem.layout, *fields))
+    return sides
 
 
 def _with_spare(x: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import attnfuse_reference
 from attnfuse_core import Feature, Options, Problem, Tensors, UnsupportedError, as_bhsd, from_bhsd
 from attnfuse_core.layout import empty_outputs, token_axis
 from attnfuse_core.problem import paged_length
-from attnfuse_core.sequences import Sequences
+from attnfuse_core.sequences import sequences_of
 from attnfuse_reference.definition import distances, visible_keys
 
 _SDPA_FEATURES = {
@@ -95,13 +95,10 @@ def _on_sdpa(problem: Problem, tensors: Tensors) -> Tensor:
         scale=problem.scale,
         enable_gqa=bool(problem.q_heads != problem.kv_heads),
     )
-    queries, keys = Sequences.of_queries(problem, tensors), Sequences.of_keys(problem, tensors)
-    if problem.uneven:
-        q, k, v = queries.pad(tensors.q), keys.pad(tensors.k), keys.pad(tensors.v)
-    else:
-        q, k, v = (as_bhsd(x, problem.layout) for x in tensors[:3])
+    queries, keys = sequences_of(problem, tensors)
+    q, k, v = queries.pad(tensors.q), keys.pad(tensors.k), keys.pad(tensors.v)
     if _needs_no_mask(problem, tensors):
-        return from_bhsd(sdpa(q, k, v, is_causal=problem.right is not None), problem.layout)
+        return queries.unpad(sdpa(q, k, v, is_causal=problem.right is not None))
 
     visible = queries.real[:, None, :, None] & keys.real[:, None, None, :]  # ONNX wants both axes.
     if (seen := visible_keys(problem, tensors, queries, keys)) is not None:

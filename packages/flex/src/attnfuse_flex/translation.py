@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
-from attnfuse_core import Outputs, Problem, ScoreMod, Tensors, as_bhsd, from_bhsd
-from attnfuse_core.sequences import Sequences
+from attnfuse_core import Outputs, Problem, ScoreMod, Tensors
+from attnfuse_core.sequences import sequences_of
 from attnfuse_core.sparse import dense_mask
 
 # Each function, and each mix of arguments, is a graph of its own.
@@ -18,11 +18,9 @@ _BLOCK_MASK_DEVICES = ("cuda",)
 
 
 def forward(problem: Problem, tensors: Tensors, score_mod: ScoreMod) -> Outputs:
-    queries, keys = Sequences.of_queries(problem, tensors), Sequences.of_keys(problem, tensors)
-    if problem.uneven:  # Padding must be zeroed, since 0 * NaN is NaN.
-        qkv = [queries.pad(tensors.q), keys.pad(tensors.k), keys.pad(tensors.v)]
-    else:
-        qkv = [as_bhsd(x, problem.layout) for x in tensors[:3]]
+    queries, keys = sequences_of(problem, tensors)
+    # Padding must be zeroed, since 0 * NaN is NaN.
+    qkv = [queries.pad(tensors.q), keys.pad(tensors.k), keys.pad(tensors.v)]
     mask = tensors.mask
     if tensors.sparse_queries is not None and tensors.sparse_runs is not None:
         mask = dense_mask(tensors.sparse_queries, tensors.sparse_runs, problem.kv_len)
@@ -39,8 +37,7 @@ def forward(problem: Problem, tensors: Tensors, score_mod: ScoreMod) -> Outputs:
         if tensors.sinks is not None:
             out, lse = _with_sinks(out, lse, tensors.sinks.float()[:, None, None])
         lse = queries.unpad_lse(lse).contiguous()
-    out = queries.unpad(out) if problem.uneven else from_bhsd(out, problem.layout)
-    return Outputs(out.contiguous(), lse)
+    return Outputs(queries.unpad(out).contiguous(), lse)
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from attnfuse_core import Problem, Tensors, lse_dtype
 from attnfuse_core.dropout import keep_mask
 from attnfuse_core.fp8 import dequantized, with_center
 from attnfuse_core.scores import over_every_score
-from attnfuse_core.sequences import Indices, Sequences
+from attnfuse_core.sequences import Indices, Sequences, sequences_of
 from attnfuse_core.sparse import mask_at
 from attnfuse_reference.programs import Evaluation
 
@@ -29,8 +29,7 @@ class Definition:
         k_scale, tensors = tensors.k_scale, dequantized(tensors, torch.float32)
         dtypes = [lse_dtype(problem.dtype), *(bias.dtype for bias in problem.biases)]
         self.dtype = dtype = functools.reduce(torch.promote_types, dtypes)
-        self.queries = queries = Sequences.of_queries(problem, tensors, indices.queries)
-        self.keys = keys = Sequences.of_keys(problem, tensors, indices.keys)
+        self.queries, self.keys = queries, keys = sequences_of(problem, tensors, indices)
         q, k, v = queries.pad(tensors.q), keys.pad(tensors.k), keys.pad(tensors.v)
         if tensors.k_center is not None and k_scale is not None:
             k = with_center(k, keys.pad(k_scale), tensors.k_center[:, :, None])

@@ -5,20 +5,13 @@ Dynamo traces `select` for a call with a `score_mod`. It knows no backend's name
 
 import functools
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
-from attnfuse_core import (
-    Backend,
-    FallbackWarning,
-    Feature,
-    Problem,
-    Trait,
-    UnsupportedError,
-    hooks_of,
-)
+from attnfuse_core import FallbackWarning, Feature, Problem, Trait, UnsupportedError, hooks_of
 from attnfuse_ops.runtime import first_use
 from attnfuse_ops.runtime.adapters import (
     Candidate,
@@ -67,9 +60,7 @@ def _select(problem: Problem) -> tuple[Choice, Refusals]:
         # Where no kernel reads FP8, a fused one on wider copies still beats holding every score.
         copies = f"attnfuse is running FP8 attention on {problem.dtype} copies."
         warned.append(copies + _listing(refused))
-        widened: dict[str, Candidate] = {
-            each: OnWiderCopies(x) for each, x in installed_backends().items()
-        }
+        widened = {each: OnWiderCopies(x) for each, x in installed_backends().items()}
         name, backend, refused = _first_willing(problem, widened, warned)
     if _is_fallback(problem, name, backend):
         warned.append(
@@ -117,25 +108,21 @@ def announce(choice: Choice) -> None:
 
 def _candidates(problem: Problem) -> dict[str, Candidate]:
     backends = installed_backends()
-    if problem.backward is None or not (problem.training or problem.score_mod is not None):
-        return {name: _as_it_suits(problem, backend) for name, backend in backends.items()}
-    second = None
-    for backend in backends.values():
-        second = hooks_of(backend).BACKWARDS.get(problem.backward, second)
-    return {name: WithOtherBackward(backend, second) for name, backend in backends.items()}
-
-
-def _as_it_suits(problem: Problem, backend: Backend) -> Candidate:
-    is_layout = (
-        problem.out_order in ("bshd", "sbhd") and problem.gradient_order == problem.out_order
-    )
-    if is_layout and Trait.ANY_MEMORY_ORDER not in backend.SUPPORT.traits:
-        return InTheResultsLayout(backend)
-    return Candidate(backend)
+    if problem.backward is not None and (problem.training or problem.score_mod is not None):
+        second = None
+        for backend in backends.values():
+            second = hooks_of(backend).BACKWARDS.get(problem.backward, second)
+        return {name: WithOtherBackward(x, second) for name, x in backends.items()}
+    candidates = {name: Candidate(x) for name, x in backends.items()}
+    if problem.out_order in ("bshd", "sbhd") and problem.gradient_order == problem.out_order:
+        for name, x in backends.items():
+            if not candidates[name].arranges_results:
+                candidates[name] = InTheResultsLayout(x)
+    return candidates
 
 
 def _first_willing(
-    problem: Problem, candidates: dict[str, Candidate], warned: list[str]
+    problem: Problem, candidates: Mapping[str, Candidate], warned: list[str]
 ) -> tuple[str, Candidate, Refusals]:
     """It adds to `warned` what the checks at first use found."""
     refused: Refusals = {}
@@ -152,7 +139,7 @@ def _first_willing(
     raise UnsupportedError(f"{who} run this attention:{_listing(refused)}")
 
 
-def _in_order(problem: Problem, candidates: dict[str, Candidate]) -> list[str]:
+def _in_order(problem: Problem, candidates: Mapping[str, Candidate]) -> list[str]:
     """The backends to ask. Those with no priority are sure to refuse, and go first to say why."""
     names = list(allowed_backends(problem.backend))
     if problem.named_backends:
