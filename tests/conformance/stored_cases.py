@@ -6,7 +6,7 @@ import torch
 import attnfuse_core
 import attnfuse_ops
 from attnfuse_ops import attention_forward, draw_seed
-from attnfuse_ops.runtime.arguments import pack
+from attnfuse_ops.runtime.arguments import op_settings, pack
 from tests.conformance.check import assert_accurate, plain_row, run
 from tests.conformance.table import TABLE, Row, arguments
 
@@ -52,7 +52,8 @@ def check_stored(row, storage, dtype, backend, device="cpu"):
             call |= call.pop("mask")._arguments()
         if "dropout" in call:
             call["seed"] = draw_seed(call["q"].device)
-        tensors, settings = pack(call)
+        tensors, options = pack(call)
+        settings = op_settings(tensors, options)
         results = attention_forward(*tensors, **settings, kv_dtype=storage, backend=backend)
         return results if call.get("return_lse") else results[0]
 

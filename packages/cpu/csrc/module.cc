@@ -209,7 +209,7 @@ PYBIND11_MODULE(_native, module) {
   module.attr("OPERATIONS") = std::vector<std::string>{ATTNFUSE_OPERATIONS(ATTNFUSE_QUOTED)};
 
   module.def("current_build", &current_build);
-  module.def("forward", &forward);
+  module.def("forward", &forward, py::arg(), py::arg(), py::arg() = py::none());
   module.def("backward", &backward);
   module.def("tangents", &tangents);
 }

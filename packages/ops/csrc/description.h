@@ -3,6 +3,7 @@
 // Nothing here knows what an argument means, so a new argument needs no change to this file.
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -10,23 +11,41 @@
 
 namespace attnfuse {
 
-// Calls `visit` with each item of a tuple, and with each item of a list or a tuple inside it.
-template <class Visit>
-bool all_leaves(py::handle tuple, Visit visit) {
-  for (py::handle item : py::reinterpret_borrow<py::tuple>(tuple)) {
-    if (!PyList_Check(item.ptr()) && !PyTuple_Check(item.ptr())) {
-      if (!visit(item)) return false;
-      continue;
-    }
-    for (Py_ssize_t n = 0; n < PySequence_Fast_GET_SIZE(item.ptr()); ++n) {
-      if (!visit(PySequence_Fast_GET_ITEM(item.ptr(), n))) return false;
-    }
+// The lookups that this extension needs, made once.
+struct Names {
+  static const Names& get() {
+    static const Names* const names = new Names;
+    return *names;
   }
-  return true;
+  const py::object parameter_type = py::module_::import("torch.nn").attr("Parameter");
+  const py::object dtype_type = py::module_::import("torch").attr("dtype");
+  const py::handle is_neg = PyUnicode_InternFromString("is_neg");
+  const py::handle requires_grad = PyUnicode_InternFromString("requires_grad");
+};
+
+// Takes over the result of a function of Python's C API.
+inline py::object checked(PyObject* result) {
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+inline bool is_sequence(py::handle x) { return PyTuple_Check(x.ptr()) || PyList_Check(x.ptr()); }
+
+inline std::span<PyObject*> items_of(py::handle sequence) {
+  return {PySequence_Fast_ITEMS(sequence.ptr()), size_t(Py_SIZE(sequence.ptr()))};
 }
 
 inline bool is_tensor(py::handle x) {
   return PyObject_TypeCheck(x.ptr(), (PyTypeObject*)TorchAbi::get().tensor_type.ptr());
+}
+
+inline bool is_no_subclass(py::handle x) {
+  const py::handle type = py::type::handle_of(x);
+  return type.is(TorchAbi::get().tensor_type) || type.is(Names::get().parameter_type);
+}
+
+inline bool requires_grad(py::handle x) {
+  return x.attr(Names::get().requires_grad).ptr() == Py_True;
 }
 
 // Only these kinds of device have memory that our kernels read.
@@ -34,38 +53,42 @@ inline bool is_on_ours(const TorchTensor& x) {
   return x.device_type() == TorchAbi::get().cpu || x.device_type() == TorchAbi::get().cuda;
 }
 
-struct Description {
-  // Everything but `sizes`: the type of each argument, each dtype, device and rank, and each
-  // option that is no integer.
+// Whether the dispatcher would hand a tensor of no subclass to our kernel as it is.
+inline bool lies_plainly_in_memory(py::handle x, const TorchTensor& tensor) {
+  return is_on_ours(tensor) && tensor.is_dense() && tensor.holds_its_elements() &&
+         checked(PyObject_CallMethodNoArgs(x.ptr(), Names::get().is_neg.ptr())).ptr() == Py_False;
+}
+
+class Description {
+ public:
+  // A direct call skips the dispatcher. Its tensors must be plain, and its kind also holds what
+  // autograd and SDPA's conventions depend on: who requires grad, and the order of the strides.
+  explicit Description(bool is_direct = false) : is_direct(is_direct) {
+    kind.reserve(256), sizes.reserve(32), strides.reserve(32), tensors.reserve(8);
+  }
+
+  const bool is_direct;
+  // Everything but the numbers below: the type of each argument, each dtype, device and rank, which
+  // tensors are one object, and each option that is no integer.
   std::string kind;
   // Each size of each tensor and each integer, in the order of the arguments.
   std::vector<int64_t> sizes;
+  std::vector<int64_t> strides;
+  std::vector<PyObject*> tensors;
 
-  // Each is false if it meets a type that it can't tell apart, or a tensor that lacks its memory.
-  bool read_tensors(py::tuple tensors) {
-    for (py::handle x : tensors) {
-      if (!(x.is_none() ? note('n') : is_tensor(x) ? read_tensor(x) : read_list(x.ptr())))
-        return false;
+  // Where one of `sizes` came from: an axis of a tensor, or an index into a sequence.
+  using Place = std::pair<PyObject*, size_t>;
+  std::vector<Place>* places = nullptr;  // filled in if it is set
+
+  // False if it meets a type that it can't tell apart, or a tensor that lacks its memory.
+  bool read(py::handle sequence) {
+    const auto items = items_of(sequence);
+    for (size_t n = 0; n < items.size(); ++n) {
+      if (!read_item(items[n], {sequence.ptr(), n})) return false;
     }
     return true;
   }
-  bool read_options(py::tuple options) {
-    for (py::handle x : options) {
-      if (!read_option(x.ptr())) return false;
-    }
-    return true;
-  }
 
-  // Takes a dense tensor, and returns its rank.
-  size_t note_tensor(const TorchTensor& x) {
-    const auto shape = x.sizes();
-    sizes.insert(sizes.end(), shape.begin(), shape.end());
-    note('t', int8_t(x.dtype()), int8_t(x.device_type()), int16_t(x.device_index()),
-         int16_t(shape.size()));
-    return shape.size();
-  }
-
- private:
   template <class... Values>
   bool note(char tag, const Values&... values) {
     kind.push_back(tag);
@@ -73,16 +96,15 @@ struct Description {
     return true;
   }
 
+ private:
   // Types are exact, or True would pass for 1, and 1 for 1.0.
-  bool read_option(PyObject* x) {
-    static PyTypeObject* const dtype_type =
-        Py_TYPE(py::module_::import("torch").attr("int8").ptr());
+  bool read_item(PyObject* x, Place place) {
     if (x == Py_None) return note('n');
     if (PyBool_Check(x)) return note(x == Py_True ? 'y' : 'x');
     if (PyFloat_CheckExact(x)) return note('f', PyFloat_AS_DOUBLE(x));
     if (PyLong_CheckExact(x)) {
       int overflow;
-      sizes.push_back(PyLong_AsLongLongAndOverflow(x, &overflow));
+      add_size(PyLong_AsLongLongAndOverflow(x, &overflow), place);
       return !overflow && note('i');
     }
     if (PyUnicode_CheckExact(x)) {
@@ -91,24 +113,38 @@ struct Description {
       kind.append(static_cast<const char*>(PyUnicode_DATA(x)), PyUnicode_GET_LENGTH(x));
       return true;
     }
-    return Py_IS_TYPE(x, dtype_type) && note('d', x);  // There is one object for each dtype.
+    if (is_sequence(x)) return note('[') && read(x) && note(']');
+    // There is one object for each dtype.
+    if (py::type::handle_of(x).is(Names::get().dtype_type)) return note('d', x);
+    return (is_direct ? is_no_subclass(x) : is_tensor(x)) && read_tensor(x);
   }
 
-  bool read_list(PyObject* x) {
-    if (!PyList_Check(x) && !PyTuple_Check(x)) return false;
-    note('[');
-    for (Py_ssize_t n = 0; n < PySequence_Fast_GET_SIZE(x); ++n) {
-      PyObject* item = PySequence_Fast_GET_ITEM(x, n);
-      if (!is_tensor(item) || !read_tensor(item)) return false;
-    }
-    return note(']');
-  }
-
-  bool read_tensor(py::handle object) {
+  bool read_tensor(PyObject* object) {
+    const int32_t index = std::ranges::find(tensors, object) - tensors.begin();
+    if (index < std::ssize(tensors)) return note('=', index);
     const TorchTensor x(object);
-    if (!x.is_dense() || (is_on_ours(x) && !x.holds_its_elements())) return false;
-    note_tensor(x);
-    return true;
+    if (is_direct ? !lies_plainly_in_memory(object, x)
+                  : !x.is_dense() || (is_on_ours(x) && !x.holds_its_elements())) {
+      return false;
+    }
+    tensors.push_back(object);
+    const auto shape = x.sizes();
+    const int64_t* steps = x.strides();
+    for (size_t n = 0; n < shape.size(); ++n) {
+      add_size(shape[n], {object, n});
+      strides.push_back(steps[n]);
+      if (!is_direct) continue;
+      const auto smaller = std::count_if(steps, steps + shape.size(),
+                                         [&](int64_t other) { return other < steps[n]; });
+      note('0' + std::min<int64_t>(steps[n], 2), int8_t(smaller));
+    }
+    return note(is_direct && requires_grad(object) ? 'g' : 't', int8_t(x.dtype()),
+                int8_t(x.device_type()), int16_t(x.device_index()), int16_t(shape.size()));
+  }
+
+  void add_size(int64_t size, Place place) {
+    sizes.push_back(size);
+    if (places) places->push_back(place);
   }
 };
 

@@ -35,7 +35,8 @@ class Snapshot {
   // Whether a tensor, which may be another one, has the same layout and those same bytes.
   bool matches(py::handle tensor) const {
     Description layout;
-    if (!describe(tensor, layout) || layout.kind != layout_.kind || layout.sizes != layout_.sizes)
+    if (!describe(tensor, layout) || layout.kind != layout_.kind || layout.sizes != layout_.sizes ||
+        layout.strides != layout_.strides)
       return false;
     Comparison job{*this, TorchTensor(tensor).data()};
     const int64_t count = ranges_.size();
@@ -77,10 +78,8 @@ class Snapshot {
   }
 
   static bool describe(py::handle tensor, Description& layout) {
-    if (!is_tensor(tensor) || !layout.read_tensors(py::make_tuple(tensor))) return false;
-    const TorchTensor x(tensor);
-    layout.sizes.insert(layout.sizes.end(), x.strides(), x.strides() + x.sizes().size());
-    return x.device_type() == TorchAbi::get().cpu;
+    return is_tensor(tensor) && layout.read(py::make_tuple(tensor)) &&
+           TorchTensor(tensor).device_type() == TorchAbi::get().cpu;
   }
 
   // In bytes, from the first element to the end of the last.

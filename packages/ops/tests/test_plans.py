@@ -11,7 +11,8 @@ import attnfuse
 from attnfuse_core import Options, Problem, Tensors, check_call, check_values
 from attnfuse_ops.runtime import plans, selection
 from attnfuse_ops.runtime.arguments import pack
-from attnfuse_ops.runtime.lengths import decide_with_reach
+from attnfuse_ops.runtime.lengths import decide_with_ranges
+from attnfuse_ops.runtime.memo import MEMO
 
 
 @pytest.fixture
@@ -64,11 +65,11 @@ def test_a_new_length_is_not_a_new_kind(make, decisions):
 def test_nor_is_it_in_backward_or_in_a_cache(decisions):
     for n in (5, 6, 7):
         attnfuse.attention(**dense(n, n, grad=True)).sum().backward()
-    assert decisions() == (2, 2)
+    assert decisions() == (2, 1)  # Forward hands its choice to backward.
     cache = attnfuse.KVCache(2, 99, 2, 8, dtype=torch.float32)
     for _ in range(70):
         attnfuse.attention(**dense(1, 1), causal=True, cache=cache)
-    assert decisions() == (3, 3)
+    assert decisions() == (3, 2)
 
 
 def test_a_window_comes_into_force_as_the_keys_grow():
@@ -96,7 +97,7 @@ def test_the_memo_agrees_with_the_checks_whatever_size_changes(make):
     """Each call differs from a remembered one in a few sizes, which mostly makes it invalid."""
     draw = random.Random(0)
     good, settings = pack(make(6))
-    plans.prepare(good, Options(**settings))
+    plans.prepare(good, settings)
     for _ in range(400):
         old, new = draw.choice([1, 2, 3, 5, 6, 7, 9]), draw.choice([-1, 0, 1, 2, 4, 6, 41])
 
@@ -108,7 +109,7 @@ def test_the_memo_agrees_with_the_checks_whatever_size_changes(make):
             return x if shape == [*x.shape] else x.new_zeros(shape)
 
         tensors = Tensors.unflattened([x if x is None else resized(x) for x in good.flattened()])
-        options = Options(**{name: changed(x) for name, x in settings.items()})
+        options = Options(*map(changed, settings))
         remembered = verdict(lambda *call: plans.prepare(*call).problem, tensors, options)
         assert remembered == verdict(from_scratch, tensors, options)
 
@@ -124,7 +125,7 @@ def test_the_memo_is_bounded():
     call = dense(1, 1)
     for n in range(1500):
         attnfuse.attention(**call, scale=n / 7)
-    assert len(plans._MEMO) <= 1024
+    assert len(MEMO) <= 1024
 
 
 def test_a_call_keeps_no_tensor_alive():
@@ -156,5 +157,4 @@ ANY = range(2**30 + 1)
     ],
 )
 def test_a_decision_knows_the_lengths_that_it_holds_for(decide, q_lens, kv_lens):
-    decision, reach = decide_with_reach(decide, PROBLEM)
-    assert (decision, reach.q_lens, reach.kv_lens) == (decide(PROBLEM), q_lens, kv_lens)
+    assert decide_with_ranges(decide, PROBLEM) == (decide(PROBLEM), q_lens, kv_lens)

@@ -11,13 +11,14 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from attnfuse_ops import attention_forward, torch_private
 from attnfuse_ops.masks.tracing import torch_private as for_tracing
+from attnfuse_ops.runtime import memo
 
 X = torch.ones(2)
 
 
 def noting(seen):
     def function(x):
-        seen.append(torch_private.is_watched())
+        seen.append(memo.is_watched())
         return x.sum()
 
     return function

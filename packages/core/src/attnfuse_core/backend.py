@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -104,6 +104,11 @@ class Hooks(NamedTuple):
 
     # Its reasons not to run a problem that `SUPPORT` covers.
     refusals: Callable[[Problem], list[str]] = lambda problem: []
+    # A quicker `forward` for this kind of call at any length, or None. It may return a plain tuple.
+    # A built-in function keeps warm calls out of Python. Only with `Trait.ANY_MEMORY_ORDER`.
+    bind: Callable[[Problem, Tensors], Callable[[Problem, Tensors], Any] | None] = lambda *call: (
+        None
+    )
     # Its kernels for checks and for a cache's appends.
     bookkeeper: Callable[[torch.device], Bookkeeper | None] = lambda device: None
     # Forward's outputs and their tangents in one pass, from the inputs' tangents by name. It may

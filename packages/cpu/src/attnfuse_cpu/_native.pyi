@@ -14,7 +14,7 @@ OPERATIONS: list[str]
 
 def current_build() -> Build: ...
 def forward(
-    problem: Problem, tensors: Tensors, programs: tuple[bytes, bytes] | None, /
+    problem: Problem, tensors: Tensors, programs: tuple[bytes, bytes] | None = None, /
 ) -> tuple[Tensor, Tensor]: ...
 def backward(
     problem: Problem,

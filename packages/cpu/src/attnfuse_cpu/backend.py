@@ -1,5 +1,8 @@
 """The backend's functions: what the kernel takes, and how a call reaches it."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -64,6 +67,12 @@ def forward(problem: Problem, tensors: Tensors) -> Outputs:
         tensors = tensors._replace(page_table=table.clamp(min=0))
     lowered = None if (text := problem.score_program) is None else programs.for_forward(text)
     return Outputs(*_native.forward(problem, _readable(tensors), lowered))
+
+
+def bind(problem: Problem, tensors: Tensors) -> Callable[[Problem, Tensors], Any] | None:
+    """The kernel itself, for calls whose tensors `forward` would pass on as they are."""
+    is_as_given = _readable(tensors) is tensors and tensors.page_table is None
+    return _native.forward if is_as_given and problem.score_program is None else None
 
 
 def backward(

@@ -17,7 +17,7 @@ from attnfuse_distributed.stand_ins import unsharded
 from attnfuse_ops import attention, draw_seed
 from attnfuse_ops.library.autograd import training_settings
 from attnfuse_ops.library.ranks import seed_of_rank
-from attnfuse_ops.runtime.arguments import pack
+from attnfuse_ops.runtime.arguments import op_settings, pack
 
 # Any other argument of `attention`, a new one too, is refused.
 _EVERY_STRATEGY_TAKES = (
@@ -58,7 +58,8 @@ def context_parallel_attention(
         This rank's shard of the output, or of `(out, lse)`.
     """
     ranks, order = Group.of(group), order_for(strategy, order)
-    tensors, settings = pack({"q": q, "k": k, "v": v, **_taken(features, strategy)})
+    tensors, options = pack({"q": q, "k": k, "v": v, **_taken(features, strategy)})
+    settings = op_settings(tensors, options)
     if settings.get("dropout"):
         tensors = tensors._replace(seed=seed_of_rank(draw_seed(q.device), dist.get_rank()))
     _check(tensors, Options(**settings), ranks, order)

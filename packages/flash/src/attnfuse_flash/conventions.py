@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfuse_core import Options, Trait
+from attnfuse_core import Trait
 from attnfuse_core.call import ruling_out
 from attnfuse_ops import attention, installed_backends
 from attnfuse_ops.library import route
@@ -74,8 +74,7 @@ def check_shape(name: str, x: Tensor, axes: str, **sizes: int) -> None:
 
 def _with_op_arguments(q: Tensor, k: Tensor, v: Tensor, **call: Any) -> Any:
     """`attention`, with arguments that only the op takes."""
-    tensors, settings = pack({"q": q, "k": k, "v": v, **call})
-    out, lse = route.attend(tensors, Options(**settings))
+    out, lse = route.attend(*pack({"q": q, "k": k, "v": v, **call}))
     return (out, lse) if call["return_lse"] else out
 
 

@@ -20,18 +20,16 @@ __all__ = ["tree_leaves", "tree_map"]
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Each dispatch mode, torch.func transform and tracer adds a key to those that its thread includes.
-_Key = torch._C.DispatchKey
-_ROUTINE_KEYS = torch._C.DispatchKeySet(_Key.BackendSelect).add(_Key.ADInplaceOrView)
+_Key, _KeySet = torch._C.DispatchKey, torch._C.DispatchKeySet
+_ROUTINE_KEYS = _KeySet(_Key.BackendSelect).add(_Key.ADInplaceOrView)
 _WATCHING_KEYS = ~_ROUTINE_KEYS.raw_repr()
 _AUTOCAST_KEYS = functools.reduce(
-    torch._C.DispatchKeySet.add,
+    _KeySet.add,
     [key for name, key in _Key.__members__.items() if name.startswith("Autocast")],
-    torch._C.DispatchKeySet(_Key.AutocastCPU),
+    _KeySet(_Key.AutocastCPU),
 )
 _JVP = torch._C._functorch.TransformType.Jvp
 _LEGACY_LEVELS = 64
-_included_keys = torch._C._dispatch_tls_local_include_set
-_has_function_mode = torch._C._is_torch_function_mode_enabled
 
 # Opening a range for the profiler takes microseconds even when it is off.
 is_profiling = torch.autograd._profiler_enabled
@@ -47,6 +45,20 @@ not_traced = torch._disable_dynamo
 is_in_torch_func = torch._C._are_functorch_transforms_active
 # `view` for a tensor that nobody else holds. Autograd takes the result for a tensor of its own.
 untracked_view = torch.ops.aten._unsafe_view.default
+# The public one needs a device.
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+
+# Native code reads these at each call. Each is a chain of built-in functions, which take the last
+# one's result. The first list says whether anything expects to see this thread's ops.
+WATCHERS: list[tuple[Callable[..., Any], ...]] = [
+    (torch._C._dispatch_tls_local_include_set, _KeySet.raw_repr, _WATCHING_KEYS.__and__),
+    (torch._C._is_torch_function_mode_enabled,),
+    (is_profiling,),
+    (functools.partial(getattr, forward_ad, "_current_level"), (0).__le__),
+    (torch._C._dynamo.eval_frame.get_eval_frame_callback,),  # Dynamo would trace the backend.
+]
+# The settings that change what a call does, besides grad mode.
+SWITCHES = [(is_any_autocast_enabled,), (torch._C._get_deterministic_algorithms,)]
 
 
 def _fuses(q_shape: tuple[int, ...], kv_shape: tuple[int, ...]) -> bool:
@@ -72,16 +84,6 @@ def known_extremes(x: Tensor) -> tuple[int | None, int | None]:
 def is_traced(x: object) -> bool:
     """Whether a compiler traces with x. `is_compiling` is also true while another thread does."""
     return isinstance(x, FakeTensor | FunctionalTensor)
-
-
-def is_watched() -> bool:
-    """Whether a mode, a transform, a tracer or the profiler expects to see this thread's ops."""
-    return (
-        _included_keys().raw_repr() & _WATCHING_KEYS != 0
-        or _has_function_mode()
-        or is_profiling()
-        or forward_ad._current_level >= 0
-    )
 
 
 def is_in_forward_mode() -> bool:

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfuse_core import Options
 from attnfuse_ops import attention, draw_seed
 from attnfuse_ops.library.route import attend
 from attnfuse_ops.runtime.arguments import pack
@@ -56,5 +55,4 @@ def seeded_attention(
     """`attention`, which without a seed draws its own."""
     if seed is None:
         return attention(q, k, v, **call)
-    tensors, settings = pack({"q": q, "k": k, "v": v, "seed": seed, **call})
-    return attend(tensors, Options(**settings))[0]
+    return attend(*pack({"q": q, "k": k, "v": v, "seed": seed, **call}))[0]

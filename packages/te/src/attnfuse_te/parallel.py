@@ -12,7 +12,7 @@ from attnfuse_distributed import all_to_all, context_parallel_attention
 from attnfuse_distributed.group import Group, wait
 from attnfuse_ops import draw_seed
 from attnfuse_ops.library.ranks import seed_of_rank
-from attnfuse_ops.runtime.arguments import pack
+from attnfuse_ops.runtime.arguments import op_settings, pack
 from attnfuse_te.dropout import seeded_attention
 from attnfuse_te.inputs import Features, one_of
 from attnfuse_te.padding import Padding
@@ -120,6 +120,7 @@ class Context(NamedTuple):
             result = attend(own.q, own.k, own.v, **call | {"alibi": own.alibi, "sinks": own.sinks})
             return result if "return_lse" in call else (result, result)
 
-        tensors, settings = pack({"q": q, "k": k, "v": v, **call, "dropout": 0.0})
+        tensors, options = pack({"q": q, "k": k, "v": v, **call, "dropout": 0.0})
+        settings = op_settings(tensors, options)
         out, lse = all_to_all.attend(tensors, settings, Group.of(self.groups[0]), order, inner)
         return (out, lse) if "return_lse" in call else out

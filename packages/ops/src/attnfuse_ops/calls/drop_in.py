@@ -10,18 +10,18 @@ from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 
 from attnfuse_core import Options, Tensors
 from attnfuse_core.symbols import can_broadcast, certainly
-from attnfuse_ops._native import signature
 from attnfuse_ops.calls import nested
+from attnfuse_ops.library.autograd import bind
 from attnfuse_ops.library.route import attend
 from attnfuse_ops.library.schemas import LIBRARY, define
 from attnfuse_ops.runtime.arguments import as_type, autocast, draw_seed
-from attnfuse_ops.runtime.plans import SHORTCUTS, Plan, keep_shortcut, prepare
+from attnfuse_ops.runtime.memo import DECLINED, Entry, enter
 from attnfuse_ops.torch_private import (
     FUSES_ONE_KV_HEAD,
     FUSES_THREE_AXES,
+    is_any_autocast_enabled,
     is_in_torch_func,
     is_traced,
-    is_watched,
     untracked_view,
 )
 
@@ -58,6 +58,9 @@ def scaled_dot_product_attention(
     Returns:
         [..., L, Ev].
     """
+    call = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
+    if not is_dynamo_compiling() and (outputs := enter(_bind_uncast, call)) is not None:
+        return outputs[0]
     for name, x in (("query", query), ("key", key), ("value", value)):
         if not isinstance(x, Tensor):
             raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
@@ -80,7 +83,7 @@ def scaled_dot_product_attention(
 
     settings = dropout_p, is_causal, scale, enable_gqa, align
     if not is_nested:
-        return _dense((q, k, v, attn_mask), settings)
+        return _dense(q, k, v, attn_mask, *settings)
     form = form_of(q, k, v, attn_mask, *settings)
     tensors, options = form.inputs(q, k, v, attn_mask), form.options
     if nested.has_ragged_tokens(query):
@@ -91,19 +94,26 @@ def scaled_dot_product_attention(
     return nested.like(query, form.result(out))
 
 
-def _dense(given: tuple[Any, ...], settings: tuple[Any, ...]) -> Tensor:
-    if is_compiling() or is_watched() or (seen_as := signature(given, settings)) is None:
-        if torch.jit.is_tracing():
-            return _traceable(*given, *_typed(*settings[:4]), settings[4])
-        return form_of(*given, *settings).run(given)
-    # Working these out takes longer than a small attention, so a repeated call looks them up.
-    if (found := SHORTCUTS.get(seen_as)) is None:
-        form = form_of(*given, *settings)
-        is_direct = form.outer is None and not form.options.dropout and not form.is_recorded
-        found = form, prepare(form.tensors(*given), form.options) if is_direct else None
-        keep_shortcut(seen_as, found)
-    form, plan = found
-    return form.run(given, plan)
+def _dense(*call: Any) -> Tensor:
+    """Takes the arguments of `form_of`."""
+    if not is_dynamo_compiling() and (outputs := enter(_bind, call)) is not None:
+        return outputs[0]
+    if torch.jit.is_tracing():
+        return _traceable(*call[:4], *_typed(*call[4:8]), call[8])
+    return form_of(*call).run(*call[:4])[0]
+
+
+def _bind(*call: Any) -> Entry:
+    given = call[:3] if call[3] is None else call[:4]
+    if not all(isinstance(x, Tensor) for x in given) or any(
+        isinstance(x, Tensor) for x in call[4:]
+    ):
+        return DECLINED
+    return form_of(*call).bind(*call[:4])
+
+
+def _bind_uncast(*call: Any) -> Entry:
+    return DECLINED if is_any_autocast_enabled() else _bind(*call)
 
 
 # `torch.jit.trace` would keep the example's shapes and grad mode. An op looks at each call afresh.
@@ -113,7 +123,7 @@ _traceable = define(
     "float? scale, bool enable_gqa, str align",
     "Tensor",
 )
-LIBRARY.impl(_traceable, lambda *call: _dense(call[:4], call[4:]), "CompositeImplicitAutograd")
+LIBRARY.impl(_traceable, _dense, "CompositeImplicitAutograd")
 
 
 class Form(NamedTuple):
@@ -132,11 +142,18 @@ class Form(NamedTuple):
     is_fused: bool  # whether torch would surely use a fused kernel
     is_recorded: bool  # by autograd
 
-    def run(self, given: tuple[Any, ...], plan: Plan | None = None) -> Tensor:
-        """`plan` is as for `attend`. Most calls that have one need nothing else done."""
-        if plan is None or self.outer is not None or self.drops_all or self.options.dropout:
-            return self.result(attend(self.inputs(*given), self.options, plan)[0])
-        return attend(self.tensors(*given), self.options, plan)[0]
+    def run(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor]:
+        """The result comes first in a tuple, as it does from a backend."""
+        return (self.result(attend(self.inputs(q, k, v, mask), self.options)[0]),)
+
+    def bind(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Entry:
+        """`run`, for `enter`. Most calls need no more than `attention` does, at any length."""
+        has_copies = self.is_recorded and (
+            not self.is_fused or (mask is not None and mask.dtype == torch.bool)
+        )
+        if self.outer is not None or self.drops_all or self.options.dropout or has_copies:
+            return Entry((self.run, q, k, v, mask), lengths=[])
+        return bind(self.tensors(q, k, v, mask), self.options)
 
     def tensors(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensors:
         if (outer := self.outer) is not None:

@@ -6,14 +6,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from attnfuse_core import Options, Tensors
 from attnfuse_ops.cache import KVCache, attend_cached, explain_cached
+from attnfuse_ops.library.autograd import bind
 from attnfuse_ops.library.route import attend, explain_call
 from attnfuse_ops.masks.sparse import SparseMask
 from attnfuse_ops.masks.tracing import with_program
-from attnfuse_ops.runtime.arguments import autocast, draw_seed, pack, window_sides, with_scales
+from attnfuse_ops.runtime.arguments import check_is_tensor, draw_seed, pack, typed
+from attnfuse_ops.runtime.memo import DECLINED, Entry, enter
 from attnfuse_ops.runtime.selection import Explanation
+from attnfuse_ops.torch_private import is_any_autocast_enabled
 
 
 def attention(
@@ -90,31 +94,42 @@ def attention(
     Returns:
         The output, or `(out, lse)`. A query that sees no key gives zeros.
     """
-    q, k, v = autocast(q, k, v)
-    left, right = window_sides(window)
-    scales, out_dtype = (None, None) if descale is None else with_scales(descale, q, k, v)
-    seed = draw_seed(q.device) if dropout and isinstance(q, Tensor) else None
-    sparse, mask = (mask, None) if isinstance(mask, SparseMask) else (None, mask)
-    # Both in the order of the table: keywords would cost a small call a tenth of its time.
-    tensors = Tensors(
-        q, k, v, [] if bias is None else [bias], alibi, sinks, mask, q_lens, kv_lens,
-        cu_seqlens_q, cu_seqlens_kv, page_table, seed,
+    # In the order of `_PARAMETERS`. A dict would cost a small call a tenth of its time.
+    given = (
+        q, k, v, layout, scale, causal, window, align, softcap, bias, alibi, mask, sinks, q_lens,
+        kv_lens, cu_seqlens_q, cu_seqlens_kv, max_seqlen_q, max_seqlen_kv, page_table, cache, slots,
+        dropout, return_lse, backend, score_mod, descale, backward,
     )  # fmt: skip
-    options = Options(
-        layout, scale, causal, left, right, align, softcap, dropout, max_seqlen_q, max_seqlen_kv,
-        None, return_lse, backend, "", False, backward, out_dtype, score_mod,
-    )  # fmt: skip
-    if scales is not None:
-        tensors = tensors._replace(**scales)
-    if sparse is not None:
-        tensors = tensors._replace(**sparse._arguments())
-    if score_mod is not None:
-        tensors, options = with_program(tensors, options)
-    if cache is None and slots is None:
-        out, lse = attend(tensors, options)
-    else:
-        out, lse = attend_cached(cache, slots, tensors, options)
-    return (out, lse) if return_lse else out
+    if is_dynamo_compiling() or (outputs := enter(_bind, given)) is None:
+        seed = draw_seed(q.device) if dropout and isinstance(q, Tensor) else None
+        call = _packed(dict(zip(_PARAMETERS, given, strict=True), seed=seed))
+        outputs = (
+            attend(*call) if cache is None and slots is None else attend_cached(cache, slots, *call)
+        )
+    return outputs if return_lse else outputs[0]
+
+
+_PARAMETERS = tuple(inspect.signature(attention).parameters)
+
+
+def _bind(*given: Any) -> Entry:
+    """A warm call skips packing too, unless that makes tensors, such as a seed or a cast copy."""
+    arguments = dict(zip(_PARAMETERS, given, strict=True))
+    has_more = any(arguments[x] is not None for x in ("cache", "slots", "score_mod", "descale"))
+    may_drop = isinstance(arguments["dropout"], Tensor) or arguments["dropout"]
+    if has_more or may_drop or is_any_autocast_enabled():
+        return DECLINED
+    entry = bind(*_packed(arguments))
+    return DECLINED if entry.lengths is None else entry
+
+
+def _packed(arguments: dict[str, Any]) -> tuple[Tensors, Options]:
+    arguments.pop("cache", None)
+    arguments.pop("slots", None)
+    if isinstance(arguments.get("mask"), SparseMask):
+        arguments.update(arguments.pop("mask")._arguments())
+    tensors, options = pack(arguments)
+    return (tensors, options) if options.score_mod is None else with_program(tensors, options)
 
 
 def explain(q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> Explanation:
@@ -122,13 +137,13 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> Explanation:
 
     It leaves torch's generator as it was, and runs no kernel but in a check at first use.
     """
-    cache, slots = arguments.pop("cache", None), arguments.pop("slots", None)
+    cache, slots = arguments.get("cache"), arguments.get("slots")
     given = inspect.signature(attention).bind(q, k, v, **arguments).arguments
-    if isinstance(given.get("mask"), SparseMask):
-        given |= given.pop("mask")._arguments()
-    tensors, settings = pack(given)
-    tensors = tensors._replace(seed=torch.empty((), dtype=torch.int64, device=q.device))
-    tensors, options = with_program(tensors, Options(**settings))
+    check_is_tensor("q", q)
+    tensors, options = _packed(
+        given | {"seed": torch.empty((), dtype=torch.int64, device=q.device)}
+    )
+    options = typed(tensors, options)
     if cache is None and slots is None:
         return explain_call(tensors, options)
     return explain_cached(cache, slots, tensors, options)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from attnfuse_core import (
-    Options,
     Problem,
     Tensors,
     UnsupportedError,
@@ -24,7 +23,7 @@ from attnfuse_ops.calls.functional import attention
 from attnfuse_ops.library import score_mod
 from attnfuse_ops.library.autograd import training_settings
 from attnfuse_ops.masks.sparse import SparseMask
-from attnfuse_ops.runtime.arguments import as_type, draw_seed, pack
+from attnfuse_ops.runtime.arguments import as_type, draw_seed, pack, typed
 from attnfuse_ops.runtime.backends import check_backend_name
 from attnfuse_reference.definition import Definition
 
@@ -65,10 +64,10 @@ def _checked(q: Tensor, k: Tensor, same: dict[str, Any]) -> tuple[Problem, Tenso
     if isinstance(same.get("mask"), SparseMask):
         same |= same.pop("mask")._arguments()
     no_values = k[..., :0] if isinstance(k, Tensor) and k.dim() > 0 else k
-    tensors, settings = pack({"q": q, "k": k, "v": no_values, **same})
-    if settings.get("dropout"):
+    tensors, options = pack({"q": q, "k": k, "v": no_values, **same})
+    options = typed(tensors, options)
+    if options.dropout:
         tensors = tensors._replace(seed=draw_seed(q.device))
-    options = Options(**settings)
     if tensors.descale is not None:  # Refuses its gradients.
         check_call(tensors, options._replace(**training_settings(tensors)))
     if is_traced():

@@ -30,27 +30,56 @@ from attnfuse_ops.library.schemas import (
 )
 from attnfuse_ops.runtime import running
 from attnfuse_ops.runtime.arguments import op_settings
+from attnfuse_ops.runtime.memo import Entry
+from attnfuse_ops.runtime.plans import prepare
+from attnfuse_ops.runtime.selection import Choice
 from attnfuse_ops.torch_private import SingleLevelFunction, below_autograd
 
 Forward = Callable[[Tensors, Options], tuple[Tensor, Tensor]]
+Call = tuple[Any, ...]
+"""A function, and then its arguments."""
+
+
+def bind(tensors: Tensors, given: Options) -> Entry:
+    """What the op would do with this kind of call, for `enter`."""
+    options = given._replace(**training_settings(tensors))
+    plan = prepare(tensors, options, contents=False)
+    if (entry := plan.generalized(tensors, options)) is None:
+        return Entry(_check_and_run)
+    run = running.bound(choice := plan.choice, plan.problem, tensors)
+    return entry._replace(value=_recording((run, entry.value, tensors), tensors, options, choice))
+
+
+def _check_and_run(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor]:
+    if wants_gradients(tensors):
+        options = options._replace(**training_settings(tensors))
+    plan = prepare(tensors, options)
+    call = running.forward_on, (choice := plan.choice), plan.problem, tensors
+    function, *arguments = _recording(call, tensors, options, choice)
+    return function(*arguments)
 
 
 def recorded(forward: Forward, tensors: Tensors, options: Options) -> tuple[Tensor, Tensor]:
     """Calls `forward`, and records it if a gradient may be asked for."""
+    options = options._replace(**training_settings(tensors))
+    function, *arguments = _recording((forward, tensors, options), tensors, options)
+    return function(*arguments)
+
+
+def _recording(
+    call: Call, tensors: Tensors, options: Options, choice: Choice | None = None
+) -> Call:
+    """The call, inside autograd's node if it needs one."""
     if not wants_gradients(tensors) or not (wanted := _wanted(tensors)):
-        return forward(tensors, options)
-    options = options._replace(**_settings_for(wanted))
+        return call
     # Autograd needs to know only these. Each further argument would cost it time.
-    return _Attention.apply((forward, tensors, options), *wanted.values())
+    return _Attention.apply, (call, tensors, options, choice), *wanted.values()
 
 
 def training_settings(tensors: Tensors) -> dict[str, Any]:
     """The options that autograd fills in. Empty if no gradient will be asked for."""
-    wanted = _wanted(tensors) if torch.is_grad_enabled() else {}
-    return _settings_for(wanted) if wanted else {}
-
-
-def _settings_for(wanted: dict[str, Tensor]) -> dict[str, Any]:
+    if not torch.is_grad_enabled() or not (wanted := _wanted(tensors)):
+        return {}
     deterministic = torch.are_deterministic_algorithms_enabled()
     return {"gradients": ",".join(wanted), "deterministic": deterministic}
 
@@ -63,10 +92,10 @@ def _wanted(tensors: Tensors) -> dict[str, Tensor]:
 class _Attention(SingleLevelFunction):
     @staticmethod
     def forward(
-        ctx: Any, call: tuple[Forward, Tensors, Options], *_: Tensor
+        ctx: Any, given: tuple[Call, Tensors, Options, Choice | None], *_: Tensor
     ) -> tuple[Tensor, Tensor]:
-        forward, tensors, options = call
-        out, lse = forward(tensors, options)
+        (function, *arguments), tensors, options, ctx.choice = given
+        out, lse = function(*arguments)
         ctx.options = options
         ctx.save_for_backward(out, lse, *tensors.flattened())
         ctx.set_materialize_grads(False)
@@ -82,7 +111,7 @@ class _Attention(SingleLevelFunction):
         tensors, (out, lse) = Tensors.unflattened(saved[2:]), saved[:2]
         results = torch.zeros_like(out) if grad_out is None else grad_out, grad_lse, out, lse
         if not torch.is_grad_enabled() and can_skip_dispatcher((results, saved[2:])):
-            return None, *running.backward(results, tensors, options)
+            return None, *running.backward(results, tensors, options, ctx.choice)
         return None, *attention_backward(*results, *tensors, **op_settings(tensors, options))
 
 
@@ -211,7 +240,8 @@ def _dual_forward(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor]:
     forward, tangents = _forward_with_tangents(call, options)
     inputs = _wanted(tensors) | named
     with torch_private.allow_single_level_functions():
-        return _DualAttention.apply((forward, tensors, options, tangents), *inputs.values())
+        given = (forward, tensors, options), tensors, options, None, tangents
+        return _DualAttention.apply(given, *inputs.values())
 
 
 def _with_tangents(*inputs: Any, **settings: Any) -> list[Tensor]:

@@ -8,7 +8,8 @@ from torch.compiler import is_compiling
 
 from attnfuse_core import Options, Tensors
 from attnfuse_ops._native import are_plain, wants_gradients
-from attnfuse_ops.torch_private import is_watched, wrap_calls
+from attnfuse_ops.runtime.memo import is_watched
+from attnfuse_ops.torch_private import wrap_calls
 
 Kernel = Callable[[tuple[Any, ...], Tensors, Options], Any]
 

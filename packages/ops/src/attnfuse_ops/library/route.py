@@ -4,32 +4,27 @@ The three steps run at once if nothing is watching, and otherwise inside the op.
 """
 
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from attnfuse_core import Options, Problem, Tensors, check_call
 from attnfuse_ops.library import score_mod
-from attnfuse_ops.library.autograd import recorded, training_settings
-from attnfuse_ops.library.dispatch import can_skip_dispatcher
+from attnfuse_ops.library.autograd import bind, training_settings
 from attnfuse_ops.library.schemas import attention_forward, attention_in_forward_mode
 from attnfuse_ops.runtime import running, selection
 from attnfuse_ops.runtime.arguments import op_settings, typed
-from attnfuse_ops.runtime.plans import Plan, prepare
+from attnfuse_ops.runtime.memo import enter
+from attnfuse_ops.runtime.plans import prepare
 from attnfuse_ops.torch_private import is_tracing_forward_mode
 
 
-def attend(tensors: Tensors, options: Options, plan: Plan | None = None) -> tuple[Tensor, Tensor]:
-    """Takes unchecked arguments, and returns out and lse.
-
-    `plan` is that of a call with the same `signature`, if nothing has to see or record this one.
-    """
-    if plan is not None:
-        return running.forward_on(plan.choice, plan.problem, tensors)
+def attend(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor]:
+    """Takes unchecked arguments, and returns out and lse."""
+    if not is_dynamo_compiling() and (outputs := enter(bind, (tensors, options))) is not None:
+        return outputs
     if options.score_mod is not None:
         problem, tensors = _with_score_mod(tensors, options)
         selection.announce(choice := selection.select(problem))
         return running.forward_on(choice, problem, tensors)
-    if can_skip_dispatcher(tensors):
-        return recorded(running.forward, tensors, options)
     is_dual = is_compiling() and is_tracing_forward_mode()
     op = attention_in_forward_mode if is_dual else attention_forward
     return op(*tensors, **op_settings(tensors, options))

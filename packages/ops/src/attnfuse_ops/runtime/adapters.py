@@ -1,5 +1,6 @@
 """Backends made of other backends. Selection wraps its candidates in these as a call needs."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -13,6 +14,7 @@ from attnfuse_core import (
     Trait,
     as_bhsd,
     from_bhsd,
+    hooks_of,
     refusals_of,
 )
 from attnfuse_core.fp8 import widened
@@ -50,6 +52,11 @@ class Candidate:
 
     def forward(self, problem: Problem, tensors: Tensors) -> Outputs:
         return self.backend.forward(self.put(problem), tensors)
+
+    def bind(self, problem: Problem, tensors: Tensors) -> Callable[[Problem, Tensors], Any] | None:
+        """The backend's own, unless the call or its results need adapting."""
+        is_direct = self.arranges_results and self.put(problem) is problem
+        return hooks_of(self.backend).bind(problem, tensors) if is_direct else None
 
     def backward(
         self,

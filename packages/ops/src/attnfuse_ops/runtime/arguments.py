@@ -23,8 +23,8 @@ _KIN: dict[type, type] = {str: str, float: numbers.Real, int: numbers.Integral}
 _CASTABLE = (torch.float32, torch.bfloat16, torch.float16)
 
 
-def pack(arguments: dict[str, Any]) -> tuple[Tensors, dict[str, Any]]:
-    """Some of `attention`'s arguments, by name, as the tensors and the options that are in use."""
+def pack(arguments: dict[str, Any]) -> tuple[Tensors, Options]:
+    """Some of `attention`'s arguments, or of the ops', by name. Their types are not yet checked."""
     settings = dict(arguments)
     named = {name: settings.pop(name) for name in Tensors._fields if name in settings}
     bias = settings.pop("bias", None)
@@ -35,7 +35,7 @@ def pack(arguments: dict[str, Any]) -> tuple[Tensors, dict[str, Any]]:
         scales, settings["out_dtype"] = with_scales(descale, q, k, v)
         tensors = tensors._replace(**scales)
     settings["window_left"], settings["window_right"] = window_sides(settings.pop("window", None))
-    return tensors, op_settings(tensors, Options(**settings))
+    return tensors, Options(**settings)
 
 
 def with_scales(descale: Any, q: Tensor, k: Tensor, v: Tensor) -> tuple[dict[str, Any], Any]:

@@ -1,128 +1,131 @@
 """Prepares a call: checks it, describes it as a `Problem`, and finds its backend.
 
-Doing that takes longer than a small attention, so it is done once for each kind of call. A kind is
-all that the checks look at, less the lengths. The native memo tells kinds apart.
+That takes longer than a small attention, so the memo keeps the answers for each kind of call.
 """
 
-import functools
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from attnfuse_core import (
-    Backend,
-    Options,
-    Problem,
-    Tensors,
-    check_call,
-    check_outputs,
-)
-from attnfuse_core.call import RESULTS, TENSORS, argument_of
-from attnfuse_core.layout import axes_of
-from attnfuse_core.validation import MAX_LENGTH, label_of
+from attnfuse_core import Backend, Options, Problem, Tensors, check_call, check_outputs
+from attnfuse_core.call import RESULTS
+from attnfuse_core.validation import label_of
 from attnfuse_core.values import check_longest, has_values_to_check
 from attnfuse_ops import _native
 from attnfuse_ops.runtime import backends, bookkeepers, selection
 from attnfuse_ops.runtime.arguments import typed
-from attnfuse_ops.runtime.lengths import Reach, decide_with_reach
+from attnfuse_ops.runtime.lengths import (
+    UNBOUNDED,
+    are_lengths_pinned,
+    checked_lengths,
+    decide_with_ranges,
+    with_lengths,
+)
+from attnfuse_ops.runtime.memo import MEMO, Entry, Length
 from attnfuse_ops.runtime.selection import Choice
 
 Results = tuple[Any, ...]
 """Nothing for forward. For backward, the tensors that `RESULTS` names."""
 
-_MEMO = _native.Memo()
-# What a way in has made of a plan, by `_native.signature`. It is emptied whenever plans are.
-SHORTCUTS: dict[bytes | None, Any] = {}
-_MOST_SHORTCUTS = 1024
-_CHOICES_OF_A_KIND = 16
 # Options that count tokens. The checks ask only that they are not negative.
 _COUNTS = ("window_left", "window_right", "max_seqlen_q", "max_seqlen_kv")
+_CONSTANTS = (type(None), bool, int, float, str, torch.dtype)
 
 
-class Plan:
+class _Kind:
+    """What the calls that pass the same checks share. The memo files their choices under it."""
+
+    def __init__(self, problem: Problem, given: Options, options: Options) -> None:
+        # An option that is a tensor, say, may hold another value next time.
+        self.is_constant = all(type(x) in _CONSTANTS for x in given)
+        self.is_typed = all(type(x) is type(y) for x, y in zip(options, given, strict=True))
+        # Whether the problem's lengths are sizes of q and k, and nothing else in it follows them.
+        has_window = options.window_left is not None or options.window_right is not None
+        self.is_dense = problem.layout != "thd" and problem.page_size is None and not has_window
+
+
+class Plan(NamedTuple):
     """A checked call's problem, and who runs it."""
 
-    def __init__(self, problem: Problem, kind: "_Kind") -> None:
-        self.problem, self._kind, self.checks_values = problem, kind, kind.checks_values
-        self._choice: Choice | None = None
+    problem: Problem
+    checks_values: bool  # whether each call's lengths, offsets, pages or scales must be checked
+    kind: _Kind
 
     @property
     def choice(self) -> Choice:
         """Raises if every backend refuses."""
-        if self._choice is None:
-            choice = self._kind.choice_for(self.problem)
-            selection.announce(choice)
-            if not choice.is_final():
-                return choice
-            self._choice = choice
-        return self._choice
-
-    def foresee(self) -> Choice:
-        """`choice` without its warnings, for a caller that may yet go elsewhere."""
-        return self._choice or self._kind.choice_for(self.problem)
-
-    def resized(self, tensors: Tensors, options: Options) -> "Plan":
-        """The plan of another call of this kind."""
-        options = options if self._kind.is_typed else typed(tensors, options)
-        return Plan(self.problem.resized(tensors, options), self._kind)
-
-
-class _Kind:
-    """What the calls of one kind share."""
-
-    def __init__(self, checks_values: bool, is_typed: bool) -> None:
-        self.checks_values = checks_values
-        self.is_typed = is_typed  # whether `typed` leaves their options as they are
-        self._choices: list[tuple[Choice, Reach]] = []
-
-    def choice_for(self, problem: Problem) -> Choice:
-        for choice, reach in self._choices:
-            if reach.covers(problem):
-                return choice
-        choice, reach = decide_with_reach(selection.select, problem)
-        if choice.is_final():
-            self._choices = [(choice, reach), *self._choices[: _CHOICES_OF_A_KIND - 1]]
+        choice = self._selected()[0]
+        selection.announce(choice)
         return choice
+
+    def choose_without_warning(self) -> Choice:
+        """For a caller that may yet go elsewhere."""
+        return self._selected()[0]
+
+    def generalized(self, tensors: Tensors, options: Options) -> Entry | None:
+        """The problem as an entry of the memo, for every call that may skip checks and selection.
+
+        None if no call may.
+        """
+        if self.checks_values or not self.kind.is_constant:
+            return None
+        problem, (choice, *ranges) = self.problem, self._selected()
+        lengths = checked_lengths(problem, tensors, {})
+        for axis, size, alike in zip("qk", (problem.q_len, problem.kv_len), ranges, strict=True):
+            least, greatest = max(alike.start, min(size, 1)), alike.stop - 1
+            # A window that hides nothing is dropped, so the length must stay on its side of one.
+            for bound in (options.window_left, options.window_right):
+                if bound is not None and size <= bound:
+                    greatest = min(greatest, bound)
+                elif bound is not None:
+                    least = max(least, bound + 1)
+            lengths[axis] = Length(least, greatest, lengths[axis].places)
+        problem = with_lengths(problem, lengths["q"], lengths["k"])
+        return Entry(problem, [*lengths.values()], choice.is_final())
+
+    def _selected(self) -> tuple[Choice, range, range]:
+        problem = self.problem
+        sizes = problem.q_len, problem.kv_len, problem.left, problem.right
+        if (found := MEMO.find(self.kind, sizes)) is None:
+            choice, *ranges = found = decide_with_ranges(selection.select, problem)
+            lengths = [Length(x.start, x.stop - 1, [(sizes, n)]) for n, x in enumerate(ranges)]
+            is_final = self.kind.is_constant and choice.is_final()
+            MEMO.keep(self.kind, sizes, Entry(found, lengths, is_final))
+        return found
 
 
 def prepare(
     tensors: Tensors, options: Options, results: Results = (), contents: bool = True
 ) -> Plan:
     """Raises on bad input, of any type. Without `contents`, the caller checks what tensors hold."""
-    plan: Plan | None = _MEMO.find(tensors, options, results)
+    plan: Plan | None = MEMO.find(Plan, (tensors, options, results))
     if plan is None:
         return _first_plan(tensors, options, results, contents)
+    if not plan.kind.is_dense:
+        options = options if plan.kind.is_typed else typed(tensors, options)
+        plan = Plan(plan.problem.resized(tensors, options), *plan[1:])
     if plan.checks_values:
-        if Problem.reads_values(tensors, options):
-            plan = plan.resized(tensors, options)
         _check_values(plan.problem, tensors, contents)
     return plan
 
 
 def prepare_own(tensors: Tensors, options: Options) -> Plan:
     """`prepare` for a call whose lengths, offsets and pages we worked out or checked ourselves."""
-    return _MEMO.find(tensors, options, ()) or _first_plan(tensors, options, (), contents=False)
-
-
-def keep_shortcut(seen_as: bytes, way: Any) -> None:
-    if len(SHORTCUTS) >= _MOST_SHORTCUTS:  # Each step of decoding adds one.
-        SHORTCUTS.clear()
-    SHORTCUTS[seen_as] = way
+    return prepare(tensors, options, contents=False)
 
 
 def register_backend(name: str, backend: Backend) -> None:
     """Adds a backend that no installed package lists as an entry point."""
     backends.add(name, backend)
     bookkeepers.offered_on.cache_clear()
-    _MEMO.clear()
-    SHORTCUTS.clear()
+    MEMO.clear()
 
 
 def forget() -> None:
     """Makes every call a first one again, and so every warning."""
-    _MEMO.clear()
+    MEMO.clear()
     bookkeepers.offered_on.cache_clear()
-    SHORTCUTS.clear()
     selection.warn_once.cache_clear()
 
 
@@ -143,13 +146,15 @@ def _first_plan(tensors: Tensors, given: Options, results: Results, contents: bo
     of_forward = {name: x for name, x in zip(RESULTS, results, strict=False) if x is not None}
     if options.score_mod is None:  # Or only torch's own ops read them, as torch.func's wrappers.
         check_memory(tensors.named() | of_forward)
-    is_typed = all(type(x) is type(y) for x, y in zip(options, given, strict=True))
     problem = Problem.of(tensors, options)
-    plan = Plan(problem, _Kind(has_values_to_check(problem), is_typed))
+    plan = Plan(problem, has_values_to_check(problem), _Kind(problem, given, options))
     _check_values(problem, tensors, contents and plan.checks_values)
     check_outputs(tensors, options.layout, **of_forward)
-    guards = functools.partial(_guards, tensors, given, of_forward, plan.problem)
-    _MEMO.keep(tensors, given, results, plan, guards)
+    if plan.kind.is_constant:
+        lengths = checked_lengths(problem, tensors, of_forward)
+        kept = with_lengths(problem, lengths["q"], lengths["k"]) if plan.kind.is_dense else problem
+        free = [*lengths.values(), *_counts(problem, tensors, given)]
+        MEMO.keep(Plan, (tensors, given, results), Entry(plan._replace(problem=kept), free))
     return plan
 
 
@@ -159,40 +164,16 @@ def _check_values(problem: Problem, tensors: Tensors, contents: bool) -> None:
         bookkeepers.check_contents(problem, tensors)
 
 
-def _guards(
-    tensors: Tensors, options: Options, results: dict[str, Tensor], problem: Problem
-) -> list[tuple[int, int, int]]:
-    """The sizes that pass the same checks as these do, in the terms of the memo's `Guard`."""
-    listed = [
-        (name, x)
-        for name, field in [*tensors._asdict().items(), *results.items()]
-        for x in (field if isinstance(field, list | tuple) else [field])
-        if x is not None
+def _counts(problem: Problem, tensors: Tensors, options: Options) -> list[Length]:
+    """The values of `_COUNTS` that pass the same checks as these do."""
+    if are_lengths_pinned(problem, tensors):
+        return []
+    most = dict.fromkeys(_COUNTS, UNBOUNDED)
+    if tensors.page_table is not None:
+        most["max_seqlen_kv"] = tensors.page_table.shape[1] * tensors.k.shape[2]
+    named = enumerate(options._asdict().items())
+    return [
+        Length(0, most[x], [(options, n)])
+        for n, (x, value) in named
+        if x in most and type(value) is int
     ]
-    paged = tensors.page_table is not None
-    # With these, the lengths that a mask or a bias must fit are not those of q and k.
-    pinned = (paged or problem.layout == "thd") and any(map(_spans_tokens, tensors.named()))
-
-    guards: list[tuple[int, int, int]] = []
-    first_of: dict[str, int] = {}
-    for name, x in listed:
-        broadcasts = name in TENSORS and TENSORS[name].broadcasts
-        axes = axes_of(name, problem.layout, paged).rjust(x.dim(), "*")
-        for axis, size in zip(axes[len(axes) - x.dim() :], x.shape, strict=True):
-            if axis in "qk" and not pinned and not (broadcasts and size == 1):
-                guards.append((0, MAX_LENGTH, first_of.setdefault(axis, len(guards))))
-            elif axis in "n*":
-                guards.append((min(size, 1), 2**63 - 1, len(guards)))
-            else:
-                guards.append((size, size, len(guards)))
-    for name, value in options._asdict().items():
-        if type(value) is int:
-            least, greatest = (0, 2**63 - 1) if name in _COUNTS and not pinned else (value, value)
-            if name == "max_seqlen_kv" and tensors.page_table is not None:
-                greatest = min(greatest, tensors.page_table.shape[1] * tensors.k.shape[2])
-            guards.append((least, greatest, len(guards)))
-    return guards
-
-
-def _spans_tokens(name: str) -> bool:
-    return not {"q", "k"}.isdisjoint(TENSORS[argument_of(name)].axes)

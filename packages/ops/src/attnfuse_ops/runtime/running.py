@@ -1,9 +1,11 @@
 """Runs a problem on the backend that was chosen for it."""
 
 import contextlib
+import functools
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,9 +24,18 @@ def forward(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor]:
     return forward_on(plan.choice, plan.problem, tensors)
 
 
-def backward(results: Results, tensors: Tensors, options: Options) -> list[Tensor]:
+def backward(
+    results: Results, tensors: Tensors, options: Options, choice: Choice | None = None
+) -> list[Tensor]:
+    """`choice` is forward's. An op can't be handed that, and so comes to the same one again."""
     plan = prepare(tensors, options, results)
-    return backward_on(plan.choice, plan.problem, results, tensors)
+    return backward_on(choice or plan.choice, plan.problem, results, tensors)
+
+
+def bound(choice: Choice, problem: Problem, tensors: Tensors) -> Callable[[Problem, Tensors], Any]:
+    """`forward_on` for this kind of call, in as few steps as the backend can offer."""
+    direct = None if tally.OPEN else choice.backend.bind(problem, tensors)
+    return direct or functools.partial(forward_on, choice)
 
 
 def forward_on(choice: Choice, problem: Problem, tensors: Tensors) -> tuple[Tensor, Tensor]:

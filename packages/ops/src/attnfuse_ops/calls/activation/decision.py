@@ -18,18 +18,13 @@ from attnfuse_ops.calls.activation.torch_private import (
 from attnfuse_ops.library.autograd import any_tangent, training_settings
 from attnfuse_ops.runtime import selection
 from attnfuse_ops.runtime.backends import installed_backends
-from attnfuse_ops.runtime.plans import Plan, prepare
+from attnfuse_ops.runtime.plans import prepare
 from attnfuse_ops.torch_private import FUSES_THREE_AXES, is_in_torch_func, is_traced, tree_map
 
 Given = tuple[Tensor, Tensor, Tensor, Tensor | None]
 """query, key, value and attn_mask."""
 Settings = tuple[float, bool, float | None, bool]
 """dropout_p, is_causal, scale and enable_gqa."""
-
-
-class Ours(NamedTuple):
-    form: drop_in.Form
-    plan: Plan | None  # None if the call has to go down the whole route
 
 
 class ForTorch(NamedTuple):
@@ -42,7 +37,7 @@ class ForTorch(NamedTuple):
         return self.reason if isinstance(self.reason, str) else _refusals(self.reason)
 
 
-def decide(given: Given, settings: Settings) -> Ours | ForTorch:
+def decide(given: Given, settings: Settings) -> drop_in.Form | ForTorch:
     if reason := _reason_to_keep_out(given):
         return ForTorch(reason)
     try:
@@ -52,7 +47,7 @@ def decide(given: Given, settings: Settings) -> Ours | ForTorch:
         return ForTorch(str(error).partition("\n")[0], is_final=False)
 
 
-def _decide(given: Given, settings: Settings) -> Ours | ForTorch:
+def _decide(given: Given, settings: Settings) -> drop_in.Form | ForTorch:
     query, dropout_p = given[0], settings[0]
     is_fused = _is_fused_on_gpu(given, settings) if query.is_cuda else None
     form = drop_in.form_of(*given, *settings, is_fused=is_fused)
@@ -72,10 +67,8 @@ def _decide(given: Given, settings: Settings) -> Ours | ForTorch:
     if form.options.dropout:
         # A reentrant checkpoint runs the call without gradients, and then with them.
         modes += [{}, {"gradients": ",".join(tensors.differentiable())}]
-    plans = []
     for mode in modes:
-        problem, plan = _problem_of(tensors, form.options._replace(**mode))
-        choice = selection.select(problem) if plan is None else plan.foresee()
+        problem, choice = _selected(tensors, form.options._replace(**mode))
         traits, is_final = choice.backend.traits, not choice.warnings
         if Trait.QUADRATIC in traits:
             return ForTorch(problem, is_final)
@@ -83,8 +76,7 @@ def _decide(given: Given, settings: Settings) -> Ours | ForTorch:
             return ForTorch(problem, is_final, second_order)
         if problem.dropout and Trait.DEFINED_DROPOUT not in traits:
             return ForTorch("only torch could replay its dropout", is_final)
-        plans.append(plan)
-    return Ours(form, plans[0])
+    return form
 
 
 def _is_fused_on_gpu(given: Given, settings: Settings) -> bool:
@@ -119,18 +111,19 @@ def _reason_to_keep_out(given: Given) -> str | None:
     return None
 
 
-def _problem_of(tensors: Tensors, options: Options) -> tuple[Problem, Plan | None]:
+def _selected(tensors: Tensors, options: Options) -> tuple[Problem, selection.Choice]:
     """As the route will see it, once the seed has joined in."""
     if options.dropout:
         tensors = tensors._replace(seed=torch.empty((), dtype=torch.int64, device=tensors.q.device))
     given = *tensors[:3], *tensors.biases, tensors.mask
     if not (is_in_torch_func() or any(map(is_traced, given))):
         plan = prepare(tensors, options)
-        return plan.problem, plan
+        return plan.problem, plan.choose_without_warning()
     # These have no memory of their own, and selection on symbols would leave guards. The op
     # selects again as it runs, on the real tensors.
     check_call(tensors, options)
-    return tree_map(example_of, Problem.of(tensors, options)), None
+    problem = tree_map(example_of, Problem.of(tensors, options))
+    return problem, selection.select(problem)
 
 
 @functools.lru_cache(maxsize=256)

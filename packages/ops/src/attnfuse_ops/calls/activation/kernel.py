@@ -8,22 +8,21 @@ from contextvars import ContextVar
 from torch import Tensor, is_inference_mode_enabled
 from torch.nn.attention import sdpa_kernel
 
-from attnfuse_ops._native import signature
 from attnfuse_ops.calls.activation import state
-from attnfuse_ops.calls.activation.decision import ForTorch, Given, Ours, Settings, decide
+from attnfuse_ops.calls.activation.decision import ForTorch, Given, Settings, decide
 from attnfuse_ops.calls.activation.policies import saved_as_sdpa
 from attnfuse_ops.calls.activation.second_order import TwiceDifferentiable
 from attnfuse_ops.calls.activation.torch_private import (
     FLAGGED,
     Flags,
     example_of,
-    is_watched_in_kernel,
     may_be_checkpointed,
     never_traced,
     sdp_flags,
 )
+from attnfuse_ops.calls.drop_in import Form
 from attnfuse_ops.runtime import tally
-from attnfuse_ops.runtime.plans import SHORTCUTS, keep_shortcut
+from attnfuse_ops.runtime.memo import Entry, enter
 from attnfuse_ops.torch_private import is_traced
 
 _RULED_OUT = ForTorch("sdpa_kernel rules out flash attention")
@@ -50,39 +49,44 @@ def kernel_ahead_of(torchs: Callable[..., Tensor]) -> Callable[..., Tensor]:
     ) -> Tensor:
         given, settings = (query, key, value, attn_mask), (dropout_p, is_causal, scale, enable_gqa)
         is_on, flags = state.is_on, (now := sdp_flags())
-        # Deciding takes longer than a small attention, so a call that repeats looks it up.
-        seen_as = None if is_watched_in_kernel() else signature(given, settings + flags)
-        if seen_as is None and is_traced(query):
+        if type(query) is not Tensor and is_traced(query):
             is_on = state.is_on_for_compiled_code()
         elif may_be_checkpointed() and (dropout_p or not is_inference_mode_enabled()):
             # Inference mode looks like a checkpoint, and a search would slow down serving.
             is_on, flags = state.for_call(given, dropout_p, now)
-            seen_as = seen_as if flags == now else None
         if not is_on:  # The kernel is here for a checkpoint that is yet to run again.
             return torchs(*given, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
-        way: Ours | ForTorch | None
-        if not flags[0]:
-            way = _RULED_OUT
-        elif _IN_BACKEND.get():
-            way = _FROM_A_BACKEND
-        elif (way := SHORTCUTS.get(seen_as)) is None:
+        if not flags[0] or _IN_BACKEND.get():
+            with _under(flags, now):
+                return on_torch(_FROM_A_BACKEND if flags[0] else _RULED_OUT, given, settings)[0]
+        entered = _IN_BACKEND.set(True)
+        try:
+            if flags == now and (outputs := enter(bind, (given, settings, flags))) is not None:
+                return outputs[0]
             with _under(flags, now) if query.is_cuda else _NOTHING:
-                way = _decided(given, settings, seen_as)
-        if isinstance(way, Ours):
-            form, plan = way
-            entered = _IN_BACKEND.set(True)
-            try:
-                if seen_as is not None or not form.is_fused:
-                    return form.run(given, plan)
-                with saved_as_sdpa(given, settings):
-                    return form.run(given, plan)
-            finally:
-                _IN_BACKEND.reset(entered)
-        with _under(flags, now), _tallied(way, given) if tally.OPEN else _NOTHING:
+                way = decide(given, settings)
+            if isinstance(way, Form):
+                with saved_as_sdpa(given, settings) if way.is_fused else _NOTHING:
+                    return way.run(*given)[0]
+            with _under(flags, now):
+                return on_torch(way, given, settings)[0]
+        finally:
+            _IN_BACKEND.reset(entered)
+
+    def bind(given: Given, settings: Settings, _: Flags) -> Entry:
+        if isinstance(way := decide(given, settings), ForTorch):
+            return Entry((on_torch, way, given, settings), [], way.is_final)
+        entry = way.bind(*given)
+        # On a GPU, torch may have a fused kernel for other lengths or strides.
+        return entry._replace(lengths=[]) if given[0].is_cuda else entry
+
+    def on_torch(way: ForTorch, given: Given, settings: Settings) -> tuple[Tensor]:
+        dropout_p, is_causal, scale, enable_gqa = settings
+        with _tallied(way, given) if tally.OPEN else _NOTHING:
             out = torchs(*given, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
-        if way.second_order is None:
-            return out
-        return TwiceDifferentiable.apply(out, way.second_order, *given)
+        if way.second_order is not None:
+            out = TwiceDifferentiable.apply(out, way.second_order, *given)
+        return (out,)
 
     return kernel
 
@@ -90,15 +94,6 @@ def kernel_ahead_of(torchs: Callable[..., Tensor]) -> Callable[..., Tensor]:
 def _under(flags: Flags, now: Flags) -> AbstractContextManager[object]:
     """They differ in a recomputation that is outside its forward's `sdpa_kernel`."""
     return _NOTHING if flags == now else sdpa_kernel([*itertools.compress(FLAGGED, flags)])
-
-
-def _decided(given: Given, settings: Settings, seen_as: bytes | None) -> Ours | ForTorch:
-    way = decide(given, settings)
-    if isinstance(way, Ours) and way.plan and (seen_as is None or way.plan.problem.training):
-        way = way._replace(plan=None)  # Autograd or the dispatcher has to see the call first.
-    if seen_as is not None and (isinstance(way, Ours) or way.is_final):
-        keep_shortcut(seen_as, way)
-    return way
 
 
 def _tallied(way: ForTorch, given: Given) -> AbstractContextManager[None]:

@@ -13,13 +13,12 @@ import torch.compiler.config
 from torch import Tensor
 from torch._C._dynamo import eval_frame
 from torch._guards import CompileContext, TracingContext
-from torch.autograd import forward_ad
 from torch.autograd.function import BackwardCFunction
 from torch.nn.attention import SDPBackend
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from attnfuse_ops.torch_private import is_in_torch_func, is_profiling, is_traced
+from attnfuse_ops.torch_private import is_traced
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -62,16 +61,6 @@ def count_busy_threads() -> int:
     """Python's, but for those that wait on a condition. `threading` misses some threads."""
     waiting = threading.Condition.wait.__code__
     return sum(frame.f_code is not waiting for frame in sys._current_frames().values())
-
-
-def is_watched_in_kernel() -> bool:
-    """`is_watched`, less the tracers and modes that torch has served before any kernel runs."""
-    return bool(
-        count_dispatch_modes()
-        or is_profiling()
-        or is_in_torch_func()
-        or forward_ad._current_level >= 0
-    )
 
 
 def callable_kernel(kernel: Any) -> Callable[..., Tensor]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from attnfuse_core.score_program import Steps
-from attnfuse_ops.torch_private import is_watched
+from attnfuse_ops.runtime.memo import is_watched
 
 
 class Untraceable(Exception):
