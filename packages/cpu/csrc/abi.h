@@ -1,4 +1,4 @@
-// What crosses between the module and the kernel builds: plain data and function pointers only.
+// The interface between the module and the kernel builds: plain data and function pointers only.
 //
 // The other headers are compiled once per instruction set. They keep their code in an unnamed
 // namespace and use no STL, or the linker could hand one build's copy of a function to another.
@@ -62,12 +62,12 @@ struct MaskRun {
 #define ATTNFUSE_ENUMERATOR(name) name,
 enum class Operation : int64_t { ATTNFUSE_OPERATIONS(ATTNFUSE_ENUMERATOR) };
 
-// A register is a number. From 0 up they are narrow, and below 0 wide (interpreter.h).
+// Registers from 0 up are narrow, and those below 0 are wide (interpreter.h).
 struct Instruction {
   Operation operation;
   int64_t result, operands[3];
-  // A constant, whose bits may be a double's; whether to be exact; a source and its axis; or the
-  // address and the mode of `torch_math`.
+  // By operation: a constant (perhaps a double's bits), an exactness flag, a source and its axis,
+  // or the address and mode of `torch_math`.
   int64_t literal, detail;
 };
 
@@ -86,7 +86,7 @@ struct Fault {
   int64_t index, size;
 };
 
-// A tensor that a score program reads where it lies. Strides and offsets count elements.
+// A tensor that a score program reads in place. Strides and offsets count elements.
 struct Source {
   struct Axis {
     int64_t size, stride;
@@ -140,16 +140,15 @@ struct Call {
 struct Gradients {
   View out, lse;  // incoming
   View q, k, v;   // Like their inputs. The kernel writes each row that belongs to a sequence.
-  // Float32 room for tasks to add up k's and v's in. It may be those themselves.
+  // Float32 accumulators for the gradients of k and v. In float32 they are `k` and `v` themselves.
   View k_sum, v_sum;
   // The rest are float32, start as zeros, and have no data unless they are wanted.
   View alibi, sinks;   // like `lse`: each query's share
   const View* biases;  // like `Call::biases`, or like `lse` for one that is the same for all keys
-  // [source][copy][element]: sums for a score program's gradients, so that tasks need not share
-  // one.
+  // [source][copy][element]: a score program's gradients, in copies so that tasks don't contend.
   double* const* source_sums;
   int64_t source_sum_copies;  // 0 if none is wanted
-  bool partial;  // whether `lse` and `out` cover other keys too, so that these can't recount them
+  bool partial;  // whether `lse` and `out` cover other keys too, so can't be recomputed
 };
 
 // Runs `task(job, index, scratch)` once for each index, handing indices out in order. Each thread

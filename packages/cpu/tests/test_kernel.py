@@ -158,7 +158,7 @@ def test_backward_takes_some_keys_against_the_lse_of_all(size):
     torch.testing.assert_close(actual, expected[:, :, :30], rtol=0, atol=1e-5 * size**3)
 
 
-def test_skipping_spares_the_rows_that_are_all_faint():
+def test_skipping_spares_the_rows_that_are_all_negligible():
     call = arguments(Row(batch=1, lengths=(300, 300)), torch.float32)
     left_padded = torch.full((300, 300), MIN).triu(1).index_fill(1, torch.arange(130), MIN)
     out = attnfuse_ops.attention(**call, bias=left_padded, backend="cpu")

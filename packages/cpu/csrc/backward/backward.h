@@ -9,8 +9,8 @@
 #pragma once
 
 #include "../tiles/dropout.h"
-#include "../tiles/faint.h"
 #include "../tiles/interpreter.h"
+#include "../tiles/negligible.h"
 #include "../tiles/scores.h"
 #include "../tiles/tile_products.h"
 #include "backward_job.h"
@@ -48,7 +48,7 @@ class BackwardTask {
         kept_(arena.take<Strip>(kBlockKeys)),
         grad_logits_(arena.take<Strip>((job.trains_bias ? capacity_ : 1) * kBlockKeys)),
         staging_(arena.take<float>(staging_size(call_, kBlockKeys))),
-        faint_(call_, job.survey, tiles_, staging_),
+        negligible_(call_, job.summary, tiles_, staging_),
         score_mod_(call_, kBlockKeys, arena),
         grad_k_(call_.head_dim, capacity_, arena),
         grad_v_(call_.v_head_dim, capacity_, arena) {}
@@ -61,7 +61,7 @@ class BackwardTask {
   void sweep(int64_t task, bool has_next) {
     const Work::Place place = job_.work.rank_by_rank(task);
     share_ = job_.work.assign(place, tiles_);
-    faint_.start(share_);
+    negligible_.start(share_);
     is_alone_ = place.ranks == 1;
     q_start_ = call_.sequences[share_.batch].q_start;
     for (int64_t t = 0; t < share_.tiles; ++t) start(t);
@@ -110,7 +110,7 @@ class BackwardTask {
     }
   }
 
-  // Where a tile's softmax and delta come from. The last two are recounts.
+  // Where a tile's softmax and delta come from. The last two recompute them.
   enum Source { kForward, kExtraPass, kOnlyBlock };
 
   struct TileState {
@@ -139,16 +139,16 @@ class BackwardTask {
 
     TileState& state = states_[t];
     state.totals.start(call_, gradients, tile);
-    // A call that holds only some of each query's keys can't recount.
-    const bool recounts = job_.few || (!gradients.partial && state.totals.is_lse_coarse());
-    state.source = recounts ? kExtraPass : kForward;
+    // A call that holds only some of each query's keys can't recompute.
+    const bool recomputes = job_.few || (!gradients.partial && state.totals.is_lse_coarse());
+    state.source = recomputes ? kExtraPass : kForward;
     state.blocks = 0;
     fill(state.grad_alibi, 0);
   }
 
   void look_ahead(Work::Place place, int64_t next_task) {
     ahead_.later.clear();
-    job_.ask_for_later(place, next_task, ahead_.later);
+    job_.prefetch_later(place, next_task, ahead_.later);
     const int64_t work = share_.tiles * forward_work<Format>(call_, tiles_[0], share_.keys.size());
     ahead_.later.spread_over(call_.right == 0 ? work : 2 * work);
   }
@@ -158,7 +158,7 @@ class BackwardTask {
       select_keys(block);
       for (int64_t t = 0; t < share_.tiles; ++t) states_[t].blocks += !states_[t].keys.empty();
     });
-    // With one block, a recount needs no extra pass. It also helps most there: with few keys the
+    // With one block, recomputing needs no extra pass. It also helps most there: with few keys the
     // probabilities are large, and so is the effect of an error in them.
     for (int64_t t = 0; t < share_.tiles; ++t) {
       if (states_[t].blocks == 1 && !job_.gradients.partial) states_[t].source = kOnlyBlock;
@@ -180,11 +180,11 @@ class BackwardTask {
         if (!loaded) load_block(block);
         loaded = true;
         compute_block(t, block);
-        recount_block(t);
+        recompute_totals(t);
       }
     });
     for (int64_t t = 0; t < share_.tiles; ++t) {
-      if (states_[t].source == kExtraPass) states_[t].totals.adopt_recount();
+      if (states_[t].source == kExtraPass) states_[t].totals.adopt_recomputed();
     }
   }
 
@@ -193,8 +193,9 @@ class BackwardTask {
     states_[t].totals.template take_delta_from<Format>(out_, grad_out(t), call_.v_head_dim);
   }
 
-  void recount_block(int64_t t) {
-    states_[t].totals.recount(scores_, grad_p_, plain() ? nullptr : kept_, states_[t].keys.size());
+  void recompute_totals(int64_t t) {
+    states_[t].totals.recompute(scores_, grad_p_, plain() ? nullptr : kept_,
+                                states_[t].keys.size());
   }
 
   // Sets each tile's keys for the block, and returns whether any tile has some.
@@ -202,10 +203,10 @@ class BackwardTask {
     bool found = false;
     for (int64_t t = 0; t < share_.tiles; ++t) {
       const KeyRange seen = tiles_[t].keys_in(block);
-      const Visibility visibility = job_.survey.visibility(tiles_[t], seen);
+      const Visibility visibility = job_.summary.visibility(tiles_[t], seen);
       const bool needed = visibility == Visibility::kVisible ||
-                          (visibility == Visibility::kFaint &&
-                           faint_.are_needed(t, seen, block, states_[t].totals.softmax));
+                          (visibility == Visibility::kNegligible &&
+                           negligible_.are_needed(t, seen, block, states_[t].totals.softmax));
       states_[t].keys = needed ? seen : KeyRange{block.begin, block.begin};
       found |= needed;
     }
@@ -218,12 +219,13 @@ class BackwardTask {
     values.read<Format>(block, call_.v_head_dim, v_, v_pitch_);
 
     // A hidden key has a weight of 0, which would not keep a NaN in it out of grad_q.
-    const bool is_spoilt =
+    const bool has_bad_key =
         may_hide(call_) && has_non_finite<Format>(k_, block.size(), k_pitch_, call_.head_dim);
-    k_for_grad_q_ = Format::kDepth > 1 || is_spoilt ? k_across_ : k_;
+    k_for_grad_q_ = Format::kDepth > 1 || has_bad_key ? k_across_ : k_;
     if (k_for_grad_q_ == k_) return;
     keys.read_across<Format>(block, call_.head_dim, k_across_, across_pitch_);
-    if (is_spoilt) zero_non_finite<Format>(k_across_, block.size(), across_pitch_, call_.head_dim);
+    if (has_bad_key)
+      zero_non_finite<Format>(k_across_, block.size(), across_pitch_, call_.head_dim);
   }
 
   void clear_keys(const View& k, const View& v, KeyRange keys) const {
@@ -234,7 +236,7 @@ class BackwardTask {
   HeadRows rows_of(const View& view) const { return {call_, view, share_.batch, share_.kv_head}; }
 
   ScoreBlock block_of(int64_t t, Strip* data) const {
-    return {call_, job_.survey, tiles_[t], states_[t].keys, data, staging_};
+    return {call_, job_.summary, tiles_[t], states_[t].keys, data, staging_};
   }
 
   // Whether `slope_` and `kept_` would be all ones, and so are not computed.
@@ -248,8 +250,8 @@ class BackwardTask {
     const ScoreBlock scores = block_of(t, scores_);
     const int64_t first = scores.keys.begin - block.begin, count = scores.keys.size();
     ahead_.soon.clear();
-    scores.ask_for_terms(ahead_);
-    job_.ask_for_soon(share_, is_alone_, t, block, ahead_.soon);
+    scores.prefetch_terms(ahead_);
+    job_.prefetch_soon(share_, is_alone_, t, block, ahead_.soon);
     ahead_.spread_over(forward_work<Format>(call_, tiles_[t], count) * 3 / 2);
     const int vectors = tiles_[t].vectors;
     dot_with_tile<Format>(Rows{k_, k_pitch_}.from(first), count, call_.head_dim, job_.run_length,
@@ -261,7 +263,7 @@ class BackwardTask {
     if (!scores.is_biased_or_hidden()) return;
     score_mod_.modify(scores, slope_);
     scores.add_biases_and_hide();
-    // What a hidden key and its value have led to may be NaN.
+    // Products with a hidden key or its value may be NaN.
     scores.zero_where_hidden(grad_p_);
     if (!plain()) scores.zero_where_hidden(slope_);
   }
@@ -277,8 +279,8 @@ class BackwardTask {
 
     compute_block(t, block);
     if (states_[t].source == kOnlyBlock) {
-      recount_block(t);
-      states_[t].totals.adopt_recount();
+      recompute_totals(t);
+      states_[t].totals.adopt_recomputed();
       plain() ? through_softmax<true, true>(t, first) : through_softmax<false, true>(t, first);
     } else {
       plain() ? through_softmax<true, false>(t, first) : through_softmax<false, false>(t, first);
@@ -422,14 +424,14 @@ class BackwardTask {
   // [tile][key] if a bias has a gradient, which must wait for the task's turn. Otherwise [key].
   Strip* const grad_logits_;
   float* const staging_;
-  FaintKeys faint_;
+  NegligibleBlocks negligible_;
   Interpreter score_mod_;
   KeyGradient<Format> grad_k_, grad_v_;
   Prefetcher ahead_;
-  Share share_ = {};
+  TaskTiles share_ = {};
   int64_t q_start_ = 0;
   int64_t sums_copy_ = 0;  // which of `Gradients::source_sums` this task adds to
-  // A task that has its keys to itself writes their gradients once, with no sums to go through.
+  // Whether no other task has this KV head, so that its gradients need no accumulator.
   bool is_alone_ = false;
   const float* k_for_grad_q_ = nullptr;  // `k_` or `k_across_`
 };

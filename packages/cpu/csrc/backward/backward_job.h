@@ -1,7 +1,7 @@
 // What the tasks of one backward pass share.
 #pragma once
 
-#include "../tiles/survey.h"
+#include "../tiles/mask_summary.h"
 #include "../tiles/work.h"
 #include "turns.h"
 
@@ -9,16 +9,16 @@ namespace attnfuse {
 namespace {
 
 constexpr int64_t kMaxBackwardQueries = 256;
-// A key's gradient is a sum over the queries of its KV head. With this few of them, their rounding
-// errors do not average out. So they always recount, and sum their dot products in shorter runs
-// unless bfloat16's own rounding would drown the gain.
+// A key's gradient is a sum over the queries of its KV head. With this few, their rounding errors
+// do not average out. So they always recompute their softmax, and sum dot products in shorter runs,
+// unless bfloat16's own rounding would hide the gain.
 constexpr int64_t kFewQueries = 16, kShortRunLength = 8;
 
 struct BackwardJob {
   BackwardJob(const Call& call, const Gradients& gradients, const Pool& pool)
       : call(call),
         gradients(gradients),
-        survey(call, pool),
+        summary(call, pool),
         work(call, pool, kMaxBackwardQueries),
         few(!gradients.partial && call.max_q_len * call.group <= kFewQueries),
         run_length(few && call.q.dtype != DType::kBFloat16 ? kShortRunLength : kMaxRunLength),
@@ -43,35 +43,35 @@ struct BackwardJob {
   }
 
   // For a task's prefetches: the rows that it writes last, and those that the next reads first.
-  void ask_for_later(Work::Place place, int64_t next_task, auto& later) const {
-    const Outline own = work.outline(place);
+  void prefetch_later(Work::Place place, int64_t next_task, auto& later) const {
+    const TaskExtent own = work.extent(place);
     if (place.ranks == 1) {
-      own.ask_for_first_keys(gradients.k, call.head_dim, later);
-      own.ask_for_first_keys(gradients.v, call.v_head_dim, later);
+      own.prefetch_first_keys(gradients.k, call.head_dim, later);
+      own.prefetch_first_keys(gradients.v, call.v_head_dim, later);
     }
-    own.ask_for_queries(gradients.q, call.head_dim, later);
+    own.prefetch_queries(gradients.q, call.head_dim, later);
     if (next_task < 0) return;
-    const Outline next = work.outline(work.rank_by_rank(next_task));
-    next.ask_for_queries(call.q, call.head_dim, later);
-    next.ask_for_queries(gradients.out, call.v_head_dim, later);
-    if (call.longest_kv > kBlockKeys) next.ask_for_queries(call.out, call.v_head_dim, later);
-    next.ask_for_first_keys(call.k, call.head_dim, later);
-    next.ask_for_first_keys(call.v, call.v_head_dim, later);
+    const TaskExtent next = work.extent(work.rank_by_rank(next_task));
+    next.prefetch_queries(call.q, call.head_dim, later);
+    next.prefetch_queries(gradients.out, call.v_head_dim, later);
+    if (call.longest_kv > kBlockKeys) next.prefetch_queries(call.out, call.v_head_dim, later);
+    next.prefetch_first_keys(call.k, call.head_dim, later);
+    next.prefetch_first_keys(call.v, call.v_head_dim, later);
   }
 
   // The next block's keys and values, and this block's rows of their gradients. Each tile `t` asks
   // for an equal part, to spread them over the block's work.
-  void ask_for_soon(const Share& share, bool is_alone, int64_t t, KeyRange block,
-                    auto& soon) const {
+  void prefetch_soon(const TaskTiles& share, bool is_alone, int64_t t, KeyRange block,
+                     auto& soon) const {
     const auto ask = [&](const View& k, const View& v, KeyRange keys) {
-      HeadRows{call, k, share.batch, share.kv_head}.ask_for(keys, call.head_dim, soon);
-      HeadRows{call, v, share.batch, share.kv_head}.ask_for(keys, call.v_head_dim, soon);
+      HeadRows{call, k, share.batch, share.kv_head}.prefetch_rows(keys, call.head_dim, soon);
+      HeadRows{call, v, share.batch, share.kv_head}.prefetch_rows(keys, call.v_head_dim, soon);
     };
     const int64_t each = ceil_div(kBlockKeys, share.tiles), first = block.begin + t * each;
     const KeyRange now = block & KeyRange{first, first + each};
     if (!is_alone) {
       ask(gradients.k_sum, gradients.v_sum, now);
-    } else if (block.begin >= kBlockKeys) {  // `ask_for_later` has the first block's.
+    } else if (block.begin >= kBlockKeys) {  // `prefetch_later` has the first block's.
       ask(gradients.k, gradients.v, now);
     }
     ask(call.k, call.v, share.keys & KeyRange{first + kBlockKeys, first + kBlockKeys + each});
@@ -79,7 +79,7 @@ struct BackwardJob {
 
   const Call& call;
   const Gradients& gradients;
-  const Survey survey;
+  const MaskSummary summary;
   const Work work;
   const bool few;
   const int64_t run_length;

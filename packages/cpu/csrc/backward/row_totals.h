@@ -3,7 +3,7 @@
 //   delta = (the sum over keys of p * grad_p) - grad_lse
 //
 // That sum equals out . grad_out, which needs no keys. But forward rounded `lse` and `out`. Where
-// that would show, a tile "recounts": it redoes the softmax and the sum from its keys.
+// that would show, a tile recomputes the softmax and the sum from its keys.
 #pragma once
 
 #include "../tiles/online_softmax.h"
@@ -12,7 +12,8 @@ namespace attnfuse {
 namespace {
 
 // The larger `lse` is, the more its rounding changes exp(logit - lse), so past this a tile
-// recounts. At worst, under a bias of finfo.min, lse = peak + log(total) rounds to the peak alone.
+// recomputes. At worst, under a bias of finfo.min, lse = peak + log(total) rounds to the peak
+// alone.
 constexpr float kMaxTrustedLse = 64;
 
 class RowTotals {
@@ -29,7 +30,7 @@ class RowTotals {
       grad_lse_[v] = softmax.peak[v] == -kInfinity ? 0 : grad_lse_[v];
       delta[v] = weighted_grad_p_[v] = Floats{};
     }
-    recounted_.start(tile, call.sinks);
+    recomputed_.start(tile, call.sinks);
   }
 
   bool is_lse_coarse() const {
@@ -46,11 +47,11 @@ class RowTotals {
     for (int v = 0; v < vectors_; ++v) delta[v] -= grad_lse_[v];
   }
 
-  // Adds a block to the recount, and turns its logits into exp(logit - peak). `kept` is dropout's
-  // factor, or null.
-  void recount(Strip* logits, const Strip* grad_p, const Strip* kept, int64_t keys) {
+  // Adds a block to the new totals, and turns its logits into exp(logit - peak). `kept` is
+  // dropout's factor, or null.
+  void recompute(Strip* logits, const Strip* grad_p, const Strip* kept, int64_t keys) {
     Strip decay;
-    recounted_.absorb(logits, keys, vectors_, decay);
+    recomputed_.absorb(logits, keys, vectors_, decay);
     for (int v = 0; v < vectors_; ++v) {
       Floats sums[4] = {};
       for (int64_t first = 0; first < keys; first += 4) {
@@ -66,8 +67,8 @@ class RowTotals {
     }
   }
 
-  void adopt_recount() {
-    softmax = recounted_;
+  void adopt_recomputed() {
+    softmax = recomputed_;
     for (int v = 0; v < vectors_; ++v) {
       delta[v] = weighted_grad_p_[v] * softmax.inverse_total(v) - grad_lse_[v];
     }
@@ -85,8 +86,8 @@ class RowTotals {
   Strip delta;
 
  private:
-  // A recount in progress: its softmax, and its sum of exp(logit - peak) * grad_p.
-  OnlineSoftmax recounted_;
+  // The new totals: its softmax, and its sum of exp(logit - peak) * grad_p.
+  OnlineSoftmax recomputed_;
   Strip weighted_grad_p_;
   Strip grad_lse_;
   int vectors_;

@@ -3,12 +3,12 @@
 #pragma once
 
 #include "../tiles/dropout.h"
-#include "../tiles/faint.h"
 #include "../tiles/interpreter.h"
+#include "../tiles/mask_summary.h"
+#include "../tiles/negligible.h"
 #include "../tiles/online_softmax.h"
 #include "../tiles/query_tile.h"
 #include "../tiles/scores.h"
-#include "../tiles/survey.h"
 #include "../tiles/tile_products.h"
 #include "../tiles/work.h"
 #include "../vectors/memory.h"
@@ -32,7 +32,7 @@ inline void write_outputs(const ForwardJob& job, const QueryTile& tile,
   }
   softmax.write_lse(tile, call.lse, start);
 
-  // A value that is not finite spoils every query of its tile, so one of them shows it.
+  // A value that is not finite makes every query of its tile NaN, so checking one is enough.
   Ints is_nan = {};
   for (int64_t dim = 0; dim < call.v_head_dim; dim += kLanes) {
     is_nan |= load<Floats>(sums[0] + dim) * 0 != 0;
@@ -50,16 +50,16 @@ class ForwardTask {
         tiles_(arena.take<QueryTile>(job.work.tiles_per_task)),
         softmax_(arena.take<OnlineSoftmax>(job.work.tiles_per_task)),
         staging_(arena.take<float>(staging_size(call_, Products::kKeys))),
-        faint_(call_, job.survey, tiles_, staging_),
+        negligible_(call_, job.summary, tiles_, staging_),
         score_mod_(call_, Products::kKeys, arena) {}
 
   void run(int64_t index, bool has_next) {
     const ForwardJob::Part part = job_.part(index);
     const Work::Place place = job_.work.head_by_head(part.task);
-    const Share share = job_.work.assign(place, tiles_);
+    const TaskTiles share = job_.work.assign(place, tiles_);
     if (job_.skips(share)) return;
     const KeyRange keys = job_.keys_of(part, share.keys);
-    faint_.start(share);
+    negligible_.start(share);
     look_ahead(place, share.tiles * products_.work(tiles_[0], keys.size()),
                has_next ? index + 1 : -1);
     for (int64_t t = 0; t < share.tiles; ++t) {
@@ -67,8 +67,8 @@ class ForwardTask {
       softmax_[t].start(tiles_[t], part.split == 0 ? call_.sinks : View{});
     }
 
-    // Faint keys (survey.h) go last: by then it is known whether any query needs them.
-    if (attend(share, keys, Visibility::kVisible)) attend(share, keys, Visibility::kFaint);
+    // Negligible keys (mask_summary.h) go last, when the peaks that may rule them out are known.
+    if (attend(share, keys, Visibility::kVisible)) attend(share, keys, Visibility::kNegligible);
 
     if (job_.splits > 1) {
       job_.softmax_of(part) = softmax_[0];
@@ -107,21 +107,21 @@ class ForwardTask {
     later.clear();
     following_ = {};
     const bool has_queries = work > 0 && job_.splits == 1;
-    if (has_queries) job_.work.outline(place).ask_for_queries(call_.out, call_.v_head_dim, later);
+    if (has_queries) job_.work.extent(place).prefetch_queries(call_.out, call_.v_head_dim, later);
     if (next >= 0) {
       const ForwardJob::Part part = job_.part(next);
-      const Outline outline = job_.work.outline(job_.work.head_by_head(part.task));
-      if (has_queries) outline.ask_for_queries(call_.q, call_.head_dim, later);
-      const KeyRange keys = job_.keys_of(part, outline.keys());
-      following_ = {outline.batch, outline.kv_head, keys.block_at(keys.begin)};
+      const TaskExtent extent = job_.work.extent(job_.work.head_by_head(part.task));
+      if (has_queries) extent.prefetch_queries(call_.q, call_.head_dim, later);
+      const KeyRange keys = job_.keys_of(part, extent.keys());
+      following_ = {extent.batch, extent.kv_head, keys.block_at(keys.begin)};
     }
     if (has_queries) later.spread_over(call_.right == 0 ? work / 2 : work);
   }
 
   // The block, and as many visible ones right after it as the products take at a time.
-  KeyRange extended(const Share& share, KeyRange run, KeyRange keys) const {
+  KeyRange extended(const TaskTiles& share, KeyRange run, KeyRange keys) const {
     const auto is_visible = [&](KeyRange block) {
-      return job_.survey.visibility(tiles_[0], block) == Visibility::kVisible;
+      return job_.summary.visibility(tiles_[0], block) == Visibility::kVisible;
     };
     if (Products::kKeys == kBlockKeys || !is_visible(run)) return run;
     while (run.size() + kBlockKeys <= Products::kKeys) {
@@ -132,9 +132,9 @@ class ForwardTask {
     return run;
   }
 
-  // Goes through the blocks of one visibility, and returns whether it passed any faint one by.
-  bool attend(const Share& share, KeyRange keys, Visibility wanted) {
-    bool found_faint = false;
+  // Goes through the blocks of one visibility, and returns whether it passed any negligible one by.
+  bool attend(const TaskTiles& share, KeyRange keys, Visibility wanted) {
+    bool found_negligible = false;
     for (KeyRange block = extended(share, share.block_from(keys.begin, keys), keys);
          !block.empty();) {
       const KeyRange next = extended(share, share.block_after(block, keys), keys);
@@ -142,10 +142,11 @@ class ForwardTask {
       bool loaded = false;
       for (int64_t t = 0; t < share.tiles; ++t) {
         const KeyRange seen = tiles_[t].keys_in(block);
-        const Visibility visibility = job_.survey.visibility(tiles_[t], seen);
-        found_faint |= visibility == Visibility::kFaint;
+        const Visibility visibility = job_.summary.visibility(tiles_[t], seen);
+        found_negligible |= visibility == Visibility::kNegligible;
         if (visibility != wanted) continue;
-        if (wanted == Visibility::kFaint && !faint_.are_needed(t, seen, block, softmax_[t]))
+        if (wanted == Visibility::kNegligible &&
+            !negligible_.are_needed(t, seen, block, softmax_[t]))
           continue;
         if (!loaded) products_.load_block({share.batch, share.kv_head, block}, upcoming);
         loaded = true;
@@ -153,13 +154,13 @@ class ForwardTask {
       }
       block = next;
     }
-    return found_faint;
+    return found_negligible;
   }
 
   void attend_to_block(int64_t t, KeyRange keys) {
-    const ScoreBlock scores = {call_, job_.survey, tiles_[t], keys, products_.strips(), staging_};
+    const ScoreBlock scores = {call_, job_.summary, tiles_[t], keys, products_.strips(), staging_};
     ahead_.soon.clear();
-    scores.ask_for_terms(ahead_);
+    scores.prefetch_terms(ahead_);
     products_.multiply_keys(t, tiles_[t], keys, ahead_);
     if (scores.is_biased_or_hidden()) {
       products_.as_strips([&] {
@@ -168,8 +169,8 @@ class ForwardTask {
         score_mod_.check(scores);
       });
     }
-    if constexpr (requires { products_.silence_hidden_values(tiles_[t], keys); }) {
-      if (job_.silences_hidden_values) products_.silence_hidden_values(tiles_[t], keys);
+    if constexpr (requires { products_.zero_hidden_values(tiles_[t], keys); }) {
+      if (job_.zeroes_hidden_values) products_.zero_hidden_values(tiles_[t], keys);
     }
     Strip decay;
     products_.absorb(softmax_[t], tiles_[t], keys, decay);
@@ -183,7 +184,7 @@ class ForwardTask {
   QueryTile* const tiles_;
   OnlineSoftmax* const softmax_;
   float* const staging_;
-  FaintKeys faint_;
+  NegligibleBlocks negligible_;
   Interpreter score_mod_;
   Prefetcher ahead_;
   Block following_ = {};  // the first of this thread's next task
@@ -206,8 +207,8 @@ void forward(const Call& call, const Pool& pool) {
   } else {
     forward_pass<TileProducts<Format>>({call, pool, wrote_nan, false}, pool);
   }
-  // A hidden key has a weight of 0, which does not silence a NaN in its value. That is rare, so it
-  // is looked for only once the harm has shown.
+  // A NaN in a hidden value survives its weight of 0. That is rare, so we zero hidden values only
+  // in a second pass, if the first one wrote a NaN.
   if (may_hide(call) && __builtin_memchr(&wrote_nan[0], true, call.batch)) {
     forward_pass<TileProducts<Format>>({call, pool, wrote_nan, true}, pool);
   }

@@ -1,8 +1,8 @@
 // What the tasks of one forward pass share, and how the pass is cut into them.
 #pragma once
 
+#include "../tiles/mask_summary.h"
 #include "../tiles/online_softmax.h"
-#include "../tiles/survey.h"
 #include "../tiles/tile_products.h"
 #include "../tiles/work.h"
 #include "../vectors/memory.h"
@@ -10,8 +10,8 @@
 namespace attnfuse {
 namespace {
 
-// A task copies each block of keys once, so more queries to a task make that cheaper. They need not
-// fit in L2, as they are read in order, except with sixteen lanes: Intel's L3 can't keep up there.
+// A task copies each block of keys once, so more queries per task amortise that. Queries are read
+// in order, so they need not fit in L2, except with sixteen lanes: Intel's L3 can't keep up.
 constexpr int64_t kMaxForwardQueries = kLanes == 16 ? 512 : 1024;
 // Fewer keys than this are not worth a task and a merge.
 constexpr int64_t kMinSplitKeys = 4 * kBlockKeys;
@@ -19,12 +19,11 @@ constexpr int64_t kMinSplitKeys = 4 * kBlockKeys;
 // The keys of a task that has a single tile may be split into parts, whose results are then merged.
 // That occupies the threads when there are few tiles, and lets heads be interleaved.
 struct ForwardJob {
-  ForwardJob(const Call& call, const Pool& pool, Shared<bool>& wrote_nan,
-             bool silences_hidden_values)
+  ForwardJob(const Call& call, const Pool& pool, Shared<bool>& wrote_nan, bool zeroes_hidden_values)
       : call(call),
         wrote_nan(wrote_nan),
-        silences_hidden_values(silences_hidden_values),
-        survey(call, pool),
+        zeroes_hidden_values(zeroes_hidden_values),
+        summary(call, pool),
         work(call, pool, kMaxForwardQueries),
         interleaved_heads(should_interleave() ? call.kv_heads : 1),
         splits(count_splits(pool)),
@@ -50,9 +49,9 @@ struct ForwardJob {
     return all & KeyRange{boundary(part.split), boundary(part.split + 1)};
   }
 
-  bool skips(const Share& share) const {
+  bool skips(const TaskTiles& share) const {
     if (share.tiles == 0) return true;
-    return silences_hidden_values && !__atomic_load_n(&wrote_nan[share.batch], __ATOMIC_RELAXED);
+    return zeroes_hidden_values && !__atomic_load_n(&wrote_nan[share.batch], __ATOMIC_RELAXED);
   }
 
   OnlineSoftmax& softmax_of(Part part) const {
@@ -65,21 +64,21 @@ struct ForwardJob {
   const Call& call;
   Shared<bool>& wrote_nan;  // for each sequence
   // A second pass does this, for the sequences in which the first wrote NaN.
-  const bool silences_hidden_values;
-  const Survey survey;
+  const bool zeroes_hidden_values;
+  const MaskSummary summary;
   const Work work;
   const int64_t interleaved_heads, splits, pitch, partial_queries;
   const Shared<OnlineSoftmax> partial_softmax;
   const Shared<float> partial_sums;
 
  private:
-  // In [B, S, H, D], a head's rows are short pieces of many pages. With few queries, a thread then
-  // takes the same short range of keys for one head after another, while the pages are fresh in
-  // its caches.
+  // In [B, S, H, D], one head's rows are short pieces of many memory pages. With few queries, a
+  // thread then takes the same short range of keys for one head after another, while those pages
+  // are still in its caches.
   bool should_interleave() const {
-    constexpr int64_t kMostQueries = min(32, kTileWidth);
+    constexpr int64_t kMaxQueries = min(32, kTileWidth);
     return !call.batch_invariant && call.kv_heads > 1 && call.k.strides[1] < call.k.strides[2] &&
-           call.max_q_len * call.group <= kMostQueries && usual_keys() >= 2 * kMinSplitKeys;
+           call.max_q_len * call.group <= kMaxQueries && usual_keys() >= 2 * kMinSplitKeys;
   }
 
   int64_t usual_keys() const {

@@ -19,13 +19,13 @@ class RowProducts {
  public:
   static constexpr int64_t kKeys = RowStream::kMaxKeys;  // at a time
 
-  // A tile does several queries for the price of one, and has less to set up for a short sequence.
+  // Beyond a few queries, or on a short sequence, `TileProducts` is faster.
   static bool suits(const Call& call) {
     const int64_t most = call.batch_invariant || call.longest_kv > 2 * kBlockKeys ? 8 : 4;
     return call.max_q_len * call.group <= min<int64_t>(most, kLanes);
   }
 
-  // It takes no part in a `Prefetcher`'s pacing, as it asks for its rows itself.
+  // It prefetches its own rows, so it reports no work for a `Prefetcher` to pace by.
   int64_t work(const QueryTile&, int64_t) const { return 0; }
 
   RowProducts(const Call& call, int64_t /*tiles*/, Arena& arena)
@@ -58,8 +58,8 @@ class RowProducts {
     order_ = SlotOrder(block.keys.size(), row_streams(call_));
     k_.locate(keys, block.keys, order_);
     v_.locate(values, block.keys, order_);
-    k_.precede(values, block.keys);
-    v_.precede({call_, call_.k, next.batch, next.kv_head}, next.keys);
+    k_.set_next_rows(values, block.keys);
+    v_.set_next_rows({call_, call_.k, next.batch, next.kv_head}, next.keys);
   }
 
   // With one tile to a task, the keys are always the whole block.
@@ -205,7 +205,7 @@ class RowProducts {
       for (int64_t dim = 0; dim < pitch; dim += kPerLoad<Type> * kLanes) {
         const int64_t offset = dim * kSize<Type>;
         if (kPerLoad<Type> * kLanes * kSize<Type> == kCacheLine || offset % kCacheLine == 0) {
-          run.ask_ahead<kRows, kCacheLine>(0, kRows, offset);
+          run.prefetch_ahead<kRows, kCacheLine>(0, kRows, offset);
         }
         ATTNFUSE_UNROLL for (int v = 0; v < kPerLoad<Type>; ++v) {
           ATTNFUSE_UNROLL for (int r = 0; r < kQueries; ++r) {
@@ -253,7 +253,7 @@ class RowProducts {
       Floats sums[kQueries][kVectors];
       each_sum([&](int r, int v) { sums[r][v] = load<Floats>(to + r * pitch + v * kLanes); });
       _Pragma("GCC unroll 1") for (int n = 0; n < kRun; ++n) {
-        run.ask_ahead<kRun, kVectors * kLanes * kSize<Type>>(n, 1, offset);
+        run.prefetch_ahead<kRun, kVectors * kLanes * kSize<Type>>(n, 1, offset);
         const char* const piece = in_register(run.rows[n] + offset);
         each_sum([&](int r, int v) {
           sums[r][v] = fma(splat(weights[n * width + r]), vector_at<Type>(piece, v), sums[r][v]);

@@ -45,7 +45,7 @@ struct RowCursor {
   // For reading `kBytes` at `offset` in `count` rows of a run of `kRun`: asks for as much of a
   // later run. Asking in the order of its addresses, rather than piece by piece, is a sixth faster.
   template <int kRun, int kBytes>
-  ATTNFUSE_INLINE void ask_ahead(int first, int count, int64_t offset) const {
+  ATTNFUSE_INLINE void prefetch_ahead(int first, int count, int64_t offset) const {
     const auto ask = [](const char* from, int bytes) __attribute__((always_inline)) {
       ATTNFUSE_UNROLL for (int n = 0; n < bytes; n += kCacheLine) __builtin_prefetch(from + n);
     };
@@ -106,14 +106,14 @@ class RowStream {
   }
 
   // Names the rows that are read after the located ones, so that prefetching runs on into them.
-  void precede(const HeadRows& head, KeyRange keys) {
+  void set_next_rows(const HeadRows& head, KeyRange keys) {
     head.for_each(keys & KeyRange{0, keys.begin + ahead_},
                   [to = beyond_](int64_t n, const char* row) { to[n] = row; });
   }
 
-  // Multiplies [slot][width] scores or weights by the scales, which spares each row's elements
-  // that. A row with a negative scale also gains the scores of the center, which are [slot][width]
-  // too, for one vector's slots.
+  // Applies 8-bit rows' scales to the [slot][width] scores or weights, which is cheaper than
+  // scaling the rows. A negative scale also adds the center's scores, given as [slot][width] for
+  // one vector's slots.
   void scale(float* dense, int64_t slots, int width, Floats of_center = Floats{}) const {
     if (!is_scaled_) return;
     const Ints owners = lane_numbers() >> __builtin_ctz(width);

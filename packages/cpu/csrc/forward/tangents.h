@@ -9,10 +9,10 @@
 #pragma once
 
 #include "../tiles/dropout.h"
-#include "../tiles/faint.h"
+#include "../tiles/mask_summary.h"
+#include "../tiles/negligible.h"
 #include "../tiles/online_softmax.h"
 #include "../tiles/scores.h"
-#include "../tiles/survey.h"
 #include "../tiles/tile_products.h"
 #include "../tiles/work.h"
 
@@ -22,14 +22,14 @@ namespace {
 constexpr int64_t kMaxTangentQueries = 256;
 
 struct TangentJob {
-  TangentJob(const Call& call, const Call& tangent, const Pool& pool, bool silences_hidden_values)
+  TangentJob(const Call& call, const Call& tangent, const Pool& pool, bool zeroes_hidden_values)
       : call(call),
         tangent(tangent),
         of_dq(products_on(tangent.q, call.k, call.v, tangent.q.data, true)),
         of_dkv(products_on(call.q, tangent.k, tangent.v, tangent.k.data, tangent.v.data)),
-        silences_hidden_values(silences_hidden_values),
-        survey(call, pool),
-        tangent_survey(tangent, pool),
+        zeroes_hidden_values(zeroes_hidden_values),
+        summary(call, pool),
+        tangent_summary(tangent, pool),
         work(call, pool, kMaxTangentQueries) {}
 
   // A product whose tangent is zero gets no dims, and so costs nothing.
@@ -44,8 +44,8 @@ struct TangentJob {
 
   const Call &call, &tangent;
   const Call of_dq, of_dkv;
-  const bool silences_hidden_values;
-  const Survey survey, tangent_survey;
+  const bool zeroes_hidden_values;
+  const MaskSummary summary, tangent_summary;
   const Work work;
   mutable bool wrote_nan = false;
 };
@@ -62,14 +62,14 @@ class TangentTask {
         tiles_(arena.take<QueryTile>(job.work.tiles_per_task)),
         rows_(arena.take<RowSums>(job.work.tiles_per_task)),
         staging_(arena.take<float>(staging_size(call_, kBlockKeys))),
-        faint_(call_, job.survey, tiles_, staging_) {}
+        negligible_(call_, job.summary, tiles_, staging_) {}
 
   void run(int64_t task, bool) {
-    const Share share = job_.work.assign(job_.work.head_by_head(task), tiles_);
+    const TaskTiles share = job_.work.assign(job_.work.head_by_head(task), tiles_);
     if (share.tiles == 0) return;
-    faint_.start(share);
+    negligible_.start(share);
     for (int64_t t = 0; t < share.tiles; ++t) start(t);
-    if (visit(share, Visibility::kVisible)) visit(share, Visibility::kFaint);
+    if (visit(share, Visibility::kVisible)) visit(share, Visibility::kNegligible);
     for (int64_t t = 0; t < share.tiles; ++t) finish(t);
   }
 
@@ -94,18 +94,19 @@ class TangentTask {
     }
   }
 
-  // Goes through the blocks of one visibility, and returns whether it passed any faint one by.
-  bool visit(const Share& share, Visibility wanted) {
-    bool found_faint = false;
+  // Goes through the blocks of one visibility, and returns whether it passed any negligible one by.
+  bool visit(const TaskTiles& share, Visibility wanted) {
+    bool found_negligible = false;
     for (KeyRange block = share.block_from(share.keys.begin, share.keys); !block.empty();) {
       const KeyRange next = share.block_after(block, share.keys);
       bool loaded = false;
       for (int64_t t = 0; t < share.tiles; ++t) {
         const KeyRange seen = tiles_[t].keys_in(block);
-        const Visibility visibility = job_.survey.visibility(tiles_[t], seen);
-        found_faint |= visibility == Visibility::kFaint;
+        const Visibility visibility = job_.summary.visibility(tiles_[t], seen);
+        found_negligible |= visibility == Visibility::kNegligible;
         if (visibility != wanted) continue;
-        if (wanted == Visibility::kFaint && !faint_.are_needed(t, seen, block, rows_[t].softmax))
+        if (wanted == Visibility::kNegligible &&
+            !negligible_.are_needed(t, seen, block, rows_[t].softmax))
           continue;
         if (!loaded) load_block(share, block, next);
         loaded = true;
@@ -113,10 +114,10 @@ class TangentTask {
       }
       block = next;
     }
-    return found_faint;
+    return found_negligible;
   }
 
-  void load_block(const Share& share, KeyRange block, KeyRange next) {
+  void load_block(const TaskTiles& share, KeyRange block, KeyRange next) {
     for_all([&](Products& products) {
       products.load_block({share.batch, share.kv_head, block}, {share.batch, share.kv_head, next});
     });
@@ -129,10 +130,10 @@ class TangentTask {
       products.multiply_keys(t, tile, keys, ahead_);
     });
     if (call_.softcap > 0) apply_slope_of_cap(tile, keys.size());
-    const ScoreBlock logits = {call_, job_.survey, tile, keys, primal_.strips(), staging_};
+    const ScoreBlock logits = {call_, job_.summary, tile, keys, primal_.strips(), staging_};
     if (logits.is_biased_or_hidden()) logits.add_biases_and_hide();
     add_tangents_of_terms(tile, keys);
-    if (job_.silences_hidden_values) silence_hidden_values(tile, keys);
+    if (job_.zeroes_hidden_values) zero_hidden_values(tile, keys);
 
     Strip decay;
     primal_.absorb(rows_[t].softmax, tile, keys, decay);
@@ -153,25 +154,26 @@ class TangentTask {
     });
   }
 
-  // Terms add up as their tangents do. One part of d_logit takes those, and both are reset.
+  // Adds the tangents of biases and ALiBi to one part of d_logit. A resetting mask zeroes both
+  // parts.
   void add_tangents_of_terms(const QueryTile& tile, KeyRange keys) const {
-    ScoreBlock part = {job_.tangent, job_.tangent_survey, tile, keys, of_dkv_.strips(), staging_};
+    ScoreBlock part = {job_.tangent, job_.tangent_summary, tile, keys, of_dkv_.strips(), staging_};
     part.reset();
     part.data = of_dq_.strips();
-    if (job_.tangent_survey.terms() || job_.tangent.alibi.data) part.add_biases_and_hide();
+    if (job_.tangent_summary.terms() || job_.tangent.alibi.data) part.add_biases_and_hide();
   }
 
-  // Products tell a hidden key by the -inf in their own strips.
-  void silence_hidden_values(const QueryTile& tile, KeyRange keys) {
+  // `Products` finds hidden keys by the -inf in its own strips, so copy those to the tangents'.
+  void zero_hidden_values(const QueryTile& tile, KeyRange keys) {
     for_each_score(tile, keys.size(), [](Floats logit, Floats& by_dq, Floats& by_dk) {
       by_dq = logit == -kInfinity ? logit : by_dq;
       by_dk = logit == -kInfinity ? logit : by_dk;
     });
-    for_all([&](Products& products) { products.silence_hidden_values(tile, keys); });
+    for_all([&](Products& products) { products.zero_hidden_values(tile, keys); });
   }
 
-  // Gives the other products their weights, packed as p is. Taking d_lse off each d_logit, and not
-  // off the finished sum, keeps a large part that they all share from rounding the rest away.
+  // Writes the tangent products' weights, packed as p is. Subtracting d_lse from each d_logit,
+  // rather than from the final sum, avoids cancellation when they share a large offset.
   template <class Packing>
   void weigh(int64_t t, int64_t keys, const Strip& decay) const {
     constexpr int kDepth = Packing::kDepth;
@@ -205,11 +207,11 @@ class TangentTask {
         }
       }
     });
-    catch_up(t, change);
+    correct_earlier_blocks(t, change);
   }
 
-  // The earlier blocks took off an earlier d_lse.
-  void catch_up(int64_t t, Strip& change) const {
+  // Earlier blocks subtracted an older d_lse, so this subtracts the difference.
+  void correct_earlier_blocks(int64_t t, Strip& change) const {
     const int64_t dims = call_.v_head_dim;
     for (int lane = 0; lane < tiles_[t].count; ++lane) {
       float *const out = primal_.sums(t)[lane], *const d_out = of_dq_.sums(t)[lane];
@@ -276,21 +278,21 @@ class TangentTask {
   QueryTile* const tiles_;
   RowSums* const rows_;
   float* const staging_;
-  FaintKeys faint_;
+  NegligibleBlocks negligible_;
   Prefetcher ahead_;
 };
 
 template <class Format>
 void tangents(const Call& call, const Call& tangent, const Pool& pool) {
   if (Work::is_empty(call)) return;
-  const auto writes_nan = [&](bool silences_hidden_values) {
-    const TangentJob job(call, tangent, pool, silences_hidden_values);
+  const auto writes_nan = [&](bool zeroes_hidden_values) {
+    const TangentJob job(call, tangent, pool, zeroes_hidden_values);
     const int64_t tasks = job.work.tasks();
     using Task = TangentTask<Format>;
     run_tasks<Task, &Task::run>(pool, tasks, job.work.batch_size(tasks, pool), job);
     return job.wrote_nan;
   };
-  // As in forward, a NaN in a hidden value is looked for only once the harm has shown.
+  // As in forward, hidden values are zeroed only in a second pass, if the first wrote a NaN.
   if (writes_nan(false) && may_hide(call)) writes_nan(true);
 }
 

@@ -1,4 +1,4 @@
-// The loop whose speed is the ceiling: independent multiply-adds, and nothing else.
+// Measures peak FLOP/s, with a loop of independent multiply-adds and nothing else.
 #pragma once
 
 #include "../abi.h"

@@ -1,4 +1,4 @@
-// `multiply`, on the matrix unit. Its left operand must lie by rows.
+// `multiply`, on the matrix unit. Its left operand must be row-major.
 #pragma once
 
 #include "../vectors/prefetch.h"
@@ -14,7 +14,7 @@ ATTNFUSE_INLINE void for_each_square(auto run) {
   run.template operator()<kCount - 1>();
 }
 
-// Copies a left operand that lies by columns, in whole vectors, to lie by rows as the unit needs.
+// Copies a column-major left operand, in whole vectors, to the row-major order that AMX needs.
 inline Scalars transposed(Scalars a, int64_t rows, int64_t words, float* to, int64_t pitch) {
   for (int64_t row = 0; row < rows; row += kLanes) {
     for (int64_t word = 0; word < words; word += kLanes) {

@@ -46,13 +46,13 @@ class Interpreter {
   // Replaces the scores. In backward, it also multiplies `slopes` by their derivatives.
   void modify(const ScoreBlock& scores, Strip* slopes = nullptr) {
     if (!mod_.main) return;
-    slopes_ = slopes, is_suspect_ = false;
+    slopes_ = slopes, saw_bad_operand_ = false;
     run(*mod_.main, scores, true);
   }
 
-  // Once hidden scores are -inf: reports a bad index or divisor that led to any other.
+  // Reports a bad index or divisor, unless its score is hidden. Call it after masking.
   void check(const ScoreBlock& logits) {
-    if (is_suspect_) run(*mod_.second, logits, false);
+    if (saw_bad_operand_) run(*mod_.second, logits, false);
   }
 
   // Adds to the gradients of the sources, given that of the scores that `modify` last made.
@@ -355,12 +355,12 @@ class Interpreter {
   }
 
   Int floor_divide(Int a, Int b) {
-    is_suspect_ |= b == 0;
+    saw_bad_operand_ |= b == 0;
     if (b == 0 || b == -1) return b ? -uint64_t(a) : a;
     return a / b - (a % b != 0 && (a < 0) != (b < 0));
   }
 
-  // A position that is out of bounds may belong to a hidden score, so `check` has the last word.
+  // An index out of bounds may belong to a hidden score, so this only flags it for `check`.
   void wrap_indices(const Instruction& instruction) {
     const Register<Int> to = at<Int>(instruction.result), from = at<Int>(instruction.operands[0]),
                         sizes = at<Int>(instruction.operands[1]);
@@ -374,7 +374,7 @@ class Interpreter {
         store(to.row(n) + lane, wrapped);
       }
     });
-    is_suspect_ |= any((Ints)(outside >> 63));
+    saw_bad_operand_ |= any((Ints)(outside >> 63));
   }
 
   void report(const Instruction& instruction, Fault::Kind kind) const {
@@ -425,7 +425,8 @@ class Interpreter {
   Strip* slopes_ = nullptr;
   double* const* sums_ = nullptr;  // `Gradients::source_sums`
   int64_t copy_ = 0;
-  bool is_suspect_ = false;  // whether any index or divisor was bad, if only for a hidden score
+  bool saw_bad_operand_ =
+      false;  // whether any index or divisor was bad, if only for a hidden score
 
   // The chunk at hand.
   const QueryTile* tile_ = nullptr;

@@ -1,4 +1,4 @@
-// Keys come in blocks. This is where the rows of a block lie, in pages or not.
+// Blocks of keys, and how to find and read their rows, paged or not.
 #pragma once
 
 #include "../abi.h"
@@ -74,15 +74,16 @@ struct HeadRows {
     });
   }
 
-  void ask_for(KeyRange keys, int64_t dims, auto& queue) const {
+  void prefetch_rows(KeyRange keys, int64_t dims, auto& queue) const {
     for_each_run(keys,
                  [&](int64_t, char* row, int64_t count) { queue.add(view, row, count, dims); });
   }
 
-  // The range where it lies, if `read` would only copy it, in whole multiples of `words`.
+  // The rows in place, if `read` would only copy them, in whole multiples of `words`. Else null.
   template <class Format>
   Rows in_place(KeyRange keys, int64_t dims, int words) const {
-    if (call.page_table.data || !lies_as_read<Format>(view, dims, words) || view.strides[2] % 4) {
+    if (call.page_table.data || !is_readable_in_place<Format>(view, dims, words) ||
+        view.strides[2] % 4) {
       return {};
     }
     const char* first = address(view, batch, kv_head, call.sequences[batch].kv_start + keys.begin);
@@ -127,7 +128,7 @@ struct HeadRows {
   __attribute__((noinline)) void read_scaled(KeyRange keys, int64_t dims, float* to,
                                              int64_t pitch) const {
     if (dims == 0) return;
-    // Each scale waits at the start of its row.
+    // Each scale is parked in the first element of its output row.
     scales().for_each(keys,
                       [=](int64_t n, const char* scale) { to[n * pitch] = load<float>(scale); });
     for_each(keys, [&](int64_t n, const char* row) {

@@ -1,4 +1,4 @@
-// A tile of queries, one in each vector lane: who they are, and which keys they see.
+// A tile of queries, one in each vector lane: their heads, positions and visible keys.
 //
 // Scores are held transposed, as one `Strip` per key. Softmax then needs no reduction across lanes.
 #pragma once
@@ -108,7 +108,7 @@ struct QueryTile {
   ATTNFUSE_INLINE void read_transposed(const View& view, int64_t start, int64_t first_column,
                                        int64_t columns, float* staging, Use use) const {
     const int64_t pitch = round_up(words_of<Format>(columns), kLanes);
-    const bool in_place = lies_as_read<Format>(view, columns, kLanes);
+    const bool in_place = is_readable_in_place<Format>(view, columns, kLanes);
     for (int v = 0; v < vectors; ++v) {
       const char* rows[kLanes];
       for (int n = 0; n < kLanes; ++n) {

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "../vectors/vector_math.h"
+#include "mask_summary.h"
 #include "query_tile.h"
-#include "survey.h"
 
 namespace attnfuse {
 namespace {
@@ -34,16 +34,16 @@ inline bool may_hide(const Call& call) {
 // The scores of one query tile against keys of one block. `data` has room for a whole block.
 struct ScoreBlock {
   const Call& call;
-  const Survey& survey;
+  const MaskSummary& summary;
   const QueryTile& tile;
   KeyRange keys;
   Strip* data;
   float* staging;
 
-  void ask_for_terms(Prefetcher& ahead) const {
-    for (int n = 0; n < survey.terms(); ++n) {
-      if (!survey.matters(n, tile, keys)) continue;
-      const View& term = survey.term(n);
+  void prefetch_terms(Prefetcher& ahead) const {
+    for (int n = 0; n < summary.terms(); ++n) {
+      if (!summary.matters(n, tile, keys)) continue;
+      const View& term = summary.term(n);
       const int rows = tile.shares_row(term) ? 1 : tile.count;
       for (int lane = 0; lane < rows; ++lane) {
         ahead.soon.add(term, tile.row(term, lane, 0, keys.begin), 1, keys.size());
@@ -53,8 +53,8 @@ struct ScoreBlock {
 
   // Whether `add_biases_and_hide` has anything to do.
   bool is_biased_or_hidden() const {
-    for (int n = 0; n < survey.terms(); ++n) {
-      if (survey.matters(n, tile, keys)) return true;
+    for (int n = 0; n < summary.terms(); ++n) {
+      if (summary.matters(n, tile, keys)) return true;
     }
     return call.alibi.data || call.score_mod.main || !tile.sparse.shows_all(keys) ||
            (keys & tile.seen_by_all).size() < keys.size();
@@ -62,20 +62,20 @@ struct ScoreBlock {
 
   // Zeroes whatever lies where a resetting mask is False.
   void reset() const {
-    if (call.reset_after < 0 || !survey.matters(call.bias_count, tile, keys)) return;
+    if (call.reset_after < 0 || !summary.matters(call.bias_count, tile, keys)) return;
     combine(call.mask, [](Floats score, Floats keep) { return keep != 0 ? score : 0; });
   }
 
   void add_biases_and_hide() const {
     for (int n = 0; n < call.bias_count; ++n) {
       if (n == call.reset_after) reset();
-      if (!survey.matters(n, tile, keys)) continue;
+      if (!summary.matters(n, tile, keys)) continue;
       combine(call.biases[n], [](Floats score, Floats bias) {
         return bias == -kInfinity ? bias : score + bias;  // It hides a key that is NaN too.
       });
     }
     if (call.alibi.data) add_alibi();
-    if (call.mask.data && call.reset_after < 0 && survey.matters(call.bias_count, tile, keys)) {
+    if (call.mask.data && call.reset_after < 0 && summary.matters(call.bias_count, tile, keys)) {
       combine(call.mask, [](Floats score, Floats keep) { return keep != 0 ? score : -kInfinity; });
     }
     tile.sparse.hide(keys, data, tile.vectors);

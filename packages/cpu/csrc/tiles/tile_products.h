@@ -110,10 +110,10 @@ class TileProducts {
   // each value once for every few queries, so with many of those a dense, aligned copy pays. The
   // matrix unit reads so fast that this holds for its keys too.
   void load_block(Block block, Block next) {
-    constexpr int64_t kMostQueriesInPlace = 128;
+    constexpr int64_t kMaxQueriesInPlace = 128;
     block_ = block, unfetched_ = next;
     const HeadRows keys = rows_of(call_.k, block);
-    const bool is_few = queries_ <= kMostQueriesInPlace;
+    const bool is_few = queries_ <= kMaxQueriesInPlace;
     k_ = is_few || !Format::kOnMatrixUnit ? keys.in_place<Format>(block.keys, call_.head_dim, 1)
                                           : Rows{};
     if (!k_.data) {
@@ -128,7 +128,7 @@ class TileProducts {
 
   // Leaves the scores scaled and capped.
   void multiply_keys(int64_t t, const QueryTile& tile, KeyRange keys, Prefetcher& ahead) {
-    ask_for_next_block(ahead);
+    prefetch_next_block(ahead);
     ahead.spread_over(forward_work<Format>(call_, tile, keys.size()));
     dot_with_tile<Format>(k_.from(keys.begin - block_.keys.begin), keys.size(), call_.head_dim,
                           kMaxRunLength, q_ + t * q_strips_, tile.vectors, call_.scale, scores_,
@@ -141,7 +141,7 @@ class TileProducts {
   Strip* strips() const { return scores_; }
 
   // Zeroes the values of the keys that no query of the tile sees, as 0 * NaN would not be 0.
-  void silence_hidden_values(const QueryTile& tile, KeyRange keys) {
+  void zero_hidden_values(const QueryTile& tile, KeyRange keys) {
     copy_values();
     for (int64_t key = keys.begin; key < keys.end; ++key) {
       Ints is_seen = {};
@@ -188,12 +188,12 @@ class TileProducts {
   }
 
   // Each tile asks for its share of the next block, so that reading it never waits for memory.
-  void ask_for_next_block(Prefetcher& ahead) {
+  void prefetch_next_block(Prefetcher& ahead) {
     const KeyRange range =
         unfetched_.keys & KeyRange{0, unfetched_.keys.begin + keys_per_prefetch_};
     unfetched_.keys.begin = range.end;
-    rows_of(call_.k, unfetched_).ask_for(range, call_.head_dim, ahead.soon);
-    rows_of(call_.v, unfetched_).ask_for(range, call_.v_head_dim, ahead.soon);
+    rows_of(call_.k, unfetched_).prefetch_rows(range, call_.head_dim, ahead.soon);
+    rows_of(call_.v, unfetched_).prefetch_rows(range, call_.v_head_dim, ahead.soon);
   }
 
   const Call& call_;

@@ -8,12 +8,12 @@ namespace attnfuse {
 namespace {
 
 // One task's part of the call. It has no tiles if its sequence has no queries.
-struct Share {
+struct TaskTiles {
   int64_t batch, kv_head, tiles;
   KeyRange keys;
   const QueryTile* first_tile;
 
-  // The part that the tiles work on of the first block, from that of `key` on, that has one.
+  // The first block, from `key`'s on, in which the tiles see any key, trimmed to what they see.
   KeyRange block_from(int64_t key, KeyRange within) const {
     if (!first_tile->sparse.is_given()) return within.block_at(key);
     for (;; key = round_up(key + 1, kBlockKeys)) {
@@ -30,12 +30,12 @@ struct Share {
   }
 };
 
-// Roughly which rows a task works on. It is quicker to work out than a `Share`.
-struct Outline {
+// Roughly which rows a task works on. It is quicker to work out than a `TaskTiles`.
+struct TaskExtent {
   const Call& call;
   int64_t batch, kv_head, first_position, positions;
 
-  void ask_for_queries(const View& view, int64_t dims, auto& later) const {
+  void prefetch_queries(const View& view, int64_t dims, auto& later) const {
     const int64_t first = call.sequences[batch].q_start + first_position;
     for (int64_t head = kv_head * call.group; head < (kv_head + 1) * call.group; ++head) {
       later.add(view, address(view, batch, head, first), positions, dims);
@@ -47,8 +47,8 @@ struct Outline {
     return {0, call.left < kUnbounded || call.sparse_runs ? 0 : call.sequences[batch].kv_len};
   }
 
-  void ask_for_first_keys(const View& view, int64_t dims, auto& later) const {
-    HeadRows{call, view, batch, kv_head}.ask_for(keys().block_at(0), dims, later);
+  void prefetch_first_keys(const View& view, int64_t dims, auto& later) const {
+    HeadRows{call, view, batch, kv_head}.prefetch_rows(keys().block_at(0), dims, later);
   }
 };
 
@@ -89,20 +89,20 @@ class Work {
 
   int64_t tasks() const { return tasks_; }
 
-  // Two ways to number the tasks. In this one, those that run together share their keys in cache.
+  // Numbers the tasks so that concurrent ones share a KV head, and so its keys in cache.
   Place head_by_head(int64_t task) const {
     const Run& run = run_of(task);
     const int64_t n = task - run.first_task;
     return {run.first_head + n / run.ranks, n % run.ranks, run.ranks, 1};
   }
-  // In this one they have different keys, if there are enough heads.
+  // Numbers them so that concurrent ones have different KV heads, if there are enough.
   Place rank_by_rank(int64_t task) const {
     const Run& run = run_of(task);
     const int64_t n = task - run.first_task;
     return {run.first_head + n % run.heads, n / run.heads, run.ranks, run.heads};
   }
 
-  Outline outline(Place place) const {
+  TaskExtent extent(Place place) const {
     const int64_t batch = place.head / call_.kv_heads, each = tiles_per_task * kTileWidth;
     const int64_t first = (place.ranks - 1 - place.rank) * each / call_.group;
     const int64_t positions =
@@ -115,7 +115,7 @@ class Work {
     return pool.threads == 1 ? tasks : tasks / ((is_even_ ? 4 : 32) * pool.threads);
   }
 
-  Share assign(Place place, QueryTile* tiles) const {
+  TaskTiles assign(Place place, QueryTile* tiles) const {
     const int64_t batch = place.head / call_.kv_heads, kv_head = place.head % call_.kv_heads;
     const int64_t first = (place.ranks - 1 - place.rank) * tiles_per_task * kTileWidth;
     const int64_t queries = call_.sequences[batch].q_len * call_.group - first;

@@ -159,7 +159,7 @@ void zero_non_finite(float* rows, int64_t count, int64_t pitch, int64_t dims) {
 
 // Whether `Format::read` would only copy the view's rows, in whole multiples of `words`.
 template <class Format>
-bool lies_as_read(const View& view, int64_t count, int words) {
+bool is_readable_in_place(const View& view, int64_t count, int words) {
   return view.dtype == Format::kStored && view.strides[3] * Format::kDepth == sizeof(float) &&
          count % (words * Format::kDepth) == 0;
 }

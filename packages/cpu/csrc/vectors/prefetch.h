@@ -1,4 +1,4 @@
-// Asks for rows ahead of time. The hardware can't guess them: tiles touch many short rows.
+// Software prefetching. Tiles touch many short rows, which the hardware can't predict.
 #pragma once
 
 #include "../abi.h"
@@ -17,8 +17,8 @@ ATTNFUSE_INLINE void prefetch(const char* from, int64_t bytes) {
   }
 }
 
-// Rows to ask for at an even pace, during products that take a known number of multiply-adds.
-// Asking for all at once would fill the miss buffers, and stall just as long as reading them does.
+// Rows to prefetch at an even pace, during products that take a known number of multiply-adds.
+// Prefetching all at once would fill the miss buffers, and stall as long as reading them does.
 template <int kCapacity>
 class RowQueue {
  public:

@@ -60,7 +60,9 @@ def prepare(
         # finfo.min + ln(n) rounds to finfo.min, so under such a bias exp(logit - lse) sums to n.
         total = tl.full((ROWS,), 1, tl.float32)
         if tl.max(tl.abs(shift)) > _COARSE_LSE:
-            total = sink + _recount(call, sequence, head, tile * ROWS, shift, VARIANT, ROWS, KEYS)
+            total = sink + _recompute_total(
+                call, sequence, head, tile * ROWS, shift, VARIANT, ROWS, KEYS
+            )
             total = tl.where(total == 0, 1.0, total)
         tl.store(statistics.correction + query, tl.log(total) * LOG2_E, real)
         sink /= total
@@ -69,7 +71,7 @@ def prepare(
 
 
 @triton.jit
-def _recount(
+def _recompute_total(
     call: KernelInputs,
     sequence: Sequence,
     head: tl.tensor,

@@ -1,39 +1,40 @@
-// Decides whether a block of faint keys (survey.h) can be skipped: only if each of its weights
-// would be exactly 0.
+// Decides whether a block of negligible keys (mask_summary.h) can be skipped: only if each of its
+// weights would be exactly 0.
 #pragma once
 
 #include "keys.h"
+#include "mask_summary.h"
 #include "online_softmax.h"
 #include "query_tile.h"
-#include "survey.h"
 #include "work.h"
 
 namespace attnfuse {
 namespace {
 
-class FaintKeys {
+class NegligibleBlocks {
  public:
   // `staging` has room for a row of q.
-  FaintKeys(const Call& call, const Survey& survey, const QueryTile* tiles, float* staging)
-      : call_(call), survey_(survey), tiles_(tiles), staging_(staging) {}
+  NegligibleBlocks(const Call& call, const MaskSummary& summary, const QueryTile* tiles,
+                   float* staging)
+      : call_(call), summary_(summary), tiles_(tiles), staging_(staging) {}
 
-  void start(const Share& share) { share_ = share, largest_q_ = -1, block_ = {}; }
+  void start(const TaskTiles& share) { share_ = share, largest_q_ = -1, block_ = {}; }
 
   // Whether some query of a tile might give weight to `keys`, which lie in `block`.
   bool are_needed(int64_t t, KeyRange keys, KeyRange block, const OnlineSoftmax& softmax) {
-    const Survey::Ceilings bias = survey_.ceilings(tiles_[t], keys);
-    if (bias.lowest <= kSwallowsAll) return !softmax.is_above(kOutweighsSwallowed, tiles_[t]);
+    const MaskSummary::Ceilings bias = summary_.ceilings(tiles_[t], keys);
+    if (bias.lowest <= kAbsorbingBias) return !softmax.is_above(kFarAboveAbsorbed, tiles_[t]);
     // The last factor leaves room for the rounding of the sum.
-    const float threshold = bias.sum * 0.999f + kNoWeight;
+    const float threshold = bias.sum * 0.999f + kUnderflowGap;
     if (has_no_bound() || !softmax.is_above(threshold, tiles_[t])) return true;
     return !softmax.is_above(threshold + 1.001f * largest_score(block), tiles_[t]);
   }
 
  private:
-  // A bias as low as this, such as finfo.min, leaves nothing of any score or any other bias.
-  static constexpr float kSwallowsAll = -1e30f, kOutweighsSwallowed = -1e20f;
+  // A bias this low, such as finfo.min, absorbs any score and any other bias in rounding.
+  static constexpr float kAbsorbingBias = -1e30f, kFarAboveAbsorbed = -1e20f;
   // This far below a query's peak, exp gives 0 in float32.
-  static constexpr float kNoWeight = 110;
+  static constexpr float kUnderflowGap = 110;
 
   bool has_no_bound() const { return call_.alibi.data || call_.score_mod.main || call_.k.scales; }
 
@@ -79,10 +80,10 @@ class FaintKeys {
   }
 
   const Call& call_;
-  const Survey& survey_;
+  const MaskSummary& summary_;
   const QueryTile* const tiles_;
   float* const staging_;
-  Share share_ = {};
+  TaskTiles share_ = {};
   KeyRange block_ = {};  // the one that `largest_k_` is of
   float largest_q_ = -1, largest_k_ = 0;
 };

@@ -1,4 +1,4 @@
-// A first look at the biases and the mask, to learn which blocks need no work.
+// A pre-pass over the biases and the mask, which finds the blocks that need no work.
 //
 // transformers passes causality as a tensor: zeros, which need not be added, and finfo.min, which
 // need not be computed. So each term (a bias, or the mask) is summarised in cells, each of which
@@ -11,25 +11,26 @@
 namespace attnfuse {
 namespace {
 
-// A key is "faint" if its bias is kFaint or lower, as the -1e4 or finfo.min of a mask is. It can be
-// skipped once the query has met a far higher logit (faint.h). But unlike -inf, such a bias does
-// not hide the key: a query that sees nothing else attends to its faint keys.
-constexpr float kFaint = -1000;
+// A key is "negligible" if its bias is kNegligible or lower, as the -1e4 or finfo.min of a mask is.
+// It can be skipped once the query has met a far higher logit (negligible.h). But unlike -inf, such
+// a bias does not hide the key: a query that sees nothing else attends to its negligible keys.
+constexpr float kNegligible = -1000;
 
 // Ordered so that a range of keys is as visible as its most visible cell.
-enum class Visibility : uint8_t { kHidden, kFaint, kVisible };
+enum class Visibility : uint8_t { kHidden, kNegligible, kVisible };
 
-class Survey {
+class MaskSummary {
  public:
-  Survey(const Call& call, const Pool& pool)
+  MaskSummary(const Call& call, const Pool& pool)
       : call_(call),
         terms_(call.bias_count + (call.mask.data != nullptr)),
         blocks_(ceil_div(call.longest_kv, kBlockKeys)),
         grids_(terms_),
         cells_(lay_out_grids()) {
     if (terms_ == 0 || blocks_ == 0) return;
-    const Pool::Task task = [](const void* survey, int64_t row, char* scratch) {
-      static_cast<const Survey*>(survey)->survey_row(row, reinterpret_cast<float*>(scratch));
+    const Pool::Task task = [](const void* summary, int64_t row, char* scratch) {
+      static_cast<const MaskSummary*>(summary)->summarize_row(row,
+                                                              reinterpret_cast<float*>(scratch));
     };
     pool.run(pool, grids_[terms_ - 1].end, kStreams * kBlockKeys * sizeof(float), task, this);
   }
@@ -40,7 +41,7 @@ class Survey {
 
   // Whether the term changes any of these scores.
   bool matters(int n, const QueryTile& tile, KeyRange keys) const {
-    return !summary(n, tile, keys).neutral;
+    return !cell_of(n, tile, keys).neutral;
   }
 
   Visibility visibility(const QueryTile& tile, KeyRange keys) const {
@@ -48,22 +49,22 @@ class Survey {
     // Neither a mask that resets scores nor a bias before it can hide a key.
     const int end = call_.reset_after < 0 ? terms_ : call_.bias_count;
     for (int n = max(call_.reset_after, 0); n < end && least != Visibility::kHidden; ++n) {
-      least = min(least, summary(n, tile, keys).visibility);
+      least = min(least, cell_of(n, tile, keys).visibility);
     }
     return least;
   }
 
-  // Of the biases' greatest values over some scores: the lowest, and their sum. A bias that is
-  // neither faint nor neutral there was not read whole, so it counts as infinite.
+  // Upper bounds on the biases over some scores: the lowest, and their sum. A bias that is neither
+  // negligible nor neutral there was not read whole, so its bound is infinite.
   struct Ceilings {
     float lowest = kInfinity, sum = 0;
   };
   Ceilings ceilings(const QueryTile& tile, KeyRange keys) const {
     Ceilings all = {kInfinity, call_.reset_after < 0 ? 0 : kInfinity};
     for (int n = max(call_.reset_after, 0); n < call_.bias_count; ++n) {
-      const Cell cell = summary(n, tile, keys);
-      const bool is_faint = cell.visibility <= Visibility::kFaint;
-      const float ceiling = is_faint ? cell.ceiling : cell.neutral ? 0 : kInfinity;
+      const Cell cell = cell_of(n, tile, keys);
+      const bool is_negligible = cell.visibility <= Visibility::kNegligible;
+      const float ceiling = is_negligible ? cell.ceiling : cell.neutral ? 0 : kInfinity;
       all = {min(all.lowest, ceiling), all.sum + ceiling};
     }
     return all;
@@ -75,7 +76,7 @@ class Survey {
   struct Cell {
     Visibility visibility = Visibility::kHidden;
     bool neutral = true;
-    float ceiling = -kInfinity;  // the greatest value, if the cell is faint
+    float ceiling = -kInfinity;  // the greatest value, if the cell is negligible
 
     void include(Cell other) {
       visibility = max(visibility, other.visibility);
@@ -107,7 +108,7 @@ class Survey {
     return cells;
   }
 
-  void survey_row(int64_t index, float* staging) const {
+  void summarize_row(int64_t index, float* staging) const {
     int n = 0;
     while (index >= grids_[n].end) ++n;
     const Grid& grid = grids_[n];
@@ -119,7 +120,7 @@ class Survey {
     for (int64_t some = first; some < end; some += kStreams) {
       for (int64_t block = 0; block < grid.blocks; ++block) {
         Cell& cell = cells_[grid.first_cell + local * grid.blocks + block];
-        // Nothing more can be learnt, so an ordinary bias is hardly read at all.
+        // The cell's class is final, so an ordinary bias is hardly read at all.
         if (cell.visibility == Visibility::kVisible && !cell.neutral) continue;
         const KeyRange keys =
             KeyRange{0, view.strides[3] ? call_.longest_kv : 1}.block_at(block * kBlockKeys);
@@ -142,17 +143,17 @@ class Survey {
       const Floats x = load<Floats>(values + n);
       changes |= x != neutral;
       shows |= x != hidden;
-      outweighs |= ~(x <= kFaint);
+      outweighs |= ~(x <= kNegligible);
       greatest = max(greatest, x);
     }
     if (!any(shows)) return {Visibility::kHidden, false};
     if (any(outweighs)) return {Visibility::kVisible, !any(changes)};
-    Cell faint = {Visibility::kFaint, false};
-    for (int n = 0; n < kLanes; ++n) faint.ceiling = max(faint.ceiling, greatest[n]);
-    return faint;
+    Cell negligible = {Visibility::kNegligible, false};
+    for (int n = 0; n < kLanes; ++n) negligible.ceiling = max(negligible.ceiling, greatest[n]);
+    return negligible;
   }
 
-  Cell summary(int n, const QueryTile& tile, KeyRange keys) const {
+  Cell cell_of(int n, const QueryTile& tile, KeyRange keys) const {
     const Grid& grid = grids_[n];
     const int64_t group = grid.heads > 1 ? call_.group : 1;
     const int64_t first_head = grid.heads > 1 ? tile.head[0][0] / group * group : 0;
