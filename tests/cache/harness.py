@@ -1,11 +1,16 @@
 """What the tests of the cache share."""
 
+import contextlib
+from unittest import mock
+
 import pytest
 import torch
 
+import attnfuse_cpu
 import attnfuse_ops
 from attnfuse_core import contents
-from attnfuse_ops.cache import long_step, pages, placement, window
+from attnfuse_ops.cache import long_step, op, pages, placement, window
+from attnfuse_ops.runtime.plans import forget
 
 KINDS = {"contiguous": {}, "paged": {"page_size": 4}}
 over_the_kinds = pytest.mark.parametrize("paging", KINDS.values(), ids=KINDS)
@@ -155,12 +160,32 @@ def poison(cache):
         pool.transpose(1, 2)[unused] = torch.nan
 
 
+@contextlib.contextmanager
+def steps_bound_by(bind_step):
+    """Replaces the CPU backend's hook. With None, torch's operators take every step."""
+    forget()
+    try:
+        with mock.patch.object(attnfuse_cpu, "bind_step", bind_step):
+            yield
+    finally:
+        forget()
+
+
+def inside_the_op():
+    """Lets a dispatch mode see what a step does, where it would see one op."""
+    return mock.patch.object(op, "enter", lambda way, given: op._run(*given))
+
+
 def as_on_a_device(monkeypatch):
     """Takes the paths of a GPU, where the host reads nothing and a failed assertion stops nothing.
 
     Returns the list in which failed assertions are noted.
     """
-    failures = []
+    failures, bind = [], op._bind
+    monkeypatch.setattr(attnfuse_cpu, "bind_step", None)
+    # The memo must neither bring the CPU's kernel into this patch, nor take a plan out of it.
+    monkeypatch.setattr(op, "_bind", lambda *call: bind(*call)._replace(is_final=False))
+    forget()
     for module in (long_step, pages, placement, window, contents):
         monkeypatch.setattr(module, "is_readable", lambda x: False)
     monkeypatch.setattr(torch, "_assert_async", lambda valid, rule: valid or failures.append(rule))

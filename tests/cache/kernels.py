@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import attnfuse_triton
-from attnfuse_ops.runtime import bookkeepers
+from attnfuse_ops.runtime.first_use import Verdict, verdicts
 from attnfuse_ops.runtime.plans import forget
 from tests.conformance import interpreter
 
@@ -30,7 +30,7 @@ def bookkeeping_kernels():
         patch.setattr(builder, "options", dataclasses.replace(builder.options, debug=True))
         patch.setattr(builder, "create_assert", note)
         patch.setattr(attnfuse_triton, "bookkeeper", lambda device: bookkeeping)
-        patch.setitem(bookkeepers._verdicts, (bookkeeping, torch.device("cpu")), True)
+        patch.setitem(verdicts._VERDICTS, (bookkeeping, torch.device("cpu")), Verdict())
         forget()
         try:
             yield failures

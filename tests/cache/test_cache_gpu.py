@@ -7,7 +7,8 @@ import torch
 
 import attnfuse_core
 import attnfuse_ops
-from attnfuse_ops.runtime import bookkeepers
+from attnfuse_ops.runtime.first_use import verdicts
+from attnfuse_ops.runtime.plans import forget
 from tests.cache.harness import (
     CONSTANT_VARIANTS,
     SDPA_VARIANTS,
@@ -63,6 +64,24 @@ def test_cudnn_reads_no_further_than_a_step_clears(tokens, page_size):
     torch.testing.assert_close(out, expected, rtol=0, atol=allowed)
 
 
+def the_kernels_passed_their_check():
+    found = [x.serves for key, x in verdicts._VERDICTS.items() if type(key) is tuple]
+    return found and all(found)
+
+
+def test_the_first_check_of_the_kernels_may_wait_though_the_caller_may_not(monkeypatch):
+    cache = attnfuse_ops.KVCache(1, 8, 1, 64, dtype=torch.float16, device="cuda")
+    k = torch.randn(1, 1, 2, 64, dtype=torch.float16, device="cuda")
+    monkeypatch.setattr(verdicts, "_VERDICTS", {})
+    forget()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        attnfuse_ops.attention(k[:, :, :0], k, k, cache=cache)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert the_kernels_passed_their_check() and cache.lengths.tolist() == [2]
+
+
 def test_the_kernels_take_the_pages_that_torch_takes_in_a_large_batch():
     """The interpreter has no threads, so only here could a missing barrier show."""
     ours = attnfuse_ops.KVCache(600, 512, 1, 8, dtype=torch.float16, device="cuda", page_size=2)
@@ -73,7 +92,7 @@ def test_the_kernels_take_the_pages_that_torch_takes_in_a_large_batch():
         for cache, backend in ((ours, None), (theirs, "-triton")):
             attnfuse_ops.attention(k[:, :, :0], k, k, cache=cache, slots=slots, backend=backend)
             cache.reorder(parents)
-        assert all(bookkeepers._verdicts.values()) and bookkeepers._verdicts
+        assert the_kernels_passed_their_check()
         assert torch.equal(ours.lengths, theirs.lengths) and torch.equal(ours.table, theirs.table)
     for slot in range(0, 600, 7):
         assert all(map(torch.equal, ours.read(slot), theirs.read(slot)))
@@ -113,7 +132,7 @@ def test_a_step_waits_for_nothing_and_replays_from_a_cuda_graph(kind, count, pag
 )
 def test_keys_with_a_large_constant_part(storage, dtype, kind, variant):
     check_a_constant_part("triton", storage, [70, 1, 1], dtype, "cuda", variant=variant, **kind)
-    assert all(bookkeepers._verdicts.values()) and bookkeepers._verdicts
+    assert the_kernels_passed_their_check()
 
 
 @over_the_kinds

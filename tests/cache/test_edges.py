@@ -11,7 +11,7 @@ import attnfuse_ops
 from attnfuse_core import UnsupportedError
 from attnfuse_ops import KVCache
 from attnfuse_ops.cache import attention_cached, step
-from tests.cache.harness import as_on_a_device, over_the_kinds
+from tests.cache.harness import as_on_a_device, over_the_kinds, steps_bound_by
 
 T = torch.tensor
 
@@ -90,10 +90,17 @@ def test_on_a_device_a_bad_step_asserts_and_adds_nothing(name, paging, monkeypat
 def test_a_step_whose_kernel_fails_does_not_count(paging):
     cache = filled(paging)
     with (
+        steps_bound_by(None),
         mock.patch.object(step, "forward_on", side_effect=MemoryError),
         pytest.raises(MemoryError),
     ):
         attnfuse_ops.attention(**qkv(2, 2, 4, 8), cache=cache)
+    short = torch.zeros(7)
+    for slots in (None, T([1, 0])):
+        with pytest.raises(IndexError):
+            attnfuse_ops.attention(
+                **qkv(2, 2, 4, 8), cache=cache, slots=slots, score_mod=lambda *at: short[at[4]]
+            )
     assert cache.lengths.tolist() == [5, 5, 0]
 
 
@@ -266,7 +273,7 @@ def test_packed_tokens_with_gaps_and_a_mask(paging):
 @pytest.mark.parametrize("slots", [None, T([1, 0])], ids=["own", "slots"])
 def test_a_backend_is_shown_the_tokens_and_not_the_capacity(slots, paging):
     cache = filled(paging, max_len=4096)
-    with mock.patch.object(step, "forward_on", wraps=step.forward_on) as spy:
+    with steps_bound_by(None), mock.patch.object(step, "forward_on", wraps=step.forward_on) as spy:
         attnfuse_ops.attention(**qkv(2, 2, 1, 8), cache=cache, slots=slots)
     assert spy.call_args.args[1].kv_len == cache.lengths.max()
 

@@ -4,7 +4,6 @@ import copy
 import itertools
 import sys
 from contextlib import contextmanager
-from unittest import mock
 
 import pytest
 import torch
@@ -12,8 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import attnfuse_ops
 import attnfuse_te
-from attnfuse_ops.cache import op
-from tests.cache.harness import over_the_kinds
+from tests.cache.harness import inside_the_op, over_the_kinds, steps_bound_by
 
 NEW = torch.randn(3, 2, 2, 4, 8, generator=torch.Generator().manual_seed(0))
 CHANGES = {
@@ -54,8 +52,7 @@ def out_of_memory(is_due):
                 raise MemoryError
             return function(*args, **kwargs or {})
 
-    # A mode can't see inside the op.
-    with mock.patch.object(op, "can_skip_dispatcher", lambda _: True), Failing():
+    with inside_the_op(), Failing():
         yield
 
 
@@ -111,6 +108,13 @@ def test_a_window_is_old_or_new(name, interrupt):
 
 
 def check_old_or_new(start, change, interrupt):
+    with steps_bound_by(None):
+        check_each_point(start, change, interrupt)
+    if interrupt is ctrl_c:  # The CPU's kernel calls no operator that a mode could stop.
+        check_each_point(start, change, interrupt)
+
+
+def check_each_point(start, change, interrupt):
     cache = copy.deepcopy(start)
     change(cache)
     old, new = state(start), state(cache)

@@ -12,9 +12,17 @@ import attnfuse_core
 import attnfuse_ops
 import attnfuse_triton
 from attnfuse_core import Options, Problem, Tensors, empty_outputs, values
-from attnfuse_ops.cache import op, step
+from attnfuse_ops.cache import step
 from attnfuse_ops.runtime import bookkeepers
-from tests.cache.harness import KINDS, check_a_constant_part, over_the_kinds, poison
+from attnfuse_ops.runtime.first_use import verdicts
+from tests.cache.harness import (
+    KINDS,
+    check_a_constant_part,
+    inside_the_op,
+    over_the_kinds,
+    poison,
+    steps_bound_by,
+)
 from tests.cache.kernels import bookkeeping_kernels
 from tests.cache.state_machine import Machine
 from tests.conformance import interpreter
@@ -65,7 +73,8 @@ def test_random_work_takes_the_pages_that_torch_takes(paging, seed):
 
     with bookkeeping_kernels() as failures:
         actual = history(failures)
-    assert actual == history(None)
+    with steps_bound_by(None):
+        assert actual == history(None)
 
 
 @pytest.mark.sweep(each=[], always=lambda rows, tokens: rows == 12)
@@ -267,7 +276,7 @@ def launches(call):
     with (
         bookkeeping_kernels() as failures,
         mock.patch.object(GridExecutor, "__call__", counted),
-        mock.patch.object(op, "can_skip_dispatcher", lambda _: True),  # Or the mode sees one op.
+        inside_the_op(),
         no_attention(),
         Counting(),
     ):
@@ -320,7 +329,7 @@ def test_a_call_is_checked_in_one_launch():
 @pytest.mark.sweep(each=[])
 @pytest.mark.parametrize("seed", range(8))
 def test_the_kernel_rejects_what_torch_rejects(seed):
-    draw, verdicts = random.Random(seed), set()
+    draw, outcomes = random.Random(seed), set()
     with bookkeeping_kernels() as failures:
         for _ in range(60):
             tensors, options = uneven_call(draw)
@@ -337,8 +346,33 @@ def test_the_kernel_rejects_what_torch_rejects(seed):
             assert bool(failures) == bool(expected), (failures, expected)
             for rule in failures[:1]:  # A shorter room puts the blame on its length.
                 assert name in rule or expected[0].split()[0] == rule.split()[0], (rule, expected)
-            verdicts.add(bool(expected))
-    assert verdicts == {False, True}
+            outcomes.add(bool(expected))
+    assert outcomes == {False, True}
+
+
+def test_a_warm_step_plans_nothing():
+    layers, new = [filled({}) for _ in range(2)], torch.randn(3, 2, 2, 1, 8)
+    with bookkeeping_kernels(), no_attention():
+        attnfuse_ops.attention(*new, cache=layers[0])
+        with (
+            mock.patch("attnfuse_ops.cache.op.plan_step", side_effect=AssertionError),
+            mock.patch.object(Problem, "of", side_effect=AssertionError),
+            mock.patch.object(Problem, "resized", side_effect=AssertionError),
+        ):
+            for cache in layers * 2:
+                attnfuse_ops.attention(*new, cache=cache)
+    assert [x.lengths.tolist() for x in layers] == [[8, 8, 0], [7, 7, 0]]
+
+
+def test_the_trial_runs_apart_from_the_callers_settings():
+    from attnfuse_triton import bookkeeping
+
+    class Failing(TorchDispatchMode):
+        def __torch_dispatch__(self, *_):
+            raise RuntimeError("the caller's mode")
+
+    with bookkeeping_kernels(), mock.patch.dict(verdicts._VERDICTS, clear=True), Failing():
+        assert verdicts.verdict_on_bookkeeper(bookkeeping, torch.device("cpu")).serves
 
 
 def test_ruling_the_backend_out_rules_its_kernels_out():
@@ -364,7 +398,7 @@ def test_kernels_that_fail_their_trial_leave_the_work_to_torch(broken, effect, w
     expected, seed = copy.deepcopy(cache), torch.get_rng_state()
     with (
         bookkeeping_kernels() as failures,
-        mock.patch.dict(bookkeepers._verdicts, clear=True),
+        mock.patch.dict(verdicts._VERDICTS, clear=True),
         mock.patch.object(
             KernelAppend, broken, autospec=True, side_effect=effect or getattr(KernelAppend, broken)
         ) as method,

@@ -5,17 +5,25 @@ import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+import attnfuse_cpu
 import attnfuse_ops
 from attnfuse_ops.cache import attention_cached, step
-from tests.cache.harness import over_the_kinds
+from tests.cache.harness import over_the_kinds, steps_bound_by
 
 PATIENCE = 60  # seconds, after which a test fails rather than hang
+
+
+@pytest.fixture(autouse=True, params=["kernel", "operators"])
+def stepper(request):
+    with steps_bound_by(attnfuse_cpu.bind_step if request.param == "kernel" else None):
+        yield
 
 
 def new_cache(paging):
@@ -58,17 +66,34 @@ def test_each_thread_gets_its_own_keys(run, paging):
 @contextmanager
 def paused_in_its_kernel(cache, qkv, slots, error=None):
     """Another thread's step, which goes on when the block ends. Yields a pool for further calls."""
-    began, may_end, forward_on = threading.Event(), threading.Event(), step.forward_on
+    began, may_end, bind_step = threading.Event(), threading.Event(), attnfuse_cpu.bind_step
 
-    def kernel(*call):
-        if not began.is_set():
-            began.set()
-            assert may_end.wait(PATIENCE)
-            if error:
-                raise error
-        return forward_on(*call)
+    def pausing(kernel):
+        def run(*call):
+            if not began.is_set():
+                began.set()
+                assert may_end.wait(PATIENCE)
+                if error:
+                    raise error
+            return kernel(*call)
 
-    with mock.patch.object(step, "forward_on", kernel), ThreadPoolExecutor(2) as pool:
+        return run
+
+    def bind_pausing(*kind):
+        def take(*call):
+            taken = bind_step(*kind)(*call)
+            if not hasattr(taken, "attend"):
+                return taken
+            stages = {"attend": pausing(taken.attend), "commit": taken.commit}
+            return SimpleNamespace(fresh_pages=taken.fresh_pages, **stages)
+
+        return take
+
+    with (
+        steps_bound_by(bind_step and bind_pausing),
+        mock.patch.object(step, "forward_on", pausing(step.forward_on)),
+        ThreadPoolExecutor(2) as pool,
+    ):
         paused = pool.submit(attend, qkv, cache, slots)
         assert began.wait(PATIENCE)
         try:

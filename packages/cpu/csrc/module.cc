@@ -19,6 +19,7 @@
 #include "binding/bound_call.h"
 #include "binding/outputs.h"
 #include "binding/torch_pool.h"
+#include "cache/step.h"
 
 namespace attnfuse {
 
@@ -85,9 +86,8 @@ const Build& current_build() {
                             .format(py::tuple(names), requested));
 }
 
-py::tuple forward(py::tuple problem, py::tuple tensors, py::handle programs) {
+py::tuple attend(BoundCall& bound, py::handle problem, py::handle tensors) {
   const Build& build = current_build();
-  BoundCall bound(problem, tensors, programs);
   Call& call = bound.call;
   Shape shape = Shape::of(ATTNFUSE_FIELD(tensors, q), bound.layout);
   shape['d'] = call.v_head_dim;
@@ -101,6 +101,26 @@ py::tuple forward(py::tuple problem, py::tuple tensors, py::handle programs) {
   }
   bound.raise_any_fault();
   return py::make_tuple(out.to_python(), lse.to_python());
+}
+
+py::tuple forward(py::tuple problem, py::tuple tensors, py::handle programs) {
+  BoundCall bound(problem, tensors, programs);
+  return attend(bound, problem, tensors);
+}
+
+// An `attnfuse_core.bookkeeping.StepKernel`, once it has its `programs`.
+py::object step(py::handle programs, py::tuple problem, int64_t limit, bool renumbers,
+                py::tuple store, py::handle slots, py::tuple tensors,
+                std::optional<std::vector<int64_t>> promised) {
+  auto step = std::make_unique<CacheStep>(problem, tensors, store, programs);
+  if (!step->place(to_view(slots, "b"), limit, renumbers,
+                   promised.value_or(std::vector<int64_t>())))
+    return py::none();
+  step->write();
+  if (promised) return py::cast(std::move(step));
+  const py::tuple outputs = attend(step->bound, problem, tensors);
+  step->commit();
+  return outputs;
 }
 
 // Returns the gradients of q, k and v. `sums` has those of the other inputs that are wanted, as the
@@ -208,6 +228,12 @@ PYBIND11_MODULE(_native, module) {
 #define ATTNFUSE_QUOTED(name) #name,
   module.attr("OPERATIONS") = std::vector<std::string>{ATTNFUSE_OPERATIONS(ATTNFUSE_QUOTED)};
 
+  py::class_<CacheStep>(module, "CacheStep")
+      .def_readonly("fresh_pages", &CacheStep::fresh_pages)
+      .def("attend", [](CacheStep& x) { return attend(x.bound, x.problem, x.tensors); })
+      .def("commit", &CacheStep::commit);
+
+  module.def("step", &step);
   module.def("current_build", &current_build);
   module.def("forward", &forward, py::arg(), py::arg(), py::arg() = py::none());
   module.def("backward", &backward);

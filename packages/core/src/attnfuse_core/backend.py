@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from attnfuse_core.bookkeeping import Bookkeeper
+from attnfuse_core.bookkeeping import Bookkeeper, StepKernel
 from attnfuse_core.call import Gradients, Outputs, Tensors
 from attnfuse_core.features import Feature, Trait
 from attnfuse_core.problem import Problem
@@ -109,6 +109,9 @@ class Hooks(NamedTuple):
     bind: Callable[[Problem, Tensors], Callable[[Problem, Tensors], Any] | None] = lambda *call: (
         None
     )
+    # One kernel for this kind of a CPU cache's step. The problem has the new tokens' lengths,
+    # no sequence may pass the limit, and the flag says to count a window's keys from the first.
+    bind_step: Callable[[Problem, Tensors, int, bool], StepKernel] | None = None
     # Its kernels for checks and for a cache's appends.
     bookkeeper: Callable[[torch.device], Bookkeeper | None] = lambda device: None
     # Forward's outputs and their tangents in one pass, from the inputs' tangents by name. It may

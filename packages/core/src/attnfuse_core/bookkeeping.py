@@ -1,10 +1,11 @@
 """The work around attention that looks into lengths and pages: checking them, and appending.
 
 In torch's operators that is dozens of small launches, which on a GPU take longer than decoding
-does. So a backend may offer kernels for it, whichever backend then attends.
+does. So a backend may offer kernels for it, whichever backend then attends. On a CPU it
+may instead offer one kernel for a cache's whole step, its own attention included.
 """
 
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -95,4 +96,29 @@ class Bookkeeper(Protocol):
         """`step` describes the new tokens alone, and no sequence may grow past `limit`.
 
         It checks their contents too. A step that fails an assertion adds nothing.
+        """
+
+
+class WrittenStep(Protocol):
+    """A step whose tokens lie in the cache, but do not count yet."""
+
+    @property
+    def fresh_pages(self) -> list[int]:
+        """The pages that it took, which look free until it commits."""
+
+    def attend(self) -> tuple[Tensor, Tensor]: ...
+
+    def commit(self) -> None: ...
+
+
+class StepKernel(Protocol):
+    """What a backend's `bind_step` returns. It is given no step that is long for a window."""
+
+    def __call__(
+        self, cache: Pools, slots: Tensor | None, new: Tensors, promised: list[int] | None, /
+    ) -> Any:
+        """Takes the step and returns `(out, lse)`, or changes nothing and returns None if it can't.
+
+        Beside other threads' steps, it keeps off the pages that they were `promised`, and returns a
+        `WrittenStep`, so that its caller can drop the cache's locks while it attends.
         """

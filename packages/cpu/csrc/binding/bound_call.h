@@ -102,7 +102,7 @@ struct BoundCall {
     };
     call.group = call.kv_heads ? call.q_heads / call.kv_heads : 1;
     if (!call.q_heads || !call.max_q_len) call.batch = 0;  // An empty call may have any batch.
-    read_sequences(tensors);
+    read_sequences(tensors, call.batch);
     if (!ATTNFUSE_FIELD(tensors, k_scale).is_none()) {
       call.k.scales = &(k_scales = to_view(ATTNFUSE_FIELD(tensors, k_scale), kv_layout));
       call.v.scales = &(v_scales = to_view(ATTNFUSE_FIELD(tensors, v_scale), kv_layout));
@@ -127,6 +127,32 @@ struct BoundCall {
     }
   }
 
+  static int64_t integer_at(const View& view, int64_t index) {
+    const char* at = view.data + index * view.strides[0];
+    return view.dtype == DType::kInt32 ? *reinterpret_cast<const int32_t*>(at)
+                                       : *reinterpret_cast<const int64_t*>(at);
+  }
+
+  void read_sequences(py::handle tensors, int64_t batch) {
+    const View q_lens = to_view(ATTNFUSE_FIELD(tensors, q_lens), "b");
+    const View kv_lens = to_view(ATTNFUSE_FIELD(tensors, kv_lens), "b");
+    const View kv_starts = to_view(ATTNFUSE_FIELD(tensors, kv_starts), "b");
+    const View q_offsets = to_view(ATTNFUSE_FIELD(tensors, cu_seqlens_q), "b");
+    const View kv_offsets = to_view(ATTNFUSE_FIELD(tensors, cu_seqlens_kv), "b");
+    pads_queries = q_lens.data || q_offsets.data;
+    pads_keys = kv_lens.data || kv_offsets.data || !call.batch;
+    sequences.resize(batch);
+    for (int64_t b = 0; b < batch; ++b) {
+      const auto [q_start, q_len] = extent(b, call.max_q_len, q_lens, q_offsets);
+      const auto [kv_start, kv_len] = extent(b, call.max_kv_len, kv_lens, kv_offsets);
+      const int64_t padding =
+          kv_starts.data ? std::clamp<int64_t>(integer_at(kv_starts, b), 0, kv_len) : 0;
+      sequences[b] = {q_start, q_len, kv_start + padding, kv_len - padding};
+      call.longest_kv = std::max(call.longest_kv, sequences[b].kv_len);
+    }
+    call.sequences = sequences.data();
+  }
+
   std::string layout;
   std::vector<View> biases;
   std::vector<Sequence> sequences;
@@ -139,12 +165,6 @@ struct BoundCall {
   bool pads_queries, pads_keys;
 
  private:
-  static int64_t integer_at(const View& view, int64_t index) {
-    const char* at = view.data + index * view.strides[0];
-    return view.dtype == DType::kInt32 ? *reinterpret_cast<const int32_t*>(at)
-                                       : *reinterpret_cast<const int64_t*>(at);
-  }
-
   // Where one sequence's queries, or its keys, start and how many there are.
   static std::array<int64_t, 2> extent(int64_t b, int64_t longest, const View& lens,
                                        const View& offsets) {
@@ -182,26 +202,6 @@ struct BoundCall {
       count *= size, last += (size - 1) * axes.back().stride;
     }
     sources.push_back({tensor.data(), dtype_of(tensor), axes.data(), count, count ? last + 1 : 0});
-  }
-
-  void read_sequences(py::handle tensors) {
-    const View q_lens = to_view(ATTNFUSE_FIELD(tensors, q_lens), "b");
-    const View kv_lens = to_view(ATTNFUSE_FIELD(tensors, kv_lens), "b");
-    const View kv_starts = to_view(ATTNFUSE_FIELD(tensors, kv_starts), "b");
-    const View q_offsets = to_view(ATTNFUSE_FIELD(tensors, cu_seqlens_q), "b");
-    const View kv_offsets = to_view(ATTNFUSE_FIELD(tensors, cu_seqlens_kv), "b");
-    pads_queries = q_lens.data || q_offsets.data;
-    pads_keys = kv_lens.data || kv_offsets.data || !call.batch;
-    sequences.resize(call.batch);
-    for (int64_t b = 0; b < call.batch; ++b) {
-      const auto [q_start, q_len] = extent(b, call.max_q_len, q_lens, q_offsets);
-      const auto [kv_start, kv_len] = extent(b, call.max_kv_len, kv_lens, kv_offsets);
-      const int64_t padding =
-          kv_starts.data ? std::clamp<int64_t>(integer_at(kv_starts, b), 0, kv_len) : 0;
-      sequences[b] = {q_start, q_len, kv_start + padding, kv_len - padding};
-      call.longest_kv = std::max(call.longest_kv, sequences[b].kv_len);
-    }
-    call.sequences = sequences.data();
   }
 };
 

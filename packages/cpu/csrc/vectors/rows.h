@@ -32,10 +32,12 @@ struct Float16 {
 struct Int8 {
   using Stored = Bytes;
   static Floats decode(Stored x) { return from_int8(x); }
+  static Stored encode(Floats x) { return to_int8(x); }
 };
 struct Float8 {
   using Stored = Bytes;
   static Floats decode(Stored x) { return from_float8(x); }
+  static Stored encode(Floats x) { return to_float8(x); }
 };
 struct Bool {
   using Stored = Bytes;

@@ -237,6 +237,17 @@ ATTNFUSE_INLINE Floats from_float8(Bytes x) {
   return from_float16(size | is_nan | (wide & 0x80) << 8) * 256;
 }
 
+// These two are for values within the format's range. Adding a large number does the rounding.
+ATTNFUSE_INLINE Bytes to_int8(Floats x) {
+  return __builtin_convertvector((Words)(x + 0x1.8p23f), Bytes);
+}
+ATTNFUSE_INLINE Bytes to_float8(Floats x) {
+  const Words bits = (Words)abs(x);
+  const Words normal = (bits - ((127 - 7) << 23) + 0x7ffff + ((bits >> 20) & 1)) >> 20;
+  const Words size = abs(x) < 0x1p-6f ? (Words)(abs(x) + 0x1p14f) : normal;
+  return __builtin_convertvector((x == x ? size : Words{} + 0x7f) | (Words)x >> 31 << 7, Bytes);
+}
+
 ATTNFUSE_INLINE Halves to_float16(Floats x) {
 #if defined(__AVX512F__)
   return (Halves)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);

@@ -1,12 +1,22 @@
 """attnfuse's CPU backend: a tiled, online-softmax C++ kernel that never stores the score matrix."""
 
-from attnfuse_cpu.backend import SUPPORT, backward, bind, forward, kernel_name, priority, tangents
+from attnfuse_cpu.backend import (
+    SUPPORT,
+    backward,
+    bind,
+    bind_step,
+    forward,
+    kernel_name,
+    priority,
+    tangents,
+)
 from attnfuse_cpu.builds import current_instruction_set, instruction_sets, measure_ceiling
 
 __all__ = [
     "SUPPORT",
     "backward",
     "bind",
+    "bind_step",
     "current_instruction_set",
     "forward",
     "instruction_sets",

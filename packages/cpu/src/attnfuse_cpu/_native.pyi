@@ -1,8 +1,10 @@
 from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor
 
 from attnfuse_core import Problem, Tensors
+from attnfuse_core.bookkeeping import Pools
 
 class Build:
     name: str
@@ -16,6 +18,17 @@ def current_build() -> Build: ...
 def forward(
     problem: Problem, tensors: Tensors, programs: tuple[bytes, bytes] | None = None, /
 ) -> tuple[Tensor, Tensor]: ...
+def step(
+    programs: tuple[bytes, bytes] | None,
+    problem: Problem,
+    limit: int,
+    renumbers: bool,
+    cache: Pools,
+    slots: Tensor | None,
+    new: Tensors,
+    promised: list[int] | None,
+    /,
+) -> Any: ...
 def backward(
     problem: Problem,
     tensors: Tensors,

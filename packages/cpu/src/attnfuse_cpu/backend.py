@@ -1,5 +1,6 @@
 """The backend's functions: what the kernel takes, and how a call reaches it."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from attnfuse_core import Feature, Gradients, Outputs, Priority, Problem, Support, Tensors, Trait
+from attnfuse_core.bookkeeping import StepKernel
 from attnfuse_core.call import argument_of
 from attnfuse_core.score_analysis import trained_tensors
 from attnfuse_cpu import _native, programs
@@ -73,6 +75,14 @@ def bind(problem: Problem, tensors: Tensors) -> Callable[[Problem, Tensors], Any
     """The kernel itself, for calls whose tensors `forward` would pass on as they are."""
     is_as_given = _readable(tensors) is tensors and tensors.page_table is None
     return _native.forward if is_as_given and problem.score_program is None else None
+
+
+def bind_step(problem: Problem, tensors: Tensors, limit: int, renumbers: bool) -> StepKernel:
+    lowered = None if (text := problem.score_program) is None else programs.for_forward(text)
+    step = functools.partial(_native.step, lowered, problem, limit, renumbers)
+    if _readable(tensors) is tensors:
+        return step
+    return lambda cache, slots, new, promised: step(cache, slots, _readable(new), promised)
 
 
 def backward(

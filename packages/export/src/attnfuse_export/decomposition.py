@@ -14,7 +14,7 @@ from attnfuse_core import Options, Tensors, UnsupportedError
 from attnfuse_export import block_masks, for_onnx
 from attnfuse_export.torch_private import RetracingMode
 from attnfuse_ops.cache.op import attention_cached, attention_centered, attention_compact, split
-from attnfuse_ops.cache.step import Step
+from attnfuse_ops.cache.step import plan_step, run_in_stages
 from attnfuse_ops.library.kernels import fp8_as_forward
 from attnfuse_ops.library.score_mod import index_copies
 
@@ -72,9 +72,9 @@ def _cached(op: Any, *inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
             "make past keys and values inputs and outputs of the model"
         )
     store, slots, new = split(op, inputs)
-    # A step with a score function is one that torch's operators alone carry out.
-    options = Options(**settings)._replace(backend="reference", score_mod=lambda score, *_: score)
-    return Step.plan(store, slots, new, options).run()
+    options = Options(**settings)._replace(backend="reference")
+    plan, new = plan_step(store, slots, new, options, traceable=True)
+    return run_in_stages(plan, store, slots, new)
 
 
 def _rule(

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -189,6 +190,9 @@ def expect_any_length(x: Tensor) -> None:
 def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
     """Each of a module's attributes takes about a microsecond to look up."""
     return module._buffers
+
+
+get_buffers = operator.attrgetter("_buffers")  # The same with no Python frame, but not traceable.
 
 
 def state_with_buffers(state: dict[str, Any], buffers: dict[str, Tensor]) -> dict[str, Any]:

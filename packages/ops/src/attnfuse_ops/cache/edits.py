@@ -68,8 +68,7 @@ def pruning(store: Store, rows: Tensor, path: Tensor, tokens: Tensor, valid: Ten
         tokens, counts = tokens * claim.granted, counts * claim.granted
         table, homes = claim.table, torch.arange(len(rows), device=rows.device)[:, None]
         writes.append((store.table, (rows, slice(table.shape[1])), table))
-        if claim.copies is not None:
-            writes += [(pool, claim.copies[1], pool[claim.copies[0]]) for pool in store.pools]
+        writes += [(pool, claim.targets, pool[claim.sources]) for pool in store.pools]
     real = places < counts[:, None]
     old_pages, old_slots = store.locate(store.table, owners, starts[:, None] + path, real)
     new_pages, new_slots = store.locate(table, homes, starts[:, None] + places, real)

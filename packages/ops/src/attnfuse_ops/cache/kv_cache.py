@@ -1,6 +1,7 @@
 """`KVCache`: it owns the tensors, and checks the arguments of all that is done to them."""
 
 import copy
+import operator
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
@@ -356,12 +357,8 @@ class KVCache(ConvertingModule):
         _change(store, writes, slots_used if store.table is None else None)
 
     def _store(self) -> Store:
-        held = buffers_of(self)
-        return Store(
-            held["keys"], held["values"], held["lengths"], held["table"], self.max_len,
-            held["key_scales"], held["value_scales"], held["dropped"],
-            self.window, self.max_rollback, held["key_centers"],
-        )  # fmt: skip
+        held, settings = buffers_of(self), (self.max_len, self.window, self.max_rollback, None)
+        return store_of([held[name] for name in TENSORS], settings)[0]
 
     def _checked_store(self) -> Store:
         store = self._store()
@@ -436,6 +433,17 @@ class KVCache(ConvertingModule):
     def _are_slots(self, name: str, x: Tensor) -> Tensor:
         rule = f"{name} must lie between 0 and {self.batch - 1}"
         return require((x >= 0) & (x < self.batch), rule, x)
+
+
+# A cache's state is `tensors_in(get_buffers(cache))` and `settings_of(cache)`. These run no Python.
+tensors_in = operator.itemgetter(*TENSORS)
+settings_of = operator.attrgetter("max_len", "window", "max_rollback", "_dtype")
+
+
+def store_of(tensors: Sequence[Any], settings: Sequence[Any]) -> tuple[Store, torch.dtype | None]:
+    """That state as a store, and the cache's dtype if it stores another."""
+    max_len, window, max_rollback, dtype = settings
+    return Store(*tensors[:4], max_len, *tensors[4:7], window, max_rollback, tensors[7]), dtype
 
 
 def _change(

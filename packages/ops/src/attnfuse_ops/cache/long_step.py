@@ -53,7 +53,7 @@ def place(
     slots: Tensor | None,
     step: Problem,
     new: Tensors,
-    promised: Sequence[Tensor],
+    promised: Sequence[int],
     append_to: Callable[[Store], Append],
 ) -> tuple[Append, CopyBack]:
     """The step's append to the copy, and the way back. The cache is not changed yet."""

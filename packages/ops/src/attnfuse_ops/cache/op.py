@@ -5,20 +5,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from attnfuse_core import Options, Tensors, UnsupportedError
+from attnfuse_core import Options, Problem, Tensors, UnsupportedError
 from attnfuse_core.validation import label_of
+from attnfuse_core.values import check_contents
 from attnfuse_ops._native import wants_gradients
-from attnfuse_ops.cache.kv_cache import Integers, KVCache
-from attnfuse_ops.cache.step import Step, completed, without_terms
+from attnfuse_ops.cache.kv_cache import Integers, KVCache, store_of
+from attnfuse_ops.cache.step import PlacedStep, completed, plan_step, run_in_stages, without_terms
 from attnfuse_ops.cache.store import Store, check_dtype
 from attnfuse_ops.cache.turns import in_turn, take_step
 from attnfuse_ops.library.autograd import any_tangent, training_settings
-from attnfuse_ops.library.dispatch import can_skip_dispatcher, skip_dispatcher_for
+from attnfuse_ops.library.dispatch import skip_dispatcher_for
 from attnfuse_ops.library.kernels import forward_fake
 from attnfuse_ops.library.schemas import LIBRARY, call_arguments, define
-from attnfuse_ops.runtime import selection
+from attnfuse_ops.runtime import first_use, running, selection
 from attnfuse_ops.runtime.arguments import op_settings, typed
+from attnfuse_ops.runtime.memo import DECLINED, MEMO, Entry, enter
 from attnfuse_ops.torch_private import below_autograd
 
 _FIELDS = (
@@ -54,11 +57,47 @@ def attend_cached(
         options = typed(new, options)
         _refuse_derivatives(new)
         store.check_memory(slots=slots)
-    elif not can_skip_dispatcher((*store, slots, *new)) or wants_gradients(new):
-        op = attention_cached if store.dropped is None else attention_compact
-        op = op if store.key_centers is None else attention_centered
-        return op(*store[: STORE_FIELDS[op]], slots, *new, **op_settings(new, options))
-    return take_step(store, slots, new, options)
+        plan, new = plan_step(store, slots, new, options)
+        return (run_in_stages if is_dynamo_compiling() else take_step)(plan, store, slots, new)
+    if not is_dynamo_compiling() and (outputs := enter(_bind_eager, (store, slots, new, options))):
+        return outputs
+    op = attention_cached if store.dropped is None else attention_compact
+    op = op if store.key_centers is None else attention_centered
+    return op(*store[: STORE_FIELDS[op]], slots, *new, **op_settings(new, options))
+
+
+def bind_cached(state: Any, slots: Any, new: Tensors, options: Options) -> Entry:
+    """What `attend_cached` would do with this kind of call, for a cache in this state."""
+    if not state or not (slots is None or getattr(slots, "ndim", 0) == 1):
+        return DECLINED
+    store, dtype = store_of(*state)
+    return _bind_eager(store, slots, new, _for_dtype(store, dtype, new, options))
+
+
+def _bind_eager(store: Store, slots: Tensor | None, new: Tensors, options: Options) -> Entry:
+    if wants_gradients(new):
+        return DECLINED  # The op says why it has none.
+    return _bind(store, slots, new, options, running.is_observed())
+
+
+def _bind(
+    store: Store, slots: Tensor | None, new: Tensors, options: Options, is_observed: bool
+) -> Entry:
+    """A cache's lengths are values, not sizes, so one entry serves it as it grows."""
+    store.check_itself()
+    plan, new = plan_step(store, slots, new, options)
+    call: tuple[Any, ...] = take_step, plan, store, slots, new
+    if is_observed and plan.kernel_runs is not None and plan.alone.q_len:
+        call = _observe, *call[1:]
+    follows_values = Problem.reads_values(new, plan.options) or any(map(torch.is_tensor, options))
+    # During a capture, a `Bookkeeper` may still await its first check.
+    is_final = not follows_values and (plan.keeper is not None or not first_use.is_capturing())
+    return Entry(call, [], is_final)
+
+
+def _observe(plan: Any, *step: Any) -> tuple[Tensor, Tensor]:
+    with running.observed("forward", *plan.kernel_runs):
+        return take_step(plan, *step)
 
 
 def explain_cached(
@@ -68,8 +107,11 @@ def explain_cached(
     store, rows, options = _as_arguments(cache, slots, new, options)
     _refuse_derivatives(new)
     store.check_memory(slots=rows)
-    attention = in_turn(store, lambda: Step.plan(store, rows, new, options).attention())
-    return selection.explain_problem(attention.problem)
+    plan, new = plan_step(store, rows, new, options)
+    if plan.checks_values:
+        check_contents(plan.alone, new)
+    call, _ = in_turn(store, lambda: PlacedStep.of(plan, store, rows, new).prepare_call())
+    return selection.explain_problem((plan.kernel_runs or call)[1])
 
 
 def _as_arguments(
@@ -80,15 +122,19 @@ def _as_arguments(
     if not isinstance(cache, KVCache):
         raise TypeError(f"cache must be an attnfuse.KVCache, got {type(cache).__name__}")
     store = cache._store()
-    if (dtype := cache._dtype) is not None and isinstance(new.k, Tensor):
-        check_dtype(new.k, dtype)
-        options = (
-            options if store.key_scales is not None else options._replace(kv_dtype=store.keys.dtype)
-        )
+    options = _for_dtype(store, cache._dtype, new, options)
     if slots is None:
         return store, None, options
     rows = slots if isinstance(slots, Tensor) else cache._integers("slots", slots)
     return store, rows if rows.dim() else rows[None], options
+
+
+def _for_dtype(store: Store, dtype: torch.dtype | None, new: Tensors, options: Options) -> Options:
+    """`dtype` is the cache's, if it stores another."""
+    if dtype is None or not isinstance(new.k, Tensor):
+        return options
+    check_dtype(new.k, dtype)
+    return options if store.key_scales is not None else options._replace(kv_dtype=store.keys.dtype)
 
 
 def split(op: Any, inputs: tuple[Any, ...]) -> tuple[Store, Tensor | None, Tensors]:
@@ -97,18 +143,20 @@ def split(op: Any, inputs: tuple[Any, ...]) -> tuple[Store, Tensor | None, Tenso
 
 
 def _kernel(op: Any, *inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
-    store, slots, new = split(op, inputs)
-    store.check_itself()
-    store.check_memory(slots=slots)
-    return take_step(store, slots, new, Options(**settings))
+    return _run(*split(op, inputs), Options(**settings))
 
 
-def _direct_kernel(
-    leading: tuple[Any, ...], new: Tensors, options: Options
-) -> tuple[Tensor, Tensor]:
-    store = Store(*leading[:-1])
-    store.check_itself()
-    return take_step(store, leading[-1], new, options)
+def _run(store: Store, slots: Tensor | None, new: Tensors, options: Options) -> Any:
+    given = store, slots, new, options, running.is_observed()
+    if (call := MEMO.find(_bind, given)) is None:
+        store.check_memory(slots=slots)
+        MEMO.keep(_bind, given, entry := _bind(*given))
+        call = entry.value
+    return call[0](*call[1:])
+
+
+def _direct_kernel(leading: tuple[Any, ...], new: Tensors, options: Options) -> Any:
+    return _run(Store(*leading[:-1]), leading[-1], new, options)
 
 
 def _fake(op: Any, *inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:

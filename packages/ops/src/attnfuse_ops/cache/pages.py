@@ -18,9 +18,6 @@ from attnfuse_core import OutOfPagesError
 from attnfuse_core.contents import is_readable, require
 from attnfuse_ops.cache.store import Store, pages_for, ragged
 
-# Rows times slots, past which torch finds open pages sooner than Python does.
-_MOST_COMPARISONS = 2**14
-
 
 class Claim(NamedTuple):
     """The pages that a step needs. Nothing has been written yet."""
@@ -28,7 +25,8 @@ class Claim(NamedTuple):
     table: Tensor  # the leading columns of the table, for the step's sequences
     fresh: Tensor  # which of those entries are pages that were free
     granted: Tensor  # if False, `table` is as it was
-    copies: tuple[Tensor, Tensor] | None = None  # pages to copy, and where to
+    sources: Tensor  # pages to copy
+    targets: Tensor  # and where to
 
 
 def claim(
@@ -36,7 +34,7 @@ def claim(
     rows: Tensor,
     starts: Tensor,
     ends: Tensor,
-    promised: Sequence[Tensor],
+    promised: Sequence[int],
     before: Store | None = None,
 ) -> Claim:
     """Pages for each of `rows` to grow from its start to its end, and none of those `promised`.
@@ -49,31 +47,26 @@ def claim(
         table = table[:, : pages_for(max(1, *ends.tolist()), size)]
     firsts = torch.arange(0, table.shape[1] * size, size, device=table.device)
     old, starts, ends = table[rows], starts[:, None], ends[:, None]
-    taken = torch.cat([held, *promised]) if promised else held
+    taken = torch.cat([held, held.new_tensor(promised)]) if promised else held
     free_so_far = _free_so_far(store, taken, old.numel())
     free = free_so_far[-1]
-
-    def grant(wanted: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        so_far = wanted.flatten().cumsum(0)
-        if is_readable(free) and so_far[-1] > free:
-            raise _out_of_pages(store, before, int(so_far[-1]), int(free))
-        granted = require(so_far[-1] <= free, "the cache's pool is out of pages", free)
-        fresh = wanted & granted
-        lowest = torch.searchsorted(free_so_far, so_far).view_as(old)
-        return lowest.where(fresh, old), fresh, granted
-
-    if is_readable(free) and len(free_so_far) - int(free) == len(taken):  # No page is held twice.
-        return Claim(*grant((firsts < ends) & (firsts >= starts)))
 
     column = (starts // size).clamp_(0, table.shape[1] - 1)
     sources = old.gather(1, column)
     moves = _moves(store, held, holders, sources.flatten(), rows, starts[:, 0], ends[:, 0])[:, None]
-    new, fresh, granted = grant((firsts < ends) & (firsts >= starts.where(~moves, column * size)))
+    wanted = (firsts < ends) & (firsts >= starts.where(~moves, column * size))
+    so_far = wanted.flatten().cumsum(0)
+    if is_readable(free) and so_far[-1] > free:
+        raise _out_of_pages(store, before, int(so_far[-1]), int(free))
+    granted = require(so_far[-1] <= free, "the cache's pool is out of pages", free)
+    fresh = wanted & granted
+    new = torch.searchsorted(free_so_far, so_far).view_as(old).where(fresh, old)
+
     targets = new.gather(1, column)
     if is_readable(moves):
-        return Claim(new, fresh, granted, (sources[moves], targets[moves]))
+        return Claim(new, fresh, granted, sources[moves], targets[moves])
     targets = targets.where(moves & granted, spare)
-    return Claim(new, fresh, granted, (sources.flatten(), targets.flatten()))
+    return Claim(new, fresh, granted, sources.flatten(), targets.flatten())
 
 
 def take(store: Store, count: int, before: Store) -> Tensor:
@@ -82,23 +75,6 @@ def take(store: Store, count: int, before: Store) -> Tensor:
     if count > (free := int(free_so_far[-1])):
         raise _out_of_pages(store, before, count, free)
     return torch.searchsorted(free_so_far, torch.arange(1, count + 1, device=free_so_far.device))
-
-
-def open_pages(store: Store, rows: list[int], lengths: list[int]) -> list[int]:
-    """On the host: the pages in which a few `rows` can each put one more token, or else none."""
-    size, pages = store.page_size, []
-    if len(rows) * len(lengths) > _MOST_COMPARISONS or any(lengths[x] % size == 0 for x in rows):
-        return []
-    columns = {c: _column(store, c).tolist() for c in {lengths[row] // size for row in rows}}
-    for row in rows:
-        column = columns[lengths[row] // size]
-        page, rank = column[row], (lengths[row], row)
-        if column.count(page) > 1 and any(
-            held == page and (lengths[other], other) > rank for other, held in enumerate(column)
-        ):
-            return []
-        pages.append(page)
-    return pages
 
 
 def count_free(store: Store) -> Tensor:
@@ -118,15 +94,6 @@ def count_wanted(store: Store, rows: Tensor, starts: Tensor, ends: Tensor) -> Te
 def _table(store: Store) -> Tensor:
     assert store.table is not None, "only a cache with pages hands them out"
     return store.table
-
-
-def _column(store: Store, column: int) -> Tensor:
-    """Each sequence's page for the same tokens, or if it has none for them, any page."""
-    table = _table(store)
-    if store.dropped is None:
-        return table.select(1, column)
-    own = (column - store.dropped // store.page_size).clamp_(0, table.shape[1] - 1)
-    return table.gather(1, own[:, None])[:, 0]
 
 
 def _held(store: Store) -> tuple[Tensor, Tensor]:

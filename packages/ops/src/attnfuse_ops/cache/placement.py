@@ -1,7 +1,6 @@
 """Works out where a step's new tokens go. It changes nothing, so a bad step leaves no trace."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,20 +9,9 @@ from attnfuse_core import Problem, Tensors
 from attnfuse_core.contents import is_readable, require
 from attnfuse_core.values import token_counts
 from attnfuse_ops.cache import pages, window
+from attnfuse_ops.cache.storage import first_centers
 from attnfuse_ops.cache.store import Store
-
-
-class Placement(NamedTuple):
-    rows: Tensor | slice | None  # the cache's sequences that the step extends; None for all
-    ends: Tensor  # their lengths after it, less the pages that they had dropped before
-    # Each new token's page, and its slot there: they index [B, S], or [T] if packed.
-    pages: Tensor | slice
-    offsets: Tensor | slice
-    longest: int | None  # the largest of `ends`, where the host knows it
-    # For a cache with centers: which sequences were empty and get tokens. None stands for none.
-    begins: Tensor | None
-    claim: pages.Claim | None = None
-    owners: Tensor | None = None  # each new token's sequence, which only a packed step needs
+from attnfuse_ops.cache.torch_append import TorchAppend
 
 
 def place(
@@ -32,77 +20,17 @@ def place(
     step: Problem,
     new: Tensors,
     limit: int,
-    promised: Sequence[Tensor],
-) -> Placement:
+    promised: Sequence[int],
+) -> TorchAppend:
     """`step` describes the new tokens alone, and no sequence may grow past `limit`.
 
-    `promised` are the pages that other threads' steps have claimed, but don't hold yet.
+    `promised` are the pages that other threads' steps have claimed, but don't hold yet. Nothing
+    waits for a device, and a step that fails an assertion there adds nothing.
     """
     if not step.batch:
-        nowhere = store.lengths[:0]
-        return Placement(nowhere, nowhere, slice(0), slice(0), 0, None)
-    is_even = new.kv_lens is None and new.cu_seqlens_kv is None
-    if is_readable(store.lengths) and is_even and not window.may_look_back(store, step, new):
-        placement = _place_on_host(store, slots, step, limit)
-        if placement is not None:
-            return placement
-    return _place_anywhere(store, slots, step, new, limit, promised)
-
-
-def _place_on_host(
-    store: Store, slots: Tensor | None, step: Problem, limit: int
-) -> Placement | None:
-    """The commonest valid steps, in a few of Python's operations rather than dozens of torch's."""
-    lengths, added = store.lengths.tolist(), step.kv_len
-    rows = list(range(step.batch)) if slots is None else slots.tolist()
-    if min(rows) < 0 or max(rows) >= len(lengths) or len(set(rows)) < len(rows):
-        return None
-    starts = [lengths[row] for row in rows]
-    first, last = min(starts), max(starts)
-    if first < 0 or last + added > limit:
-        return None
-    if store.dropped is not None:
-        dropped, size = store.dropped.tolist(), store.page_size
-        starts = [lengths[row] - dropped[row] // size * size for row in rows]
-        first, last = min(starts), max(starts)
-        if first < 0 or last >= min(store.reach + store.page_size, store.room):  # It drops a page.
-            return None
-
-    index = slice(0, step.batch) if slots is None else slots
-    where: tuple[Tensor | slice, Tensor | slice]
-    if store.table is None and slots is None and first == last:
-        where = index, slice(last, last + added)
-    elif added != 1:
-        return None
-    else:
-        homes = rows if store.table is None else pages.open_pages(store, rows, lengths)
-        if not homes:
-            return None
-        if len(homes) == 1:
-            offset = last % store.page_size
-            where = slice(homes[0], homes[0] + 1), slice(offset, offset + 1)
-        else:
-            offsets = [start % store.page_size for start in starts]
-            page, slot = store.lengths.new_tensor([homes, offsets]).unsqueeze(2).unbind()
-            where = page, slot
-    is_whole = slots is None and step.batch == len(lengths)
-    if store.dropped is not None:
-        ends = store.lengths.new_tensor([start + added for start in starts])
-    else:
-        ends = (store.lengths if is_whole else store.lengths[index]).add(added)
-    begins = ends == added if added and not first and store.key_centers is not None else None
-    return Placement(None if is_whole else index, ends, where[0], where[1], last + added, begins)
-
-
-def _place_anywhere(
-    store: Store,
-    slots: Tensor | None,
-    step: Problem,
-    new: Tensors,
-    limit: int,
-    promised: Sequence[Tensor],
-) -> Placement:
-    """Any step, with no wait for a device. One that fails an assertion there adds nothing."""
+        nowhere = [store.lengths[:0]] * 5
+        centers = None if store.key_centers is None else store.key_centers[:0]
+        return TorchAppend(store, new, step.layout, *nowhere, None, centers, 0, True)
     device = store.lengths.device
     rows, valid = rows_of(store, slots, step.batch)
     starts = store.held[rows]
@@ -136,9 +64,18 @@ def _place_anywhere(
     real = (positions < ends[owners]) & fits
     table, homes = (None, rows[owners]) if claim is None else (claim.table, owners)
     where = store.locate(table, homes, positions, real)
-    longest, least = (int(ends.max()), int(starts.min())) if is_readable(ends) else (None, 0)
-    begins = None if least or store.key_centers is None else (starts == 0) & (ends > 0)
-    return Placement(rows, ends, *where, longest, begins, claim, owners)
+    longest, is_even = None, False
+    if is_readable(ends):
+        shortest, longest = map(int, ends.aminmax())
+        is_even = shortest == longest
+    centers = None if store.key_centers is None else store.key_centers[rows]
+    if centers is not None and 0 not in new.k.shape:
+        begins = (starts == 0) & (ends > 0)
+        first = first_centers(new, step.layout, ends * begins)
+        centers = first.where(begins[:, None, None], centers)
+    return TorchAppend(
+        store, new, step.layout, rows, ends, owners, *where, claim, centers, longest, is_even
+    )
 
 
 def rows_of(

@@ -2,11 +2,12 @@
 
 A step that fails must leave the cache as it was, so it has three stages:
 
-1. Work out where the tokens go, and prepare the attention. All checks happen here.
+1. Work out where the tokens go. All checks happen here, or earlier.
 2. Write the tokens past the ends of their sequences, where they do not count yet, and attend.
 3. Store the new lengths and pages, which makes them count.
 
-On a GPU, a backend's `Bookkeeper` does each stage in one launch.
+A backend's `StepKernel` does all three in one call, and its `Bookkeeper` each in one launch.
+torch's operators define them, and serve wherever a backend has neither.
 """
 
 from collections.abc import Sequence
@@ -22,19 +23,18 @@ from attnfuse_core import (
     UnsupportedError,
     empty_outputs,
     from_bhsd,
+    hooks_of,
 )
-from attnfuse_core.bookkeeping import SHORT_STEP, Append
-from attnfuse_core.values import check_contents
+from attnfuse_core.bookkeeping import SHORT_STEP, Append, Bookkeeper, StepKernel
 from attnfuse_ops.cache import long_step, window
 from attnfuse_ops.cache.placement import place
-from attnfuse_ops.cache.store import Store, block
-from attnfuse_ops.cache.torch_append import TorchAppend
+from attnfuse_ops.cache.store import Store, pages_for
 from attnfuse_ops.library import score_mod
-from attnfuse_ops.runtime import selection
 from attnfuse_ops.runtime.arguments import typed
 from attnfuse_ops.runtime.bookkeepers import bookkeeper_for
-from attnfuse_ops.runtime.plans import prepare, prepare_own
+from attnfuse_ops.runtime.plans import prepare
 from attnfuse_ops.runtime.running import forward_on
+from attnfuse_ops.runtime.selection import Choice
 
 _NO_TERMS: dict[str, Any] = {
     "biases": (),
@@ -42,144 +42,177 @@ _NO_TERMS: dict[str, Any] = {
 }
 
 
-class Attention(NamedTuple):
+class CallOverCache(NamedTuple):
     """An ordinary call, whose keys and values are the cache's as they will be after the step."""
 
-    choice: selection.Choice
+    choice: Choice
     problem: Problem
     tensors: Tensors
-    renumbering: window.Renumbering | None  # It fills in the page table after the write.
 
 
-class Step(NamedTuple):
+class StepPlan(NamedTuple):
+    """What a kind of step needs, whatever the cache holds. It has no tensor."""
+
+    alone: Problem  # the new tokens, as if there were no cache
+    options: Options
+    limit: int  # No sequence may grow past this: it is all the keys that a mask or a bias spans.
+    is_long: bool  # whether it runs on a copy, as long_step.py describes
+    renumbers: bool  # whether it needs a `window.Renumbering`
+    is_traceable: bool  # whether it must keep to torch's operators
+    checks_values: bool = False  # whether its caller must check the call's lengths and offsets
+    keeper: Bookkeeper | None = None
+    kernel: StepKernel | None = None
+    kernel_runs: tuple[Choice, Problem] | None = None  # for `explain` and profiles
+
+
+def plan_step(
+    store: Store, slots: Tensor | None, new: Tensors, options: Options, traceable: bool = False
+) -> tuple[StepPlan, Tensors]:
+    """Raises on bad input. Returns the tensors to run the plan on, too."""
+    new, options = completed(new, options)
+    checked, plain = without_terms(new, options)
+    if traceable := traceable or options.score_mod is not None:
+        alone, checked = score_mod.checked(checked, plain)
+    else:  # Never traced, whatever another thread may be compiling.
+        alone, checks_values, _ = prepare(checked, plain, contents=False)
+    store.check(new, alone.layout, options.kv_dtype, slots)
+    window.check_call(store, alone, options)
+    limit = store.max_len
+    if new.has_terms():
+        options = typed(new, options)
+        checked = checked._replace(**{name: getattr(new, name) for name in _NO_TERMS})
+        terms = new.mask, new.sparse_keys, *new.biases
+        limit = min([limit, *[x.shape[-1] for x in terms if _spans_keys(x)]])
+    has_window = store.dropped is not None
+    is_long = has_window and alone.kv_len > SHORT_STEP and alone.batch > 0
+    renumbers = has_window and window.counts_from_the_start(new, options)
+    plan = StepPlan(alone, options, limit, is_long, renumbers, traceable)
+    if traceable:
+        return plan, checked
+    if (keeper := bookkeeper_for(alone, checked)) is not None:
+        return plan._replace(keeper=keeper), checked
+    return _with_kernel(plan._replace(checks_values=checks_values), store, slots, checked), checked
+
+
+def _with_kernel(plan: StepPlan, store: Store, slots: Tensor | None, new: Tensors) -> StepPlan:
+    """Asks the backend that would attend over a full cache for its `StepKernel`."""
+    alone, limit = plan.alone, plan.limit
+    if plan.is_long or not alone.batch or not store.keys.is_cpu or alone.others:
+        return plan
+    lengths, table = store.lengths[: alone.batch], None
+    if _needs_a_table(store, slots, alone):
+        table = lengths[:, None].expand(-1, pages_for(limit, store.page_size))
+    centers = None if store.key_centers is None else store.key_centers[: alone.batch]
+    try:
+        call = _over_the_cache(store, new, plan.options, alone, limit, lengths, table, centers)
+        full = prepare(*call, contents=False)
+        choice = full.choose_without_warning()
+    except (ValueError, UnsupportedError):
+        return plan  # If the step attends at all, it says what is wrong at its real length.
+    if choice.warnings or (bind_step := hooks_of(choice.backend.backend).bind_step) is None:
+        return plan
+    problem = full.problem._replace(kv_len=alone.kv_len, page_size=None)
+    kernel = bind_step(problem, new, limit, plan.renumbers)
+    return plan._replace(kernel=kernel, kernel_runs=(choice, full.problem))
+
+
+class PlacedStep(NamedTuple):
+    """A step whose tokens have their places."""
+
+    plan: StepPlan
     store: Store
     slots: Tensor | None
     new: Tensors
-    options: Options
-    alone: Problem  # the new tokens, as if there were no cache
     append: Append
-    limit: int  # No sequence may grow past this: it is all the keys that a mask or a bias spans.
     copy_back: long_step.CopyBack | None  # If there is one, `store` is a copy of the cache.
+    call: CallOverCache | None = None  # once they are written, if there is any attention to run
 
     @classmethod
-    def plan(
+    def of(
         cls,
+        plan: StepPlan,
         store: Store,
         slots: Tensor | None,
         new: Tensors,
-        options: Options,
-        promised: Sequence[Tensor] = (),
-    ) -> "Step":
-        """Raises on bad input."""
-        new, options = completed(new, options)
-        checked, plain = without_terms(new, options)
-        keeper = None
-        if options.score_mod is None:  # Never traced, whatever another thread may be compiling.
-            plan = prepare(checked, plain, contents=False)
-            keeper = bookkeeper_for(alone := plan.problem, checked)
-            if keeper is None and plan.checks_values:
-                check_contents(alone, checked)
-        else:
-            alone, checked = score_mod.checked(checked, plain)
-        store.check(new, alone.layout, options.kv_dtype, slots)
-        window.check_call(store, alone, options)
-        limit = store.max_len
-        if new.has_terms():
-            options = typed(new, options)
-            checked = checked._replace(**{name: getattr(new, name) for name in _NO_TERMS})
-            terms = new.mask, new.sparse_keys, *new.biases
-            limit = min([limit, *[x.shape[-1] for x in terms if _spans_keys(x)]])
-
+        promised: Sequence[int] = (),
+    ) -> "PlacedStep":
         def append_to(
-            store: Store, slots: Tensor | None = None, promised: Sequence[Tensor] = ()
+            store: Store, slots: Tensor | None = None, promised: Sequence[int] = ()
         ) -> Append:
-            if keeper is not None:
-                return keeper.place(store, slots, alone, checked, limit)
-            placement = place(store, slots, alone, checked, limit, promised)
-            return TorchAppend.of(store, alone, checked, placement)
+            if plan.keeper is not None:
+                return plan.keeper.place(store, slots, plan.alone, new, plan.limit)
+            return place(store, slots, plan.alone, new, plan.limit, promised)
 
-        if store.dropped is None or alone.kv_len <= SHORT_STEP or not alone.batch:
-            append = append_to(store, slots, promised)
-            return cls(store, slots, checked, options, alone, append, limit, None)
-        append, back = long_step.place(store, slots, alone, checked, promised, append_to)
-        return cls(back.copy, None, checked, options, alone, append, limit, back)
+        if not plan.is_long:
+            return cls(plan, store, slots, new, append_to(store, slots, promised), None, None)
+        append, back = long_step.place(store, slots, plan.alone, new, promised, append_to)
+        return cls(plan, back.copy, None, new, append, back, None)
 
-    def attention(self) -> Attention:
+    def prepare_call(self) -> tuple[CallOverCache, window.Renumbering | None]:
         """Raises if no backend takes it."""
-        store, slots, new, options, alone, append, limit, _ = self
-        layout, pools, renumbering = alone.layout, store.pools, None
+        plan, store, slots, new, append, _, _ = self
+        options = plan.options._replace(finite_padding=append.can_clear)
         # Where only a GPU knows the lengths, attention is handed all the room that they might use.
-        span = min(limit, store.room) if (longest := append.longest) is None else longest
-        if store.key_centers is not None:
-            new = new._replace(k_center=append.key_centers)
-        if append.can_clear:
-            options = options._replace(finite_padding=True)
-        if store.table is None and slots is None and layout != "thd":
-            held = slice(0, alone.batch), slice(0, span)
-            stored = [from_bhsd(block(x, *held), layout) for x in pools]
-            # Sequences that are equally long need no lengths, and more kernels take them so.
-            tensors = _over(new, stored, kv_lens=None if append.is_even else append.ends)
-        else:
-            stored = [x if store.table is not None else x[:, :, :-1] for x in pools]
-            lengths, table = append.ends, append.page_table(span)
-            if store.dropped is not None and window.counts_from_the_start(new, options):
-                renumbering = window.Renumbering.of(store, slots, lengths, table, limit)
-                lengths, table, span = renumbering.lengths, renumbering.table, renumbering.span
-            tensors = _over(new, stored, kv_lens=lengths, cu_seqlens_kv=None, page_table=table)
-            options = options._replace(max_seqlen_kv=span)
-            if layout == "thd" and options.max_seqlen_q is None:
-                options = options._replace(max_seqlen_q=alone.q_len)
-        if new.has_terms():
-            mask, keys = [x if x is None else _narrow(x, span) for x in (new.mask, new.sparse_keys)]
-            biases = [_narrow(x, span) for x in new.biases]
-            tensors = tensors._replace(mask=mask, sparse_keys=keys, biases=biases)
-
-        if options.score_mod is None:
-            plan = prepare_own(tensors, options)
-            return Attention(plan.choice, plan.problem, tensors, renumbering)
-        problem = score_mod.with_gradients(score_mod.traced_problem(tensors, options), tensors)
+        span = min(plan.limit, store.room) if append.longest is None else append.longest
+        lengths: Tensor | None = append.ends
+        table, renumbering = None, None
+        if _needs_a_table(store, slots, plan.alone):
+            table = append.page_table(span)
+            if plan.renumbers:
+                renumbering = window.Renumbering.of(store, slots, append.ends, table, plan.limit)
+                lengths, span, table = renumbering[:3]
+        elif append.is_even:  # More kernels take such sequences without their lengths.
+            lengths = None
+        tensors, options = _over_the_cache(
+            store, new, options, plan.alone, span, lengths, table, append.key_centers
+        )
+        if not plan.is_traceable:
+            prepared = prepare(tensors, options, contents=False)
+            return CallOverCache(prepared.choice, prepared.problem, tensors), renumbering
+        problem, _ = score_mod.prepared(tensors, options, contents=False)
         if problem.training:
             raise UnsupportedError(
                 "attention with a cache has no gradients, but a tensor in score_mod requires grad"
             )
-        selection.announce(choice := selection.select(problem))
-        return Attention(choice, problem, tensors, renumbering)
+        return CallOverCache(score_mod.choice_for(problem), problem, tensors), renumbering
 
-    def run(self) -> tuple[Tensor, Tensor]:
-        outputs = self.attend(self.write())
-        self.commit()
-        return outputs
-
-    def write(self) -> Attention | None:
-        """Returns the attention that is then to be run, if there is any."""
-        new, alone = self.new, self.alone
-        only_appends = alone.q_len == 0 and alone.layout != "thd" and not new.has_terms()
-        attention = None if only_appends else self.attention()
-        reads_padding = (
-            attention is not None and Trait.READS_PADDING in attention.choice.backend.traits
-        )
+    def written(self) -> "PlacedStep":
+        """The step as an `attnfuse_core.bookkeeping.WrittenStep`."""
+        alone = self.plan.alone
+        if alone.q_len == 0 and alone.layout != "thd" and not self.new.has_terms():
+            self.append.write(clear=False)
+            return self
+        call, renumbering = self.prepare_call()
+        reads_padding = Trait.READS_PADDING in call.choice.backend.traits
         self.append.write(clear=reads_padding and self.append.can_clear)
-        if attention is not None and attention.renumbering is not None:
-            attention.renumbering.fill()
-        return attention
+        if renumbering is not None:
+            renumbering.fill()
+        return self._replace(call=call)
 
-    def attend(self, attention: Attention | None) -> tuple[Tensor, Tensor]:
-        if attention is None or 0 in self.new.q.shape[:-1]:
-            out, lse = empty_outputs(self.new, self.alone.layout, self.alone.dtype)
+    @property
+    def fresh_pages(self) -> list[int]:
+        holder: Any = self.copy_back or self.append  # Only torch's appends run side by side.
+        return [] if (claim := holder.claim) is None else claim.table[claim.fresh].tolist()
+
+    def attend(self) -> tuple[Tensor, Tensor]:
+        if self.call is None or 0 in self.new.q.shape[:-1]:
+            out, lse = empty_outputs(self.new, self.plan.alone.layout, self.plan.alone.dtype)
             return out, lse
-        return forward_on(*attention[:3])
+        return forward_on(*self.call)
 
     def commit(self) -> None:
         self.append.commit()
         if self.copy_back is not None:
             self.copy_back.commit()
 
-    def promised(self) -> Tensor:
-        """The pages that it writes to, although they look free until it commits."""
-        if self.copy_back is not None:
-            return self.copy_back.claim.table[self.copy_back.claim.fresh]
-        assert isinstance(self.append, TorchAppend), "steps run side by side only on the CPU"
-        return self.append.promised()
+
+def run_in_stages(
+    plan: StepPlan, store: Store, slots: Tensor | None, new: Tensors
+) -> tuple[Tensor, Tensor]:
+    step = PlacedStep.of(plan, store, slots, new).written()
+    outputs = step.attend()
+    step.commit()
+    return outputs
 
 
 def completed(new: Tensors, options: Options) -> tuple[Tensors, Options]:
@@ -210,11 +243,34 @@ def without_terms(new: Tensors, options: Options) -> tuple[Tensors, Options]:
     return new._replace(**_NO_TERMS), options._replace(reset_after=None)
 
 
-def _over(new: Tensors, pools: Sequence[Tensor], **others: Any) -> Tensors:
-    """The call over some of `Store.pools`."""
-    if len(pools) > 2:
-        others |= {"k_scale": pools[2], "v_scale": pools[3]}
-    return new._replace(k=pools[0], v=pools[1], **others)
+def _needs_a_table(store: Store, slots: Tensor | None, alone: Problem) -> bool:
+    return store.table is not None or slots is not None or alone.layout == "thd"
+
+
+def _over_the_cache(
+    store: Store,
+    new: Tensors,
+    options: Options,
+    alone: Problem,
+    span: int,
+    lengths: Tensor | None,
+    table: Tensor | None,
+    centers: Tensor | None,
+) -> tuple[Tensors, Options]:
+    """The step's call, over the first `span` tokens that each of its sequences holds."""
+    if table is None:
+        pools = [from_bhsd(x[: alone.batch, :, :span], alone.layout) for x in store.pools]
+    else:
+        pools = [x if store.table is not None else x[:, :, :-1] for x in store.pools]
+        options = options._replace(max_seqlen_kv=span)
+        if alone.layout == "thd" and options.max_seqlen_q is None:
+            options = options._replace(max_seqlen_q=alone.q_len)
+    held: dict[str, Any] = dict(zip(("k", "v", "k_scale", "v_scale"), pools, strict=False))
+    if centers is not None:
+        held["k_center"] = centers
+    mask, keys = [x if x is None else _narrow(x, span) for x in (new.mask, new.sparse_keys)]
+    new = new._replace(mask=mask, sparse_keys=keys, biases=[_narrow(x, span) for x in new.biases])
+    return new._replace(kv_lens=lengths, cu_seqlens_kv=None, page_table=table, **held), options
 
 
 def _spans_keys(term: Tensor | None) -> TypeGuard[Tensor]:

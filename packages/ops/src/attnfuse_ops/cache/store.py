@@ -122,12 +122,12 @@ class Store(NamedTuple):
         keys, values, lengths, table, max_len, key_scales, value_scales, dropped = self[:8]
         valid = keys.dim() == values.dim() == 4 and keys.shape[:3] == values.shape[:3]
         valid = valid and (keys.dtype, keys.device) == (values.dtype, values.device)
-        valid = valid and lengths.dim() == 1 and lengths.dtype == torch.int64
+        valid = valid and _is_like(lengths, (lengths.numel(),), torch.int64, keys.device)
         if table is None:
             valid = valid and keys.shape[0] == lengths.shape[0] and keys.shape[2] > max_len
         else:
             valid = valid and table.dim() == 2 and table.shape[0] == lengths.shape[0]
-            valid = valid and table.dtype == torch.int64
+            valid = valid and (table.dtype, table.device) == (torch.int64, keys.device)
             valid = valid and table.shape[1] * keys.shape[2] >= (max_len if dropped is None else 1)
         if key_scales is not None or value_scales is not None:
             for x in (key_scales, value_scales):
@@ -203,16 +203,6 @@ def check_own_memory(named: dict[str, Any]) -> None:
     if not torch.compiler.is_dynamo_compiling():
         # A subclass, such as a traced tensor, need have no memory of its own.
         check_memory({name: x for name, x in named.items() if type(x) in (Tensor, Parameter)})
-
-
-def block(pool: Tensor, pages: slice, slots: slice) -> Tensor:
-    """`pool[pages, :, slots]` for slices within bounds, in a third of the time."""
-    if torch.compiler.is_compiling():  # Dynamo can't trace a storage's offset.
-        return pool[pages, :, slots]
-    (_, heads, _, dim), strides = pool.shape, pool.stride()
-    start = pool.storage_offset() + pages.start * strides[0] + slots.start * strides[2]
-    shape = (pages.stop - pages.start, heads, slots.stop - slots.start, dim)
-    return pool.as_strided(shape, strides, start)
 
 
 def pages_for(tokens: _Count, page_size: int) -> _Count:

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from attnfuse_core import Options, Tensors
-from attnfuse_ops.cache import KVCache, attend_cached, explain_cached
+from attnfuse_ops.cache import KVCache, attend_cached, bind_cached, explain_cached
+from attnfuse_ops.cache.kv_cache import settings_of, tensors_in
 from attnfuse_ops.library.autograd import bind
 from attnfuse_ops.library.route import attend, explain_call
 from attnfuse_ops.masks.sparse import SparseMask
@@ -17,7 +18,7 @@ from attnfuse_ops.masks.tracing import with_program
 from attnfuse_ops.runtime.arguments import check_is_tensor, draw_seed, pack, typed
 from attnfuse_ops.runtime.memo import DECLINED, Entry, enter
 from attnfuse_ops.runtime.selection import Explanation
-from attnfuse_ops.torch_private import is_any_autocast_enabled
+from attnfuse_ops.torch_private import get_buffers, is_any_autocast_enabled
 
 
 def attention(
@@ -94,13 +95,17 @@ def attention(
     Returns:
         The output, or `(out, lse)`. A query that sees no key gives zeros.
     """
+    is_eager = not is_dynamo_compiling()
+    state: Any = None if cache is None else ()
+    if is_eager and isinstance(cache, KVCache):  # The memo reads only tensors and plain values.
+        state = tensors_in(get_buffers(cache)), settings_of(cache)
     # In the order of `_PARAMETERS`. A dict would cost a small call a tenth of its time.
     given = (
         q, k, v, layout, scale, causal, window, align, softcap, bias, alibi, mask, sinks, q_lens,
-        kv_lens, cu_seqlens_q, cu_seqlens_kv, max_seqlen_q, max_seqlen_kv, page_table, cache, slots,
+        kv_lens, cu_seqlens_q, cu_seqlens_kv, max_seqlen_q, max_seqlen_kv, page_table, state, slots,
         dropout, return_lse, backend, score_mod, descale, backward,
     )  # fmt: skip
-    if is_dynamo_compiling() or (outputs := enter(_bind, given)) is None:
+    if not is_eager or (outputs := enter(_bind, given)) is None:
         seed = draw_seed(q.device) if dropout and isinstance(q, Tensor) else None
         call = _packed(dict(zip(_PARAMETERS, given, strict=True), seed=seed))
         outputs = (
@@ -115,10 +120,12 @@ _PARAMETERS = tuple(inspect.signature(attention).parameters)
 def _bind(*given: Any) -> Entry:
     """A warm call skips packing too, unless that makes tensors, such as a seed or a cast copy."""
     arguments = dict(zip(_PARAMETERS, given, strict=True))
-    has_more = any(arguments[x] is not None for x in ("cache", "slots", "score_mod", "descale"))
+    has_more = any(arguments[x] is not None for x in ("score_mod", "descale"))
     may_drop = isinstance(arguments["dropout"], Tensor) or arguments["dropout"]
     if has_more or may_drop or is_any_autocast_enabled():
         return DECLINED
+    if (state := arguments["cache"]) is not None or arguments["slots"] is not None:
+        return bind_cached(state, arguments["slots"], *_packed(arguments))
     entry = bind(*_packed(arguments))
     return DECLINED if entry.lengths is None else entry
 

@@ -6,12 +6,12 @@ The three steps run at once if nothing is watching, and otherwise inside the op.
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from attnfuse_core import Options, Problem, Tensors, check_call
+from attnfuse_core import Options, Tensors
 from attnfuse_ops.library import score_mod
 from attnfuse_ops.library.autograd import bind, training_settings
 from attnfuse_ops.library.schemas import attention_forward, attention_in_forward_mode
 from attnfuse_ops.runtime import running, selection
-from attnfuse_ops.runtime.arguments import op_settings, typed
+from attnfuse_ops.runtime.arguments import op_settings
 from attnfuse_ops.runtime.memo import enter
 from attnfuse_ops.runtime.plans import prepare
 from attnfuse_ops.torch_private import is_tracing_forward_mode
@@ -22,9 +22,8 @@ def attend(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor]:
     if not is_dynamo_compiling() and (outputs := enter(bind, (tensors, options))) is not None:
         return outputs
     if options.score_mod is not None:
-        problem, tensors = _with_score_mod(tensors, options)
-        selection.announce(choice := selection.select(problem))
-        return running.forward_on(choice, problem, tensors)
+        problem, tensors = score_mod.prepared(tensors, options)
+        return running.forward_on(score_mod.choice_for(problem), problem, tensors)
     is_dual = is_compiling() and is_tracing_forward_mode()
     op = attention_in_forward_mode if is_dual else attention_forward
     return op(*tensors, **op_settings(tensors, options))
@@ -33,14 +32,6 @@ def attend(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor]:
 def explain_call(tensors: Tensors, options: Options) -> selection.Explanation:
     """What `attend` would do with these arguments, in the current grad mode."""
     if options.score_mod is not None:
-        return selection.explain_problem(_with_score_mod(tensors, options)[0])
+        return selection.explain_problem(score_mod.prepared(tensors, options)[0])
     plan = prepare(tensors, options._replace(**training_settings(tensors)))
     return selection.explain_problem(plan.problem)
-
-
-def _with_score_mod(tensors: Tensors, options: Options) -> tuple[Problem, Tensors]:
-    options = typed(tensors, options)
-    if tensors.descale is not None:  # Refuses its gradients.
-        check_call(tensors, options._replace(**training_settings(tensors)))
-    problem, tensors = score_mod.checked(tensors, options)
-    return score_mod.with_gradients(problem, tensors), tensors

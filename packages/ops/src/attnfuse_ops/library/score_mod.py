@@ -16,7 +16,8 @@ from attnfuse_ops.library import batching
 from attnfuse_ops.library.autograd import training_settings
 from attnfuse_ops.library.schemas import call_arguments
 from attnfuse_ops.namespace import LIBRARY, define
-from attnfuse_ops.runtime.arguments import op_settings
+from attnfuse_ops.runtime import selection
+from attnfuse_ops.runtime.arguments import op_settings, typed
 from attnfuse_ops.runtime.plans import prepare
 
 _INDICES = tuple(name for name, row in TENSORS.items() if row.dtypes == INTEGERS)
@@ -24,6 +25,23 @@ _INDICES = tuple(name for name, row in TENSORS.items() if row.dtypes == INTEGERS
 # Checks a call, and returns copies of its lengths, offsets and pages. Code that indexes with the
 # copies can't be scheduled ahead of the check.
 _checked_indices = define("checked_indices", call_arguments(), "Tensor[]")
+
+
+def prepared(tensors: Tensors, options: Options, contents: bool = True) -> tuple[Problem, Tensors]:
+    """The problem, with its gradients, and the tensors to run it on. `contents` is `prepare`'s."""
+    options = typed(tensors, options)
+    if tensors.descale is not None:  # Refuses its gradients.
+        check_call(tensors, options._replace(**training_settings(tensors)))
+    if contents:
+        problem, tensors = checked(tensors, options)
+    else:
+        problem = traced_problem(tensors, options)
+    return with_gradients(problem, tensors), tensors
+
+
+def choice_for(problem: Problem) -> selection.Choice:
+    selection.announce(choice := selection.select(problem))
+    return choice
 
 
 def checked(tensors: Tensors, options: Options) -> tuple[Problem, Tensors]:

@@ -110,11 +110,6 @@ def prepare(
     return plan
 
 
-def prepare_own(tensors: Tensors, options: Options) -> Plan:
-    """`prepare` for a call whose lengths, offsets and pages we worked out or checked ourselves."""
-    return prepare(tensors, options, contents=False)
-
-
 def register_backend(name: str, backend: Backend) -> None:
     """Adds a backend that no installed package lists as an entry point."""
     backends.add(name, backend)

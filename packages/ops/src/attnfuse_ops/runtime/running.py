@@ -39,7 +39,7 @@ def bound(choice: Choice, problem: Problem, tensors: Tensors) -> Callable[[Probl
 
 
 def forward_on(choice: Choice, problem: Problem, tensors: Tensors) -> tuple[Tensor, Tensor]:
-    if problem.score_mod is None and _is_observed():  # Dynamo could not trace the question.
+    if problem.score_mod is None and is_observed():  # Dynamo could not trace the question.
         with observed("forward", choice, problem):
             out, lse = choice.backend.forward(problem, tensors)
     else:
@@ -57,7 +57,7 @@ def backward_on(
 ) -> list[Tensor]:
     grad_out, grad_lse, out, lse = results
     arguments = problem, tensors, Outputs(out, lse), grad_out, grad_lse
-    if _is_observed():
+    if is_observed():
         with observed("backward", choice, problem):
             gradients = choice.backend.backward(*arguments)
     else:
@@ -77,7 +77,7 @@ def kernels_in_profile(profile: torch.profiler.profile) -> Counter[tuple[str, st
     return Counter((match[1], match[2]) for match in found if match)
 
 
-def _is_observed() -> bool:
+def is_observed() -> bool:
     return bool(tally.OPEN) or is_profiling()
 
 

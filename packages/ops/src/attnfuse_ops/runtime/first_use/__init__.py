@@ -10,6 +10,14 @@ from attnfuse_ops.runtime.first_use.verdicts import (
     check_again,
     is_capturing,
     verdict_on,
+    verdict_on_bookkeeper,
 )
 
-__all__ = ["FAILED", "Verdict", "check_again", "is_capturing", "verdict_on"]
+__all__ = [
+    "FAILED",
+    "Verdict",
+    "check_again",
+    "is_capturing",
+    "verdict_on",
+    "verdict_on_bookkeeper",
+]

@@ -1,16 +1,19 @@
 """Whether a backend may serve a problem: from memory, from disk, or by running its small case."""
 
 import os
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
 from attnfuse_core import Problem
+from attnfuse_core.bookkeeping import Bookkeeper
 from attnfuse_ops.runtime.adapters import Candidate
 from attnfuse_ops.runtime.first_use.comparison import mismatch
 from attnfuse_ops.runtime.first_use.isolation import run_isolated
 from attnfuse_ops.runtime.first_use.record import Record
 from attnfuse_ops.runtime.first_use.small_case import OTHERS_DRAWN, in_words, small_case
+from attnfuse_ops.runtime.first_use.small_step import misplacement
 
 FAILED = "failed its check at first use"
 
@@ -21,7 +24,7 @@ class Verdict(NamedTuple):
 
 
 # Never emptied or changed: backward finds forward's backend by asking again.
-_VERDICTS: dict[Problem, Verdict] = {}
+_VERDICTS: dict[Problem | tuple[Bookkeeper, torch.device], Verdict] = {}
 
 
 def verdict_on(name: str, candidate: Candidate, problem: Problem) -> Verdict:
@@ -41,6 +44,16 @@ def verdict_on(name: str, candidate: Candidate, problem: Problem) -> Verdict:
         if not (case.training or case.dropout):  # Nothing later has to repeat this choice.
             return verdict
     return _VERDICTS.setdefault(case, verdict)
+
+
+def verdict_on_bookkeeper(keeper: Bookkeeper, device: torch.device) -> Verdict:
+    """It stays off the disk: a process with no compiler must find that out, and still attend."""
+    if (verdict := _VERDICTS.get((keeper, device))) is not None:
+        return verdict
+    if is_capturing():
+        return Verdict(False)
+    fault, _ = _fault_of(lambda: misplacement(keeper, device))
+    return _VERDICTS.setdefault((keeper, device), Verdict(not fault, fault))
 
 
 def check_again(name: str, candidate: Candidate, problem: Problem) -> Verdict | None:
@@ -84,17 +97,22 @@ def _case_for(name: str, candidate: Candidate, problem: Problem) -> tuple[Candid
 def _checked(candidate: Candidate, case: Problem) -> Verdict:
     if unknown := set(case.others) - OTHERS_DRAWN:
         return Verdict(True, f"runs with no check at first use, which lacks {min(unknown)}")
+    if reasons := candidate.refusals(case):
+        return _judged(case, f"it refuses that case: {'; '.join(reasons)}")
+    fault, is_lasting = _fault_of(lambda: mismatch(candidate, case) or "")
+    if is_lasting:
+        Record.of(candidate.backend, case).write(fault)
+    return _judged(case, fault)
+
+
+def _fault_of(check: Callable[[], str]) -> tuple[str, bool]:
+    """What the check found wrong, or "", and whether another process would find the same."""
     try:
-        if reasons := candidate.refusals(case):
-            return _judged(case, f"it refuses that case: {'; '.join(reasons)}")
-        fault = run_isolated(lambda: mismatch(candidate, case) or "")
+        return run_isolated(check), True
     except (torch.OutOfMemoryError, MemoryError):
         raise  # That says nothing about the kernel.
-    except Exception as error:
-        # Not kept on disk: the next process may have the compiler or the room that this one lacks.
-        return _judged(case, f"{type(error).__name__}: {error}")
-    Record.of(candidate.backend, case).write(fault)
-    return _judged(case, fault)
+    except Exception as error:  # The next may have the compiler or the room that this one lacks.
+        return f"{type(error).__name__}: {error}", False
 
 
 def _judged(case: Problem, fault: str) -> Verdict:
