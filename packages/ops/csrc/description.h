@@ -4,6 +4,8 @@
 #pragma once
 
 #include <algorithm>
+#include <forward_list>
+#include <memory_resource>
 #include <string>
 #include <vector>
 
@@ -19,8 +21,8 @@ struct Names {
   }
   const py::object parameter_type = py::module_::import("torch.nn").attr("Parameter");
   const py::object dtype_type = py::module_::import("torch").attr("dtype");
-  const py::handle is_neg = PyUnicode_InternFromString("is_neg");
-  const py::handle requires_grad = PyUnicode_InternFromString("requires_grad");
+  const py::object is_neg = TorchAbi::get().tensor_type.attr("is_neg");
+  const py::object requires_grad = TorchAbi::get().tensor_type.attr("requires_grad");
 };
 
 // Takes over the result of a function of Python's C API.
@@ -44,8 +46,10 @@ inline bool is_no_subclass(py::handle x) {
   return type.is(TorchAbi::get().tensor_type) || type.is(Names::get().parameter_type);
 }
 
+// Only for a tensor of no subclass, since it skips the lookup of the attribute.
 inline bool requires_grad(py::handle x) {
-  return x.attr(Names::get().requires_grad).ptr() == Py_True;
+  PyObject* const property = Names::get().requires_grad.ptr();
+  return checked(Py_TYPE(property)->tp_descr_get(property, x.ptr(), nullptr)).ptr() == Py_True;
 }
 
 // Only these kinds of device have memory that our kernels read.
@@ -56,25 +60,28 @@ inline bool is_on_ours(const TorchTensor& x) {
 // Whether the dispatcher would hand a tensor of no subclass to our kernel as it is.
 inline bool lies_plainly_in_memory(py::handle x, const TorchTensor& tensor) {
   return is_on_ours(tensor) && tensor.is_dense() && tensor.holds_its_elements() &&
-         checked(PyObject_CallMethodNoArgs(x.ptr(), Names::get().is_neg.ptr())).ptr() == Py_False;
+         checked(PyObject_CallOneArg(Names::get().is_neg.ptr(), x.ptr())).ptr() == Py_False;
 }
 
 class Description {
+  std::byte buffer_[2048];  // A usual call fits in here, and so needs no allocation.
+  std::pmr::monotonic_buffer_resource memory_{buffer_, sizeof buffer_};
+
  public:
   // A direct call skips the dispatcher. Its tensors must be plain, and its kind also holds what
   // autograd and SDPA's conventions depend on: who requires grad, and the order of the strides.
   explicit Description(bool is_direct = false) : is_direct(is_direct) {
-    kind.reserve(256), sizes.reserve(32), strides.reserve(32), tensors.reserve(8);
+    kind.reserve(384), sizes.reserve(48), strides.reserve(48), tensors.reserve(16);
   }
 
   const bool is_direct;
   // Everything but the numbers below: the type of each argument, each dtype, device and rank, which
   // tensors are one object, and each option that is no integer.
-  std::string kind;
+  std::pmr::string kind{&memory_};
   // Each size of each tensor and each integer, in the order of the arguments.
-  std::vector<int64_t> sizes;
-  std::vector<int64_t> strides;
-  std::vector<PyObject*> tensors;
+  std::pmr::vector<int64_t> sizes{&memory_};
+  std::pmr::vector<int64_t> strides{&memory_};
+  std::pmr::vector<PyObject*> tensors{&memory_};
 
   // Where one of `sizes` came from: an axis of a tensor, or an index into a sequence.
   using Place = std::pair<PyObject*, size_t>;
@@ -122,7 +129,7 @@ class Description {
   bool read_tensor(PyObject* object) {
     const int32_t index = std::ranges::find(tensors, object) - tensors.begin();
     if (index < std::ssize(tensors)) return note('=', index);
-    const TorchTensor x(object);
+    const TorchTensor& x = handles_.emplace_front(object);
     if (is_direct ? !lies_plainly_in_memory(object, x)
                   : !x.is_dense() || (is_on_ours(x) && !x.holds_its_elements())) {
       return false;
@@ -130,22 +137,27 @@ class Description {
     tensors.push_back(object);
     const auto shape = x.sizes();
     const int64_t* steps = x.strides();
+    const int32_t type[] = {x.dtype(), x.device_type(), x.device_index(), int32_t(shape.size())};
+    note(is_direct && requires_grad(object) ? 'g' : 't', type);
     for (size_t n = 0; n < shape.size(); ++n) {
       add_size(shape[n], {object, n});
       strides.push_back(steps[n]);
       if (!is_direct) continue;
-      const auto smaller = std::count_if(steps, steps + shape.size(),
-                                         [&](int64_t other) { return other < steps[n]; });
-      note('0' + std::min<int64_t>(steps[n], 2), int8_t(smaller));
+      // The stride's rank among the others, and whether it is 0, 1 or more.
+      const auto rank = std::count_if(steps, steps + shape.size(),
+                                      [&](int64_t other) { return other < steps[n]; });
+      note(3 * rank + std::min<int64_t>(steps[n], 2));
     }
-    return note(is_direct && requires_grad(object) ? 'g' : 't', int8_t(x.dtype()),
-                int8_t(x.device_type()), int16_t(x.device_index()), int16_t(shape.size()));
+    return true;
   }
 
   void add_size(int64_t size, Place place) {
     sizes.push_back(size);
     if (places) places->push_back(place);
   }
+
+  // While these live, a kernel's own handles to the same tensors are much cheaper to make.
+  std::pmr::forward_list<TorchTensor> handles_{&memory_};
 };
 
 }  // namespace attnfuse

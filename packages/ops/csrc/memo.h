@@ -85,7 +85,7 @@ class Memo {
                                    return guard.least <= size && size <= guard.greatest &&
                                           size == call.sizes[guard.twin];
                                  }) &&
-             (strides.empty() || strides == call.strides);
+             (strides.empty() || std::ranges::equal(strides, call.strides));
     }
   };
 
@@ -136,7 +136,8 @@ class Memo {
                                    length.attr("greatest").cast<int64_t>()});
         }
       }
-      if (entry->guards.empty() && call.is_direct) entry->strides = call.strides;
+      if (entry->guards.empty() && call.is_direct)
+        entry->strides.assign(call.strides.begin(), call.strides.end());
       for (size_t n = 0; n < places.size(); ++n) {
         if (!is_free[n]) entry->guards.push_back({n, n, call.sizes[n], call.sizes[n]});
       }
@@ -153,7 +154,7 @@ class Memo {
 
   const py::object length_type_;
   const std::vector<Probe> watchers_, switches_;
-  std::unordered_map<std::string, std::vector<std::shared_ptr<Entry>>> entries_;
+  std::unordered_map<std::pmr::string, std::vector<std::shared_ptr<Entry>>> entries_;
   size_t count_ = 0;
 };
 

@@ -16,7 +16,7 @@ bool is_plain(py::handle x) {
 }
 
 bool wants_gradients(py::handle x) {
-  if (!is_sequence(x)) return is_tensor(x) && requires_grad(x);
+  if (!is_sequence(x)) return is_tensor(x) && x.attr("requires_grad").ptr() == Py_True;
   return TorchAbi::get().grad_mode() && std::ranges::any_of(items_of(x), wants_gradients);
 }
 

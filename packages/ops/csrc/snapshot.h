@@ -16,8 +16,8 @@ class Snapshot {
  public:
   // Copies these ranges of bytes, which count from the first element and may overrun the last.
   // `edges` is a contiguous int64 vector of each range's begin and end.
-  Snapshot(py::handle tensor, py::handle edges) {
-    if (!describe(tensor, layout_)) throw py::value_error("attnfuse expected a dense CPU tensor");
+  Snapshot(py::handle tensor, py::handle edges) : layout_(layout_of(tensor)) {
+    if (layout_.empty()) throw py::value_error("attnfuse expected a dense CPU tensor");
     const TorchTensor x(tensor), bounds(edges);
     const int64_t size = extent(x), count = bounds.sizes()[0];
     const auto* edge = reinterpret_cast<const int64_t*>(bounds.data());
@@ -34,10 +34,7 @@ class Snapshot {
 
   // Whether a tensor, which may be another one, has the same layout and those same bytes.
   bool matches(py::handle tensor) const {
-    Description layout;
-    if (!describe(tensor, layout) || layout.kind != layout_.kind || layout.sizes != layout_.sizes ||
-        layout.strides != layout_.strides)
-      return false;
+    if (layout_of(tensor) != layout_) return false;
     Comparison job{*this, TorchTensor(tensor).data()};
     const int64_t count = ranges_.size();
     if (bytes_.size() < kLeastShared) {
@@ -77,9 +74,15 @@ class Snapshot {
     }
   }
 
-  static bool describe(py::handle tensor, Description& layout) {
-    return is_tensor(tensor) && layout.read(py::make_tuple(tensor)) &&
-           TorchTensor(tensor).device_type() == TorchAbi::get().cpu;
+  // The dtype, sizes and strides. Empty unless it is a dense CPU tensor that has its memory.
+  static std::vector<int64_t> layout_of(py::handle tensor) {
+    const TorchTensor x(tensor);
+    if (x.device_type() != TorchAbi::get().cpu || !x.is_dense() || !x.holds_its_elements())
+      return {};
+    std::vector<int64_t> layout(x.sizes().begin(), x.sizes().end());
+    layout.insert(layout.end(), x.strides(), x.strides() + x.sizes().size());
+    layout.push_back(x.dtype());
+    return layout;
   }
 
   // In bytes, from the first element to the end of the last.
@@ -92,7 +95,7 @@ class Snapshot {
     return (last + 1) * x.element_size();
   }
 
-  Description layout_;
+  std::vector<int64_t> layout_;
   std::vector<Range> ranges_;
   std::vector<char> bytes_;
 };

@@ -1,6 +1,8 @@
 """Each private name of torch still does what we use it for."""
 
 import contextlib
+import sys
+import types
 
 import pytest
 import torch
@@ -168,18 +170,21 @@ def test_a_modules_buffers_can_be_swapped_in_its_state_and_spared_a_cast():
     assert module.x == 5
 
 
-def test_a_wrapped_op_sees_compiled_calls_and_keeps_its_hash():
-    @torch.library.custom_op("attnfuse_test::twice", mutates_args=())
-    def twice(x: torch.Tensor) -> torch.Tensor:
-        return 2 * x
+def twice(x):
+    return 2 * x + 1
 
-    twice.register_fake(torch.empty_like)
+
+def test_generated_code_calls_an_ops_namesake(monkeypatch):
+    custom = torch.library.custom_op(
+        "attnfuse_test::twice", lambda x: 2 * x, mutates_args=(), schema="(Tensor x) -> Tensor"
+    )
+    custom.register_fake(torch.empty_like)
+    monkeypatch.setitem(sys.modules, "namesakes", types.SimpleNamespace(twice=twice))
     op = torch.ops.attnfuse_test.twice.default
-    known, compiled = {op}, torch.compile(lambda x: op(x), fullgraph=True)
-    compiled(X)
-    torch_private.wrap_calls(op, lambda dispatch: lambda x: dispatch(x) + 1)
-    assert op in known
-    assert compiled(X).tolist() == op(X).tolist() == [3, 3]
+    torch_private.replace_in_generated_code(op, "namesakes")
+    assert torch_private.INDUCTORS_CUSTOM_CALLS in sys.modules
+    assert op(X).tolist() == [2, 2]
+    assert torch.compile(lambda x: op(x), fullgraph=True)(X).tolist() == [3, 3]
 
 
 def test_groups_and_traced_collectives():

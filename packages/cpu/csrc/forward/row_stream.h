@@ -30,7 +30,8 @@ struct SlotOrder {
     return streams == 1 ? slot : slot % kStreams * per_stream + slot / kStreams;
   }
   void for_each_spare(auto use) const {
-    for (int64_t n = keys; n < slots; ++n) use(n % per_stream * streams + n / per_stream);
+    for (int64_t n = keys; n < slots; ++n)
+      use(streams == 1 ? n : n % per_stream * streams + n / per_stream);
   }
 
   int64_t keys, slots, streams, per_stream;
@@ -102,7 +103,8 @@ class RowStream {
       if (is_scaled_) scales_[slot] = 0;
     });
     beyond_ = rows_ + order.slots;
-    for (int64_t n = 0; n < ahead_; ++n) beyond_[n] = rows_[0];
+    const char* const first = rows_[0];
+    for (auto *slot = beyond_, *end = slot + ahead_; slot < end; ++slot) *slot = first;
   }
 
   // Names the rows that are read after the located ones, so that prefetching runs on into them.

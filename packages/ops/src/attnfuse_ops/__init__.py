@@ -25,10 +25,12 @@ from attnfuse_ops.runtime.backends import installed_backends
 from attnfuse_ops.runtime.plans import register_backend
 from attnfuse_ops.runtime.running import kernels_in_profile
 from attnfuse_ops.runtime.selection import Explanation, explain_problem
+from attnfuse_ops.torch_private import INDUCTORS_CUSTOM_CALLS
 
-# Each of these imports its namesake in `library`, which has the rules for the other ops.
+# The first two import their namesakes in `library`, which have the rules for the other ops.
 import_after("torch.distributed.tensor", "attnfuse_ops.cache.dtensor")
 import_after("torch.utils.flop_counter", "attnfuse_ops.cache.flops")
+import_after(INDUCTORS_CUSTOM_CALLS, "attnfuse_ops.calls.compiled")
 
 __all__ = [
     "Explanation",

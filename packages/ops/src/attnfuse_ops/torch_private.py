@@ -216,21 +216,34 @@ def argument_names(op: Any) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
 
 
-def wrap_calls(op: Any, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-    """Sends Python's calls of an op to `wrap(dispatch)`, where `dispatch` is what they did before.
+INDUCTORS_CUSTOM_CALLS = "torch._inductor.codegen.custom_extern_kernel_codegen"
 
-    Compiled code calls the op by name. The dispatcher's parsing of its thirty arguments then takes
-    longer than a small attention, and no kernel, however native, gets a say before that.
+
+def replace_in_generated_code(op: Any, module: str) -> None:
+    """Has Inductor's Python code call the op's namesake in `module`. Its C++ still calls the op.
+
+    Only keyword-only arguments are passed by name, and only if they don't have their defaults.
     """
-    dispatch = op._op
+    from torch._inductor.codegen import custom_extern_kernel_codegen as registry
 
-    class Wrapped:
-        __call__ = staticmethod(wrap(dispatch))
+    def write_call(node: Any, writeline: Callable[[Any], None]) -> None:
+        from torch._inductor.codegen.wrapper import ExternKernelAllocLine
+        from torch._inductor.virtualized import V
 
-        def __hash__(self) -> int:  # An op's hash is this one, and it may be in a dict already.
-            return hash(dispatch)
+        if V.graph.cpp_wrapper or V.graph.fx_wrapper:
+            return writeline(ExternKernelAllocLine(V.graph.wrapper_code, node))
+        code = dict(zip(argument_names(op), node.codegen_args(), strict=False))
+        code |= dict(x.split("=", 1) for x in node.codegen_kwargs())
+        arguments = [
+            f"{x.name}={code[x.name]}" if x.kwarg_only else code[x.name]
+            for x in op._schema.arguments
+            if not x.kwarg_only or code[x.name] != repr(x.default_value)
+        ]
+        V.graph.wrapper_code.add_import_once(f"import {module}")
+        function = f"{module}.{op.overloadpacket.__name__}"
+        return writeline(f"{node.get_name()} = {function}({', '.join(arguments)})")
 
-    op._op = Wrapped()
+    registry.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}"] = registry.CustomCodegen(write_call)
 
 
 def group_named(name: str) -> Any:

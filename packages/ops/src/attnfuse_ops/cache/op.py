@@ -16,7 +16,6 @@ from attnfuse_ops.cache.step import PlacedStep, completed, plan_step, run_in_sta
 from attnfuse_ops.cache.store import Store, check_dtype
 from attnfuse_ops.cache.turns import in_turn, take_step
 from attnfuse_ops.library.autograd import any_tangent, training_settings
-from attnfuse_ops.library.dispatch import skip_dispatcher_for
 from attnfuse_ops.library.kernels import forward_fake
 from attnfuse_ops.library.schemas import LIBRARY, call_arguments, define
 from attnfuse_ops.runtime import first_use, running, selection
@@ -59,7 +58,7 @@ def attend_cached(
         store.check_memory(slots=slots)
         plan, new = plan_step(store, slots, new, options)
         return (run_in_stages if is_dynamo_compiling() else take_step)(plan, store, slots, new)
-    if not is_dynamo_compiling() and (outputs := enter(_bind_eager, (store, slots, new, options))):
+    if not is_dynamo_compiling() and (outputs := enter(bind_step, (store, slots, new, options))):
         return outputs
     op = attention_cached if store.dropped is None else attention_compact
     op = op if store.key_centers is None else attention_centered
@@ -71,10 +70,11 @@ def bind_cached(state: Any, slots: Any, new: Tensors, options: Options) -> Entry
     if not state or not (slots is None or getattr(slots, "ndim", 0) == 1):
         return DECLINED
     store, dtype = store_of(*state)
-    return _bind_eager(store, slots, new, _for_dtype(store, dtype, new, options))
+    return bind_step(store, slots, new, _for_dtype(store, dtype, new, options))
 
 
-def _bind_eager(store: Store, slots: Tensor | None, new: Tensors, options: Options) -> Entry:
+def bind_step(store: Store, slots: Tensor | None, new: Tensors, options: Options) -> Entry:
+    """What the op would do with this kind of call, for `enter`."""
     if wants_gradients(new):
         return DECLINED  # The op says why it has none.
     return _bind(store, slots, new, options, running.is_observed())
@@ -143,20 +143,13 @@ def split(op: Any, inputs: tuple[Any, ...]) -> tuple[Store, Tensor | None, Tenso
 
 
 def _kernel(op: Any, *inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
-    return _run(*split(op, inputs), Options(**settings))
-
-
-def _run(store: Store, slots: Tensor | None, new: Tensors, options: Options) -> Any:
-    given = store, slots, new, options, running.is_observed()
+    store, slots, new = split(op, inputs)
+    given = store, slots, new, Options(**settings), running.is_observed()
     if (call := MEMO.find(_bind, given)) is None:
         store.check_memory(slots=slots)
         MEMO.keep(_bind, given, entry := _bind(*given))
         call = entry.value
     return call[0](*call[1:])
-
-
-def _direct_kernel(leading: tuple[Any, ...], new: Tensors, options: Options) -> Any:
-    return _run(Store(*leading[:-1]), leading[-1], new, options)
 
 
 def _fake(op: Any, *inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
@@ -168,7 +161,10 @@ def _fake(op: Any, *inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
 
 
 def _autograd(op: Any, *inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
-    _refuse_derivatives(split(op, inputs)[2])
+    store, slots, new = split(op, inputs)
+    if outputs := enter(bind_step, (store, slots, new, Options(**settings))):
+        return outputs
+    _refuse_derivatives(new)
     with below_autograd():
         return op(*inputs, **settings)
 
@@ -184,8 +180,7 @@ def _refuse_derivatives(new: Tensors) -> None:
         raise UnsupportedError("attention with a cache has no forward-mode derivative")
 
 
-for _op, _count in STORE_FIELDS.items():
+for _op in STORE_FIELDS:
     LIBRARY.impl(_op, partial(_kernel, _op), "CompositeExplicitAutograd")
     LIBRARY.impl(_op, partial(_autograd, _op), "Autograd")
-    skip_dispatcher_for(_op, [*Store._fields[:_count], "slots"], _direct_kernel)
     torch.library.register_fake(_op, partial(_fake, _op), lib=LIBRARY)

@@ -7,6 +7,7 @@ and not in the caller, keeps it right for an exported program that is trained la
 The functions here record one level of `torch.func` each, and leave the others to the dispatcher.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -20,7 +21,6 @@ from attnfuse_core.call import RESULTS
 from attnfuse_ops import torch_private
 from attnfuse_ops._native import wants_gradients
 from attnfuse_ops.library.derivatives import WEIGHTS, Derivative
-from attnfuse_ops.library.dispatch import can_skip_dispatcher
 from attnfuse_ops.library.schemas import (
     LIBRARY,
     attention_backward,
@@ -30,8 +30,8 @@ from attnfuse_ops.library.schemas import (
 )
 from attnfuse_ops.runtime import running
 from attnfuse_ops.runtime.arguments import op_settings
-from attnfuse_ops.runtime.memo import Entry
-from attnfuse_ops.runtime.plans import prepare
+from attnfuse_ops.runtime.memo import DECLINED, Entry, enter
+from attnfuse_ops.runtime.plans import Results, prepare
 from attnfuse_ops.runtime.selection import Choice
 from attnfuse_ops.torch_private import SingleLevelFunction, below_autograd
 
@@ -73,7 +73,44 @@ def _recording(
     if not wants_gradients(tensors) or not (wanted := _wanted(tensors)):
         return call
     # Autograd needs to know only these. Each further argument would cost it time.
-    return _Attention.apply, (call, tensors, options, choice), *wanted.values()
+    return _Attention.apply, (call, _to_save(tensors), options, choice), *wanted.values()
+
+
+def _to_save(tensors: Tensors) -> tuple[Tensor | None, ...]:
+    """Flattened, and without the Nones at the end, each of which would take time to save."""
+    flat = tensors.flattened()
+    end = max(n for n, x in enumerate(flat) if x is not None) + 1
+    return flat if tensors.captured is not None else flat[:end]
+
+
+def backward(choice: Choice | None, inputs: tuple[Any, ...], options: Options) -> list[Tensor]:
+    """`inputs` are `RESULTS`, and then the flattened tensors. `choice` is forward's, if known."""
+    if (gradients := enter(_backward_binder(choice), (inputs, options))) is not None:
+        return gradients
+    results, tensors = _split(inputs)
+    return attention_backward(*results, *tensors, **op_settings(tensors, options))
+
+
+@functools.lru_cache(maxsize=256)  # The memo knows a binder by its identity.
+def _backward_binder(choice: Choice | None) -> Callable[..., Entry]:
+    def check_and_run(inputs: tuple[Any, ...], options: Options) -> list[Tensor]:
+        return running.backward(*_split(inputs), options, choice)
+
+    def bind(inputs: tuple[Any, ...], options: Options) -> Entry:
+        if torch.is_grad_enabled():
+            return DECLINED  # The op records the gradients' own derivatives.
+        results, tensors = _split(inputs)
+        plan = prepare(tensors, options, results, contents=False)
+        if (entry := plan.generalized(tensors, options, results, choice)) is None:
+            return Entry(check_and_run, is_final=plan.kind.is_constant)
+        call = running.backward_on, choice or plan.choice, entry.value, results, tensors
+        return entry._replace(value=call)
+
+    return bind
+
+
+def _split(inputs: tuple[Any, ...]) -> tuple[Results, Tensors]:
+    return inputs[: len(RESULTS)], Tensors.unflattened(inputs[len(RESULTS) :])
 
 
 def training_settings(tensors: Tensors) -> dict[str, Any]:
@@ -92,12 +129,12 @@ def _wanted(tensors: Tensors) -> dict[str, Tensor]:
 class _Attention(SingleLevelFunction):
     @staticmethod
     def forward(
-        ctx: Any, given: tuple[Call, Tensors, Options, Choice | None], *_: Tensor
+        ctx: Any, given: tuple[Call, Sequence[Any], Options, Choice | None], *_: Tensor
     ) -> tuple[Tensor, Tensor]:
-        (function, *arguments), tensors, options, ctx.choice = given
+        (function, *arguments), inputs, options, ctx.choice = given
         out, lse = function(*arguments)
         ctx.options = options
-        ctx.save_for_backward(out, lse, *tensors.flattened())
+        ctx.save_for_backward(out, lse, *inputs)
         ctx.set_materialize_grads(False)
         if not options.return_lse:  # The backend was not asked for this gradient.
             ctx.mark_non_differentiable(lse)
@@ -107,12 +144,9 @@ class _Attention(SingleLevelFunction):
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Any, ...]:
         if grad_out is None and grad_lse is None:
             return (None,) * len(ctx.needs_input_grad)
-        saved, options = ctx.saved_tensors, ctx.options
-        tensors, (out, lse) = Tensors.unflattened(saved[2:]), saved[:2]
-        results = torch.zeros_like(out) if grad_out is None else grad_out, grad_lse, out, lse
-        if not torch.is_grad_enabled() and can_skip_dispatcher((results, saved[2:])):
-            return None, *running.backward(results, tensors, options, ctx.choice)
-        return None, *attention_backward(*results, *tensors, **op_settings(tensors, options))
+        saved = ctx.saved_tensors
+        grad_out = torch.zeros_like(saved[0]) if grad_out is None else grad_out
+        return None, *backward(ctx.choice, (grad_out, grad_lse, *saved), ctx.options)
 
 
 class _DualAttention(_Attention):
@@ -196,7 +230,7 @@ def _run(op: Any, call: Derivative, options: Options) -> list[Tensor]:
 
 
 def _unpack(x: Tensor) -> forward_ad.UnpackedDualTensor:
-    return forward_ad.unpack_dual(x, level=0)  # torch has no other, and may not know of this one.
+    return forward_ad.unpack_dual(x, level=0)  # Forward AD has only level 0.
 
 
 def _primals(tensors: Iterable[Any]) -> list[Any]:
@@ -211,6 +245,8 @@ def any_tangent(tensors: Iterable[Tensor | None]) -> bool:
 
 def _forward(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
     tensors, options = Tensors(*inputs), Options(**settings)
+    if outputs := enter(bind, (tensors, options)):
+        return outputs
     if any_tangent(tensors.flattened()):
         return _dual_forward(tensors, options)
     if not wants_gradients(inputs):
@@ -240,7 +276,7 @@ def _dual_forward(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor]:
     forward, tangents = _forward_with_tangents(call, options)
     inputs = _wanted(tensors) | named
     with torch_private.allow_single_level_functions():
-        given = (forward, tensors, options), tensors, options, None, tangents
+        given = (forward, tensors, options), _to_save(tensors), options, None, tangents
         return _DualAttention.apply(given, *inputs.values())
 
 

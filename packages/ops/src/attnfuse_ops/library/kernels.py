@@ -11,7 +11,6 @@ from torch import Tensor
 from attnfuse_core import Options, Tensors, check_call, empty_outputs
 from attnfuse_core.call import RESULTS
 from attnfuse_core.layout import empty_in_order, out_dtype
-from attnfuse_ops.library.dispatch import skip_dispatcher_for
 from attnfuse_ops.library.schemas import LIBRARY, attention_backward, attention_forward
 from attnfuse_ops.runtime import running
 from attnfuse_ops.runtime.backends import check_backend_name
@@ -52,8 +51,6 @@ def fp8_as_forward(descale: Tensor, dtype: torch.dtype, *inputs: Any, **settings
 
 LIBRARY.impl("attention_forward", _forward, "CompositeExplicitAutograd")
 LIBRARY.impl("attention_backward", _backward, "CompositeExplicitAutograd")
-skip_dispatcher_for(attention_forward, (), lambda _, *call: running.forward(*call))
-skip_dispatcher_for(attention_backward, [*RESULTS], running.backward)
 LIBRARY.impl("attention_fp8", fp8_as_forward, "CompositeImplicitAutograd")
 torch.library.register_fake(attention_forward, _forward_fake, lib=LIBRARY)
 torch.library.register_fake(attention_backward, _backward_fake, lib=LIBRARY)

@@ -17,6 +17,7 @@ from attnfuse_ops.runtime.memo import Length
 
 T = TypeVar("T")
 UNBOUNDED = 2**63 - 1
+ANY_LENGTH = range(MAX_LENGTH + 1)
 
 
 def with_lengths(problem: Problem, q_len: Any, kv_len: Any) -> Problem:
@@ -75,7 +76,7 @@ class _StandIn:
 
     def __init__(self, value: int) -> None:
         self.value = value
-        self.alike = range(MAX_LENGTH + 1)  # those that every comparison so far would treat alike
+        self.alike = ANY_LENGTH  # those that every comparison so far would treat alike
 
     def pin(self) -> None:
         self.alike = range(self.value, self.value + 1)

@@ -16,6 +16,7 @@ from attnfuse_ops import _native
 from attnfuse_ops.runtime import backends, bookkeepers, selection
 from attnfuse_ops.runtime.arguments import typed
 from attnfuse_ops.runtime.lengths import (
+    ANY_LENGTH,
     UNBOUNDED,
     are_lengths_pinned,
     checked_lengths,
@@ -63,15 +64,17 @@ class Plan(NamedTuple):
         """For a caller that may yet go elsewhere."""
         return self._selected()[0]
 
-    def generalized(self, tensors: Tensors, options: Options) -> Entry | None:
+    def generalized(
+        self, tensors: Tensors, options: Options, results: Results = (), kept: Choice | None = None
+    ) -> Entry | None:
         """The problem as an entry of the memo, for every call that may skip checks and selection.
 
-        None if no call may.
+        None if no call may. `kept` is a choice that holds at any length, as forward's does.
         """
         if self.checks_values or not self.kind.is_constant:
             return None
-        problem, (choice, *ranges) = self.problem, self._selected()
-        lengths = checked_lengths(problem, tensors, {})
+        choice, *ranges = (kept, ANY_LENGTH, ANY_LENGTH) if kept else self._selected()
+        problem, lengths = self.problem, checked_lengths(self.problem, tensors, _named(results))
         for axis, size, alike in zip("qk", (problem.q_len, problem.kv_len), ranges, strict=True):
             least, greatest = max(alike.start, min(size, 1)), alike.stop - 1
             # A window that hides nothing is dropped, so the length must stay on its side of one.
@@ -138,7 +141,7 @@ def _first_plan(tensors: Tensors, given: Options, results: Results, contents: bo
     options = typed(tensors, given)
     check_call(tensors, options)
     backends.check_backend_name(options.backend)
-    of_forward = {name: x for name, x in zip(RESULTS, results, strict=False) if x is not None}
+    of_forward = _named(results)
     if options.score_mod is None:  # Or only torch's own ops read them, as torch.func's wrappers.
         check_memory(tensors.named() | of_forward)
     problem = Problem.of(tensors, options)
@@ -151,6 +154,10 @@ def _first_plan(tensors: Tensors, given: Options, results: Results, contents: bo
         free = [*lengths.values(), *_counts(problem, tensors, given)]
         MEMO.keep(Plan, (tensors, given, results), Entry(plan._replace(problem=kept), free))
     return plan
+
+
+def _named(results: Results) -> dict[str, Tensor]:
+    return {name: x for name, x in zip(RESULTS, results, strict=False) if x is not None}
 
 
 def _check_values(problem: Problem, tensors: Tensors, contents: bool) -> None:

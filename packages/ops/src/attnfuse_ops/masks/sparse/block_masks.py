@@ -10,16 +10,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from attnfuse_core.symbols import can_broadcast, certainly
 from attnfuse_ops._native import Snapshot
-from attnfuse_ops.library.dispatch import can_skip_dispatcher
 from attnfuse_ops.masks.sparse import intervals
 from attnfuse_ops.masks.sparse.mask import one_boolean, with_axes
 from attnfuse_ops.masks.sparse.mask_program import MaskMod, MaskProgram
 from attnfuse_ops.masks.sparse.ops import fake_mask, from_intervals
 from attnfuse_ops.masks.sparse.reads import Reads, whole_snapshot
 from attnfuse_ops.namespace import LIBRARY, define
+from attnfuse_ops.runtime.memo import Entry, enter
 from attnfuse_ops.torch_private import autograd_in_a_kernel, tree_map
 
 # Its arguments are the fields of `Blocks` and of `MaskProgram`.
@@ -81,9 +82,12 @@ _ENTRIES_PER_MASK = 4  # Layers may share a BlockMask, but differ in heads or ca
 
 def converted(blocks: Blocks, program: MaskProgram) -> list[Tensor]:
     """The tensors of a `SparseMask`."""
-    if can_skip_dispatcher((blocks.lists, program.captured)):
-        return _cached_conversion(blocks, program)
-    return sparse_from_blocks(*blocks, *program)
+    mask = None if is_dynamo_compiling() else enter(_bind, (blocks, program))
+    return mask or sparse_from_blocks(*blocks, *program)
+
+
+def _bind(blocks: Blocks, program: MaskProgram) -> Entry:
+    return Entry(_cached_conversion)
 
 
 def converted_uncached(blocks: Blocks, mask_mod: MaskMod) -> list[Tensor]:
