@@ -27,8 +27,7 @@ EDITS = {
     "attnfuse_ops/calls/functional.py": {
         "    backward: str | None = None,\n": "    gain: Tensor | None = None,\n"
         "    shift: float = 0.0,\n",
-        "page_table, seed,": " gain=gain,",
-        "out_dtype, score_mod,": " shift=shift,",
+        "score_mod, descale, backward,": " gain, shift,",
     },
 }
 

@@ -69,7 +69,7 @@ def test_nor_is_it_in_backward_or_in_a_cache(decisions):
     cache = attnfuse.KVCache(2, 99, 2, 8, dtype=torch.float32)
     for _ in range(70):
         attnfuse.attention(**dense(1, 1), causal=True, cache=cache)
-    assert decisions() == (3, 2)
+    assert decisions() == (4, 2)  # The new tokens alone, and a call over the full cache.
 
 
 def test_a_window_comes_into_force_as_the_keys_grow():

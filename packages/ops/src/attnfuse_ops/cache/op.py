@@ -143,8 +143,11 @@ def split(op: Any, inputs: tuple[Any, ...]) -> tuple[Store, Tensor | None, Tenso
 
 
 def _kernel(op: Any, *inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
-    store, slots, new = split(op, inputs)
-    given = store, slots, new, Options(**settings), running.is_observed()
+    return _run(*split(op, inputs), Options(**settings))
+
+
+def _run(store: Store, slots: Tensor | None, new: Tensors, options: Options) -> Any:
+    given = store, slots, new, options, running.is_observed()
     if (call := MEMO.find(_bind, given)) is None:
         store.check_memory(slots=slots)
         MEMO.keep(_bind, given, entry := _bind(*given))
