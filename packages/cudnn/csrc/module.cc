@@ -96,17 +96,17 @@ PYBIND11_MODULE(_native, module) {
   using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
   py::register_exception<Rejected>(module, "Rejected");
-  py::class_<Plan>(module, "Plan")
-      .def(py::init([](py::handle record, int arch, const Plan::Target& target) {
+  py::class_<ExecutionPlan>(module, "ExecutionPlan")
+      .def(py::init([](py::handle record, int arch, const ExecutionPlan::Target& target) {
         const Graph graph = to_graph(record);
         const py::gil_scoped_release released;
-        return std::make_unique<Plan>(graph, arch, target);
+        return std::make_unique<ExecutionPlan>(graph, arch, target);
       }))
-      .def("engines", &Plan::engines)
-      .def("build", &Plan::build, WithoutGil())
-      .def("execute", &Plan::execute, WithoutGil())
-      .def("engine", &Plan::engine)
-      .def("workspace_size", &Plan::workspace_size);
+      .def("engines", &ExecutionPlan::engines)
+      .def("build", &ExecutionPlan::build, WithoutGil())
+      .def("execute", &ExecutionPlan::execute, WithoutGil())
+      .def("engine", &ExecutionPlan::engine)
+      .def("workspace_size", &ExecutionPlan::workspace_size);
   module.def("describe_device", &describe_device);
   module.def("driver_version", &driver_version);
   module.attr("RUNTIME_VERSION") = runtime_version();

@@ -230,14 +230,15 @@ class Lowering {
 
 }  // namespace
 
-struct Plan::State {
+struct ExecutionPlan::State {
   fe::graph::Graph graph;
   std::optional<int> device;
   std::vector<int64_t> uids;
   bool captured = false;
 };
 
-Plan::Plan(const Graph& spec, int arch, const Target& target) : state_(new State) {
+ExecutionPlan::ExecutionPlan(const Graph& spec, int arch, const Target& target)
+    : state_(new State) {
   find_cudnn();
   fe::graph::Graph& graph = state_->graph;
   graph.set_sm_version(arch);
@@ -261,14 +262,14 @@ Plan::Plan(const Graph& spec, int arch, const Target& target) : state_(new State
   require(graph.check_support());
 }
 
-Plan::~Plan() {
+ExecutionPlan::~ExecutionPlan() {
   // A CUDA graph may be replayed at any time, and before cuDNN 9.27 it does not keep its kernels.
   if (state_->captured) state_.release();
   const OutsideCapture outside;
   state_.reset();
 }
 
-std::vector<std::string> Plan::engines() const {
+std::vector<std::string> ExecutionPlan::engines() const {
   std::vector<std::string> names(state_->graph.get_execution_plan_count());
   for (size_t index = 0; index < names.size(); ++index) {
     require<std::runtime_error>(state_->graph.get_plan_name_at_index(index, names[index]));
@@ -276,7 +277,7 @@ std::vector<std::string> Plan::engines() const {
   return names;
 }
 
-void Plan::build(int64_t index) {
+void ExecutionPlan::build(int64_t index) {
   const OutsideCapture outside;
   std::optional<Lease> lease;
   if (state_->device) lease.emplace(*state_->device);
@@ -287,7 +288,8 @@ void Plan::build(int64_t index) {
   }
 }
 
-void Plan::execute(const std::vector<uintptr_t>& addresses, uintptr_t workspace, uintptr_t stream) {
+void ExecutionPlan::execute(const std::vector<uintptr_t>& addresses, uintptr_t workspace,
+                            uintptr_t stream) {
   if (addresses.size() != state_->uids.size()) {
     throw std::invalid_argument("each of the graph's operands needs one address");
   }
@@ -300,13 +302,13 @@ void Plan::execute(const std::vector<uintptr_t>& addresses, uintptr_t workspace,
       lease.handle(), pointers.data(), pointers.size(), reinterpret_cast<void*>(workspace)));
 }
 
-std::string Plan::engine() const {
+std::string ExecutionPlan::engine() const {
   std::string name;
   require<std::runtime_error>(state_->graph.get_plan_name(name));
   return name;
 }
 
-int64_t Plan::workspace_size() const {
+int64_t ExecutionPlan::workspace_size() const {
   int64_t size = 0;
   require<std::runtime_error>(state_->graph.get_workspace_size(size));
   return size;

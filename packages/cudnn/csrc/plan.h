@@ -42,14 +42,14 @@ struct Rejected : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-class Plan {
+class ExecutionPlan {
  public:
   // A device's index, or cuDNN's JSON description of a GPU that need not be present.
   using Target = std::variant<int, std::string>;
 
   // Finds engines for the graph, or throws `Rejected`. It compiles nothing yet.
-  Plan(const Graph& graph, int arch, const Target& target);
-  ~Plan();
+  ExecutionPlan(const Graph& graph, int arch, const Target& target);
+  ~ExecutionPlan();
 
   // cuDNN's names for those engines and their knobs, such as "eng8_k38=1", its favourite first.
   std::vector<std::string> engines() const;

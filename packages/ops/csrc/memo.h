@@ -29,14 +29,14 @@ class Memo {
 
   bool is_watched() const { return std::ranges::any_of(watchers_, is_on); }
 
-  // Runs a call without the dispatcher, as `way(*given)` decided for its kind. None if it can't.
-  py::object enter(py::handle way, py::tuple given) {
+  // Runs a call without the dispatcher, as `owner(*given)` bound its kind. None if it can't.
+  py::object enter(py::handle owner, py::tuple given) {
     Description call(true);
-    if (is_watched() || !describe(call, way, given)) return py::none();
+    if (is_watched() || !describe(call, owner, given)) return py::none();
     call.note(TorchAbi::get().grad_mode());
     for (const Probe& probe : switches_) call.note(is_on(probe));
     std::shared_ptr<Entry> entry = lookup(call);
-    if (!entry) entry = add(call, way, given, way(*given));
+    if (!entry) entry = add(call, owner, given, owner(*given));
 
     const py::object value = entry->value.filled(call);
     if (value.is_none()) return value;
@@ -46,14 +46,14 @@ class Memo {
   }
 
   // The value that was kept for a call like this one, or None.
-  py::object find(py::handle way, py::tuple given) {
+  py::object find(py::handle owner, py::tuple given) {
     Description call;
-    const auto entry = describe(call, way, given) ? lookup(call) : nullptr;
+    const auto entry = describe(call, owner, given) ? lookup(call) : nullptr;
     return entry ? entry->value.filled(call) : py::none();
   }
 
-  void keep(py::handle way, py::tuple given, py::handle entry) {
-    if (Description call; describe(call, way, given)) add(call, way, given, entry);
+  void keep(py::handle owner, py::tuple given, py::handle entry) {
+    if (Description call; describe(call, owner, given)) add(call, owner, given, entry);
   }
 
   void clear() {
@@ -73,7 +73,7 @@ class Memo {
   };
 
   struct Entry {
-    py::object way;  // The kind holds its address.
+    py::object owner;  // The kind holds its address.
     std::vector<Guard> guards;
     std::vector<int64_t> strides;  // empty unless they are pinned
     Pattern value;
@@ -89,8 +89,8 @@ class Memo {
     }
   };
 
-  static bool describe(Description& call, py::handle way, py::tuple given) {
-    return call.note('w', way.ptr()) && call.read(given);
+  static bool describe(Description& call, py::handle owner, py::tuple given) {
+    return call.note('w', owner.ptr()) && call.read(given);
   }
 
   // The result outlives the memo, which another thread may empty whenever Python runs.
@@ -104,7 +104,7 @@ class Memo {
     return entries.front();
   }
 
-  std::shared_ptr<Entry> add(const Description& call, py::handle way, py::tuple given,
+  std::shared_ptr<Entry> add(const Description& call, py::handle owner, py::tuple given,
                              py::handle decided) {
     std::vector<Description::Place> places;
     Description again;
@@ -122,7 +122,7 @@ class Memo {
     };
 
     const auto entry =
-        std::make_shared<Entry>(Entry{py::reinterpret_borrow<py::object>(way),
+        std::make_shared<Entry>(Entry{py::reinterpret_borrow<py::object>(owner),
                                       {},
                                       {},
                                       Pattern(decided.attr("value"), call, size_of)});

@@ -1,11 +1,13 @@
 """A kind of call is checked once, and no later call gets by on checks that it would have failed."""
 
+import functools
 import random
 import sys
 from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import attnfuse
 from attnfuse_core import Options, Problem, Tensors, check_call, check_values
@@ -70,6 +72,60 @@ def test_nor_is_it_in_backward_or_in_a_cache(decisions):
     for _ in range(70):
         attnfuse.attention(**dense(1, 1), causal=True, cache=cache)
     assert decisions() == (4, 2)  # The new tokens alone, and a call over the full cache.
+
+
+def python_functions_in(call):
+    names = []
+    sys.setprofile(lambda frame, event, _: event == "call" and names.append(frame.f_code.co_name))
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+    return names
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "attend",
+    [attnfuse.attention, attnfuse.scaled_dot_product_attention, F.scaled_dot_product_attention],
+    ids=["attention", "drop_in", "activated"],
+)
+def test_a_warm_call_at_a_new_length_stays_out_of_python(attend, mode):
+    with attnfuse.activate(), mode():
+        attend(*torch.randn(3, 1, 2, 5, 8))
+        q, k, v = torch.randn(3, 1, 2, 77, 8)
+        assert 0 < len(python_functions_in(functools.partial(attend, q, k, v))) <= 3
+
+
+def test_inductors_code_takes_the_same_entry():
+    compiled = torch.compile(attnfuse.attention, fullgraph=True)
+    call = dense(5, 5, grad=True)
+
+    def train(attend):
+        out = attend(**call, causal=True)
+        return out, torch.autograd.grad(out, [*call.values()], out)
+
+    train(compiled)  # torch watches a graph's first run.
+    torch.testing.assert_close(train(compiled), train(attnfuse.attention), rtol=0, atol=0)
+    names = python_functions_in(lambda: train(compiled))
+    assert {"attention_forward", "attention_backward"} <= {*names}
+    assert "prepare" not in names
+    with torch.profiler.profile() as profile:
+        train(compiled)
+    events = {event.name for event in profile.events()}
+    assert {"attnfuse::attention_forward", "attnfuse::attention_backward"} <= events
+
+
+def test_backward_checks_a_saved_tensor_whose_data_was_swapped():
+    for is_swapped in (False, False, True):
+        call = dense(5, 5, grad=True)
+        out = attnfuse.attention(**call)
+        if not is_swapped:
+            out.sum().backward()
+            continue
+        call["k"].data = torch.randn(2, 2, 1, 8)
+        with pytest.raises(ValueError, match="v must"):
+            out.sum().backward()
 
 
 def test_a_window_comes_into_force_as_the_keys_grow():

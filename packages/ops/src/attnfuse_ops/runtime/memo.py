@@ -1,7 +1,7 @@
 """The one memo: what Python decided for each kind of call, in a form that native code replays.
 
-A *way* is whatever asks a question, and `given` is the call: tensors, numbers, strings and dtypes,
-in tuples and lists. A kind of call is its way and all of `given` but the sizes and integers.
+A call is `given` as tensors, numbers, strings and dtypes, in tuples and lists. Its kind is all of
+that but the sizes and integers. Each entry has an owner, such as a binder, and no other finds it.
 """
 
 from collections.abc import Sequence
@@ -35,10 +35,10 @@ class Entry(NamedTuple):
 
 MEMO = _native.Memo(Length, WATCHERS, [*SWITCHES, (tally.OPEN.__len__,)])
 
-# `enter(way, given)` is the one way round torch's dispatcher, which takes longer than a small
-# attention does. For a new kind of call, `way(*given)` checks it and returns an `Entry`, whose
+# `enter(bind, given)` is the one way round torch's dispatcher, which takes longer than a small
+# attention does. For a new kind of call, `bind(*given)` checks it and returns an `Entry`, whose
 # value says what to run: `(function, *arguments)`, or a function of `*given`. The result is None
-# if that value is None, or if the dispatcher has work to do: see `is_watched` and `are_plain`.
+# if that value is None, if a tensor is not plain, or if the call `is_watched`.
 enter = MEMO.enter
 DECLINED = Entry(None)
 

@@ -5,7 +5,14 @@ import triton.language as tl
 
 from attnfuse_core.bookkeeping import FIRST_CENTER_TOKEN, SHORT_STEP
 from attnfuse_triton.kernels.blocks import rows_of
-from attnfuse_triton.kernels.placement import Cache, Entry, Placed, entry_of, held_page, pages_for
+from attnfuse_triton.kernels.placement import (
+    Cache,
+    Placed,
+    StepEntry,
+    entry_of,
+    held_page,
+    pages_for,
+)
 from attnfuse_triton.kernels.quantize import (
     better_scale,
     magnitudes,
@@ -24,7 +31,7 @@ _FIRST_CENTER_TOKEN = tl.constexpr(FIRST_CENTER_TOKEN)
 
 @triton.jit
 def _page(
-    cache: Cache, placed: Placed, entry: Entry, column: tl.tensor, mask: tl.tensor
+    cache: Cache, placed: Placed, entry: StepEntry, column: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
     """The sequence's pages as they will be after the step."""
     is_fresh = column >= entry.kept
@@ -54,7 +61,7 @@ def _put(
 
 
 @triton.jit
-def _begins(entry: Entry) -> tl.tensor:
+def _begins(entry: StepEntry) -> tl.tensor:
     """Whether the sequence was empty, and gets tokens."""
     return (entry.start == 0) & (entry.end > 0)
 
@@ -63,7 +70,7 @@ def _begins(entry: Entry) -> tl.tensor:
 def _sample(
     new: Tokens,
     sources: Span,
-    entry: Entry,
+    entry: StepEntry,
     head: tl.tensor,
     column: tl.tensor,
     mask: tl.tensor,
@@ -79,7 +86,7 @@ def _center(
     centers: Tokens,
     new: Tokens,
     sources: Span,
-    entry: Entry,
+    entry: StepEntry,
     head: tl.tensor,
     column: tl.tensor,
     DIM: tl.constexpr,
@@ -99,7 +106,7 @@ def _write_center(
     of_step: Tokens,
     new: Tokens,
     sources: Span,
-    entry: Entry,
+    entry: StepEntry,
     b: tl.tensor,
     head: tl.tensor,
     DIM: tl.constexpr,
@@ -121,7 +128,7 @@ def _fill(
     centers: Tokens,
     new: Tokens,
     sources: Span,
-    entry: Entry,
+    entry: StepEntry,
     head: tl.tensor,
     position: tl.tensor,
     wanted: tl.tensor,
@@ -163,7 +170,7 @@ def _fill(
 def _write_table(
     cache: Cache,
     placed: Placed,
-    entry: Entry,
+    entry: StepEntry,
     row: tl.tensor,
     width: tl.tensor,
     PAGE: tl.constexpr,

@@ -13,7 +13,7 @@ from attnfuse_triton.kernels.contents import Contents, check_sequences, every, r
 from attnfuse_triton.kernels.records import unsealed
 from attnfuse_triton.kernels.sequences import clamp
 
-# How many numbers `Placed.entries` has for each sequence, which are the first fields of an `Entry`.
+# How many numbers `Placed.entries` has for each sequence: the first fields of a `StepEntry`.
 ENTRY_SIZE = tl.constexpr(4)
 _BLOCK = tl.constexpr(256)
 _ROWS, _COLUMNS = tl.constexpr(16), tl.constexpr(128)
@@ -43,7 +43,7 @@ class Placed(NamedTuple):
     fresh: tl.tensor | None  # the free pages that the step takes, lowest first
 
 
-class Entry(NamedTuple):
+class StepEntry(NamedTuple):
     """One sequence of the step. Its start and end leave out the pages that it had dropped."""
 
     row: tl.tensor
@@ -54,10 +54,10 @@ class Entry(NamedTuple):
 
 
 @triton.jit
-def entry_of(placed: Placed, b: tl.tensor) -> Entry:
+def entry_of(placed: Placed, b: tl.tensor) -> StepEntry:
     at = placed.entries + ENTRY_SIZE * b.to(tl.int64)
     end = tl.load(placed.ends + b)
-    return Entry(tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), end)
+    return StepEntry(tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), end)
 
 
 @triton.jit
