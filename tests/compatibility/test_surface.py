@@ -27,7 +27,7 @@ from tests.compatibility.surface import ops
 at_import = dict(ops())
 x, program = torch.load(sys.argv[1]), torch.export.load(sys.argv[2]).module()
 torch.save(program(*x), sys.argv[1])
-for name in ("distributed", "export", "flash", "hf", "inductor", "ops", "te"):
+for name in ("distributed", "export", "flash", "hf", "inductor", "ops", "optimize", "te"):
     package = __import__(f"attnfuse_{name}")
     for module in pkgutil.walk_packages(package.__path__, package.__name__ + "."):
         __import__(module.name)

@@ -22,6 +22,7 @@ from attnfuse_ops import (
     flex_attention,
     scaled_dot_product_attention,
 )
+from attnfuse_optimize import OptimizationReport, optimize, restore
 from attnfuse_te import DotProductAttention, InferenceParams
 
 # `import attnfuse.flash_attn.bert_padding` gives `attnfuse_flash.bert_padding`, and so on.
@@ -37,6 +38,7 @@ __all__ = [
     "FallbackWarning",
     "InferenceParams",
     "KVCache",
+    "OptimizationReport",
     "OutOfPagesError",
     "Report",
     "Site",
@@ -51,8 +53,10 @@ __all__ = [
     "explain",
     "flex_attention",
     "fuse_attention",
+    "optimize",
     "register_transformers",
     "report",
+    "restore",
     "scaled_dot_product_attention",
     "shard_sequence",
     "unshard_sequence",

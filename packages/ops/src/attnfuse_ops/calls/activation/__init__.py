@@ -1,5 +1,5 @@
 """Sends torch's own `scaled_dot_product_attention` down our route, whoever calls it."""
 
-from attnfuse_ops.calls.activation.switch import activate, deactivate
+from attnfuse_ops.calls.activation.switch import LocalActivation, activate, deactivate
 
-__all__ = ["activate", "deactivate"]
+__all__ = ["LocalActivation", "activate", "deactivate"]

@@ -48,13 +48,13 @@ def kernel_ahead_of(torchs: Callable[..., Tensor]) -> Callable[..., Tensor]:
         enable_gqa: bool = False,
     ) -> Tensor:
         given, settings = (query, key, value, attn_mask), (dropout_p, is_causal, scale, enable_gqa)
-        is_on, flags = state.is_on, (now := sdp_flags())
+        is_on, flags = state.is_on_here(), (now := sdp_flags())
         if type(query) is not Tensor and is_traced(query):
             is_on = state.is_on_for_compiled_code()
         elif may_be_checkpointed() and (dropout_p or not is_inference_mode_enabled()):
             # Inference mode looks like a checkpoint, and a search would slow down serving.
             is_on, flags = state.for_call(given, dropout_p, now)
-        if not is_on:  # The kernel is here for a checkpoint that is yet to run again.
+        if not is_on:  # The kernel is here for a `LocalActivation`, or for a checkpoint.
             return torchs(*given, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
         if not flags[0] or _IN_BACKEND.get():
             with _under(flags, now):

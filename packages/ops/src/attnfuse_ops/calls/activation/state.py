@@ -12,6 +12,7 @@ count of saved tensors if the call saves, and the generator's state if it draws.
 import ctypes
 from collections import Counter
 from collections.abc import Callable, Hashable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -31,7 +32,8 @@ from attnfuse_ops.calls.activation.torch_private import (
 Switches = tuple[bool, Flags]
 """Whether attnfuse is active, and what `sdpa_kernel` allows."""
 
-is_on = False
+is_on = False  # for every thread
+IS_ON_LOCALLY = ContextVar("is_on_locally", default=False)
 registration: Registration | None = None  # made by the first activation
 
 _COMPILED = "compiled"
@@ -58,6 +60,10 @@ class _Notes:
         Or else our kernel was not there to see it.
         """
         return any(on for other, (on, _) in self.seen.items() if _COMPILED in (name, other))
+
+
+def is_on_here() -> bool:
+    return is_on or IS_ON_LOCALLY.get()
 
 
 def for_call(given: tuple[Any, ...], dropout_p: float, flags: Flags) -> Switches:
@@ -91,7 +97,7 @@ def restart_counts() -> None:
 def is_on_for_compiled_code() -> bool:
     """Its calls can't be told apart, so all that a checkpoint makes go the way of the first."""
     if registration is None or not registration.holders or not may_be_checkpointed():
-        return is_on
+        return is_on_here()
     return _as_in_forward(_checkpoints(), lambda _: [_COMPILED], sdp_flags())[0]
 
 
@@ -110,7 +116,7 @@ def _as_in_forward(
     if switches is None:
         is_recomputing = any(x.is_surely_recomputing for x in checkpoints)
         was_on = is_recomputing and any(notes.was_on(name) for _, notes, name in places)
-        switches = was_on if is_recomputing else is_on, flags
+        switches = was_on if is_recomputing else is_on_here(), flags
     for checkpoint, notes, name in places:
         if checkpoint.recomputation is None:
             notes.seen.setdefault(name, switches)

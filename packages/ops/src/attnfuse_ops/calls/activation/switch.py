@@ -2,7 +2,9 @@
 
 import contextlib
 import threading
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from typing import Any, TypeVar
 
 from torch.nn import attention as registry
 
@@ -17,7 +19,40 @@ from attnfuse_ops.calls.activation.torch_private import (
 
 NAME = "attnfuse"
 
+T = TypeVar("T")
+
 _SWITCHING = threading.RLock()
+
+
+def _hold_kernel(owner: object) -> Callable[[], object]:
+    with _SWITCHING:
+        if state.registration is None:
+            state.registration = Registration(kernel_ahead_of)
+            # The graph that Dynamo captures is the same either way, and torch keys caches on that.
+            tag_compile_caches(NAME, state.is_on_for_compiled_code)
+            guard_compiled_sdpa_on_tag()
+        return state.registration.hold(owner)
+
+
+class LocalActivation:
+    """Activation for the calls that it runs, in their own thread, and for no others.
+
+    Our kernel stays in the dispatcher until this is closed or gone, since putting it there takes
+    longer than a small call. It hands every other call straight to torch's.
+    """
+
+    def __init__(self) -> None:
+        self.close = _hold_kernel(self)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(self), ()
+
+    def run(self, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
+        entered = state.IS_ON_LOCALLY.set(True)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            state.IS_ON_LOCALLY.reset(entered)
 
 
 class _Activation:
@@ -25,14 +60,9 @@ class _Activation:
 
     def __init__(self) -> None:
         global _activation
-        if state.registration is None:
-            state.registration = Registration(kernel_ahead_of)
-            # The graph that Dynamo captures is the same either way, and torch keys caches on that.
-            tag_compile_caches(NAME, state.is_on_for_compiled_code)
-            guard_compiled_sdpa_on_tag()
         self.calls = 1  # of `activate`, less the blocks that have ended
         self.displaced: str | None = None  # what the registry had active before
-        self._let_go = state.registration.hold(self)
+        self._let_go = _hold_kernel(self)
         _activation, state.is_on = self, True
 
     def remove(self) -> None:
