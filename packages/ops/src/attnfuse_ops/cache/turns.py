@@ -74,7 +74,7 @@ def take_step(
     turns, kernel = _TURNS.get(id(store.lengths.untyped_storage())) or _turns_of(store), plan.kernel
     running = turns.running
     # A GPU's kernel is only launched here, so there is nothing for another thread to overlap.
-    if slots is None or not slots.is_cpu:
+    if slots is None or plan.keeper is not None or not slots.is_cpu:
         with turns.entry:
             if running:
                 turns.wait_for(None)
