@@ -14,7 +14,7 @@ import attnfuse_inductor
 import attnfuse_ops
 import attnfuse_reference
 import attnfuse_te
-from attnfuse_cli.benchmark.growth import peak
+from attnfuse_cli.benchmark.timing import peak
 from attnfuse_core import Support
 from attnfuse_ops.library import blocks
 from attnfuse_ops.library.schemas import attention_derivative, attention_with_tangents

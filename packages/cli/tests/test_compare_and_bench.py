@@ -8,6 +8,7 @@ import transformers
 
 from attnfuse_cli import main
 from attnfuse_cli.benchmark import contenders, derivatives, growth, programmable, workloads
+from attnfuse_cli.benchmark.timing import peak
 from attnfuse_cli.benchmark.workloads import Workload
 from attnfuse_cpu import current_instruction_set
 
@@ -216,4 +217,4 @@ def test_memory_grows_no_faster_than_the_size(feature):
     usual = growth.Size(batch=1, heads=2, tokens=200, dim=8)
     for axis in axes:
         larger = replace(usual, **{axis: 10 * getattr(usual, axis)})
-        assert growth.peak(make(larger)) <= 10.5 * growth.peak(make(usual)), axis
+        assert peak(make(larger)) <= 10.5 * peak(make(usual)), axis

@@ -1,11 +1,14 @@
 """Measure the CPU kernel against this machine's limits, and against its peers in the same run."""
 
 import argparse
+import functools
 import importlib.util
+import itertools
 import json
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import rich
 import torch
@@ -19,13 +22,15 @@ from attnfuse_cli.benchmark.workloads import SUITES, Workload
 from attnfuse_cli.common import DTYPES, CommandError, check_output_file, progress
 from attnfuse_cpu import current_instruction_set, measure_ceiling
 
-# Suites with their own harness. Each module has `count()` and `measure(dtype, peers)`.
+# Suites with their own harness. Each module has `measure(dtype, peers)`, which yields `ROWS` rows.
 _OTHER_SUITES = {
     "programmable": programmable,
     "derivatives": derivatives,
     "growth": growth,
     "steps": steps,
 }
+_CHART_TYPES = (".png", ".svg", ".pdf")
+_LEGEND = "Shapes are batch x heads x tokens x head dim."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,18 +48,13 @@ def run(args: argparse.Namespace) -> None:
         check_output_file("--chart", args.chart, _CHART_TYPES)
 
     results = []
-    with progress() as bar:
-        counts = [len(SUITES[x]) if x in SUITES else _OTHER_SUITES[x].count() for x in args.suite]
-        task = bar.add_task("", total=len(args.dtype) * sum(counts))
-        for suite in args.suite:
-            for dtype in args.dtype:
-                bar.update(task, description=f"{suite}, {dtype}")
-                measure = _run_suite if suite in SUITES else _run_other
-                results.append(measure(suite, dtype, args.peers, lambda: bar.advance(task)))
-                if not args.json:
-                    bar.stop()
-                    rich.print(tables.table_of(results[-1]), "")
-                    bar.start()
+    for suite, dtype in itertools.product(args.suite, args.dtype):
+        with progress() as bar:
+            track = functools.partial(bar.track, description=f"{suite}, {dtype}", update_period=1)
+            figures = _run_suite(suite, DTYPES[dtype], args.peers, track)
+        results.append({"suite": suite, "dtype": dtype, **figures})
+        if not args.json:
+            rich.print(tables.table_of(results[-1]), "")
 
     machine = {"instruction_set": current_instruction_set(), "threads": torch.get_num_threads()}
     if args.json:
@@ -65,23 +65,19 @@ def run(args: argparse.Namespace) -> None:
         tables.draw(results, args.chart)
 
 
-_CHART_TYPES = (".png", ".svg", ".pdf")
-_LEGEND = "Shapes are batch x heads x tokens x head dim."
-
-
 def _run_suite(
-    suite: str, dtype_name: str, peers: list[str], advance: Callable[[], None]
+    suite: str, dtype: torch.dtype, peers: list[str], track: Callable[..., Iterable[Any]]
 ) -> Result:
-    dtype = DTYPES[dtype_name]
+    if module := _OTHER_SUITES.get(suite):
+        return {"rows": [*track(module.measure(dtype, peers), module.ROWS)], "geometric_mean": {}}
     # The limits are measured after every workload: one low reading would flatter every row.
     compute, bandwidth, times = 0.0, 0.0, {}
-    for work in SUITES[suite]:
+    for work in track(SUITES[suite]):
         times[work] = _measure(work, dtype, peers)
         if suite != "decode":
             compute = max(compute, measure_ceiling(dtype))
         if suite in ("decode", "queries"):
             bandwidth = max(bandwidth, read_bandwidth())
-        advance()
     rows: list[Result] = []
     for work, seconds in times.items():
         # The roofline time: the slower of compute and memory, of those that the suite measures.
@@ -96,17 +92,7 @@ def _run_suite(
     limits = {"ceiling": (compute or bandwidth) / 1e9, "unit": "GFLOP/s" if compute else "GB/s"}
     if compute and bandwidth:
         limits["bandwidth"] = bandwidth / 1e9
-    return {"suite": suite, "dtype": dtype_name, **limits, "rows": rows, "geometric_mean": means}
-
-
-def _run_other(
-    suite: str, dtype_name: str, peers: list[str], advance: Callable[[], None]
-) -> Result:
-    rows = []
-    for row in _OTHER_SUITES[suite].measure(DTYPES[dtype_name], peers):
-        rows.append(row)
-        advance()
-    return {"suite": suite, "dtype": dtype_name, "rows": rows, "geometric_mean": {}}
+    return {**limits, "rows": rows, "geometric_mean": means}
 
 
 def _measure(work: Workload, dtype: torch.dtype, peers: list[str]) -> dict[str, float]:

@@ -8,7 +8,9 @@ from pathlib import Path
 
 import torch
 from rich.console import Console
+from rich.markup import escape
 from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
+from rich.table import Column, Table
 
 from attnfuse_core.validation import MAX_LENGTH
 
@@ -63,3 +65,9 @@ def progress() -> Progress:
     """A bar on stderr. It redraws once a second, so that it takes no time from what is measured."""
     columns = SpinnerColumn(), *Progress.get_default_columns()[:3], TimeElapsedColumn()
     return Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=1)
+
+
+def new_table(title: str, labels: Sequence[str], figures: Sequence[str]) -> Table:
+    """Columns of labels, and after them columns of figures, which are aligned right."""
+    columns = [Column(heading, justify="right") for heading in figures]
+    return Table(*labels, *columns, title=escape(title), box=None)

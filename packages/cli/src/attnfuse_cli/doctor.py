@@ -19,6 +19,7 @@ from rich.table import Table
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from attnfuse_cli.benchmark.measure import largest_error
 from attnfuse_core import Problem, UnsupportedError, gpu_of
 from attnfuse_cpu import current_instruction_set
 from attnfuse_ops import attention, installed_backends
@@ -120,10 +121,7 @@ def _check(backend: str, device: torch.device) -> dict[str, str]:
         except Exception as error:  # Whatever broke this backend, the others are still checked.
             return {"status": "failed", "detail": f"{type(error).__name__}: {error}"}
         expected = _results(torchs, torch.device("cpu"), torch.float64, training)
-        errors = [
-            (x - y).abs().max() / y.abs().max() for x, y in zip(actual, expected, strict=True)
-        ]
-        worst = torch.stack(errors).max().item()
+        worst = largest_error(actual, expected)
         passes = "forward and backward" if training else "forward only"
         status = "ok" if worst <= _TOLERANCE else "failed"
         return {"status": status, "detail": f"{passes}, relative error {worst:.1e}"}

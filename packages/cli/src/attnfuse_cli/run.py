@@ -17,8 +17,8 @@ from pathlib import Path
 
 from rich.console import Console
 from rich.markup import escape
-from rich.table import Table
 
+from attnfuse_cli.common import new_table
 from attnfuse_ops import activate
 from attnfuse_ops.runtime import tally
 
@@ -140,9 +140,8 @@ def _show(rows: list[CallGroup], console: Console) -> None:
         return
     shown, rest = rows[:_ROWS_SHOWN], rows[_ROWS_SHOWN:]
     reasons = list(dict.fromkeys(row.reason for row in rows if row.reason))
-    table = Table("q", "k", "dtype", "pass", title="attnfuse run: attention calls", box=None)
-    table.add_column("calls", justify="right")
-    table.add_column("time", justify="right")
+    labels = "q", "k", "dtype", "pass"
+    table = new_table("attnfuse run: attention calls", labels, ["calls", "time"])
     table.add_column("backend")
     for row in shown:
         note = f" ({reasons.index(row.reason) + 1})" if row.reason else ""

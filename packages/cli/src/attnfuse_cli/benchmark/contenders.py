@@ -16,6 +16,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import attnfuse_ops
 from attnfuse_cli.benchmark import runtimes
 from attnfuse_cli.benchmark.runtimes import Attend
+from attnfuse_cli.benchmark.timing import CPU
 from attnfuse_cli.benchmark.workloads import Workload
 from attnfuse_ops import attention, explain, installed_backends
 
@@ -118,15 +119,12 @@ def cpu_kernel_and_peers(
     work: Workload, dtype: torch.dtype, peers: Sequence[str]
 ) -> dict[str, Contender]:
     """Flex is slow to compile, so it enters only where SDPA has no fused kernel."""
-    device = torch.device("cpu")
-    is_drop_in = work.way == "drop-in"
-    entrants = {
-        "attnfuse": drop_in(work, dtype, device) if is_drop_in else ours(work, dtype, device, "cpu")
-    }
+    own = drop_in(work, dtype, CPU) if work.way == "drop-in" else ours(work, dtype, CPU, "cpu")
+    entrants = {"attnfuse": own}
     if work.softcap or work.way == "compiled":
         torch.compiler.reset()  # Every workload is another shape, and would be a recompile.
     for name in peers:
-        if (name != "flex" or work.softcap) and (peer := PEERS[name](work, dtype, device)):
+        if (name != "flex" or work.softcap) and (peer := PEERS[name](work, dtype, CPU)):
             entrants[name] = peer
     return {
         name: x if name in _OUTSIDE_TORCH else x._replace(attend=_called(x.attend, work, dtype))
@@ -138,8 +136,8 @@ def _called(attend: Attend, work: Workload, dtype: torch.dtype) -> Attend:
     """Does to any contender what `Workload.way` says."""
     if work.way == "compiled":
         return torch.compile(lambda q, k, v: attend(q, k, v), fullgraph=True)
-    if work.way == "new lengths":  # attnfuse keeps the plan of the last length alone.
-        longer = replace(work, length=work.length + 1).inputs(dtype, torch.device("cpu"))[:3]
+    if work.way == "new lengths":  # Two lengths take turns.
+        longer = replace(work, length=work.length + 1).inputs(dtype, CPU)[:3]
         return lambda q, k, v: (attend(*longer), attend(q, k, v))[1]
     if work.heads_inside:  # A copy, unless the output already lies so.
         return lambda q, k, v: attend(q, k, v).transpose(1, 2).contiguous().transpose(1, 2)

@@ -7,15 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfuse_cli.benchmark.growth import peak
-from attnfuse_cli.benchmark.timing import best_times
+from attnfuse_cli.benchmark.measure import tolerance
+from attnfuse_cli.benchmark.timing import best_times, peak
 from attnfuse_cli.common import CommandError
 from attnfuse_ops import attention
 
 Attend = Callable[..., Tensor]
 Derivative = Callable[[Attend, tuple[Tensor, ...], tuple[Tensor, ...]], Sequence[Tensor]]
 
-_CPU = torch.device("cpu")
 _DIM = 64
 # Heads, tokens, whether it is causal, and whether eager code has room to run.
 _SIZES = [(8, 2048, False, True), (8, 2048, True, True), (2, 16384, True, False)]
@@ -47,13 +46,10 @@ _KINDS: dict[str, Derivative] = {
     "jvp": lambda attend, qkv, noise: torch.func.jvp(attend, qkv, noise),
     "second derivative": _penalty,
 }
+ROWS = len(_SIZES) * len(_KINDS)
 
 
-def count() -> int:
-    return len(_SIZES) * len(_KINDS)
-
-
-def measure(dtype: torch.dtype, peers: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
+def measure(dtype: torch.dtype, peers: Sequence[str]) -> Iterator[dict[str, Any]]:
     """Each time covers all that a kind takes, from the inputs on."""
     torch.manual_seed(0)
     for heads, tokens, causal, has_room in _SIZES:
@@ -71,13 +67,12 @@ def measure(dtype: torch.dtype, peers: Sequence[str] = ()) -> Iterator[dict[str,
                 "kind": kind,
                 "shape": f"1x{heads}x{tokens}x{_DIM}{' causal' * causal}",
                 "peak_bytes": {name: peak(call) for name, call in calls.items()},
-                "seconds": best_times(calls, _CPU, rounds=3 if has_room else 1),
+                "seconds": best_times(calls, rounds=3 if has_room else 1),
             }
 
 
 def _check(kind: str, ours: Sequence[Tensor], eager: Sequence[Tensor]) -> None:
-    """A gross check that the same thing is timed."""
     for x, y in zip(ours, eager, strict=True):
         error = (x - y).float().norm() / y.float().norm()
-        if not error <= max(1e-4, 8 * torch.finfo(x.dtype).eps):
+        if not error <= tolerance(x.dtype):
             raise CommandError(f"on {kind}, eager code and attnfuse differ by {error:.1e}")

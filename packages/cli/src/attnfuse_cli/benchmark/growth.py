@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch.nn.attention.flex_attention import BlockMask
 
-from attnfuse_cli.benchmark.timing import best_times, peak_bytes
+from attnfuse_cli.benchmark.timing import best_times, peak
 from attnfuse_ops import KVCache, SparseMask, attention, flex_attention
 
 FACTOR = 10
-_CPU = torch.device("cpu")
 _WINDOW = {"causal": True, "window": (64, None)}
 
 Call = Callable[[], object]
@@ -29,6 +28,9 @@ class Size:
     def noise(self, *shape: int) -> torch.Tensor:
         return torch.randn(shape, dtype=self.dtype, requires_grad=True)
 
+    def qkv(self) -> list[torch.Tensor]:
+        return [self.noise(self.batch, self.heads, self.tokens, self.dim) for _ in "qkv"]
+
 
 def _trained(qkv: list[torch.Tensor], *captured: torch.Tensor, **options: Any) -> Call:
     leaves = [x for x in (*qkv, *captured, *options.values()) if getattr(x, "requires_grad", False)]
@@ -42,30 +44,25 @@ def _trained(qkv: list[torch.Tensor], *captured: torch.Tensor, **options: Any) -
 
 def _windowed(options: Callable[[Size], dict[str, Any]], size: Size) -> Call:
     """Under a window, the work grows only as fast as each axis does."""
-    qkv = [size.noise(size.batch, size.heads, size.tokens, size.dim) for _ in "qkv"]
-    return _trained(qkv, **_WINDOW, **options(size))
+    return _trained(size.qkv(), **_WINDOW, **options(size))
+
+
+def _band_and_first_keys(ends: torch.Tensor, width: int) -> SparseMask:
+    """Each query sees `width` keys before its end, and the first four."""
+    band = SparseMask.from_ranges((ends - width).clamp(min=0), ends, len(ends))
+    return band | SparseMask.from_ranges(ends * 0, ends.clamp(max=4), len(ends))
 
 
 def _sparse(size: Size) -> Call:
-    """Each query sees 64 keys in a row, and the first four. The call builds the mask too."""
-    qkv = [size.noise(size.batch, size.heads, size.tokens, size.dim) for _ in "qkv"]
-    ends = torch.arange(size.tokens) % (size.tokens - 64) + 64
-
-    def call() -> object:
-        band = SparseMask.from_ranges(ends - 64, ends, size.tokens)
-        first = SparseMask.from_ranges(ends * 0, ends.clamp(max=4), size.tokens)
-        return _trained(qkv, mask=band | first)()
-
-    return call
+    """The call builds the mask too."""
+    qkv, ends = size.qkv(), torch.arange(size.tokens) % (size.tokens - 64) + 64
+    return lambda: _trained(qkv, mask=_band_and_first_keys(ends, 64))()
 
 
 def _second_derivative(size: Size) -> Call:
-    """Under a window plus the first four keys, on one sequence of usually 2,000 tokens."""
+    """On one sequence of usually 2,000 tokens."""
     size = replace(size, batch=1, tokens=size.tokens * 10 // 3)
-    qkv = [size.noise(size.batch, size.heads, size.tokens, size.dim) for _ in "qkv"]
-    ends = torch.arange(size.tokens) + 1
-    window = SparseMask.from_ranges((ends - 128).clamp(min=0), ends, size.tokens)
-    mask = window | SparseMask.from_ranges(ends * 0, ends.clamp(max=4), size.tokens)
+    qkv, mask = size.qkv(), _band_and_first_keys(torch.arange(size.tokens) + 1, 128)
 
     def call() -> object:
         loss = attention(*qkv, mask=mask).square().sum()
@@ -98,8 +95,7 @@ def _captured_band(size: Size, is_new: bool) -> Call:
 
 
 def _relative_bias(size: Size) -> Call:
-    qkv = [size.noise(size.batch, size.heads, size.tokens, size.dim) for _ in "qkv"]
-    table = size.noise(size.heads, size.tokens)
+    qkv, table = size.qkv(), size.noise(size.heads, size.tokens)
     return _trained(qkv, table, **_WINDOW, score_mod=lambda s, b, h, i, j: s + table[h, i - j])
 
 
@@ -166,9 +162,10 @@ FEATURES: dict[str, tuple[Callable[[Size], Call], tuple[str, ...]]] = {
         ("tokens",),
     ),
 }
+ROWS = sum(len(axes) for _, axes in FEATURES.values())
 
 
-def measure(dtype: torch.dtype, peers: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
+def measure(dtype: torch.dtype, peers: Sequence[str]) -> Iterator[dict[str, Any]]:
     """Each row has its figures at the usual size, and at the larger one."""
     usual = Size(dtype=dtype)
     for feature, (make, axes) in FEATURES.items():
@@ -176,15 +173,5 @@ def measure(dtype: torch.dtype, peers: Sequence[str] = ()) -> Iterator[dict[str,
             larger = replace(usual, **{axis: FACTOR * getattr(usual, axis)})
             calls = {"usual": make(usual), "larger": make(larger)}
             peaks = [peak(call) for call in calls.values()]
-            seconds = [*best_times(calls, _CPU, rounds=1).values()]
+            seconds = [*best_times(calls, rounds=1).values()]
             yield {"feature": feature, "axis": axis, "seconds": seconds, "peak_bytes": peaks}
-
-
-def count() -> int:
-    return sum(len(axes) for _, axes in FEATURES.values())
-
-
-def peak(call: Call) -> int:
-    with torch.profiler.profile(profile_memory=True) as profile:
-        call()
-    return peak_bytes(profile, _CPU)

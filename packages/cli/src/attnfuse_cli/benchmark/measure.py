@@ -1,7 +1,7 @@
 """Checks each contender's result on a workload, and then times those that are right."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -42,8 +42,6 @@ class Race:
 def check(work: Workload, entrants: Mapping[str, Contender], inputs: WorkloadInputs) -> Race:
     """Runs each contender once, which also compiles it, and compares it with the reference."""
     dtype, race = inputs.q.dtype, Race()
-    # A gross check that the right thing is timed. The conformance tests hold the tight one.
-    tolerance = 1e-4 if dtype == torch.float32 else 8 * torch.finfo(dtype).eps
     kinds = {work.sinks and not contender.omits_sinks for contender in entrants.values()}
     expected = {sinks: _expected(replace(work, sinks=sinks), inputs) for sinks in kinds}
 
@@ -57,7 +55,7 @@ def check(work: Workload, entrants: Mapping[str, Contender], inputs: WorkloadInp
             why = f"raises {type(raised).__name__}: {' '.join(str(raised).split())[:300]}"
         else:
             error = _error(work, results, expected[work.sinks and not contender.omits_sinks])
-            if error <= tolerance:
+            if error <= tolerance(dtype):
                 race.passed[name] = contender
                 continue
             why = f"is off by {error:.1e}"
@@ -65,6 +63,17 @@ def check(work: Workload, entrants: Mapping[str, Contender], inputs: WorkloadInp
         if is_fault:
             race.faults[name] = why
     return race
+
+
+def tolerance(dtype: torch.dtype) -> float:
+    """For a gross check that the right thing is timed. The conformance tests hold the tight one."""
+    return max(1e-4, 8 * torch.finfo(dtype).eps)
+
+
+def largest_error(results: Iterable[Tensor], expected: Iterable[Tensor]) -> float:
+    """The largest difference, as a share of its tensor's largest value. NaN carries through."""
+    errors = [(x - y).abs().max() / y.abs().max() for x, y in zip(results, expected, strict=True)]
+    return torch.stack(errors).max().item()
 
 
 def _results(contender: Contender, inputs: WorkloadInputs) -> list[Tensor]:
@@ -92,15 +101,7 @@ def _expected(work: Workload, inputs: WorkloadInputs) -> list[Tensor]:
 
 
 def _error(work: Workload, results: list[Tensor], expected: list[Tensor]) -> float:
-    """The largest difference, as a share of the largest value in its run of tokens.
-
-    Under a causal mask the first tokens' values would dwarf any error in the last ones'. NaN
-    carries through.
-    """
+    """By runs of tokens: under a causal mask, the first ones would dwarf an error in the last."""
     run = work.checked_at_a_time or max(work.length, work.q_len)
-    errors = [
-        (actual - right).abs().max() / right.abs().max()
-        for result, whole in zip(results, expected, strict=True)
-        for actual, right in zip(result[-1:].split(run, 2), whole.split(run, 2), strict=True)
-    ]
-    return torch.stack(errors).max().item()
+    actual, right = ([y for x in xs for y in x[-1:].split(run, 2)] for xs in (results, expected))
+    return largest_error(actual, right)

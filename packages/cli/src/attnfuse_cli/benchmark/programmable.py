@@ -10,16 +10,17 @@ from torch import Tensor
 from torch.nn.attention import flex_attention as flex
 
 import attnfuse_ops
+from attnfuse_cli.benchmark.measure import tolerance
 from attnfuse_cli.benchmark.timing import best_times
 from attnfuse_cli.common import CommandError
 from attnfuse_core import ScoreMod
 from attnfuse_ops import SparseMask, attention
+from attnfuse_ops.masks.sparse.mask_program import MaskMod
 
-MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 Row = dict[str, Any]
 
-_CPU = torch.device("cpu")
 _DROP_IN: Callable[..., Any] = attnfuse_ops.flex_attention
+_compiled: Callable[..., Any] = functools.partial(torch.compile, dynamic=False, fullgraph=True)
 _HEADS, _DIM = 8, 64
 _MASKED_TOKENS, _SCORED_TOKENS, _PACKED_TOKENS = 4096, 2048, 64_000
 _DRAFTS = 63  # a binary tree of guesses, at the end of the keys
@@ -82,10 +83,7 @@ _MASKS = {
     "band, read from booleans": (_dense_band, _MASKED_TOKENS),
 }
 _FUNCTIONS = {"relative bias": _relative_bias, "ALiBi": _alibi, "softcap": _softcap}
-
-
-def count() -> int:
-    return len(_MASKS) + len(_FUNCTIONS) + 1
+ROWS = len(_MASKS) + len(_FUNCTIONS) + 1
 
 
 def measure(dtype: torch.dtype, peers: Sequence[str]) -> Iterator[Row]:
@@ -101,7 +99,7 @@ def measure(dtype: torch.dtype, peers: Sequence[str]) -> Iterator[Row]:
     for name, (make_mask, q_len) in _MASKS.items():
         torch.compiler.reset()
         qkv, sizes = inputs(q_len, _MASKED_TOKENS), (make_mask(), None, None, q_len, _MASKED_TOKENS)
-        blocks, mask = flex.create_block_mask(*sizes, _CPU), SparseMask.from_function(*sizes)
+        blocks, mask = flex.create_block_mask(*sizes, "cpu"), SparseMask.from_function(*sizes)
         calls: dict[str, Callable[[], Any]] = {
             "attnfuse": functools.partial(attention, *qkv, mask=mask),
             "drop-in": functools.partial(_DROP_IN, *qkv, block_mask=blocks),
@@ -128,10 +126,6 @@ def measure(dtype: torch.dtype, peers: Sequence[str]) -> Iterator[Row]:
     yield _race("documents", [x.transpose(1, 2) for x in qkv], calls)
 
 
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, dynamic=False, fullgraph=True)
-
-
 def _race(name: str, qkv: list[Tensor], calls: dict[str, Callable[[], Any]]) -> Row:
     """Each contender's first call is timed too, and must agree with ours."""
     first, results = {}, {}
@@ -140,9 +134,9 @@ def _race(name: str, qkv: list[Tensor], calls: dict[str, Callable[[], Any]]) -> 
         results[contender] = call().float()
         first[contender] = time.perf_counter() - start
         error = (results[contender] - results["attnfuse"]).abs().max()
-        if not error <= max(1e-4, 8 * torch.finfo(qkv[0].dtype).eps) * results["attnfuse"].max():
+        if not error <= tolerance(qkv[0].dtype) * results["attnfuse"].max():
             raise CommandError(f"on {name}, {contender} and attnfuse differ by {error:.1e}")
     q_len, kv_len = qkv[0].shape[2], qkv[1].shape[2]
     shape = f"1x{_HEADS}x{kv_len if q_len == kv_len else f'{q_len}/{kv_len}'}x{_DIM}"
-    seconds = best_times(calls, _CPU, rounds=3)
+    seconds = best_times(calls, rounds=3)
     return {"model": name, "shape": shape, "seconds": seconds, "first_seconds": first}

@@ -19,8 +19,9 @@ from rich.console import Console
 from rich.table import Table
 from torch import Tensor
 
-from attnfuse_cli.benchmark.measure import WrongResult
-from attnfuse_cli.benchmark.timing import peak_bytes
+from attnfuse_cli.benchmark.measure import WrongResult, largest_error
+from attnfuse_cli.benchmark.timing import CPU, peak_bytes
+from attnfuse_cli.common import positive
 from attnfuse_distributed import context_parallel_attention, shard_sequence
 from attnfuse_ops import attention
 
@@ -60,7 +61,7 @@ class _RingRun:
         with torch.profiler.profile(profile_memory=True) as profile:
             results = self.run(name, self.own(self.whole))
         inputs_unused = self.whole[-1].nbytes // self.size if name == "forward" else 0
-        peak = peak_bytes(profile, torch.device("cpu")) - inputs_unused
+        peak = peak_bytes(profile, CPU) - inputs_unused
         self.figures[f"{name} bytes"] = min(peak, self.figures.get(f"{name} bytes", peak))
         return results
 
@@ -91,7 +92,9 @@ def measure(args: argparse.Namespace) -> list[Figures]:
                 expected = [results]
                 dist.broadcast_object_list(expected)
             elif contender.takes_part:
-                _check(results, contender.own(expected[0]))
+                error = largest_error(results, contender.own(expected[0]))
+                if not error <= 1e-4:
+                    raise WrongResult(f"the ring is off by {error:.1e} on rank {dist.get_rank()}")
             dist.barrier()
         for contender in contenders * args.rounds:  # They take turns, so drift hits all alike.
             if contender.takes_part:
@@ -101,12 +104,6 @@ def measure(args: argparse.Namespace) -> list[Figures]:
     by_rank: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(by_rank, [contender.figures for contender in contenders])
     return [_row([rank[i] for rank in by_rank[: c.size]]) for i, c in enumerate(contenders)]
-
-
-def _check(results: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
-    for got, right in zip(results, expected, strict=True):
-        if not (error := (got - right).abs().max() / right.abs().max()) <= 1e-4:
-            raise WrongResult(f"the ring is off by {error:.1e} on rank {dist.get_rank()}")
 
 
 def _row(ranks: Sequence[Figures]) -> Figures:
@@ -149,15 +146,13 @@ def _rank_main(rank: int, args: argparse.Namespace, size: int, store: str) -> No
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ranks", type=int, nargs="+", default=[2])
-    parser.add_argument("--tokens", type=int, default=16384)
-    parser.add_argument("--heads", type=int, default=4)
-    parser.add_argument("--head-dim", type=int, default=64)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--ranks", type=positive, nargs="+", default=[2])
+    parser.add_argument("--tokens", type=positive, default=16384)
+    parser.add_argument("--heads", type=positive, default=4)
+    parser.add_argument("--head-dim", type=positive, default=64)
+    parser.add_argument("--rounds", type=positive, default=5)
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
-    if min(*args.ranks, args.tokens, args.heads, args.head_dim, args.rounds) < 1:
-        parser.error("every number must be at least 1")
     if any(args.tokens % (2 * size) for size in args.ranks):
         parser.error("twice each of --ranks must divide --tokens")
 

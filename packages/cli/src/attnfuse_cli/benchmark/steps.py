@@ -19,13 +19,10 @@ _KINDS: dict[str, dict[str, Any]] = {
     "paged": {"page_size": 16},
     "int8": {"storage": torch.int8},
 }
+ROWS = len(_KINDS)
 
 
-def count() -> int:
-    return len(_KINDS)
-
-
-def measure(dtype: torch.dtype, peers: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
+def measure(dtype: torch.dtype, peers: Sequence[str]) -> Iterator[dict[str, Any]]:
     """The mean step in decoding a sequence from its first token, so each is at a new length."""
     torch.manual_seed(0)
     tokens = [tuple(qkv) for qkv in torch.randn(_TOKENS, 3, 1, _HEADS, 1, _DIM, dtype=dtype)]

@@ -9,20 +9,15 @@ import torch
 from rich.table import Table
 
 from attnfuse_cli.benchmark.growth import FACTOR
+from attnfuse_cli.common import new_table
 
 Result = dict[str, Any]
 
 
 def table_of(result: Result) -> Table:
-    kinds = {
-        "tiny": _speed_ups,
-        "steps": _speed_ups,
-        "everyday": _speed_ups,
-        "programmable": _speed_ups,
-        "derivatives": _costs,
-        "growth": _growth,
-    }
-    return kinds.get(result["suite"], _shares)(result)
+    if result["suite"] in ("tiny", "steps", "everyday", "programmable"):
+        return _speed_ups(result)
+    return {"derivatives": _costs, "growth": _growth}.get(result["suite"], _shares)(result)
 
 
 def _contenders(result: Result) -> list[str]:
@@ -34,9 +29,7 @@ def _shares(result: Result) -> Table:
     if "bandwidth" in result:
         title += " or {bandwidth:.0f} GB/s, whichever binds".format(**result)
     names = _contenders(result)
-    table = Table("shape", title=title, box=None)
-    for heading in ("time", *names):
-        table.add_column(heading, justify="right")
+    table = new_table(title, ["shape"], ["time", *names])
 
     def percentages(shares: dict[str, float]) -> list[str]:
         return [f"{shares[name]:.0%}" if name in shares else "" for name in names]
@@ -51,9 +44,7 @@ def _shares(result: Result) -> Table:
 def _speed_ups(result: Result) -> Table:
     ours, *peers = _contenders(result)
     title = "{suite}, {dtype}: a warm call, and how many times as long each peer takes"
-    table = Table("shape", title=title.format(**result), box=None)
-    for heading in (ours, *peers):
-        table.add_column(heading, justify="right")
+    table = new_table(title.format(**result), ["shape"], [ours, *peers])
 
     def ratios(rows: list[Result]) -> list[str]:
         times = [row["seconds"] for row in rows]
@@ -69,10 +60,7 @@ def _speed_ups(result: Result) -> Table:
 
 def _costs(result: Result) -> Table:
     title = "{suite}, {dtype}: time, and the most memory held at once".format(**result)
-    table, names = Table("shape", "kind", title=title, box=None), _contenders(result)
-    for name in names:
-        table.add_column(name, justify="right")
-        table.add_column("", justify="right")
+    table = new_table(title, ["shape", "kind"], [x for y in _contenders(result) for x in (y, "")])
     for row in result["rows"]:
         cells = [
             (f"{seconds * 1e3:.0f} ms", f"{row['peak_bytes'][name] / 2**20:.0f} MiB")
@@ -84,9 +72,7 @@ def _costs(result: Result) -> Table:
 
 def _growth(result: Result) -> Table:
     title = f"growth, {result['dtype']}: at the usual size, and the factor at {FACTOR} times that"
-    table = Table("feature", "along", title=title, box=None)
-    for heading in ("time", "", "memory", ""):
-        table.add_column(heading, justify="right")
+    table = new_table(title, ["feature", "along"], ["time", "", "memory", ""])
     for row in result["rows"]:
         (time, longer), (size, larger) = row["seconds"], row["peak_bytes"]
         times = f"{time * 1e3:.2f} ms", f"{longer / time:.1f}x"

@@ -14,6 +14,8 @@ from attnfuse_cli.torch_private import stall_gpu
 # Takes one turn with a warm call, and returns the seconds that a call takes.
 Clock = Callable[[Callable[[], object], torch.device], float]
 
+CPU = torch.device("cpu")
+
 
 def latency(call: Callable[[], object], device: torch.device) -> float:
     """The shortest wait for one call's result, in a quarter of a second of trying."""
@@ -69,7 +71,7 @@ def take_turns(turns: Mapping[str, Callable[[], float]], rounds: int) -> dict[st
 
 
 def best_times(
-    calls: Mapping[str, Callable[[], object]], device: torch.device, rounds: int = 5
+    calls: Mapping[str, Callable[[], object]], device: torch.device = CPU, rounds: int = 5
 ) -> dict[str, float]:
     """Each warm call's shortest time in seconds."""
     turns = {name: functools.partial(latency, call, device) for name, call in calls.items()}
@@ -87,7 +89,14 @@ def peak_bytes(profile: torch.profiler.profile, device: torch.device) -> int:
     return max(itertools.accumulate((size for _, size in changes), initial=0))
 
 
+def peak(call: Callable[[], object]) -> int:
+    """`peak_bytes` of one call on a CPU."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        call()
+    return peak_bytes(profile, CPU)
+
+
 def read_bandwidth() -> float:
     """Bytes a second that torch's threads reach when summing a tensor far larger than any cache."""
     x = torch.ones(2**28)
-    return x.nbytes / best_times({"sum": x.sum}, x.device)["sum"]
+    return x.nbytes / best_times({"sum": x.sum})["sum"]

@@ -65,11 +65,9 @@ class Workload:
         torch.manual_seed(0)
 
         def noise(heads: int, tokens: int, dim: int) -> Tensor:
-            if self.heads_inside:
-                return torch.randn(
-                    self.batch, tokens, heads, dim, dtype=dtype, device=device
-                ).transpose(1, 2)
-            return torch.randn(self.batch, heads, tokens, dim, dtype=dtype, device=device)
+            sizes = (tokens, heads) if self.heads_inside else (heads, tokens)
+            x = torch.randn(self.batch, *sizes, dim, dtype=dtype, device=device)
+            return x.transpose(1, 2) if self.heads_inside else x
 
         q = noise(self.heads, self.q_len, self.head_dim).mul_(self.gain)
         k, v = (noise(self.kv_heads, self.length, dim) for dim in (self.head_dim, self.v_dim))
@@ -141,6 +139,7 @@ _EVERYDAY = [
     ]
 ]
 _TINY = Workload(1, 4, 4, 8, 32)
+_CAUSAL = Workload(1, 8, 8, 2048, 64, causal=True)
 _GEMMA_LIKE = Workload(1, 8, 4, 2048, 128, causal=True, window=512, softcap=30.0, sinks=True)
 
 SUITES = {
@@ -162,14 +161,10 @@ SUITES = {
         replace(_GEMMA_LIKE, length=1537, head_dim=256),
     ],
     "masks": [
-        Workload(1, 8, 8, 2048, 64, causal=True),
-        Workload(1, 8, 8, 2048, 64, causal=True, as_mask=True),
-        *(
-            Workload(1, 8, 8, 2048, 64, causal=True, as_mask=True, mask_fill=x)
-            for x in (-1e4, -1e9)
-        ),
-        Workload(1, 8, 8, 2048, 64, causal=True, gain=30),  # Most weights are denormal or less.
-        *(Workload(1, 8, 8, n, 64, causal=True, window=512) for n in (2048, 4096, 8192)),
+        _CAUSAL,
+        *(replace(_CAUSAL, as_mask=True, mask_fill=x) for x in (None, -1e4, -1e9)),
+        replace(_CAUSAL, gain=30),  # Most weights are denormal or less.
+        *(replace(_CAUSAL, length=n, window=512) for n in (2048, 4096, 8192)),
     ],
     # Nearly all of their time is the host's.
     "tiny": [
