@@ -7,6 +7,7 @@ import torch
 import transformers
 from torch.testing import assert_close
 
+import attnfuse_export  # noqa: F401  (as `import attnfuse` does, this tells the exporter our ops)
 import attnfuse_hf
 import attnfuse_ops
 import attnfuse_te

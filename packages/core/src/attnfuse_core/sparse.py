@@ -17,8 +17,6 @@ B, H, Sq and Skv may each be 1, and broadcast. Nobody checks what the tensors ho
 clamp what it indexes with.
 """
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
@@ -38,23 +36,15 @@ def shape_of(queries: Tensor, keys: Tensor) -> tuple[int, int, int, int]:
     return queries.shape[0], queries.shape[1], queries.shape[2], keys.shape[3]
 
 
-Search = Callable[[Tensor, Tensor], Tensor]
-"""How many of some rising numbers are at most each value."""
-
-
-def _search(rising: Tensor, values: Tensor) -> Tensor:
-    return torch.searchsorted(rising, values, right=True)
-
-
-def dense_mask(queries: Tensor, runs: Tensor, kv_len: int, search: Search = _search) -> Tensor:
+def dense_mask(queries: Tensor, runs: Tensor, kv_len: int) -> Tensor:
     """[..., kv_len] booleans, for any of the rows of `sparse_queries`."""
-    return mask_at(queries, runs, torch.arange(kv_len, device=runs.device), search)
+    return mask_at(queries, runs, torch.arange(kv_len, device=runs.device))
 
 
-def mask_at(queries: Tensor, runs: Tensor, keys: Tensor, search: Search = _search) -> Tensor:
+def mask_at(queries: Tensor, runs: Tensor, keys: Tensor) -> Tensor:
     """Some columns of `dense_mask`."""
     first, end, bit = queries[..., None, :3].long().unbind(-1)
     lists, begins, ends, words = runs.long().unbind(-1)
-    found = search(place_of(lists, ends), place_of(first, keys))
+    found = torch.searchsorted(place_of(lists, ends), place_of(first, keys), right=True)
     found = found.clamp(max=runs.shape[0] - 1)
     return (found < end) & (begins[found] <= keys) & (words[found] & bit != 0)

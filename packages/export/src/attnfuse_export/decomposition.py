@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 from attnfuse_core import Options, Tensors, UnsupportedError
 from attnfuse_export import block_masks, for_onnx
 from attnfuse_export.torch_private import RetracingMode
-from attnfuse_ops.cache.op import attention_cached, attention_centered, attention_compact, split
+from attnfuse_ops.cache.op import STORE_FIELDS, split
 from attnfuse_ops.cache.step import plan_step, run_in_stages
 from attnfuse_ops.library.kernels import fp8_as_forward
 from attnfuse_ops.library.score_mod import index_copies
@@ -61,8 +61,13 @@ def _forward(*inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
     tensors = block_masks.with_dense_mask(tensors)
     if not _is_for_onnx():
         return in_aten.forward(tensors, options)
-    with for_onnx.ExactLogarithms():
-        return in_aten.forward(for_onnx.adapted(tensors, options), options)
+    if options.dropout:
+        raise UnsupportedError(
+            f"ONNX can't draw attnfuse's dropout mask, got dropout={options.dropout}: "
+            "export the model in eval mode"
+        )
+    with for_onnx.OnnxOperators():
+        return in_aten.forward(tensors, options)
 
 
 def _cached(op: Any, *inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
@@ -86,14 +91,12 @@ def _rule(
         return replacement(*args, **kwargs)
 
 
-for name, replacement in (
-    ("attention_forward", _forward),
-    ("attention_fp8", fp8_as_forward),
-    ("attention_cached", functools.partial(_cached, attention_cached)),
-    ("attention_compact", functools.partial(_cached, attention_compact)),
-    ("attention_centered", functools.partial(_cached, attention_centered)),
-    ("checked_indices", index_copies),
-    ("sparse_from_blocks", block_masks.as_booleans),
-):
-    rule = functools.partial(_rule, replacement)
-    torch.library.register_torch_dispatch(f"attnfuse::{name}", RetracingMode, rule)
+_REPLACEMENTS: dict[Any, Callable[..., Any]] = {
+    "attnfuse::attention_forward": _forward,
+    "attnfuse::attention_fp8": fp8_as_forward,
+    "attnfuse::checked_indices": index_copies,
+    "attnfuse::sparse_from_blocks": block_masks.as_booleans,
+    **{op: functools.partial(_cached, op) for op in STORE_FIELDS},
+}
+for op, replacement in _REPLACEMENTS.items():
+    torch.library.register_torch_dispatch(op, RetracingMode, functools.partial(_rule, replacement))
