@@ -9,7 +9,7 @@ import torch
 import attnfuse_cpu
 import attnfuse_ops
 from attnfuse_core import contents
-from attnfuse_ops.cache import long_step, op, pages, placement, window
+from attnfuse_ops.cache import long_step, op, pages, torch_append, window
 from attnfuse_ops.runtime.plans import forget
 
 KINDS = {"contiguous": {}, "paged": {"page_size": 4}}
@@ -186,7 +186,7 @@ def as_on_a_device(monkeypatch):
     # The memo must neither bring the CPU's kernel into this patch, nor take a plan out of it.
     monkeypatch.setattr(op, "_bind", lambda *call: bind(*call)._replace(is_final=False))
     forget()
-    for module in (long_step, pages, placement, window, contents):
+    for module in (long_step, pages, torch_append, window, contents):
         monkeypatch.setattr(module, "is_readable", lambda x: False)
     monkeypatch.setattr(torch, "_assert_async", lambda valid, rule: valid or failures.append(rule))
     return failures

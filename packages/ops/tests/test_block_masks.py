@@ -14,7 +14,8 @@ from torch.utils import checkpoint
 
 import attnfuse_core
 import attnfuse_ops
-from attnfuse_ops.masks.sparse import block_masks, intervals, torch_private
+from attnfuse_ops.masks import torch_private
+from attnfuse_ops.masks.sparse import block_masks, intervals
 from attnfuse_ops.masks.sparse.from_flex import as_sparse_mask
 
 pytestmark = [
@@ -415,7 +416,7 @@ def test_torchs_private_names_still_hide_a_computation():
         def __torch_function__(self, *_, **__):
             raise AssertionError
 
-    with torch_private.FakeTensorMode(), Forbidding(), torch_private.unobserved():
+    with torch_private.FakeTensorMode(), Forbidding(), torch_private.unwatched():
         assert torch.ones(2).tolist() == [1, 1]
 
     def size_of(x):

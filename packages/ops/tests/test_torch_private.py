@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from attnfuse_ops import attention_forward, torch_private
-from attnfuse_ops.masks.tracing import torch_private as for_tracing
+from attnfuse_ops.masks import torch_private as for_tracing
 from attnfuse_ops.runtime import memo
 
 X = torch.ones(2)

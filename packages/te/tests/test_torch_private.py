@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch._dynamo.backends.common import aot_autograd
 
-from attnfuse_te.torch_private import ORDERED_EFFECT, ModuleWithIgnoredState, mark_static_address
+from attnfuse_ops.torch_private import mark_static_address
+from attnfuse_te.torch_private import ORDERED_EFFECT, ModuleWithIgnoredState
 
 CALLS = []
 

@@ -106,9 +106,7 @@ class Hooks(NamedTuple):
     refusals: Callable[[Problem], list[str]] = lambda problem: []
     # A quicker `forward` for this kind of call at any length, or None. It may return a plain tuple.
     # A built-in function keeps warm calls out of Python. Only with `Trait.ANY_MEMORY_ORDER`.
-    bind: Callable[[Problem, Tensors], Callable[[Problem, Tensors], Any] | None] = lambda *call: (
-        None
-    )
+    bind: Callable[[Problem, Tensors], Callable[..., Any] | None] = lambda problem, tensors: None
     # One kernel for this kind of a CPU cache's step. The problem has the new tokens' lengths,
     # no sequence may pass the limit, and the flag says to count a window's keys from the first.
     bind_step: Callable[[Problem, Tensors, int, bool], StepKernel] | None = None
@@ -125,7 +123,7 @@ _DEFAULT_HOOKS = Hooks._field_defaults
 
 
 def hooks_of(backend: Backend) -> Hooks:
-    return Hooks(*[getattr(backend, name, default) for name, default in _DEFAULT_HOOKS.items()])
+    return Hooks._make([getattr(backend, name, x) for name, x in _DEFAULT_HOOKS.items()])
 
 
 def refusals_of(backend: Backend, problem: Problem) -> list[str]:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from attnfuse_core.call import Tensors
 from attnfuse_core.problem import Problem
+from attnfuse_core.store import Store
 
 # The most tokens that a sequence of a cache with a window can add in place, and take back again.
 SHORT_STEP = 16
@@ -22,33 +23,6 @@ LARGEST_STORED = {torch.int8: 127, torch.float8_e4m3fn: 448}
 FIRST_CENTER_TOKEN = 1
 # A key is stored relative to the center only if that makes its scale this many times smaller.
 CENTER_GAIN = 2
-
-
-class Pools(Protocol):
-    """A cache's state. `Store` in attnfuse_ops says what each part holds."""
-
-    @property
-    def keys(self) -> Tensor: ...
-    @property
-    def values(self) -> Tensor: ...
-    @property
-    def lengths(self) -> Tensor: ...
-    @property
-    def table(self) -> Tensor | None: ...
-    @property
-    def max_len(self) -> int: ...
-    @property
-    def key_scales(self) -> Tensor | None: ...
-    @property
-    def value_scales(self) -> Tensor | None: ...
-    @property
-    def dropped(self) -> Tensor | None: ...
-    @property
-    def window(self) -> int | None: ...
-    @property
-    def max_rollback(self) -> int: ...
-    @property
-    def key_centers(self) -> Tensor | None: ...
 
 
 class Append(Protocol):
@@ -91,7 +65,7 @@ class Bookkeeper(Protocol):
         """Asserts on the device what `attnfuse_core.values.check_contents` requires."""
 
     def place(
-        self, cache: Pools, slots: Tensor | None, step: Problem, new: Tensors, limit: int
+        self, cache: Store, slots: Tensor | None, step: Problem, new: Tensors, limit: int
     ) -> Append:
         """`step` describes the new tokens alone, and no sequence may grow past `limit`.
 
@@ -115,7 +89,7 @@ class StepKernel(Protocol):
     """What a backend's `bind_step` returns. It is given no step that is long for a window."""
 
     def __call__(
-        self, cache: Pools, slots: Tensor | None, new: Tensors, promised: list[int] | None, /
+        self, cache: Store, slots: Tensor | None, new: Tensors, promised: list[int] | None, /
     ) -> Any:
         """Takes the step and returns `(out, lse)`, or changes nothing and returns None if it can't.
 

@@ -26,8 +26,8 @@ ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 
 class TensorRow(NamedTuple):
     # A letter for each axis: b is the batch, h the heads, q the queries and k the keys; o is
-    # the batch plus one, p pages, n any size, and a digit that size. "|" parts two shapes, the
-    # fuller last, and "*" is any shape.
+    # the batch plus one, p pages, n any size, and a digit that size. "|" separates two allowed
+    # shapes, with the longer one last, and "*" is any shape.
     # "Q" and "K" stand for the call's layout, with the tokens of that side.
     axes: str
     dtypes: tuple[torch.dtype, ...]
@@ -132,7 +132,7 @@ class Tensors(NamedTuple):
         return bool(self.biases) or self.mask is not None or self.sparse_queries is not None
 
     def flattened(self) -> tuple[Any, ...]:
-        """Each field's tensor, or None if it has none or a list. Then the lists, parted by None."""
+        """Each field's tensor, or None if it has none or a list. Then the lists, split by None."""
         if self.captured is not None:
             return (*self._replace(captured=None).flattened(), None, *self.captured)
         return (*self[:3], None, *self[4:], *self.biases)

@@ -31,7 +31,7 @@ def is_readable(x: Tensor) -> bool:
 
 
 def require(valid: Tensor, rule: str, got: Tensor) -> Tensor:
-    """Raises, or asserts on the device. There the caller goes on, and must heed the result."""
+    """Raises, or asserts on the device. In that case the caller goes on, so it gets the result."""
     valid = valid.all()
     if is_readable(valid):
         if not valid:

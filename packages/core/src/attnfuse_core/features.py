@@ -54,6 +54,4 @@ class Trait(enum.Enum):
     ACCEPTS_GLOBAL_LSE = "does that only if the problem is `partial`, at some cost in accuracy"
     READS_PADDING = "multiplies whole tiles of keys, so it copies them unless the padding is finite"
     DEFINED_DROPOUT = "drops the elements that the definition does, so others can replay it"
-    ANY_MEMORY_ORDER = (
-        "returns dense results in the problem's memory orders, which nobody need check"
-    )
+    ANY_MEMORY_ORDER = "returns results in the memory orders that the problem asks for"

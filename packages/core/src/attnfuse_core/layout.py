@@ -24,6 +24,16 @@ def from_bhsd(x: Tensor, layout: str) -> Tensor:
     return x if layout == "bhsd" else x.permute(["bhsd".index(axis) for axis in layout])
 
 
+def with_axes(x: Tensor, count: int) -> Tensor:
+    """A view with leading axes of size 1 added, until it has that many."""
+    return x[(None,) * (count - x.dim())]
+
+
+def unexpanded(x: Tensor) -> Tensor:
+    """A view in which each axis that was expanded has size 1 again."""
+    return x[tuple(slice(None if stride else 1) for stride in x.stride())]
+
+
 def in_memory_order(x: Tensor, order: str | None) -> Tensor:
     """x, or a copy of it, that is dense in this order of its axes "bhsd". None is its own order."""
     if order is None:

@@ -236,8 +236,8 @@ def _by_lengths(tensors: Tensors, options: Options) -> dict[str, Any]:
     return {
         "q_len": q_len,
         "kv_len": kv_len,
-        "left": _reach(options.window_left, q_len, kv_len),
-        "right": 0 if options.causal else _reach(options.window_right, q_len, kv_len),
+        "left": _window_bound(options.window_left, q_len, kv_len),
+        "right": 0 if options.causal else _window_bound(options.window_right, q_len, kv_len),
         "biases": tuple(map(ScoreTerm.of, tensors.biases)),
         "mask": None if tensors.mask is None else ScoreTerm.of(tensors.mask),
     }
@@ -256,7 +256,7 @@ def _longest(tensors: Tensors, cu_seqlens: Tensor, stated: int | None, tokens: i
     return stated if tensors.has_terms() else min(stated, tokens)
 
 
-def _reach(bound: int | None, q_len: int, kv_len: int) -> int | None:
+def _window_bound(bound: int | None, q_len: int, kv_len: int) -> int | None:
     """Drops a window bound that hides nothing, so kernels never see one that could overflow."""
     if isinstance(kv_len, Tensor):  # `jit.trace` would repeat the answer for longer inputs.
         return bound

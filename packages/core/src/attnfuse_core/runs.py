@@ -106,8 +106,8 @@ def covered(table: Tensor, within: range, unit: int) -> Tensor:
     return each_in(union.begin, union.end)[1]
 
 
-def each_in(begin: Tensor, end: Tensor) -> tuple[Tensor, Tensor]:
-    """Every number of every range, and before that the range that it is in."""
+def each_in(begin: Tensor | int, end: Tensor) -> tuple[Tensor, Tensor]:
+    """Lists every number in these ranges. Returns each one's range, and the numbers."""
     counts = end - begin
     owner = torch.repeat_interleave(counts)
     return owner, torch.arange(len(owner), device=owner.device) + (end - counts.cumsum(0))[owner]

@@ -119,7 +119,7 @@ def trained_tensors(gradients: Sequence[str]) -> dict[str, int | None]:
 
 
 def _with_exact_steps(program: Program) -> Program:
-    """What follows from the score is left out, since that already differs in its last bits."""
+    """Marks steps that decide a jump. Jumps on the score don't count: it is inexact anyway."""
     of_score: set[int] = set()
     for position, step in enumerate(program):
         if step.name == "score" or not of_score.isdisjoint(step.operands):

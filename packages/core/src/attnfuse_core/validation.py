@@ -7,6 +7,7 @@ from attnfuse_core.call import (
     FLOAT32,
     FLOATS,
     HALVES,
+    INTEGERS,
     OPTIONS,
     QUANTIZED,
     TENSORS,
@@ -25,6 +26,7 @@ from attnfuse_core.symbols import can_broadcast, certainly
 
 _AXIS_WORDS = {"b": "B", "h": "Hq", "q": "Sq", "k": "Skv", "o": "B + 1", "n": "N"}
 _ORDERS = ("bhsd", "bshd", "hbsd", "hsbd", "sbhd", "shbd")
+_NEEDS = {"page_table": "kv_lens", "kv_starts": "kv_lens", "k_center": "k_scale"}
 _RANGED = {name: row for name, row in OPTIONS.items() if row.holds}
 
 # Kernels hold positions, and sums of two of them, in 32 bits.
@@ -41,6 +43,9 @@ def check_call(tensors: Tensors, options: Options) -> None:
     _check_packing(tensors, options)
     _check_sparse_mask(tensors)
     _check_score_program(tensors, options)
+    for name, other in _NEEDS.items():
+        if getattr(tensors, name) is not None and getattr(tensors, other) is None:
+            raise ValueError(f"{name} needs {other}, got None")
 
     batch, heads, q_len, _ = bhsd_shape(tensors.q, options.layout)
     lengths: tuple[int | None, int | None] = (q_len, bhsd_shape(tensors.k, options.layout)[2])
@@ -51,14 +56,15 @@ def check_call(tensors: Tensors, options: Options) -> None:
         lengths = (lengths[0], _check_paging(tensors, tensors.page_table, batch, options))
     check_shapes(tensors, batch, heads, *lengths)
     if tensors.k_center is not None:
-        _check_center(tensors, tuple(tensors.k_center.shape), batch, options.layout)
+        _, kv_heads, _, head_dim = bhsd_shape(tensors.k, kv_layout(tensors, options.layout))
+        got, shape = tuple(tensors.k_center.shape), (batch, kv_heads, head_dim)
+        if not _fits(got, shape, broadcasts=False):
+            raise ValueError(f"k_center must have shape [B, Hkv, D] = {shape}, got {got}")
     if (after := options.reset_after) is not None:
         if tensors.mask is None:
             raise ValueError(f"reset_after={after} needs a mask, got None")
         if not 0 <= after < len(tensors.biases):
             raise ValueError(f"reset_after must index {len(tensors.biases)} biases, got {after}")
-    if tensors.kv_starts is not None and tensors.kv_lens is None:
-        raise ValueError("kv_starts needs kv_lens, got None")
     if options.dropout > 0 and tensors.seed is None:
         raise ValueError(f"dropout={options.dropout} needs a seed, got None")
     if options.gradients:
@@ -106,13 +112,11 @@ def check_outputs(tensors: Tensors, layout: str, **given: Tensor | None) -> None
 
 def check_descale(descale: object, device: torch.device, by_row: bool = False) -> None:
     """Checks the three scales as `attention` takes them. `by_row`, k's and v's may be many."""
-    if not isinstance(descale, (tuple, list)) or len(descale) != 3:
-        got = (
-            f"{len(descale)} scales"
-            if isinstance(descale, (tuple, list))
-            else type(descale).__name__
-        )
-        raise TypeError(f"descale must be (q's scale, k's scale, v's scale), got {got}")
+    rule = "descale must be (q's scale, k's scale, v's scale)"
+    if not isinstance(descale, (tuple, list)):
+        raise TypeError(f"{rule}, got {type(descale).__name__}")
+    if len(descale) != 3:
+        raise TypeError(f"{rule}, got {len(descale)} scales")
     for name, x in zip("qkv", descale, strict=True):
         if isinstance(x, Tensor):
             may_be_many = by_row and name != "q"
@@ -128,6 +132,11 @@ def check_descale(descale: object, device: torch.device, by_row: bool = False) -
             raise TypeError(f"descale must hold floats or tensors, got {type(x).__name__}")
         elif not 0 < x <= FLOAT32.max:
             raise ValueError(f"descale must hold positive, finite scales, got {x}")
+
+
+def check_integers(name: str, x: Tensor) -> None:
+    if x.dtype not in INTEGERS:
+        raise TypeError(f"{name} must have dtype torch.int32 or torch.int64, got {x.dtype}")
 
 
 def _check_fp8(tensors: Tensors, options: Options) -> None:
@@ -149,10 +158,8 @@ def _check_options(options: Options) -> None:
         if (x := getattr(options, name)) is not None and row.holds and not row.holds(x):
             got = repr(x) if isinstance(x, str) else x  # Dynamo has no `repr` of a symbol.
             raise ValueError(f"{name} must {row.must}, got {got}")
-    for name, order in (
-        ("out_order", options.out_order),
-        ("gradient_order", options.gradient_order),
-    ):
+    for name in ("out_order", "gradient_order"):
+        order = getattr(options, name)
         if order is not None and (options.layout != "bhsd" or order not in _ORDERS):
             rule = f"{name} must be None or, in layout 'bhsd', one of {_ORDERS}"
             raise ValueError(f"{rule}, got {order!r} in layout {options.layout!r}")
@@ -167,14 +174,12 @@ def _check_options(options: Options) -> None:
 
 
 def _check_stored_keys(tensors: Tensors, options: Options) -> None:
-    """Of k and v that have fewer bits than q, as a cache may store them."""
-    if tensors.k_scale is not None or tensors.v_scale is not None:
+    """Checks k and v that have fewer bits than q, as a cache may store them."""
+    scales = tensors.k_scale, tensors.v_scale
+    if any(x is not None for x in scales):
         if tensors.descale is not None:
             raise ValueError("k_scale and v_scale need float queries, got FP8 ones with descale")
-        for name, x, scale in (
-            ("k", tensors.k, tensors.k_scale),
-            ("v", tensors.v, tensors.v_scale),
-        ):
+        for name, x, scale in zip("kv", tensors[1:3], scales, strict=True):
             shape, got = (*x.shape[:-1], 1), None if scale is None else tuple(scale.shape)
             if got is None or not _fits(got, shape, broadcasts=False):
                 raise ValueError(f"{name}'s scales must have shape {shape}, got {got}")
@@ -183,14 +188,6 @@ def _check_stored_keys(tensors: Tensors, options: Options) -> None:
             f"attention over keys stored in {tensors.k.dtype} has no gradients, but "
             f"{options.gradients} requires grad: use torch.no_grad()"
         )
-
-
-def _check_center(tensors: Tensors, got: tuple[int, ...], batch: int, layout: str) -> None:
-    if tensors.k_scale is None:
-        raise ValueError("k_center needs k_scale, got None")
-    _, heads, _, head_dim = bhsd_shape(tensors.k, kv_layout(tensors, layout))
-    if not _fits(got, shape := (batch, heads, head_dim), broadcasts=False):
-        raise ValueError(f"k_center must have shape [B, Hkv, D] = {shape}, got {got}")
 
 
 def _check_dtypes_and_devices(tensors: Tensors, options: Options) -> None:
@@ -315,8 +312,6 @@ def _check_score_program(tensors: Tensors, options: Options) -> None:
 
 def _check_paging(tensors: Tensors, table: Tensor, batch: int, options: Options) -> int:
     """Returns Skv."""
-    if tensors.kv_lens is None:
-        raise ValueError("page_table needs kv_lens, got None")
     if table.dim() != 2 or certainly(table.shape[0] != batch):
         got = tuple(table.shape)
         raise ValueError(f"page_table must have shape [B, pages] with B = {batch}, got {got}")

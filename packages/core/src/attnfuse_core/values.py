@@ -70,7 +70,7 @@ def look_back(problem: Problem) -> int | None:
 
 
 def token_counts(longest: int, lens: Tensor | None, offsets: Tensor | None) -> Tensor | int:
-    """Of each sequence's queries, or of its keys."""
+    """How many queries, or how many keys, each sequence has."""
     if lens is not None:
         return lens
     return longest if offsets is None else offsets.diff()

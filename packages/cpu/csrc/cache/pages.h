@@ -12,7 +12,7 @@
 namespace attnfuse {
 namespace {
 
-// The tensors of a `Store`, which attnfuse_ops/cache/store.py describes.
+// The tensors of a `Store`, which attnfuse_core/store.py describes.
 struct Cache {
   explicit Cache(py::handle store)
       : values(to_view(ATTNFUSE_FIELD(store, values), "bhsd")),

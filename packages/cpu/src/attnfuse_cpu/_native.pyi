@@ -4,7 +4,7 @@ from typing import Any
 from torch import Tensor
 
 from attnfuse_core import Problem, Tensors
-from attnfuse_core.bookkeeping import Pools
+from attnfuse_core.store import Store
 
 class Build:
     name: str
@@ -23,7 +23,7 @@ def step(
     problem: Problem,
     limit: int,
     renumbers: bool,
-    cache: Pools,
+    cache: Store,
     slots: Tensor | None,
     new: Tensors,
     promised: list[int] | None,

@@ -106,7 +106,7 @@ class Definition:
         return (self._peak + total.log()).where(self.is_seeing, fill)
 
     def probabilities(self) -> Tensor:
-        """Of the keys, before dropout."""
+        """Each key's weight, before dropout."""
         return self._p.where(self.is_seeing, 0)
 
     def dropped(self, x: Tensor) -> Tensor:

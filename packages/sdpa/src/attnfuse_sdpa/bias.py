@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from attnfuse_core import Feature, Problem, Tensors, lse_dtype
+from attnfuse_core.layout import unexpanded, with_axes
 from attnfuse_sdpa.kernels import Kernel
 
 # Replaces a bias such as finfo.min. It is large enough to absorb any score, yet a kernel can
@@ -62,9 +63,10 @@ def real_tokens(lens: Tensor, length: int, starts: Tensor | None = None) -> Tens
 
 def fold(problem: Problem, tensors: Tensors, kernel: Kernel) -> tuple[Tensor, SpecialRows | None]:
     """The bias, 4-D and broadcast where its terms allow, and the rows that need fixing up."""
+    terms = [with_axes(bias, 4) for bias in tensors.biases]
     # A bias that trains needs a gradient for each of its elements, expanded or not.
-    view = _in_4d if Feature.BIAS_GRADIENT in problem.features else _compact
-    terms = [view(bias) for bias in tensors.biases]
+    if Feature.BIAS_GRADIENT not in problem.features:
+        terms = [unexpanded(term) for term in terms]
     dtype = problem.dtype
     if kernel.float32_bias and [term.dtype for term in terms] not in ([], [dtype]):
         dtype = lse_dtype(dtype)
@@ -85,19 +87,9 @@ def fold(problem: Problem, tensors: Tensors, kernel: Kernel) -> tuple[Tensor, Sp
     return bias, rows
 
 
-def _in_4d(term: Tensor) -> Tensor:
-    return term[(None,) * (4 - term.dim())]
-
-
-def _compact(term: Tensor) -> Tensor:
-    """A 4-D view with whatever the caller expanded shrunk back to 1."""
-    term = _in_4d(term)
-    return term[tuple(slice(None if stride else 1) for stride in term.stride())]
-
-
 def _visibility(problem: Problem, tensors: Tensors) -> list[Tensor]:
     """Conditions that a visible key meets. Each broadcasts to [B, Hq, Sq, Skv]."""
-    conditions = [] if tensors.mask is None else [_compact(tensors.mask)]
+    conditions = [] if tensors.mask is None else [unexpanded(with_axes(tensors.mask, 4))]
     q_len: Tensor | int = problem.q_len
     kv_len: Tensor | int = problem.kv_len
     if tensors.q_lens is not None:

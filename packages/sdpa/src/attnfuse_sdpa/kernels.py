@@ -67,15 +67,8 @@ class CpuFlash(Kernel):
     def backward(
         self, given: KernelArguments, outputs: Outputs, grad_out: Tensor
     ) -> Sequence[Tensor]:
-        return torch_private.cpu_flash_backward(
-            grad_out,
-            *given[:3],
-            *outputs,
-            0.0,
-            given.causal,
-            attn_mask=given.bias,
-            scale=given.scale,
-        )
+        arguments = grad_out, *given[:3], *outputs, 0.0, given.causal
+        return torch_private.cpu_flash_backward(*arguments, attn_mask=given.bias, scale=given.scale)
 
 
 class Flash(Kernel):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from attnfuse_core.contents import require
-from attnfuse_te.inputs import Features
+from attnfuse_te.inputs import Keywords
 from attnfuse_te.padding import Offsets, check_offsets
 
 _TO_PACK = "To keep packed sequences apart, pass qkv_format='thd' and a padding attn_mask_type"
@@ -18,8 +18,8 @@ def check(
     sides: tuple[Offsets, Offsets],
     batch: int,
     widths: tuple[int, int],
-    features: Features,
-    lengths: Features,
+    features: Keywords,
+    lengths: Keywords,
 ) -> None:
     """`widths` are the tokens in a row of each side, and `lengths` those of the call's padding."""
     given = [_checked(side, batch, width) for side, width in zip(sides, widths, strict=True)]

@@ -10,20 +10,20 @@ from torch import Tensor
 
 from attnfuse_core import UnsupportedError
 from attnfuse_core.contents import is_readable, require
+from attnfuse_core.store import pages_for
 from attnfuse_ops import attention
 from attnfuse_ops.cache import KVCache
-from attnfuse_ops.cache.store import pages_for
 from attnfuse_ops.cache.writes import Write, write_together
+from attnfuse_ops.torch_private import mark_static_address
 from attnfuse_te.inputs import (
     FORMATS,
-    Features,
+    Keywords,
     batch_and_length,
     default_state_device,
     one_of,
     positive,
 )
 from attnfuse_te.padding import Padding, real_tokens
-from attnfuse_te.torch_private import mark_static_address
 
 
 class InferenceParams:
@@ -188,13 +188,11 @@ class InferenceParams:
         """How one layer's new tokens lie, by the last `pre_step`."""
         if layer_number not in self.cache:
             raise ValueError(f"inference_params needs allocate_memory({layer_number}) first")
-        step: Features = {"cache": self.cache[layer_number], "slots": self._slots}
+        step: Keywords = {"cache": self.cache[layer_number], "slots": self._slots}
         if layout == "thd":
             longest = min(q.shape[0], self.max_ctx_len)
-            offsets = {"cu_seqlens_q": self.cu_seqlens_q, "cu_seqlens_kv": self.cu_seqlens_q}
-            return Padding(
-                layout, step | offsets | {"max_seqlen_q": longest, "max_seqlen_kv": longest}
-            )
+            step |= {"cu_seqlens_q": self.cu_seqlens_q, "cu_seqlens_kv": self.cu_seqlens_q}
+            return Padding(layout, step | {"max_seqlen_q": longest, "max_seqlen_kv": longest})
 
         batch, length = batch_and_length(q, layout)
         if batch > self.max_batch_size:
@@ -211,9 +209,8 @@ class InferenceParams:
         if mask is not None:
             of_queries = mask[0] if isinstance(mask, (tuple, list)) else mask
             counts, order = real_tokens(of_queries, q, layout)
-            require(
-                counts == lens, "attention_mask must keep the tokens that pre_step counts", counts
-            )
+            rule = "attention_mask must keep the tokens that pre_step counts"
+            require(counts == lens, rule, counts)
         return Padding(layout, step | {"q_lens": lens, "kv_lens": lens}, order, order)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, **features: Any) -> Any:

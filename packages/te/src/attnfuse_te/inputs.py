@@ -6,9 +6,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from attnfuse_ops.runtime.arguments import check_is_tensor
+
 FORMATS = ("sbhd", "bshd", "thd")
 
-Features = dict[str, Any]
+Keywords = dict[str, Any]
 """Keyword arguments of `attention`."""
 
 _T = TypeVar("_T")
@@ -29,8 +31,7 @@ def positive(name: str, value: Any) -> int:
 
 
 def tensor(name: str, value: Any) -> Tensor:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    check_is_tensor(name, value)
     return value
 
 
@@ -68,15 +69,6 @@ def unpacked(
         given = [*separate[:-count], *packed.unbind(interleave_dim)]
     q, k, v = given
     return tensor("query_layer", q), tensor("key_layer", k), tensor("value_layer", v)
-
-
-def check_heads(name: str, x: Tensor, layout: str, heads: int, head_dim: int, rule: str) -> None:
-    if x.dim() != len(layout) or x.shape[-2] != heads or x.shape[-1] != head_dim:
-        expected = ", ".join([*layout[:-2], str(heads), str(head_dim)])
-        raise ValueError(
-            f"{name} must have shape [{expected}] for qkv_format {layout!r}, {rule} and "
-            f"kv_channels, got {tuple(x.shape)}"
-        )
 
 
 def batch_and_length(x: Tensor, layout: str) -> tuple[int, int]:

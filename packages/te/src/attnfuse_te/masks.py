@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from attnfuse_te.inputs import Features, one_of
+from attnfuse_te.inputs import Keywords, one_of
 
 _MASK_TYPES = (
     *("no_mask", "padding", "arbitrary", "causal", "padding_causal"),
@@ -43,7 +43,7 @@ def window_of(
 
 def band(
     mask_type: str, window: tuple[int, int], bottom_right_diagonal: bool | None, cached: bool
-) -> Features:
+) -> Keywords:
     """Which keys each query sees, by its position."""
     causal = "causal" in mask_type
     if causal:  # New tokens come after the cached ones, whatever type served for training.

@@ -15,7 +15,7 @@ from attnfuse_ops.library.ranks import seed_of_rank
 from attnfuse_te import dense_offsets, inputs, masks, padding, parallel, scores, switches
 from attnfuse_te.dropout import Tracker, seeded_attention
 from attnfuse_te.inference import InferenceParams
-from attnfuse_te.inputs import FORMATS, Features, one_of, positive
+from attnfuse_te.inputs import FORMATS, Keywords, one_of, positive
 from attnfuse_te.padding import Offsets, Padding
 from attnfuse_te.parallel import Context
 from attnfuse_te.torch_private import ModuleWithIgnoredState
@@ -258,6 +258,10 @@ class DotProductAttention(ModuleWithIgnoredState):
         elif switches.wants_flash_backward(q, k, v, features | pads.lengths):
             features["backward"] = "flash"
 
+        def run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            q, k, v, call = pads.sort(q, k, v, features)
+            return pads.restore(attend(q, k, v, **call)).flatten(-2)
+
         # A cached call has no backward, and raises if its inputs want gradients. That error is
         # right in training mode. In eval mode we turn gradients off instead.
         trains = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
@@ -265,7 +269,8 @@ class DotProductAttention(ModuleWithIgnoredState):
             if switches.is_debugging() and context.size == 1:
                 who = self.name or f"layer {self.layer_number}"
                 switches.log_choice(who, *pads.sort(q, k, v, features))
-            out = _core(attend, q, k, v, features, pads, checkpoint_core_attention and trains)
+            recomputes = checkpoint_core_attention and trains
+            out = checkpoint(run, q, k, v, use_reentrant=False) if recomputes else run(q, k, v)
         if not self.return_max_logit:
             return out
         with torch.no_grad():
@@ -281,13 +286,21 @@ class DotProductAttention(ModuleWithIgnoredState):
     def _check_heads(self, q: Tensor, k: Tensor, v: Tensor, layout: str) -> None:
         qk_dim, v_dim = self.hidden_size_per_attention_head_k, self.hidden_size_per_attention_head_v
         groups = self.num_gqa_groups_per_partition
-        inputs.check_heads("query_layer", q, layout, self._heads, qk_dim, "num_attention_heads")
-        inputs.check_heads("key_layer", k, layout, groups, qk_dim, "num_gqa_groups")
-        inputs.check_heads("value_layer", v, layout, groups, v_dim, "num_gqa_groups")
+        for name, x, heads, head_dim, rule in (
+            ("query_layer", q, self._heads, qk_dim, "num_attention_heads"),
+            ("key_layer", k, groups, qk_dim, "num_gqa_groups"),
+            ("value_layer", v, groups, v_dim, "num_gqa_groups"),
+        ):
+            if x.dim() != len(layout) or x.shape[-2] != heads or x.shape[-1] != head_dim:
+                expected = ", ".join([*layout[:-2], str(heads), str(head_dim)])
+                raise ValueError(
+                    f"{name} must have shape [{expected}] for qkv_format {layout!r}, {rule} and "
+                    f"kv_channels, got {tuple(x.shape)}"
+                )
 
     def _score_terms(
         self, q: Tensor, bias_type: str, bias: Any, slopes: Any, score_mod: Any
-    ) -> Features:
+    ) -> Keywords:
         if bias_type == "alibi" and slopes is None:
             if self.tp_size > 1 and self.tp_group is None:
                 raise ValueError("with tp_size above 1, ALiBi needs alibi_slopes or a tp_group")
@@ -311,22 +324,6 @@ class DotProductAttention(ModuleWithIgnoredState):
         if self.tp_group is not None and self.tp_size > 1:
             return seed_of_rank(draw_seed(device), self.tp_group.rank())
         return None
-
-
-def _core(
-    attend: Callable[..., Tensor],
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    features: Features,
-    pads: Padding,
-    recompute: bool,
-) -> Tensor:
-    def run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        q, k, v, call = pads.sort(q, k, v, features)
-        return pads.restore(attend(q, k, v, **call)).flatten(-2)
-
-    return checkpoint(run, q, k, v, use_reentrant=False) if recompute else run(q, k, v)
 
 
 def _given(argument: Any, default: Any) -> Any:

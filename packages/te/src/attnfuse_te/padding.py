@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from attnfuse_core.call import INTEGERS
 from attnfuse_core.contents import require
-from attnfuse_te.inputs import Features, batch_and_length, tensor
+from attnfuse_core.layout import with_axes
+from attnfuse_core.validation import check_integers
+from attnfuse_te.inputs import Keywords, batch_and_length, tensor
 
 
 class Offsets(NamedTuple):
@@ -33,14 +34,14 @@ class Padding(NamedTuple):
     """The lengths to tell `attention`, and the order in which it must then get the tokens."""
 
     layout: str
-    lengths: Features
+    lengths: Keywords
     # Permutations: [B, S], or [T] if packed. None where real tokens come first already.
     q_order: Tensor | None = None
     kv_order: Tensor | None = None
 
     def sort(
-        self, q: Tensor, k: Tensor, v: Tensor, features: Features
-    ) -> tuple[Tensor, Tensor, Tensor, Features]:
+        self, q: Tensor, k: Tensor, v: Tensor, features: Keywords
+    ) -> tuple[Tensor, Tensor, Tensor, Keywords]:
         """The call with its real tokens first."""
         features = features | self.lengths
         if self.layout != "thd" and self.q_order is not None:
@@ -90,7 +91,7 @@ def from_packing(
 
     Offsets count the tokens of all `ranks`, and the orders sort those, end to end.
     """
-    lengths: Features = {}
+    lengths: Keywords = {}
     orders = []
     for offsets, x in ((queries, q), (keys, k)):
         tight = lengths[f"cu_seqlens_{offsets.side}"] = offsets.checked("qkv_format 'thd'")
@@ -161,15 +162,14 @@ def _packed_order(tight: Tensor, padded: Tensor, tokens: int, ranks: int) -> Ten
 
 
 def check_offsets(name: str, x: Any) -> Tensor:
-    if tensor(name, x).dtype not in INTEGERS:
-        raise TypeError(f"{name} must have dtype torch.int32 or torch.int64, got {x.dtype}")
+    check_integers(name, tensor(name, x))
     if x.dim() != 1 or x.shape[0] == 0:
         raise ValueError(f"{name} must have shape [b + 1], got {tuple(x.shape)}")
     return x
 
 
 def _sorted_bias(bias: Tensor, rows: Tensor, keys: Tensor | None) -> Tensor:
-    bias = bias[(None,) * (4 - bias.dim())]
+    bias = with_axes(bias, 4)
     for axis, order in ((2, rows), (3, keys)):
         if order is None or bias.shape[axis] == 1:
             continue

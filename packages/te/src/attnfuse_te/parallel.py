@@ -14,7 +14,7 @@ from attnfuse_ops import draw_seed
 from attnfuse_ops.library.ranks import seed_of_rank
 from attnfuse_ops.runtime.arguments import op_settings, pack
 from attnfuse_te.dropout import seeded_attention
-from attnfuse_te.inputs import Features, one_of
+from attnfuse_te.inputs import Keywords, one_of
 from attnfuse_te.padding import Padding
 
 _STRATEGIES = {"p2p": "ring", "all_gather": "all_gather", "a2a": "all_to_all"}
@@ -22,7 +22,7 @@ _NESTED = "a2a+p2p"
 
 
 def heads_per_rank(heads: int, groups: int, ranks: int) -> tuple[int, int]:
-    """Of queries, and of keys. With more ranks than KV heads, each rank holds a copy of one."""
+    """A rank's query heads and KV heads. With more ranks than KV heads, each has a copy of one."""
     if heads % groups != 0:
         raise ValueError(f"num_gqa_groups must divide num_attention_heads={heads}, got {groups}")
     if heads % ranks != 0:
@@ -80,11 +80,11 @@ class Context(NamedTuple):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, **features: Any) -> Any:
         if self.comm_type != _NESTED:
-            how: Features = {"strategy": _STRATEGIES[self.comm_type], "order": "zigzag"}
+            how: Keywords = {"strategy": _STRATEGIES[self.comm_type], "order": "zigzag"}
             return context_parallel_attention(q, k, v, group=self.groups[0], **how, **features)
         # After the all-to-all, a rank holds its whole group's tokens. They form the two zigzag
         # chunks that the ring between the groups expects of it.
-        return self._trade(Context("p2p", self.groups[1:]).attend, "zigzag", q, k, v, features)
+        return self._trade(Context("p2p", self.groups[1:]).attend, "zigzag", q, k, v, **features)
 
     def attend_packed(self, pads: Padding, q: Tensor, k: Tensor, v: Tensor, **features: Any) -> Any:
         """Attends to packed sequences. `pads` sorts the tokens of all ranks, padding last.
@@ -98,7 +98,7 @@ class Context(NamedTuple):
             result = seeded_attention(q, k, v, seed=seed, **call)
             return result if "return_lse" in call else pads.restore(result)
 
-        return self._trade(attend, "contiguous", q, k, v, features)
+        return self._trade(attend, "contiguous", q, k, v, **features)
 
     def largest(self, x: Tensor) -> Tensor:
         for group in self.groups:
@@ -106,13 +106,7 @@ class Context(NamedTuple):
         return x
 
     def _trade(
-        self,
-        attend: Callable[..., Any],
-        order: str,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        call: Features,
+        self, attend: Callable[..., Any], order: str, q: Tensor, k: Tensor, v: Tensor, **call: Any
     ) -> Any:
         """Trades tokens for heads within the first group, attends, and trades back."""
 

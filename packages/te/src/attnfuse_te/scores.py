@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from attnfuse_core import UnsupportedError, lse_dtype
-from attnfuse_te.inputs import Features, one_of, tensor
+from attnfuse_te.inputs import Keywords, one_of, tensor
 
 _BIAS_TYPES = ("no_bias", "pre_scale_bias", "post_scale_bias", "alibi")
 
@@ -19,7 +19,7 @@ _BIAS_TYPES = ("no_bias", "pre_scale_bias", "post_scale_bias", "alibi")
 _SHARPNESS = 2.0**16
 
 
-def bias_terms(bias_type: str, bias: Any, slopes: Any, scale: float) -> Features:
+def bias_terms(bias_type: str, bias: Any, slopes: Any, scale: float) -> Keywords:
     one_of("core_attention_bias_type", bias_type, _BIAS_TYPES)
     for name, given, takes in (
         ("core_attention_bias", bias, bias_type.endswith("scale_bias")),
@@ -58,7 +58,7 @@ def check_score_mod(score_mod: Any) -> None:
 
 
 def max_logit(
-    attend: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, features: Features
+    attend: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, features: Keywords
 ) -> Tensor:
     """The largest visible score of each head, from a second fused pass.
 

@@ -10,13 +10,13 @@ from attnfuse_core import Trait, UnsupportedError
 from attnfuse_core.call import ruling_out
 from attnfuse_ops import explain, installed_backends
 from attnfuse_te import environment
-from attnfuse_te.inputs import Features
+from attnfuse_te.inputs import Keywords
 
 _PLAIN = ("layout", "scale", "causal", "window", "align", "backend")
 _FLASH_HEAD_DIM = 192  # Wider heads train only on the GPUs with the most shared memory.
 
 
-def backend_features(q: Tensor, deterministic: bool) -> Features:
+def backend_features(q: Tensor, deterministic: bool) -> Keywords:
     """`deterministic` asks for repeatable gradients without torch's own mode."""
     versions = [_is_on(f"NVTE_FLASH_ATTN_V{version}") for version in (2, 3, 4)]
     flash, fused = _is_on("NVTE_FLASH_ATTN") and any(versions), _is_on("NVTE_FUSED_ATTN")
@@ -40,7 +40,7 @@ def backend_features(q: Tensor, deterministic: bool) -> Features:
     return {"backend": ruling_out(ruled_out)} if ruled_out else {}
 
 
-def wants_flash_backward(q: Tensor, k: Tensor, v: Tensor, call: Features) -> bool:
+def wants_flash_backward(q: Tensor, k: Tensor, v: Tensor, call: Keywords) -> bool:
     """As in TE, the switch applies only to the calls that FlashAttention-2 takes."""
     if not _is_on("NVTE_FUSED_ATTN_USE_FAv2_BWD", default=0) or not _is_on("NVTE_FUSED_ATTN"):
         return False
@@ -62,7 +62,7 @@ def is_debugging() -> bool:
     return not torch.compiler.is_compiling() and _is_on("NVTE_DEBUG", default=0)
 
 
-def log_choice(who: str, q: Tensor, k: Tensor, v: Tensor, features: Features) -> None:
+def log_choice(who: str, q: Tensor, k: Tensor, v: Tensor, features: Keywords) -> None:
     """Level 1 names the backend, and level 2 adds why the others refuse."""
     if level := _number("NVTE_DEBUG_LEVEL", default=0):
         choice = explain(q, k, v, **{name: x for name, x in features.items() if name != "seed"})

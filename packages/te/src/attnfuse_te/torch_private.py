@@ -3,16 +3,10 @@
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
 from torch._library.effects import EffectType
 
 # For a custom op's `register_effect`, which is public, although the type that it takes is not.
 ORDERED_EFFECT = EffectType.ORDERED
-
-
-def mark_static_address(x: Tensor) -> None:
-    """Lets CUDA graphs use x in place. Only parameters and buffers get that without asking."""
-    torch._dynamo.mark_static_address(x, guard=False)
 
 
 class ModuleWithIgnoredState(torch.nn.Module):

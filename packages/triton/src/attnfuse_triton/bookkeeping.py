@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from attnfuse_core import Problem, Tensors
-from attnfuse_core.bookkeeping import Pools
 from attnfuse_core.problem import PADDING_TILE
 from attnfuse_core.runs import ceil_div
+from attnfuse_core.store import Store
 from attnfuse_core.values import look_back
 from attnfuse_triton import direct
 from attnfuse_triton.arguments import tokens
@@ -93,7 +93,7 @@ class KernelAppend:
     longest, is_even = None, False
 
     def __init__(
-        self, cache: Pools, slots: Tensor | None, step: Problem, new: Tensors, limit: int
+        self, cache: Store, slots: Tensor | None, step: Problem, new: Tensors, limit: int
     ) -> None:
         self._cache, self._step, self._new = cache, step, new
         lengths, table, (pages, _, page_size, _) = cache.lengths, cache.table, cache.keys.shape

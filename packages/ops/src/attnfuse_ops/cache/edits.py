@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from attnfuse_core.contents import has_values, require
+from attnfuse_core.store import Store
 from attnfuse_ops.cache import pages
-from attnfuse_ops.cache.store import Store
 from attnfuse_ops.cache.window import require_in_view
 from attnfuse_ops.cache.writes import Writes
 
@@ -23,7 +23,7 @@ def can_end_at(store: Store, rows: Tensor, lengths: Tensor, rule: str, got: Tens
 
 
 def shortening(store: Store, lengths: Tensor) -> Writes:
-    """To these lengths, one for each sequence of the cache."""
+    """Cuts each sequence of the cache to its entry of `lengths`."""
     writes: Writes = [(store.lengths, ..., lengths)]
     if store.dropped is not None:
         writes.append((store.dropped, ..., store.dropped * (lengths > 0)))

@@ -8,19 +8,21 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from attnfuse_core import UnsupportedError
 from attnfuse_core.call import INTEGERS, QUANTIZED
 from attnfuse_core.contents import is_traced, require
+from attnfuse_core.store import BUFFERS, Store, pages_for
 from attnfuse_core.validation import MAX_LENGTH
 from attnfuse_ops.cache import edits, pages, reading, saving
 from attnfuse_ops.cache.long_step import pages_needed
-from attnfuse_ops.cache.placement import rows_of
 from attnfuse_ops.cache.storage import can_store, check_storage
-from attnfuse_ops.cache.store import TENSORS, Store, check_own_memory, pages_for
+from attnfuse_ops.cache.torch_append import rows_of
 from attnfuse_ops.cache.turns import in_turn
-from attnfuse_ops.cache.window import most_tokens, own_page_size
+from attnfuse_ops.cache.window import default_page_size, most_tokens
 from attnfuse_ops.cache.writes import Writes, write_together
+from attnfuse_ops.runtime.plans import check_memory
 from attnfuse_ops.torch_private import (
     ConvertingModule,
     buffers_of,
@@ -30,6 +32,8 @@ from attnfuse_ops.torch_private import (
 
 Integers = int | Sequence[int] | Tensor
 Device = torch.device | str | int
+
+_LABELS = [f"the cache's {name}" for name in BUFFERS]
 
 
 class KVCache(ConvertingModule):
@@ -109,7 +113,7 @@ class KVCache(ConvertingModule):
 
         size, room = page_size, max_len
         if window is not None:
-            size = page_size or own_page_size(window)
+            size = page_size or default_page_size(window)
             room = min(max_len, most_tokens(window + max_rollback, size))
         if size is None:
             pool = (batch, kv_heads, max_len + 1)
@@ -121,7 +125,7 @@ class KVCache(ConvertingModule):
         self.page_size, self.num_pages = page_size, page_size and num_pages
         self.window, self.max_rollback = window, max_rollback
 
-        for name in TENSORS:
+        for name in BUFFERS:
             self.register_buffer(name, None, persistent=False)
         self._allocate("keys", (*pool, head_dim), storage or dtype, device)
         self._allocate("values", (*pool, v_head_dim), storage or dtype, device)
@@ -159,9 +163,8 @@ class KVCache(ConvertingModule):
 
         def writes() -> Writes:
             rule = "tokens must lie between 0 and each sequence's length"
-            valid = edits.can_end_at(
-                store, self._rows(None)[0], store.lengths - counts, rule, counts
-            )
+            rows, _ = self._rows(None)
+            valid = edits.can_end_at(store, rows, store.lengths - counts, rule, counts)
             return edits.shortening(store, store.lengths - counts * valid)
 
         _change(store, writes, counts.nonzero)
@@ -281,20 +284,20 @@ class KVCache(ConvertingModule):
         if type(keys) is not Tensor or keys.is_meta or (keys.is_cpu and keys.is_shared()):
             return state
         store = self._checked_store()
-        held = zip(TENSORS, store.tensors, strict=True)
+        held = zip(BUFFERS, store.tensors, strict=True)
         shapes = {name: x.to("meta") for name, x in held if x is not None}
         saved = saving.saved(store, self._rows(None)[0])
         return state_with_buffers(state, shapes) | {"_saved": saved}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        for name in TENSORS:
+        for name in BUFFERS:
             if name not in buffers_of(self):
                 self.register_buffer(name, None, persistent=False)
         if self.key_scales is not None and self.key_centers is None:  # An older pickle
             self._allocate_centers()
         if (saved := vars(self).pop("_saved", None)) is not None:
-            for name, x in zip(TENSORS, self._store().tensors, strict=True):
+            for name, x in zip(BUFFERS, self._store().tensors, strict=True):
                 if x is not None:
                     self._allocate(name, x.shape, x.dtype, saved["lengths"].device)
             self.load(saved)
@@ -353,16 +356,16 @@ class KVCache(ConvertingModule):
         def slots_used() -> Tensor:
             return torch.stack([rows, sources])[:, (rows != sources) | (counts is not None)]
 
-        # A page's new holder may outrank a running step that writes to it, in any slot.
+        # With pages it waits for every slot: a running step may write to a page that this shares.
         _change(store, writes, slots_used if store.table is None else None)
 
     def _store(self) -> Store:
         held, settings = buffers_of(self), (self.max_len, self.window, self.max_rollback, None)
-        return store_of([held[name] for name in TENSORS], settings)[0]
+        return store_of([held[name] for name in BUFFERS], settings)[0]
 
     def _checked_store(self) -> Store:
         store = self._store()
-        store.check_memory()
+        check_store_memory(store)
         return store
 
     def _untraced_store(self, method: str) -> Store:
@@ -383,7 +386,7 @@ class KVCache(ConvertingModule):
     def _allocate(
         self, name: str, shape: Sequence[int], dtype: torch.dtype, device: Device
     ) -> None:
-        with torch.inference_mode(False):  # Or it could be changed in that mode alone.
+        with torch.inference_mode(False):  # An inference tensor is read-only outside that mode.
             buffer = torch.zeros(shape, dtype=dtype, device=device)
         if not torch.compiler.is_compiling():
             mark_static_address(buffer)
@@ -391,13 +394,12 @@ class KVCache(ConvertingModule):
 
     def _allocate_centers(self) -> None:
         _, heads, _, head_dim = self.keys.shape
-        self._allocate(
-            "key_centers", (self.batch, heads, head_dim), torch.float32, self.keys.device
-        )
+        shape = self.batch, heads, head_dim
+        self._allocate("key_centers", shape, torch.float32, self.keys.device)
 
     def _integers(self, name: str, given: Integers) -> Tensor:
         if isinstance(given, Tensor):
-            check_own_memory({name: given})
+            _check_own_memory({name: given})
         device = self.lengths.device
         try:
             # A copy from the host would wait for a GPU, and break a CUDA graph.
@@ -436,14 +438,26 @@ class KVCache(ConvertingModule):
 
 
 # A cache's state is `tensors_in(get_buffers(cache))` and `settings_of(cache)`. These run no Python.
-tensors_in = operator.itemgetter(*TENSORS)
+tensors_in = operator.itemgetter(*BUFFERS)
 settings_of = operator.attrgetter("max_len", "window", "max_rollback", "_dtype")
 
 
 def store_of(tensors: Sequence[Any], settings: Sequence[Any]) -> tuple[Store, torch.dtype | None]:
     """That state as a store, and the cache's dtype if it stores another."""
     max_len, window, max_rollback, dtype = settings
-    return Store(*tensors[:4], max_len, *tensors[4:7], window, max_rollback, tensors[7]), dtype
+    fields: Any = *tensors[:4], max_len, *tensors[4:7], window, max_rollback, tensors[7]
+    return Store(*fields), dtype
+
+
+def check_store_memory(store: Store, slots: Tensor | None = None) -> None:
+    _check_own_memory(dict(zip(_LABELS, store.tensors, strict=True)) | {"slots": slots})
+
+
+def _check_own_memory(named: dict[str, Any]) -> None:
+    """torch's own ops crash on some tensors whose storage was freed, as our kernels would."""
+    if not torch.compiler.is_dynamo_compiling():
+        # A subclass, such as a traced tensor, need have no memory of its own.
+        check_memory({name: x for name, x in named.items() if type(x) in (Tensor, Parameter)})
 
 
 def _change(

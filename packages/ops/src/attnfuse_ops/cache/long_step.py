@@ -12,9 +12,9 @@ from torch import Tensor
 from attnfuse_core import Problem, Tensors
 from attnfuse_core.bookkeeping import SHORT_STEP, Append
 from attnfuse_core.contents import is_readable, require
+from attnfuse_core.store import Store, pages_for
 from attnfuse_ops.cache import pages, window
-from attnfuse_ops.cache.placement import rows_of
-from attnfuse_ops.cache.store import Store, pages_for
+from attnfuse_ops.cache.torch_append import rows_of
 from attnfuse_ops.cache.writes import Writes, write_together
 
 
@@ -27,7 +27,7 @@ class CopyBack(NamedTuple):
     grows: Tensor
 
     def commit(self) -> None:
-        """Once the step has counted in the copy. A page that it gives up may be taken again."""
+        """Writes the copy's new pages and lengths to the cache. The copy must have committed."""
         store, rows, copy, claim, changed, grows = self
         assert store.table is not None and store.dropped is not None
         assert copy.table is not None and copy.dropped is not None
@@ -56,13 +56,13 @@ def place(
     promised: Sequence[int],
     append_to: Callable[[Store], Append],
 ) -> tuple[Append, CopyBack]:
-    """The step's append to the copy, and the way back. The cache is not changed yet."""
+    """Places the step in a copy, and plans the copy back. The cache is not changed yet."""
     rows, valid = rows_of(store, slots, step.batch)
     tokens = step.batch * step.kv_len if new.cu_seqlens_kv is None else new.k.shape[0]
-    copy = _roomy_copy(store, rows, step.kv_len, tokens)
+    copy = _larger_copy(store, rows, step.kv_len, tokens)
     append, starts = append_to(copy), copy.held
     ends = append.ends.long() if valid is None else append.ends.where(valid, starts)
-    after, starts, ends = _slid(
+    after, starts, ends = _after_dropping(
         store, rows, starts, ends, window.pages_to_drop(store, starts, ends)
     )
     claim = pages.claim(after, rows, starts, ends, promised, before=store)
@@ -75,7 +75,7 @@ def place(
 
 
 def pages_needed(store: Store, rows: Tensor, counts: Tensor) -> Tensor:
-    """How many must be free for any step, long or not, that adds these counts."""
+    """How many pages must be free for a step, long or short, that adds these counts of tokens."""
     rule = f"tokens must be at least 0, and take no sequence past {store.max_len}"
     fits = require((counts >= 0) & (counts <= store.max_len - store.lengths[rows]), rule, counts)
     starts = store.held[rows]
@@ -84,12 +84,12 @@ def pages_needed(store: Store, rows: Tensor, counts: Tensor) -> Tensor:
         return pages.count_wanted(store, rows, starts, ends)
     # A long step can take again the pages that it drops.
     gone = window.pages_to_drop(store, starts, ends) * (counts.max() > SHORT_STEP)
-    after, starts, ends = _slid(store, rows, starts, ends, gone)
+    after, starts, ends = _after_dropping(store, rows, starts, ends, gone)
     given_back = pages.count_free(after) - pages.count_free(store)
     return (pages.count_wanted(after, rows, starts, ends) - given_back).clamp_(min=0)
 
 
-def _slid(
+def _after_dropping(
     store: Store, rows: Tensor, starts: Tensor, ends: Tensor, gone: Tensor
 ) -> tuple[Store, Tensor, Tensor]:
     """The cache, and a step's starts and ends, as if `gone` pages had been dropped before it."""
@@ -104,8 +104,8 @@ def _slid(
     return after, starts, ends - tokens
 
 
-def _roomy_copy(store: Store, rows: Tensor, longest: int, tokens: int) -> Store:
-    """Of these sequences, with room for `tokens` more, and at most `longest` in any one."""
+def _larger_copy(store: Store, rows: Tensor, longest: int, tokens: int) -> Store:
+    """A copy of these sequences with room for `tokens` more, at most `longest` of them in one."""
     assert store.table is not None and store.dropped is not None
     size, held = store.page_size, store.table[rows]
     if is_readable(held):

@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from attnfuse_core import Options, Problem, Tensors, UnsupportedError
+from attnfuse_core.store import Store, check_dtype
 from attnfuse_core.validation import label_of
 from attnfuse_core.values import check_contents
 from attnfuse_ops._native import wants_gradients
-from attnfuse_ops.cache.kv_cache import Integers, KVCache, store_of
+from attnfuse_ops.cache.kv_cache import Integers, KVCache, check_store_memory, store_of
 from attnfuse_ops.cache.step import PlacedStep, completed, plan_step, run_in_stages, without_terms
-from attnfuse_ops.cache.store import Store, check_dtype
 from attnfuse_ops.cache.turns import in_turn, take_step
 from attnfuse_ops.library.autograd import any_tangent, training_settings
 from attnfuse_ops.library.kernels import forward_fake
@@ -55,7 +55,7 @@ def attend_cached(
     if options.score_mod is not None:
         options = typed(new, options)
         _refuse_derivatives(new)
-        store.check_memory(slots=slots)
+        check_store_memory(store, slots)
         plan, new = plan_step(store, slots, new, options)
         return (run_in_stages if is_dynamo_compiling() else take_step)(plan, store, slots, new)
     if not is_dynamo_compiling() and (outputs := enter(bind_step, (store, slots, new, options))):
@@ -106,7 +106,7 @@ def explain_cached(
     """What `attend_cached` would do with these arguments. The cache stays as it is."""
     store, rows, options = _as_arguments(cache, slots, new, options)
     _refuse_derivatives(new)
-    store.check_memory(slots=rows)
+    check_store_memory(store, rows)
     plan, new = plan_step(store, rows, new, options)
     if plan.checks_values:
         check_contents(plan.alone, new)
@@ -149,7 +149,7 @@ def _kernel(op: Any, *inputs: Any, **settings: Any) -> tuple[Tensor, Tensor]:
 def _run(store: Store, slots: Tensor | None, new: Tensors, options: Options) -> Any:
     given = store, slots, new, options, running.is_observed()
     if (call := MEMO.find(_bind, given)) is None:
-        store.check_memory(slots=slots)
+        check_store_memory(store, slots)
         MEMO.keep(_bind, given, entry := _bind(*given))
         call = entry.value
     return call[0](*call[1:])

@@ -16,7 +16,8 @@ from torch import Tensor
 
 from attnfuse_core import OutOfPagesError
 from attnfuse_core.contents import is_readable, require
-from attnfuse_ops.cache.store import Store, pages_for, ragged
+from attnfuse_core.runs import each_in
+from attnfuse_core.store import Store, pages_for
 
 
 class Claim(NamedTuple):
@@ -53,7 +54,9 @@ def claim(
 
     column = (starts // size).clamp_(0, table.shape[1] - 1)
     sources = old.gather(1, column)
-    moves = _moves(store, held, holders, sources.flatten(), rows, starts[:, 0], ends[:, 0])[:, None]
+    moves = _must_copy(store, held, holders, sources.flatten(), rows, starts[:, 0], ends[:, 0])[
+        :, None
+    ]
     wanted = (firsts < ends) & (firsts >= starts.where(~moves, column * size))
     so_far = wanted.flatten().cumsum(0)
     if is_readable(free) and so_far[-1] > free:
@@ -87,7 +90,7 @@ def count_wanted(store: Store, rows: Tensor, starts: Tensor, ends: Tensor) -> Te
     """How many fresh pages `claim` would hand out."""
     size, table = store.page_size, _table(store)
     last_pages = table[rows, (starts // size).clamp_(0, table.shape[1] - 1)]
-    moves = _moves(store, *_held(store), last_pages, rows, starts, ends)
+    moves = _must_copy(store, *_held(store), last_pages, rows, starts, ends)
     return (pages_for(ends, size) - pages_for(starts, size) + moves).sum()
 
 
@@ -99,12 +102,12 @@ def _table(store: Store) -> Tensor:
 def _held(store: Store) -> tuple[Tensor, Tensor]:
     """Each entry of the table that a length reaches, and its row.
 
-    Where the host can't count those, the others are there too, as the page that is never held.
+    Where the host can't count those, it lists every entry, with the scratch page for the others.
     """
     table = _table(store)
     (batch, width), size, device = table.shape, store.page_size, table.device
     if is_readable(table):
-        rows, columns = ragged((store.held + (size - 1)).floor_divide_(size).clamp_(0, width))
+        rows, columns = each_in(0, (store.held + (size - 1)).floor_divide_(size).clamp_(0, width))
         return table[rows, columns], rows
     reached = torch.arange(0, width * size, size, device=device) < store.held[:, None]
     rows = torch.arange(batch * width, device=device) // width
@@ -112,7 +115,7 @@ def _held(store: Store) -> tuple[Tensor, Tensor]:
 
 
 def _free_so_far(store: Store, taken: Tensor, most: int) -> Tensor:
-    """A running count of the free pages, as far as the lowest `most` of them can lie."""
+    """A running count of the free pages, far enough to find `most` of them."""
     reach = min(store.last_page, len(taken) + most)
     is_free = taken.new_ones(reach + 1).index_fill_(0, taken.clamp(0, reach), 0)
     return is_free[:reach].cumsum(0)
@@ -123,7 +126,7 @@ def _out_of_pages(store: Store, before: Store | None, wanted: int, free: int) ->
     return OutOfPagesError(wanted - given_back, free - given_back)
 
 
-def _moves(
+def _must_copy(
     store: Store,
     held: Tensor,
     holders: Tensor,
@@ -132,7 +135,10 @@ def _moves(
     starts: Tensor,
     ends: Tensor,
 ) -> Tensor:
-    """Whether each row writes on in a page that has a longer holder, or one as long and later."""
+    """Whether each row must copy its last page before writing to it, as a longer sequence has it.
+
+    Between sequences of one length, the later slot keeps the page.
+    """
     batch = len(store.lengths)
     ranks = torch.arange(batch, device=rows.device).add_(store.lengths, alpha=batch)
     ordered = pages.sort().values

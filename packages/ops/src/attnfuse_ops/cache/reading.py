@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from attnfuse_core.store import Store, pages_for
 from attnfuse_ops.cache.storage import decoded
-from attnfuse_ops.cache.store import Store, pages_for
 
 
 def sequence(store: Store, slot: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -20,8 +20,9 @@ from torch import Tensor
 
 from attnfuse_core.bookkeeping import SHORT_STEP
 from attnfuse_core.contents import require
+from attnfuse_core.runs import each_in
+from attnfuse_core.store import POOLS, Store, pages_for
 from attnfuse_ops.cache import edits, pages
-from attnfuse_ops.cache.store import POOLS, Store, pages_for, ragged
 from attnfuse_ops.cache.writes import Writes
 
 VERSION = 2
@@ -30,11 +31,11 @@ _DIMS = {"version": 0, "page_size": 0, "lengths": 1, "dropped": 1, "starts": 1}
 
 def saved(store: Store, rows: Tensor) -> dict[str, Tensor]:
     lengths, held, size = store.lengths[rows], store.held[rows], store.page_size
-    owners, columns = ragged(pages_for(held, size))
+    owners, columns = each_in(0, pages_for(held, size))
     homes = rows[owners] if store.table is None else store.table[rows[owners], columns]
     distinct, which = homes.unique(return_inverse=True)
     fills = _largest_of_each(which, (held[owners] - columns * size).clamp_(max=size), len(distinct))
-    page, slot = ragged(fills)
+    page, slot = each_in(0, fills)
     centers = {} if store.key_centers is None else {"key_centers": store.key_centers[rows]}
     return centers | {
         "version": lengths.new_tensor(VERSION),
@@ -89,7 +90,7 @@ def loading(store: Store, state: dict[str, Tensor], rows: Tensor, emptied: Tenso
         return starts[origins[owners] + positions // saved_size]
 
     # Each page that a sequence will reach, and the positions of the tokens in it.
-    owners, columns = ragged(pages_for(lengths, size) - dropped // size)
+    owners, columns = each_in(0, pages_for(lengths, size) - dropped // size)
     fronts = (dropped[owners] // size + columns) * size
     firsts, ends = fronts.maximum(dropped[owners]), (fronts + size).minimum(lengths[owners])
     # Sequences that shared a saved page agree in all before it too. So they share each page that
@@ -100,7 +101,7 @@ def loading(store: Store, state: dict[str, Tensor], rows: Tensor, emptied: Tenso
     distinct, which = names.unique(return_inverse=True)
     ranks = (ends - fronts) * count + entries
     fillers = _largest_of_each(which, ranks, len(distinct)) % max(count, 1)
-    page, nth = ragged((ends - firsts)[fillers])
+    page, nth = each_in(0, (ends - firsts)[fillers])
     positions = firsts[fillers][page] + nth
     tokens = saved_start(owners[fillers][page], positions) + positions % saved_size
     _expect(((tokens >= 0) & (tokens < len(state["keys"]))).all())
@@ -117,7 +118,7 @@ def loading(store: Store, state: dict[str, Tensor], rows: Tensor, emptied: Tenso
         homes = pages.take(store._replace(lengths=rest), len(distinct), before=store)
         writes.append((store.table, (rows[owners], columns), homes[which]))
     # No query sees a gap, but a kernel's tile may reach into it, and must not find NaN there.
-    gap_page, gap_slot = ragged((firsts - fronts)[fillers])
+    gap_page, gap_slot = each_in(0, (firsts - fronts)[fillers])
     for name, pool in zip(POOLS, store.pools, strict=False):
         writes.append((pool, (homes[page], slice(None), positions % size), state[name][tokens]))
         writes.append((pool, (homes[gap_page], slice(None), gap_slot), pool.new_zeros(())))

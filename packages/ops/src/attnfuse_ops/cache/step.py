@@ -26,9 +26,9 @@ from attnfuse_core import (
     hooks_of,
 )
 from attnfuse_core.bookkeeping import SHORT_STEP, Append, Bookkeeper, StepKernel
+from attnfuse_core.store import Store, pages_for
 from attnfuse_ops.cache import long_step, window
-from attnfuse_ops.cache.placement import place
-from attnfuse_ops.cache.store import Store, pages_for
+from attnfuse_ops.cache.torch_append import place
 from attnfuse_ops.library import score_mod
 from attnfuse_ops.runtime.arguments import typed
 from attnfuse_ops.runtime.bookkeepers import bookkeeper_for

@@ -17,7 +17,7 @@ from attnfuse_core import Tensors, as_bhsd
 from attnfuse_core.bookkeeping import CENTER_GAIN, FIRST_CENTER_TOKEN, LARGEST_STORED
 from attnfuse_core.call import FLOATS, HALVES, QUANTIZED
 from attnfuse_core.fp8 import with_center
-from attnfuse_ops.cache.store import Store
+from attnfuse_core.store import Store
 
 _LEAST_SCALE = torch.finfo(torch.float32).tiny
 

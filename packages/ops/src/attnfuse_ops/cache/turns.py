@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 
 from attnfuse_core import Tensors
+from attnfuse_core.store import Store
 from attnfuse_core.values import check_contents
 from attnfuse_ops.cache.step import PlacedStep, StepPlan, run_in_stages
-from attnfuse_ops.cache.store import Store
 
 _T = TypeVar("_T")
 _new_lock = type(RLock())  # `RLock` itself is a Python function.

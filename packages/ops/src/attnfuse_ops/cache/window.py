@@ -1,6 +1,6 @@
 """What a cache with a window lets go of, and what it can then no longer do.
 
-Such a cache always has pages. When a step counts, whole pages leave the front of each sequence's
+Such a cache always has pages. When a step commits, whole pages leave the front of each sequence's
 table, so the table stays as narrow as the window at any length.
 """
 
@@ -12,21 +12,21 @@ from torch import Tensor
 from attnfuse_core import Options, Problem, Tensors
 from attnfuse_core.bookkeeping import SHORT_STEP
 from attnfuse_core.contents import is_readable, require
-from attnfuse_ops.cache.store import Store, pages_for
+from attnfuse_core.store import Store, pages_for
 
 
 def most_tokens(reach: int, page_size: int) -> int:
-    """That a sequence holds during a step: its `reach`, the step before, and part of a page."""
+    """The most that a sequence holds in a step: its `reach`, two steps, and part of a page."""
     return reach + 2 * SHORT_STEP + page_size - 1
 
 
-def own_page_size(window: int) -> int:
+def default_page_size(window: int) -> int:
     """For a cache with no `page_size`. Long pages read faster, and short ones waste less."""
     return min(max(1 << (window // 16).bit_length(), 16), 256)
 
 
 def pages_to_drop(store: Store, starts: Tensor, ends: Tensor) -> Tensor:
-    """As sequences grow from holding `starts` tokens to `ends`. A short step can be undone."""
+    """How many pages leave as sequences grow from `starts` to `ends`. Short steps stay undoable."""
     anchors = starts.where(ends - starts <= SHORT_STEP, ends)
     return (anchors - store.reach).clamp_(min=0) // store.page_size * (ends > starts)
 
@@ -92,7 +92,7 @@ def may_look_back(store: Store, step: Problem, new: Tensors) -> bool:
 
 
 def require_in_view(store: Store, rows: Tensor, diagonals: Tensor, exempt: Tensor) -> Tensor:
-    """That the window behind each of `diagonals`, counted in the tokens held, is still there."""
+    """Requires that the window behind each of `diagonals`, counted in tokens held, is intact."""
     assert store.dropped is not None and store.window is not None
     dropped, positions = store.dropped[rows], store.fronts[rows] + diagonals
     rule = (

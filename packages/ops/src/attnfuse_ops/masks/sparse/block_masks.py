@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from attnfuse_core.layout import with_axes
 from attnfuse_core.symbols import can_broadcast, certainly
 from attnfuse_ops._native import Snapshot
 from attnfuse_ops.masks.sparse import intervals
-from attnfuse_ops.masks.sparse.mask import one_boolean, with_axes
+from attnfuse_ops.masks.sparse.mask import one_boolean
 from attnfuse_ops.masks.sparse.mask_program import MaskMod, MaskProgram
 from attnfuse_ops.masks.sparse.ops import fake_mask, from_intervals
 from attnfuse_ops.masks.sparse.reads import Reads, whole_snapshot

@@ -84,7 +84,7 @@ def _of_partial(
 ) -> Iterator[Tensor]:
     """`places` has each piece's batch, head, and first and last query. A tile is `width` keys."""
     counts = (pieces.end - pieces.begin + width - 1) // width
-    owners, numbers = each_in(torch.zeros_like(counts), counts)
+    owners, numbers = each_in(0, counts)
     queries, keys = (torch.arange(n, device=counts.device) for n in (GROUP, width))
     for start in range(0, len(owners), _TILES):
         owner, number = owners[start : start + _TILES], numbers[start : start + _TILES]

@@ -1,6 +1,5 @@
 """`SparseMask`: a boolean mask whose hidden blocks cost neither memory nor time."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,15 +7,13 @@ import torch
 from torch import Tensor
 
 from attnfuse_core import UnsupportedError, require
-from attnfuse_core.call import INTEGERS
+from attnfuse_core.layout import with_axes
 from attnfuse_core.scores import over_every_score
 from attnfuse_core.sparse import OPEN_END, dense_mask, shape_of
+from attnfuse_core.validation import check_integers
 from attnfuse_ops.masks.sparse import intervals, picture
-from attnfuse_ops.masks.sparse.ops import (
-    outside_inference_mode,
-    sparse_combined,
-    sparse_from_intervals,
-)
+from attnfuse_ops.masks.sparse.mask_program import MaskMod
+from attnfuse_ops.masks.sparse.ops import sparse_combined, sparse_from_intervals
 from attnfuse_ops.runtime.arguments import as_type, check_is_tensor
 from attnfuse_ops.torch_private import expect_any_length
 
@@ -35,7 +32,8 @@ class SparseMask:
     def __post_init__(self) -> None:
         if not torch.compiler.is_compiling() and isinstance(self._runs, Tensor):
             if self._runs.is_inference():  # It was moved, copied or loaded in inference mode.
-                self._queries, self._keys, self._runs = _copies(*self._tensors())
+                with torch.inference_mode(False):
+                    self._queries, self._keys, self._runs = [x.clone() for x in self._tensors()]
             expect_any_length(self._runs)
 
     def __setstate__(self, state: dict[str, Tensor]) -> None:
@@ -50,8 +48,7 @@ class SparseMask:
         """
         for name, x in (("starts", starts), ("ends", ends)):
             check_is_tensor(name, x)
-            if x.dtype not in INTEGERS:
-                raise TypeError(f"{name} must have dtype torch.int32 or torch.int64, got {x.dtype}")
+            check_integers(name, x)
             if not 1 <= x.dim() <= 3:
                 raise ValueError(f"{name} must broadcast to [B, H, Sq], got {tuple(x.shape)}")
         sizes = zip(reversed(starts.shape), reversed(ends.shape), strict=False)
@@ -64,14 +61,13 @@ class SparseMask:
         require(ends <= kv_len, "ends must be at most kv_len", ends)
         require(starts <= ends, "ends - starts must be at least 0", ends - starts)
         starts, ends = [with_axes(x, 3) for x in torch.broadcast_tensors(starts, ends)]
-        return cls(
-            *sparse_from_intervals(intervals.of_ranges(starts, ends), [*starts.shape, kv_len])
-        )
+        found = intervals.of_ranges(starts, ends)
+        return cls(*sparse_from_intervals(found, [*starts.shape, kv_len]))
 
     @classmethod
     def from_function(
         cls,
-        mask_mod: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor],
+        mask_mod: MaskMod,
         batch: int | None,
         heads: int | None,
         q_len: int,
@@ -147,11 +143,8 @@ class SparseMask:
 
     def _arguments(self) -> dict[str, Any]:
         """As fields of `Tensors`."""
-        return {
-            "sparse_queries": self._queries,
-            "sparse_keys": self._keys,
-            "sparse_runs": self._runs,
-        }
+        queries, keys, runs = self._tensors()
+        return {"sparse_queries": queries, "sparse_keys": keys, "sparse_runs": runs}
 
     def _combined(self, other: Any, union: bool) -> "SparseMask":
         if not isinstance(other, SparseMask):
@@ -170,11 +163,6 @@ def one_boolean(seen: Any) -> Tensor:
     return seen
 
 
-@outside_inference_mode
-def _copies(*tensors: Tensor) -> list[Tensor]:
-    return [x.clone() for x in tensors]
-
-
 def _check_not_traced(*sizes: Any) -> None:
     if any(isinstance(n, Tensor) for n in sizes) and torch.jit.is_tracing():
         raise UnsupportedError(
@@ -188,10 +176,6 @@ def _size(name: str, n: Any) -> int:
     if not 0 <= size <= OPEN_END:
         raise ValueError(f"{name} must lie between 0 and {OPEN_END}, got {size}")
     return size
-
-
-def with_axes(x: Tensor, count: int) -> Tensor:
-    return x[(None,) * (count - x.dim())]
 
 
 # So that an exported program can take one as an input.

@@ -1,15 +1,11 @@
 """The steps of building a mask whose sizes depend on data. As ops, they can be traced."""
 
-import functools
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from attnfuse_core.runs import Runs, added, packed, unpacked
 from attnfuse_core.sparse import OPEN_END, shape_of
-from attnfuse_ops.masks.sparse.torch_private import size_from_data
+from attnfuse_ops.masks.torch_private import size_from_data
 from attnfuse_ops.namespace import LIBRARY, define
 
 # `intervals` is [4, N], the fields of `Runs`. Those that overlap must be of different queries.
@@ -19,18 +15,8 @@ sparse_from_intervals = define(
 sparse_combined = define("sparse_combined", "Tensor[] a, Tensor[] b, bool union", "Tensor[]")
 
 
-def outside_inference_mode(build: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
-    """Autograd can't save inference tensors, and a mask may later be used in training."""
-
-    @functools.wraps(build)
-    def wrapped(*args: Any) -> list[Tensor]:
-        with torch.inference_mode(False), torch.no_grad():
-            return build(*args)
-
-    return wrapped
-
-
-@outside_inference_mode
+# Autograd can't save inference tensors, and a mask may later be used in training.
+@torch.inference_mode(False)
 def from_intervals(intervals: Tensor, shape: list[int]) -> list[Tensor]:
     runs = Runs(*intervals)
     runs = runs.kept(runs.begin < runs.end)
@@ -38,7 +24,7 @@ def from_intervals(intervals: Tensor, shape: list[int]) -> list[Tensor]:
     return packed(added(runs), *shape)
 
 
-@outside_inference_mode
+@torch.inference_mode(False)
 def _combined(a: list[Tensor], b: list[Tensor], union: bool) -> list[Tensor]:
     shape = _common_shape(a, b)
     terms = [unpacked(queries, table, *shape[:3]) for queries, _, table in (a, b)]

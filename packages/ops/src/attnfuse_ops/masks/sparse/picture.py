@@ -21,7 +21,7 @@ def density(queries: Tensor, keys: Tensor, table: Tensor) -> float:
 
 
 def picture(queries: Tensor, keys: Tensor, table: Tensor) -> list[str]:
-    """Of the first head of the first sequence, from a sample of its queries."""
+    """Draws the first head of the first sequence, from a sample of its queries."""
     shape = _, _, q_len, kv_len = shape_of(queries, keys)
     if 0 in shape:
         return []

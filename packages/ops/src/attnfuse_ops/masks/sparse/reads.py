@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnfuse_core.layout import unexpanded
 from attnfuse_core.sparse import OPEN_END
 from attnfuse_ops._native import Snapshot
 from attnfuse_ops.masks.sparse.intervals import over_tiles
@@ -46,8 +47,7 @@ class Reads:
 
         seen, lines = over_tiles(with_lines)(*indices)
         for number, each in zip(owners, lines, strict=True):
-            unrepeated = each[tuple(slice(None if step else 1) for step in each.stride())]
-            self._lines[number].index_fill_(0, unrepeated.flatten(), True)
+            self._lines[number].index_fill_(0, unexpanded(each).flatten(), True)
         return seen
 
     def snapshots(self) -> list[Snapshot]:

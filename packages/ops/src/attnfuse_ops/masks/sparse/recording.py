@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode, resolve_name
 
 from attnfuse_core import UnsupportedError
 from attnfuse_core.call import INTEGERS
-from attnfuse_ops.masks.sparse import torch_private
+from attnfuse_ops.masks import torch_private
 from attnfuse_ops.masks.sparse.mask_program import INDICES, ITEM, PICK, MaskProgram, called, decoded
 
 # These look only at a tensor's shape and dtype. `and_masks` calls one on the batch index, which
@@ -165,9 +165,7 @@ class Recording(TorchFunctionMode):
         return INDICES + len(self._steps) - 1
 
     def _value(self, number: int, kind: _TensorType) -> _Recorded:
-        x: _Recorded = torch_private.without_memory(
-            _Recorded, kind.shape, dtype=kind.dtype, device="cpu"
-        )
+        x = torch_private.hollow_tensor(_Recorded, kind.shape, dtype=kind.dtype, device="cpu")
         x.recording, x.kind, x.encoded = self, kind, ("value", number)
         return x
 
@@ -272,17 +270,15 @@ def _name_of(func: Any) -> tuple[str, bool]:
 
 @functools.lru_cache(maxsize=4096, typed=True)
 def _result_of(name: str, /, *args: Encoded, **kwargs: Encoded) -> Any:
-    """A `_TensorType`, a sequence of them, a `_ViewResult` or an `_NonTensorResult`."""
+    """A `_TensorType`, a sequence of them, a `_ViewResult` or a `_NonTensorResult`."""
     try:
-        with torch_private.unobserved(), torch_private.FakeTensorMode():
+        with torch_private.unwatched(), torch_private.FakeTensorMode():
             first = decoded(args[0], None, None) if args else None
             given = (first, *args[1:]) if isinstance(first, Tensor) else args
             result = called(name, given, kwargs, None, None)
             if isinstance(result, Tensor):
-                if (
-                    isinstance(first, Tensor)
-                    and result.untyped_storage() is first.untyped_storage()
-                ):
+                memory = first.untyped_storage() if isinstance(first, Tensor) else None
+                if result.untyped_storage() is memory:
                     return _ViewResult(None if result is first else _kind_of(result))
                 return _kind_of(result)
             if isinstance(result, list | tuple) and result and isinstance(result[0], Tensor):

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from attnfuse_core import Options, ScoreMod, Tensors, UnsupportedError
 from attnfuse_core.layout import out_dtype
-from attnfuse_ops.masks.tracing.stand_in import StandIn, Tracing, value_of
-from attnfuse_ops.masks.tracing.torch_private import (
+from attnfuse_ops.masks.torch_private import (
     allow_modes_in_checkpoint,
     have_dynamo_dispatch_everything,
     is_dynamo_imported,
 )
+from attnfuse_ops.masks.tracing.stand_in import StandIn, Tracing, value_of
 from attnfuse_ops.masks.tracing.trace import Trace, Untraceable
 from attnfuse_ops.masks.tracing.value import FLOAT, INT, Value
 from attnfuse_ops.runtime.selection import may_fuse_programs

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnfuse_ops.masks.torch_private import unwatched
 from attnfuse_ops.masks.tracing.functions import FUNCTIONS
-from attnfuse_ops.masks.tracing.torch_private import unwatched
 from attnfuse_ops.torch_private import run_while_tracing
 
 Kind = tuple[str | None, str, Any]

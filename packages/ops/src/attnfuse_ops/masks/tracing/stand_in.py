@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from attnfuse_ops.masks.torch_private import hollow_tensor
 from attnfuse_ops.masks.tracing import signatures
 from attnfuse_ops.masks.tracing.functions import CASTS_NUMBERS, FUNCTIONS
-from attnfuse_ops.masks.tracing.torch_private import hollow_tensor
 from attnfuse_ops.masks.tracing.trace import Trace, Untraceable
 from attnfuse_ops.masks.tracing.value import BOOL, FLOAT, WIDENED, Elements, Value
 

@@ -1,4 +1,4 @@
-"""A cache's state, as the op takes it.
+"""A cache's state, as the op and the kernels take it.
 
 It is all in tensors. A count kept in Python would go stale when a compiled graph ran a step.
 """
@@ -8,16 +8,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
 
-from attnfuse_core import Tensors
-from attnfuse_core.call import FLOATS, INTEGERS
+from attnfuse_core.call import FLOATS, Tensors
 from attnfuse_core.layout import bhsd_shape
-from attnfuse_ops.runtime.plans import check_memory
+from attnfuse_core.validation import check_integers
 
 POOLS = ("keys", "values", "key_scales", "value_scales")
-TENSORS = (*POOLS[:2], "lengths", "table", *POOLS[2:], "dropped", "key_centers")
-_LABELS = [f"the cache's {name}" for name in TENSORS]
+BUFFERS = (*POOLS[:2], "lengths", "table", *POOLS[2:], "dropped", "key_centers")
 
 _Count = TypeVar("_Count", int, Tensor)
 
@@ -29,9 +26,9 @@ class Store(NamedTuple):
     for all of it.
 
     A step writes every token that it is given, since skipping some would make the host wait for a
-    GPU to say which. So the last slot of the last page is a dustbin, for padding and for the tokens
-    of a refused step. To keep it free, a paged cache has one page more than it hands out, and a
-    contiguous one has pages one token longer than `max_len`.
+    GPU to say which. So the last slot of the last page is scratch space, for padding and for the
+    tokens of a refused step. To keep it free, a paged cache has one page more than it hands out,
+    and a contiguous one has pages one token longer than `max_len`.
     """
 
     keys: Tensor
@@ -48,12 +45,12 @@ class Store(NamedTuple):
     dropped: Tensor | None = None
     window: int | None = None
     max_rollback: int = 0
-    # With 8-bit storage, [batch, Hkv, D], as storage.py describes. Older programs have none.
+    # With 8-bit storage, [batch, Hkv, D], as `Tensors.k_center`. Older programs have none.
     key_centers: Tensor | None = None
 
     @property
     def tensors(self) -> tuple[Tensor | None, ...]:
-        """Those that `TENSORS` names."""
+        """Those that `BUFFERS` names."""
         return (*self[:4], self.key_scales, self.value_scales, self.dropped, self.key_centers)
 
     @property
@@ -83,7 +80,7 @@ class Store(NamedTuple):
 
     @property
     def room(self) -> int:
-        """How many it can hold."""
+        """How many tokens a sequence can hold at once."""
         if self.table is None or self.dropped is None:
             return self.max_len
         return min(self.max_len, self.table.shape[1] * self.page_size)
@@ -108,14 +105,11 @@ class Store(NamedTuple):
     def locate(
         self, table: Tensor | None, rows: Tensor, positions: Tensor, real: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The page and the slot of tokens that these rows of a table hold, or else the dustbin."""
+        """The page and slot of each of these tokens. One that is not `real` gets scratch space."""
         size = self.page_size
         if table is not None:
             rows, positions = table[rows, positions.where(real, 0) // size], positions % size
         return rows.where(real, self.last_page), positions.where(real, size - 1)
-
-    def check_memory(self, **others: Tensor | None) -> None:
-        check_own_memory(dict(zip(_LABELS, self.tensors, strict=True)) | others)
 
     def check_itself(self) -> None:
         """A `KVCache` always passes, but the op can be called with any tensors."""
@@ -175,8 +169,7 @@ class Store(NamedTuple):
             raise ValueError(f"the cache has room for {rows} sequences, got a batch of {batch}")
         if slots is None:
             return
-        if slots.dtype not in INTEGERS:
-            raise TypeError(f"slots must have dtype torch.int32 or torch.int64, got {slots.dtype}")
+        check_integers("slots", slots)
         if slots.device != keys.device:
             raise ValueError(f"slots must be on q's device, {keys.device}, got {slots.device}")
         if slots.shape != (batch,):
@@ -198,18 +191,5 @@ def _is_like(
     return x is not None and (x.shape, x.dtype, x.device) == (shape, dtype, device)
 
 
-def check_own_memory(named: dict[str, Any]) -> None:
-    """torch's own ops crash on some tensors whose storage was freed, as our kernels would."""
-    if not torch.compiler.is_dynamo_compiling():
-        # A subclass, such as a traced tensor, need have no memory of its own.
-        check_memory({name: x for name, x in named.items() if type(x) in (Tensor, Parameter)})
-
-
 def pages_for(tokens: _Count, page_size: int) -> _Count:
     return -(-tokens // page_size)
-
-
-def ragged(counts: Tensor) -> tuple[Tensor, Tensor]:
-    """Numbers the items of rows that have these counts: each one's row, and its place there."""
-    rows = torch.repeat_interleave(counts)
-    return rows, torch.arange(len(rows), device=rows.device) - (counts.cumsum(0) - counts)[rows]

@@ -1,4 +1,4 @@
-"""The private names of torch that tracing a `score_mod` needs, each with its reason."""
+"""The private names of torch that masks and the tracing of functions need, each with its reason."""
 
 import contextlib
 import functools
@@ -8,12 +8,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._library.fake_impl import allocate_size
+from torch._subclasses.fake_tensor import FakeTensorMode  # It knows shapes and dtypes on a CPU.
+from torch.utils._python_dispatch import _disable_current_modes
 
 from attnfuse_core import UnsupportedError
 from attnfuse_ops.torch_private import run_while_tracing
 
+__all__ = ["FakeTensorMode"]
+
 # A tensor with a dtype, a shape and a device but no memory. No mode or tracer sees it being made.
-hollow_tensor = Tensor._make_wrapper_subclass
+hollow_tensor: Any = Tensor._make_wrapper_subclass
+# For a subclass that leaves torch's Python functions to a mode.
+no_torch_function: Any = torch._C._disabled_torch_function_impl
 
 _Key = torch._C.DispatchKey
 _ROUTINE_KEYS = torch._C.DispatchKeySet(_Key.BackendSelect).add(_Key.ADInplaceOrView)
@@ -22,10 +29,29 @@ _AUTOCAST_KEYS = torch._C.DispatchKeySet(_Key.AutocastCPU).add(_Key.AutocastCUDA
 
 @contextlib.contextmanager
 def unwatched() -> Iterator[None]:
-    """Runs ops on real tensors, out of sight of any mode, transform, tracer or autocast."""
-    keys = torch._C._ForceDispatchKeyGuard(_ROUTINE_KEYS, _AUTOCAST_KEYS)
-    with torch._C.DisableTorchFunction(), keys:
+    """Hides ops from every mode, transform, tracer and autocast. Nothing public suspends those."""
+    only_keys = torch._C._ForceDispatchKeyGuard(_ROUTINE_KEYS, _AUTOCAST_KEYS)
+    with torch._C.DisableTorchFunction(), _disable_current_modes(), only_keys:
         yield
+
+
+@contextlib.contextmanager
+def outside_jit_trace() -> Iterator[None]:
+    """Under `torch.jit.trace`, even a tensor's sizes are tensors."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
+def size_from_data(least: int) -> Any:
+    """For a fake. The public `new_dynamic_size` breaks the graph, unless under `fullgraph=True`."""
+    context = torch.library.get_ctx()
+    if context._shape_env is None:
+        return context.new_dynamic_size(min=least)  # It raises torch's own error.
+    return allocate_size(context._shape_env, least)
 
 
 def is_dynamo_imported() -> bool:
