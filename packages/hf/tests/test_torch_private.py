@@ -2,7 +2,8 @@ import torch
 import transformers
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from attnfuse_hf.torch_private import implementation_of, new_dynamic_size
+from attnfuse_hf.torch_private import implementation_of
+from attnfuse_ops.masks.torch_private import size_from_data
 
 
 @torch.library.custom_op("attnfuse_test::positives", mutates_args=())
@@ -12,7 +13,7 @@ def positives(x: torch.Tensor) -> torch.Tensor:
 
 @positives.register_fake
 def _(x):
-    return x.new_empty(new_dynamic_size(at_least=2))
+    return x.new_empty(size_from_data(least=2))
 
 
 def test_a_size_that_depends_on_data_breaks_no_graph():

@@ -98,9 +98,6 @@ def _find_pages(allocator: Any, layer: int, step: dict[str, Any]) -> Pages | Non
     gives a page. A layer with a window keeps a ring buffer. A single query sees all of it, so page
     order does not matter. Several queries need old keys that the new ones overwrite, and so need a
     copy.
-
-    A layer with a window keeps a ring. A single query sees all of it, so the order of its pages
-    does not matter. Several queries need keys that their own will overwrite, and so need a copy.
     """
     kinds, window = continuous_batching.cache_allocators, _window_of(allocator)
     rows = step["read_index"][allocator.index]

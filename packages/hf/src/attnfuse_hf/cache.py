@@ -10,7 +10,7 @@ from transformers.cache_utils import Cache, CacheLayerMixin
 
 from attnfuse_core import UnsupportedError, require
 from attnfuse_core.contents import is_traced
-from attnfuse_hf.held import CacheView
+from attnfuse_hf.held import CacheView, LazyStates
 from attnfuse_ops import attention
 from attnfuse_ops.cache import KVCache
 
@@ -125,11 +125,10 @@ class _Layer(CacheLayerMixin):
         return self.held._last(length if window is None else min(length, window - 1))
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        batch, heads, _, head_dim = key_states.shape
-        device = key_states.device
-        autocast = torch.is_autocast_enabled(device.type) and key_states.dtype != torch.float64
-        dtype = torch.get_autocast_dtype(device.type) if autocast else key_states.dtype
-        self.held = self._new_cache(batch, heads, head_dim, value_states.shape[3], dtype, device)
+        batch, device = key_states.shape[0], key_states.device.type
+        autocast = torch.is_autocast_enabled(device) and key_states.dtype != torch.float64
+        dtype = torch.get_autocast_dtype(device) if autocast else key_states.dtype
+        self.held = self._new_cache(batch, key_states, value_states, dtype)
         self.batch_size, self.is_initialized = batch, True
 
     def activate_past_recording(self, recurrent_states_to_keep: int = 0, **_: Any) -> None:
@@ -148,8 +147,9 @@ class _Layer(CacheLayerMixin):
             return
         more = max(draft - self.draft_room, self.draft_room)  # Doubling keeps copies rare.
         if self.is_initialized:
-            roomier = self._like_held(self.batch_size, more)
-            roomier.load(self.held.save())
+            old = self.held
+            roomier = self._new_cache(self.batch_size, old.keys, old.values, old.dtype, more)
+            roomier.load(old.save())
             self.held = roomier
         self.draft_room += more
         self.max_cache_len += more
@@ -176,7 +176,8 @@ class _Layer(CacheLayerMixin):
         self.was_reset = False
         if self._is_plain_tensor():
             return self._full_length(0), self._full_length(1)
-        return CacheView(held, queries, copies).stand_ins()
+        view = CacheView(held, queries, copies)
+        return LazyStates(view, 0), LazyStates(view, 1)
 
     def get_seq_length(self) -> Any:
         """A tensor, as from `StaticCache`: Dynamo would treat an int as a constant."""
@@ -206,13 +207,8 @@ class _Layer(CacheLayerMixin):
         if not self.is_initialized:
             return
         if self.draft_room:
-            kept, max_len = (
-                self.held.lengths + tokens_to_remove,
-                self.max_cache_len - self.draft_room,
-            )
-            require(
-                kept <= max_len, f"the cache is full: a sequence may hold {max_len} tokens", kept
-            )
+            kept, most = self.held.lengths + tokens_to_remove, self.max_cache_len - self.draft_room
+            require(kept <= most, f"the cache is full: a sequence may hold {most} tokens", kept)
         self.held.rollback(-tokens_to_remove)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
@@ -225,34 +221,22 @@ class _Layer(CacheLayerMixin):
             return
         old = self.held
         slots = torch.arange(self.batch_size, device=old.keys.device)[indices]
-        new = self._like_held(len(slots))
+        new = self._new_cache(len(slots), old.keys, old.values, old.dtype)
         distinct, order = slots.unique(return_inverse=True)
         new.load(old.save(distinct))
         new.reorder(order)
         self.held, self.batch_size = new, len(slots)
 
-    def _like_held(self, batch: int, more: int = 0) -> KVCache:
-        """An empty cache, with room for `more` tokens of drafts."""
-        keys, values = self.held.keys, self.held.values
-        sizes = batch, keys.shape[1], keys.shape[3], values.shape[3]
-        return self._new_cache(*sizes, self.held.dtype, keys.device, more)
-
     def _new_cache(
-        self,
-        batch: int,
-        heads: int,
-        head_dim: int,
-        v_head_dim: int,
-        dtype: torch.dtype,
-        device: torch.device,
-        more: int = 0,
+        self, batch: int, keys: Tensor, values: Tensor, dtype: torch.dtype, more: int = 0
     ) -> KVCache:
-        options: dict[str, Any] = {"v_head_dim": v_head_dim, "storage": self.storage}
-        # Ours excludes the query's own key.
+        """With the heads and head dims of these tensors, and room for `more` tokens of drafts."""
+        options: dict[str, Any] = {"v_head_dim": values.shape[3], "storage": self.storage}
         if self.is_sliding and self.sliding_window is not None:
+            # transformers' window counts the query's own key, and ours does not.
             options.update(window=self.sliding_window - 1, max_rollback=self.max_rollback + more)
-        sizes = batch, self.max_cache_len + more, heads, head_dim
-        return KVCache(*sizes, dtype=dtype, device=device, **options)
+        sizes = batch, self.max_cache_len + more, keys.shape[1], keys.shape[3]
+        return KVCache(*sizes, dtype=dtype, device=keys.device, **options)
 
     def _is_plain_tensor(self) -> bool:
         return self.held.window is None and self.held.keys.dtype == self.held.dtype

@@ -81,11 +81,11 @@ def attention_forward(
         seen = Visibility(False)
         bias = attention_mask if bias is None else bias + attention_mask
 
-    mask, kv_len, kv_lens = (
-        _on_device_of(query, seen.mask),
-        seen.kv_len,
-        _on_device_of(query, seen.kv_lens),
-    )
+    mask, kv_lens, q_offsets, k_offsets = [
+        None if x is None else x.to(query.device)  # A model may be spread over several devices.
+        for x in (seen.mask, seen.kv_lens, cu_seq_lens_q, cu_seq_lens_k)
+    ]
+    kv_len, is_packed = seen.kv_len, q_offsets is not None or k_offsets is not None
     if indices is not None:
         chosen = _chosen_keys(indices, query.shape[1], key.shape[2])
         mask = chosen if mask is None else mask & chosen
@@ -99,7 +99,7 @@ def attention_forward(
         "dropout": dropout,
     }
     held = None if output_attentions else cache_view_behind(key, value, seen)
-    if held is not None and cu_seq_lens_q is None and cu_seq_lens_k is None:
+    if held is not None and not is_packed:
         options.update(held.keywords(mask, bias))
         return attention(query.transpose(1, 2), layout="bshd", **options), None
     if kv_lens is not None and is_readable(kv_lens):
@@ -110,16 +110,16 @@ def attention_forward(
         mask = None if mask is None else mask[..., :kv_len]
         bias = None if bias is None else bias[..., :kv_len]
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    if cu_seq_lens_q is None and cu_seq_lens_k is None:
-        if seen.cu_seqlens is not None and (bias is not None or output_attentions):
-            mask = _same_sequence(seen.cu_seqlens.to(q.device), *q.shape[:2])
-        elif seen.cu_seqlens is not None:
-            cu_seq_lens_q = cu_seq_lens_k = seen.cu_seqlens
-        if cu_seq_lens_q is None:
-            options.update(bias=bias, mask=mask, kv_lens=kv_lens)
-            if output_attentions:
-                return _through_weights(q, k, v, room, options)
-            return attention(q, k, v, layout="bshd", **options), None
+    if seen.cu_seqlens is not None and not is_packed:
+        q_offsets = k_offsets = seen.cu_seqlens.to(q.device)
+        is_packed = bias is None and not output_attentions
+        if not is_packed:
+            mask = _same_sequence(q_offsets, *q.shape[:2])
+    if not is_packed:
+        options.update(bias=bias, mask=mask, kv_lens=kv_lens)
+        if output_attentions:
+            return _through_weights(q, k, v, room, options)
+        return attention(q, k, v, layout="bshd", **options), None
     if mask is not None or bias is not None or kv_lens is not None:
         raise UnsupportedError(
             "attn_implementation='attnfuse' can't honour cu_seq_lens_q and cu_seq_lens_k together "
@@ -128,25 +128,14 @@ def attention_forward(
     if output_attentions:
         if pages is not None:
             raise UnsupportedError("continuous batching can't give output_attentions")
-        offsets = _shared_offsets(
-            _on_device_of(q, cu_seq_lens_q), _on_device_of(q, cu_seq_lens_k), q, k
-        )
-        options["mask"] = _same_sequence(offsets, *q.shape[:2])
+        options["mask"] = _same_sequence(_shared_offsets(q_offsets, k_offsets, q, k), *q.shape[:2])
         return _through_weights(q, k, v, room, options)
     if pages is None:
-        options.update(
-            k=k.flatten(0, 1), v=v.flatten(0, 1), cu_seqlens_kv=_on_device_of(q, cu_seq_lens_k)
-        )
+        options.update(k=k.flatten(0, 1), v=v.flatten(0, 1), cu_seqlens_kv=k_offsets)
     else:
         options.update(pages._asdict())
-    out = attention(
-        q.flatten(0, 1),
-        layout="thd",
-        cu_seqlens_q=_on_device_of(q, cu_seq_lens_q),
-        max_seqlen_q=_longest(max_length_q, q),
-        max_seqlen_kv=_longest(max_length_k, k),
-        **options,
-    )
+    options.update(max_seqlen_q=_longest(max_length_q, q), max_seqlen_kv=_longest(max_length_k, k))
+    out = attention(q.flatten(0, 1), layout="thd", cu_seqlens_q=q_offsets, **options)
     return out.unflatten(0, q.shape[:2]), None
 
 
@@ -209,8 +198,3 @@ def _same_sequence(offsets: Tensor, batch: int, length: int) -> Tensor:
     tokens = torch.arange(batch * length, device=offsets.device)
     ids = torch.searchsorted(offsets, tokens, right=True).view(batch, 1, length, 1)
     return ids == ids.mT
-
-
-def _on_device_of(q: Tensor, x: Tensor | None) -> Tensor | None:
-    """x on q's device: a model may be spread over several."""
-    return None if x is None else x.to(q.device)

@@ -30,9 +30,6 @@ class CacheView:
         if cache.window is not None:
             self.count = min(cache.window + queries, cache.max_len)
 
-    def stand_ins(self) -> tuple["LazyStates", "LazyStates"]:
-        return LazyStates(self, 0), LazyStates(self, 1)
-
     def keywords(self, mask: Tensor | None, bias: Tensor | None) -> dict[str, Any]:
         """For `attention`, in the layout "bshd". The mask and the bias span `max_len` keys."""
         cache = self.cache

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from attnfuse_hf.torch_private import new_dynamic_size
+from attnfuse_ops.masks.torch_private import size_from_data
 
 
 @torch.library.custom_op(
@@ -21,4 +21,4 @@ def sequence_offsets(ids: Tensor) -> Tensor:
 
 @sequence_offsets.register_fake
 def _(ids: Tensor) -> Tensor:
-    return ids.new_empty(new_dynamic_size(at_least=2), dtype=torch.int32)
+    return ids.new_empty(size_from_data(least=2), dtype=torch.int32)
