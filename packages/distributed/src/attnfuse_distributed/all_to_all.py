@@ -8,9 +8,9 @@ from torch import Tensor
 from attnfuse_core import Options, Tensors
 from attnfuse_core.contents import is_traced
 from attnfuse_core.layout import token_axis
+from attnfuse_distributed.checks import unsharded
 from attnfuse_distributed.group import Group, wait
 from attnfuse_distributed.shards import join, split
-from attnfuse_distributed.stand_ins import unsharded
 from attnfuse_ops.library import route
 from attnfuse_ops.library.autograd import training_settings
 from attnfuse_ops.runtime.plans import prepare

@@ -9,11 +9,10 @@ from torch import Tensor
 from attnfuse_core import Options, Tensors, UnsupportedError, check_call
 from attnfuse_core.layout import token_axis
 from attnfuse_distributed import all_to_all
+from attnfuse_distributed.checks import refuse_forward_mode, unsharded
 from attnfuse_distributed.group import Group
 from attnfuse_distributed.library import context_parallel_forward
-from attnfuse_distributed.refusals import refuse_forward_mode
 from attnfuse_distributed.shards import check_shard, order_for
-from attnfuse_distributed.stand_ins import unsharded
 from attnfuse_ops import attention, draw_seed
 from attnfuse_ops.library.autograd import training_settings
 from attnfuse_ops.library.ranks import seed_of_rank

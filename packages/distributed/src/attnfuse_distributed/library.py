@@ -6,7 +6,7 @@ compiler would save every received block for backward instead of sending it roun
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -14,11 +14,10 @@ from torch import Tensor
 from attnfuse_core import Options, Outputs, Problem, Tensors, empty_outputs
 from attnfuse_distributed import all_gather, ring
 from attnfuse_distributed.blocks import ScoreBlock
+from attnfuse_distributed.checks import unsharded
 from attnfuse_distributed.group import Group
 from attnfuse_distributed.heads import Named, in_passes
 from attnfuse_distributed.partial import BlockCall, GradientSummer, OutputMerger
-from attnfuse_distributed.refusals import refuse_second_derivative
-from attnfuse_distributed.stand_ins import unsharded
 from attnfuse_ops.library.schemas import RESULT_ARGUMENTS, option_arguments
 from attnfuse_ops.runtime.plans import prepare
 
@@ -32,18 +31,14 @@ _CALL = (
     "Tensor q, Tensor k, Tensor v, Tensor? alibi, Tensor? sinks, Tensor? seed, "
     f"*, str group, int rank, int size, str strategy, str order, {option_arguments(_OPTIONS)}"
 )
-_SCHEMAS = (
-    f"context_parallel_forward({_CALL}) -> (Tensor, Tensor)",
-    f"context_parallel_backward({RESULT_ARGUMENTS}, {_CALL}) -> Tensor[]",
-)
 _INPUTS = ("q", "k", "v", "alibi", "sinks", "seed")
 _BACKWARD_INPUTS = ("grad_out", "grad_lse", "out", "lse", *_INPUTS)
 
 _LIBRARY = torch.library.Library("attnfuse", "FRAGMENT")
-for _schema in _SCHEMAS:
-    # Kept out of automatic CUDA graphs, since the other ranks may not be capturing.
-    _tags = [torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe]
-    _LIBRARY.define(_schema, tags=_tags)
+# Kept out of automatic CUDA graphs, since the other ranks may not be capturing.
+_TAGS = [torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe]
+_LIBRARY.define(f"context_parallel_forward({_CALL}) -> (Tensor, Tensor)", tags=_TAGS)
+_LIBRARY.define(f"context_parallel_backward({RESULT_ARGUMENTS}, {_CALL}) -> Tensor[]", tags=_TAGS)
 
 context_parallel_forward = torch.ops.attnfuse.context_parallel_forward.default
 context_parallel_backward = torch.ops.attnfuse.context_parallel_backward.default
@@ -131,6 +126,10 @@ def _differentiate(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor
     return tuple(map(dict(zip(wanted, results, strict=True)).get, _INPUTS))
 
 
+def _refuse_second_derivative(*_: Any) -> NoReturn:
+    raise NotImplementedError("context-parallel attention has no second derivative")
+
+
 _LIBRARY.impl("context_parallel_forward", _forward, "CompositeExplicitAutograd")
 _LIBRARY.impl("context_parallel_backward", _backward, "CompositeExplicitAutograd")
 torch.library.register_fake(context_parallel_forward, _forward_fake, lib=_LIBRARY)
@@ -138,4 +137,4 @@ torch.library.register_fake(context_parallel_backward, _backward_fake, lib=_LIBR
 torch.library.register_autograd(
     context_parallel_forward, _differentiate, setup_context=_save, lib=_LIBRARY
 )
-torch.library.register_autograd(context_parallel_backward, refuse_second_derivative, lib=_LIBRARY)
+torch.library.register_autograd(context_parallel_backward, _refuse_second_derivative, lib=_LIBRARY)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnfuse_distributed.checks import refuse_forward_mode
 from attnfuse_distributed.group import Group, wait
-from attnfuse_distributed.refusals import refuse_forward_mode
 
 _DEFAULT_ORDERS = {"ring": "zigzag", "all_gather": "zigzag", "all_to_all": "contiguous"}
 _CHUNKS_PER_RANK = {"zigzag": 2, "contiguous": 1}

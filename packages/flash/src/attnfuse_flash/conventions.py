@@ -79,7 +79,7 @@ def _with_op_arguments(q: Tensor, k: Tensor, v: Tensor, **call: Any) -> Any:
 
 
 def _keeping_dtypes(device: str) -> contextlib.AbstractContextManager[Any]:
-    """flash-attn pays no heed to autocast, which would also copy a whole cache."""
+    """flash-attn ignores autocast, which would also copy a whole cache."""
     if device != "meta" and torch.is_autocast_enabled(device):
         return torch.autocast(device, enabled=False)
     return contextlib.nullcontext()

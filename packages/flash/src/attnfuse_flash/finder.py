@@ -1,6 +1,7 @@
 """Lets `import flash_attn` find these adapters, in one process. No package of that name exists."""
 
 import importlib
+import inspect
 import os
 import re
 import sys
@@ -46,7 +47,7 @@ class _Finder(DistributionFinder, Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         home = importlib.import_module(module.__name__.replace("flash_attn", __package__, 1))
-        vars(module).update({name: getattr(home, name) for name in home.__all__})
+        vars(module).update(inspect.getmembers(home, inspect.isfunction))
         module.__file__ = home.__file__
         if module.__name__ == "flash_attn":
             vars(module)["__version__"] = VERSION

@@ -11,26 +11,9 @@ from torch import Tensor
 
 from attnfuse_core import UnsupportedError
 from attnfuse_flash.conventions import Window, attend, check_shape
-from attnfuse_flash.kvcache import flash_attn_with_kvcache, pool_of
+from attnfuse_flash.kvcache import flash_attn_with_kvcache as flash_attn_with_kvcache
+from attnfuse_flash.kvcache import pool_of
 from attnfuse_ops.runtime.arguments import as_type
-
-__all__ = [
-    "_flash_attn_backward",
-    "_flash_attn_forward",
-    "_flash_attn_varlen_backward",
-    "_flash_attn_varlen_forward",
-    "_wrapped_flash_attn_backward",
-    "_wrapped_flash_attn_forward",
-    "_wrapped_flash_attn_varlen_backward",
-    "_wrapped_flash_attn_varlen_forward",
-    "flash_attn_func",
-    "flash_attn_kvpacked_func",
-    "flash_attn_qkvpacked_func",
-    "flash_attn_varlen_func",
-    "flash_attn_varlen_kvpacked_func",
-    "flash_attn_varlen_qkvpacked_func",
-    "flash_attn_with_kvcache",
-]
 
 
 def flash_attn_func(
@@ -122,12 +105,8 @@ def flash_attn_varlen_func(
         check_shape("cu_seqlens_k", cu_seqlens_k, "batch + 1")
         k, v = pool_of("k", k), pool_of("v", v)
         room = block_table.shape[1] * k.shape[2]
-        longest = min(as_type("max_seqlen_k", max_seqlen_k, int), room)
-        call |= {
-            "page_table": block_table,
-            "kv_lens": cu_seqlens_k.diff(),
-            "max_seqlen_kv": longest,
-        }
+        call["max_seqlen_kv"] = min(as_type("max_seqlen_k", max_seqlen_k, int), room)
+        call |= {"page_table": block_table, "kv_lens": cu_seqlens_k.diff()}
     scores = softmax_scale, causal, window_size, softcap, alibi_slopes
     return _attend(q, k, v, scores, dropout_p, deterministic, return_attn_probs, "thd", **call)
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from attnfuse_core import require
-from attnfuse_core.call import INTEGERS
 from attnfuse_core.contents import is_readable
+from attnfuse_core.validation import check_integers
 from attnfuse_flash.conventions import Window, attend, check_shape, window_of
 from attnfuse_flash.layers.rotary import rotated
 from attnfuse_ops.runtime.arguments import as_type
@@ -199,5 +199,4 @@ def _check_new_tokens(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, ba
 
 def _check_integers(name: str, x: Tensor, axes: str, batch: int) -> None:
     check_shape(name, x, axes, batch=batch)
-    if x.dtype not in INTEGERS:
-        raise TypeError(f"{name} must have dtype torch.int32 or torch.int64, got {x.dtype}")
+    check_integers(name, x)

@@ -41,7 +41,7 @@ def measure(dtype: torch.dtype, peers: Sequence[str]) -> Iterator[dict[str, Any]
 
     for name, kind in _KINDS.items():
         cache = KVCache(1, _TOKENS, _HEADS, _DIM, dtype=dtype, **kind)
-        calls = {"attnfuse": functools.partial(cached, cache), "sdpa": by_hand}
+        calls: dict[str, Any] = {"attnfuse": functools.partial(cached, cache), "sdpa": by_hand}
         if not (error := (cached(cache) - by_hand()).abs().max()) < 0.02:
             raise CommandError(f"a {name} cache and SDPA differ by {error:.1e}")
         turns = {who: functools.partial(_mean_step, x, cache) for who, x in calls.items()}

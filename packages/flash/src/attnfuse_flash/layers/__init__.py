@@ -1,5 +1,3 @@
 """What attnfuse has of `flash_attn.layers`."""
 
 from attnfuse_flash.layers import rotary  # noqa: F401
-
-__all__: list[str] = []
