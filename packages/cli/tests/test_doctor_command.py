@@ -8,6 +8,7 @@ import attnfuse_cpu
 from attnfuse_cli import main
 from attnfuse_core import Outputs
 from attnfuse_ops import installed_backends
+from attnfuse_ops.runtime.plans import forget
 
 
 def doctor(capsys):
@@ -40,7 +41,10 @@ def test_a_faulty_backend_fails_alone(fault, capsys, monkeypatch):
         return Outputs(out * fault, lse)
 
     monkeypatch.setattr(attnfuse_cpu, "forward", faulty)
+    monkeypatch.setattr(attnfuse_cpu, "bind", lambda *call: None)  # It would go round `forward`.
+    forget()
     status, _, on_cpu = doctor(capsys)
+    forget()
     assert status == 1
     assert (on_cpu["cpu"]["status"], on_cpu["reference"]["status"]) == ("failed", "ok")
 
