@@ -86,7 +86,7 @@ def test_inductor_changes_the_cache_in_place(paging):
     torch.testing.assert_close(actual, twice(*new, eager))
     torch.testing.assert_close(list(ours.buffers()), list(eager.buffers()))
     # Each call is handed the graph's own inputs, and nothing as large as a pool is allocated.
-    assert len(re.findall(r"= torch.ops.attnfuse.attention_c\w+.default\((arg\w+, ){3}", code)) == 2
+    assert len(re.findall(r"= attnfuse_ops\S+attention_c\w+\((arg\w+, ){3}", code)) == 2
     shapes = re.findall(r"empty_strided_cpu\((\(.*?\))", code)
     assert shapes and all(torch.Size(eval(shape)).numel() <= new[0].numel() for shape in shapes)
 

@@ -192,8 +192,8 @@ def test_warm_calls_and_new_lengths_of_keys_ask_nothing(queries):
     backend, q = plug_in(), X[:, :, :queries]
     attnfuse.attention(q, X, X, backend="new")
     with mock.patch.object(selection, "select", side_effect=AssertionError):
-        for keys in (40, 40, 39, 20):
-            attnfuse.attention(q, X[:, :, :keys], X[:, :, :keys], backend="new")
+        for keys in (X, X, X[:, :, :39], X[:, :, :20]):
+            attnfuse.attention(q, keys, keys, backend="new")
     assert (backend.forward.call_count, checks(backend)) == (6, 1)
 
 
