@@ -6,11 +6,11 @@ from unittest import mock
 import huggingface_hub
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves
 
 import attnfuse_core
 from attnfuse_hf import forward
 from tests.hf import tiny
+from tests.hf.answers import expectations, generated, outputs
 from tests.hf.pairs import assert_close
 
 # These always run, and may not be skipped.
@@ -22,51 +22,13 @@ UNUSUAL = {
 }
 # They load, and raise in a call. None of them supports sdpa.
 SINKS_FOR_EACH_TOKEN = {"inkling2_text", "inkling2_loop_text"}
-
-
-def outputs(model, inputs):
-    """A query that sees only padding has no right answer, so its results are left out."""
-    torch.manual_seed(0)
-    results = [x for x in tree_leaves(dict(model(**inputs))) if torch.is_tensor(x)]
-    real = inputs.get("attention_mask")
-    return [
-        x[real.bool()] if real is not None and x.shape[:2] == real.shape else x for x in results
-    ]
-
-
-def generated(model, inputs, cache):
-    inputs = {name: x for name, x in inputs.items() if name != "decoder_input_ids"}
-    settings = {"max_new_tokens": 3, "do_sample": False, "pad_token_id": 0, "output_logits": True}
-    if model.config.is_encoder_decoder:
-        settings["decoder_start_token_id"] = 1
-    result = model.generate(
-        **inputs, **settings, cache_implementation=cache, return_dict_in_generate=True
-    )
-    return result.sequences, result.logits
-
-
-def expectations(model):
-    """What it gives, in each way of running it that works."""
-    failures = []
-    for inputs in tiny.guesses_at_inputs(model):
-        try:
-            expected = {"forward": outputs(model, inputs)}
-        except Exception as error:
-            failures.append(error)
-            continue
-        for cache in (None, "static") if model.can_generate() else ():
-            try:
-                expected[cache] = generated(model, inputs, cache)
-            except Exception as error:
-                print(f"it can't generate with cache {cache}: {error!r}")
-        return inputs, expected
-    raise tiny.NotBuildable(failures)
+WAYS = {"default": {}, "static": {"cache_implementation": "static"}}
 
 
 def baseline(model_type):
     """Eager attention's results, or sdpa's for a model whose eager attention gives NaN."""
     for attention in ("eager", "sdpa"):
-        inputs, expected = expectations(tiny.build(model_type, attention))
+        inputs, expected = expectations(tiny.build(model_type, attention), WAYS)
         if not any(x.isnan().any() for x in expected["forward"]):
             return inputs, expected
     raise tiny.NotBuildable("it gives NaN")
@@ -106,6 +68,6 @@ def test_it_matches_eager_or_is_refused_at_load(model_type, monkeypatch, record_
     with mock.patch.object(forward, "attention", wraps=forward.attention) as spy:
         assert_close(outputs(ours, inputs), expected.pop("forward"))
     assert spy.called
-    for cache, result in expected.items():
-        assert_close(generated(ours, inputs, cache), result)
+    for way, result in expected.items():
+        assert_close(generated(ours, inputs, WAYS[way]), result)
     record_property("generated", list(expected))

@@ -8,6 +8,7 @@ from transformers import Cache
 
 from attnfuse_core import UnsupportedError
 from attnfuse_core.contents import is_readable, require
+from attnfuse_hf.beams import attend_by_sequence, count_beams
 from attnfuse_hf.held import cache_view_behind
 from attnfuse_hf.lazy_mask import LazyMask, Visibility
 from attnfuse_hf.pages import PagedStep
@@ -19,7 +20,7 @@ from attnfuse_ops import attention, attention_weights
 _MODELS_TAKE_CACHE = installed() >= (5, 24)
 
 # Models pass on all their keywords, and we ignore most. These would change the result.
-_REFUSED = {
+REFUSED = {
     "head_mask": "it does not scale the weights of each head",
     "block_indices": "it does not attend to a sparse selection of blocks",
     "sinks": "it takes one sink for each head, not for each token",
@@ -55,7 +56,7 @@ def attention_forward(
     As in eager attention, a mask alone decides what is visible. `is_causal` and `sliding_window`
     are used only if there is no mask.
     """
-    for name, reason in _REFUSED.items():
+    for name, reason in REFUSED.items():
         if rest.get(name) is not None and rest[name] is not False:
             raise UnsupportedError(f"attn_implementation='attnfuse' can't honour {name}: {reason}")
     if not _MODELS_TAKE_CACHE and isinstance(rest.get("cache"), Cache):
@@ -119,6 +120,8 @@ def attention_forward(
         options.update(bias=bias, mask=mask, kv_lens=kv_lens)
         if output_attentions:
             return _through_weights(q, k, v, room, options)
+        if (beams := count_beams(q, key, value, options)) > 1:
+            return attend_by_sequence(q, k, v, beams, options), None
         return attention(q, k, v, layout="bshd", **options), None
     if mask is not None or bias is not None or kv_lens is not None:
         raise UnsupportedError(

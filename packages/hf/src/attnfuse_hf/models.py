@@ -14,6 +14,7 @@ import torch
 from transformers import AttentionInterface, PreTrainedModel
 
 from attnfuse_core import UnsupportedError
+from attnfuse_hf.forward import REFUSED
 from attnfuse_hf.torch_private import implementation_of
 
 NAME = "attnfuse"
@@ -83,9 +84,25 @@ def _require_the_interface(model: PreTrainedModel) -> None:
 
 def _require_no_layer_table(model: PreTrainedModel) -> None:
     """A model that looks its layers up by implementation would fail with a KeyError."""
-    for name, value in _names_used([type(model)]):
+    if name := layer_table_of(type(model)):
+        _refuse(model, f"it takes its layers from {name}, not from the attention interface")
+
+
+def layer_table_of(kind: type) -> str | None:
+    for name, value in _names_used([kind]):
         if isinstance(value, dict) and isinstance(value.get("eager"), type) and NAME not in value:
-            _refuse(model, f"it takes its layers from {name}, not from the attention interface")
+            return name
+    return None
+
+
+def refused_keyword_of(layer: type) -> str | None:
+    """One that the layer passes in some call, and that our attention would raise for."""
+    for method in _methods(layer):
+        for constant in inspect.unwrap(method).__code__.co_consts:
+            for name in constant if isinstance(constant, tuple) else [constant]:
+                if isinstance(name, str) and name in REFUSED:
+                    return name
+    return None
 
 
 def _refuse(model: PreTrainedModel, reason: str) -> NoReturn:

@@ -2,9 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
 
 from torch import nn
 
@@ -25,8 +24,7 @@ def names_used(module: nn.Module) -> frozenset[str]:
     return names
 
 
-@functools.lru_cache(maxsize=1024)
-def _names_in_class(kind: Any) -> frozenset[str]:
+def _read_class(kind: type) -> frozenset[str]:
     methods = [
         getattr(member, "__func__", member)  # A static or a class method holds its function.
         for base in kind.__mro__
@@ -34,6 +32,9 @@ def _names_in_class(kind: Any) -> frozenset[str]:
         for member in vars(base).values()
     ]
     return _names_reached(methods)
+
+
+_names_in_class: Callable[[type], frozenset[str]] = functools.lru_cache(1024)(_read_class)
 
 
 def _is_shared_base(base: type) -> bool:

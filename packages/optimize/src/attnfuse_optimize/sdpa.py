@@ -15,6 +15,8 @@ _CALLS = {"scaled_dot_product_attention", "multi_head_attention_forward", "dispa
 
 
 class Activated(MethodWrapper):
+    EFFECT = "its calls of torch's SDPA go to attnfuse"
+
     def __init__(self) -> None:
         self.activation = LocalActivation()
 
@@ -31,4 +33,4 @@ class Activated(MethodWrapper):
 def activate_in_callers(survey: Survey) -> None:
     for module in survey.unsettled():
         if _CALLS & names_used(module):
-            survey.change(module, Activated(), "its calls of torch's SDPA go to attnfuse")
+            survey.change(module, Activated(), Activated.EFFECT)
