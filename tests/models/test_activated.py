@@ -189,16 +189,17 @@ def test_generation():
 
 
 @torch.no_grad()
-def test_what_never_reaches_sdpa_is_as_the_manual_says():
+def test_what_activation_reaches_is_as_the_manual_says():
     layer = nn.TransformerEncoderLayer(16, 2, 16, batch_first=True).eval()
-    x = torch.randn(2, 9, 16)
+    x = torch.randn(2, 64, 16)
 
     def is_ours(model, **inputs):
         return "attnfuse::attention_forward" in profiled(model, inputs)[1]
 
     with attnfuse_ops.activate():
-        assert not is_ours(layer, src=x)
-        assert not is_ours(layer.self_attn, query=x, key=x, value=x, need_weights=False)
+        assert is_ours(layer, src=x)
+        assert is_ours(layer.self_attn, query=x, key=x, value=x, need_weights=False)
+        assert not is_ours(layer.self_attn, query=x, key=x, value=x)
         torch.backends.mha.set_fastpath_enabled(False)
         try:
             assert is_ours(layer, src=x)

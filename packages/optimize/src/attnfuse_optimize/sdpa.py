@@ -12,6 +12,8 @@ from attnfuse_optimize.survey import Survey
 # The last two reach it through code that `names_used` does not follow: torch's, and diffusers'
 # table of backends.
 _CALLS = {"scaled_dot_product_attention", "multi_head_attention_forward", "dispatch_attention_fn"}
+# `nn.TransformerEncoderLayer`'s fast path never calls its `self_attn`.
+_CALLS |= {"_transformer_encoder_layer_fwd"}
 
 
 class Activated(MethodWrapper):

@@ -1,35 +1,46 @@
-"""Keeps our kernel in torch's dispatcher while it is needed, and no longer.
+"""Keeps our kernels in torch's dispatcher while they are needed, and no longer.
 
-It is needed while attnfuse is active, and after that until each checkpoint that used it is gone.
+That is while attnfuse is active, and after that until each checkpoint that used them is gone.
 """
 
 import threading
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from attnfuse_ops.calls.activation.torch_private import (
-    SDPA,
     callable_kernel,
     count_busy_threads,
     next_sequence_number,
 )
 
-Kernel = Callable[..., Tensor]
+Kernel = Callable[..., Any]
+COMPOSITE = "CompositeImplicitAutograd"
 
 # The dispatcher frees a kernel as it is removed, even if a thread is waiting for the GIL to run it.
-# So removed kernels are kept until no other thread is busy. At this many, ours stays in instead.
+# So removed kernels are kept until no other thread is busy. After this many removals, ours stay in.
 _MOST_RETIRED = 256
 
 
-class Registration:
-    """`wrap` makes our kernel out of the one that it displaces."""
+class Override(NamedTuple):
+    """Our kernel for one of torch's ops, under one dispatch key."""
 
-    def __init__(self, wrap: Callable[[Kernel], Kernel]) -> None:
-        self._kernel = wrap(callable_kernel(_composite_kernel()))
+    op: Any
+    key: str
+    kernel: Kernel
+
+    @classmethod
+    def ahead_of(cls, op: Any, key: str, wrap: Callable[[Kernel], Kernel]) -> "Override":
+        """`wrap` makes our kernel out of the one that it displaces."""
+        return cls(op, key, wrap(callable_kernel(_current_kernel(op, key))))
+
+
+class Registration:
+    def __init__(self, overrides: Sequence[Override]) -> None:
+        self._overrides = overrides
         self._library: torch.library.Library | None = None
         self._retired: list[object] = []
         self._lock = threading.RLock()
@@ -37,7 +48,7 @@ class Registration:
         self.first_node = 0  # Autograd's count of nodes when the kernel was last out of use.
 
     def hold(self, owner: object) -> Callable[[], object]:
-        """The kernel is in the dispatcher until `owner` is gone, or the result is called."""
+        """The kernels are in the dispatcher until `owner` is gone, or the result is called."""
         with self._lock:
             self.holders += 1
             if self.holders == 1:
@@ -49,12 +60,11 @@ class Registration:
         return release
 
     def _register(self) -> None:
-        # SDPA has one kernel for all devices, with autograd or without: the composite that picks
-        # among torch's fused ops. In its place, the op stays a composite to export and compilers.
         self._library = torch.library.Library("aten", "IMPL")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            self._library.impl(SDPA, self._kernel, "CompositeImplicitAutograd")
+            for op, key, kernel in self._overrides:
+                self._library.impl(op, kernel, key)
 
     def _release(self) -> None:
         with self._lock:
@@ -64,9 +74,10 @@ class Registration:
             if count_busy_threads() == 1:
                 self._retired.clear()
             if len(self._retired) < _MOST_RETIRED:
-                self._retired.append(_composite_kernel())
-                self._library = None  # Its kernel goes with it.
+                self._retired.append([_current_kernel(op, key) for op, key, _ in self._overrides])
+                self._library = None  # Its kernels go with it.
 
 
-def _composite_kernel() -> object:
-    return torch.library.get_kernel(SDPA, "Undefined")  # the key that no device can claim
+def _current_kernel(op: Any, key: str) -> object:
+    # A composite is what serves "Undefined", the key that no device can claim.
+    return torch.library.get_kernel(op, "Undefined" if key == COMPOSITE else key)

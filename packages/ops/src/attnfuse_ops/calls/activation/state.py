@@ -66,6 +66,11 @@ def is_on_here() -> bool:
     return is_on or IS_ON_LOCALLY.get()
 
 
+def may_run_again() -> bool:
+    """Whether this may be a checkpoint's forward, or its recomputation."""
+    return may_be_checkpointed() and not torch.is_inference_mode_enabled()
+
+
 def for_call(given: tuple[Any, ...], dropout_p: float, flags: Flags) -> Switches:
     """What a call of SDPA must obey, if it `may_be_checkpointed`. `flags` are the current ones."""
     checkpoints = _checkpoints()

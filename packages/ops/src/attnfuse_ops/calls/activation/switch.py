@@ -8,10 +8,15 @@ from typing import Any, TypeVar
 
 from torch.nn import attention as registry
 
-from attnfuse_ops.calls.activation import state
+from attnfuse_ops.calls.activation import fast_path, state, varlen
 from attnfuse_ops.calls.activation.kernel import kernel_ahead_of
-from attnfuse_ops.calls.activation.registration import Registration
+from attnfuse_ops.calls.activation.registration import COMPOSITE, Override, Registration
 from attnfuse_ops.calls.activation.torch_private import (
+    FAST_PATH,
+    FLASH_BACKWARD,
+    FLASH_FORWARD,
+    FLASH_FORWARD_INTO,
+    SDPA,
     guard_compiled_sdpa_on_tag,
     never_traced,
     tag_compile_caches,
@@ -24,10 +29,25 @@ T = TypeVar("T")
 _SWITCHING = threading.RLock()
 
 
+def _overrides() -> list[Override]:
+    overrides = [
+        # SDPA has one kernel for all devices, with autograd or without: the composite that picks
+        # among torch's fused ops. In its place, the op stays a composite to export and compilers.
+        Override.ahead_of(SDPA, COMPOSITE, kernel_ahead_of),
+        Override.ahead_of(FAST_PATH, "CPU", fast_path.kernel_ahead_of),
+        Override.ahead_of(FAST_PATH, "NestedTensorCPU", fast_path.kernel_ahead_of),
+        Override(FLASH_FORWARD, "CPU", varlen.forward),
+        Override(FLASH_BACKWARD, "CPU", varlen.backward),
+    ]
+    if FLASH_FORWARD_INTO is not None:
+        overrides.append(Override(FLASH_FORWARD_INTO.default, "CPU", varlen.forward_into))
+    return overrides
+
+
 def _hold_kernel(owner: object) -> Callable[[], object]:
     with _SWITCHING:
         if state.registration is None:
-            state.registration = Registration(kernel_ahead_of)
+            state.registration = Registration(_overrides())
             # The graph that Dynamo captures is the same either way, and torch keys caches on that.
             tag_compile_caches(NAME, state.is_on_for_compiled_code)
             guard_compiled_sdpa_on_tag()
@@ -78,7 +98,8 @@ _activation: _Activation | None = None
 def activate() -> AbstractContextManager[object]:
     """Runs torch's `scaled_dot_product_attention` on attnfuse's kernels, in every thread.
 
-    A call that attnfuse has no faster kernel for goes on to torch's own.
+    On a CPU it also serves `varlen_attn`, and the `eval()` fast path of torch's transformer
+    modules. A call that attnfuse has no faster kernel for goes on to torch's own.
 
     Returns:
         A context manager that may be ignored. Leaving it undoes this call: attnfuse stays active

@@ -25,6 +25,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 SDPA = torch.ops.aten.scaled_dot_product_attention.default
 # What SDPA becomes on a CPU, and so what a policy of selective checkpointing names.
 CPU_FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+# The attention of `nn.MultiheadAttention`'s and `nn.TransformerEncoderLayer`'s fast path.
+FAST_PATH = torch.ops.aten._native_multi_head_attention.default
+# What `torch.nn.attention.varlen` calls. torch 2.11 lacks the last.
+FLASH_FORWARD = torch.ops.aten._flash_attention_forward.default
+FLASH_BACKWARD = torch.ops.aten._flash_attention_backward.default
+FLASH_FORWARD_INTO = getattr(torch.ops.aten, "_flash_attention_forward_no_dropout_inplace", None)
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _NO_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.Undefined)
@@ -63,8 +69,8 @@ def count_busy_threads() -> int:
     return sum(frame.f_code is not waiting for frame in sys._current_frames().values())
 
 
-def callable_kernel(kernel: Any) -> Callable[..., Tensor]:
-    """A result of `torch.library.get_kernel` wants dispatch keys too. A composite ignores them."""
+def callable_kernel(kernel: Any) -> Callable[..., Any]:
+    """A result of `torch.library.get_kernel` wants dispatch keys too. These kernels ignore them."""
     return functools.partial(kernel.call_boxed, _NO_KEYS)
 
 
