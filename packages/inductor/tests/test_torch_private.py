@@ -171,3 +171,72 @@ def test_only_the_forgotten_function_compiles_again():
             torch.compile(function, backend=backend)(torch.ones(1))
         private.forget_compiled(functions[0])
     assert len(graphs) == 3
+
+
+def test_arguments_go_by_their_schemas_names():
+    graph = make_fx(lambda x: x.tril(0))(torch.ones(2, 2)).graph
+    x, call, _ = graph.nodes
+    assert private.arguments_of(call) == {"self": x, "diagonal": 0}
+    assert private.arguments_of(call, with_defaults=False) == {"self": x}
+
+
+def test_guards_hold_a_branch_on_a_size_and_its_line():
+    class Branching(nn.Module):
+        def forward(self, x):
+            return x if x.shape[0] % 3 else -x
+
+    program = torch.export.export(
+        Branching(), (torch.ones(4),), dynamic_shapes=[{0: torch.export.Dim.AUTO}]
+    )
+    admits, guards = private.guards_on([next(iter(program.graph.nodes)).meta["val"]])
+    assert [admits([size]) for size in (1, 5, 6)] == [False, True, False]
+    assert any("test_torch_private.py" in line for line in guards.values())
+
+
+def test_a_size_that_depends_on_data_is_told_apart():
+    assert private.depends_on_data(ShapeEnv().create_unbacked_symint().node.expr)
+
+
+def test_torchs_transformers_can_be_traced_with_a_mask():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4, batch_first=True), 1).eval()
+    with torch.no_grad(), private.transformers_in_python():
+        program = torch.export.export(model, (torch.ones(1, 3, 4), torch.zeros(3, 3)))
+    assert "scaled_dot_product_attention" in str(program.graph)
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_a_write_removes_the_copy_on_write_mark_and_moves_nothing():
+    x = torch.ones(4, 4)
+    address, versions = x.data_ptr(), private.versions_of([x])
+    private.mark_copy_on_write(x)
+    functional.linear(torch.ones(4), x)
+    assert private.is_copy_on_write(x)
+    x.data[0] += 1
+    assert not private.is_copy_on_write(x) and private.versions_of([x]) == versions
+    assert x.data_ptr() == address
+    assert private.versions_of([x.add_(1)]) != versions
+
+
+def test_autocast_can_be_turned_off_everywhere():
+    with torch.autocast("cpu"), private.no_autocast():
+        assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype == torch.float32
+
+
+def test_hooks_that_run_in_forward_are_not_idle():
+    module = nn.ReLU()
+    module.register_forward_hook(print), module.register_forward_pre_hook(print)
+    active = [x for name, x in vars(module).items() if name not in private.IDLE_IN_FORWARD]
+    assert sum(isinstance(x, dict) and print in x.values() for x in active) == 2
+
+
+def test_disabled_code_can_call_its_callers_compiler():
+    graphs = []
+    inner = torch.compiler.disable(
+        lambda compiler, x: private.call_under(compiler, lambda y: y + 1, [x])
+    )
+    outer = torch.compiler.disable(lambda x: inner(private.current_compiler(), x), recursive=False)
+    compiled = torch.compile(
+        lambda x: outer(x), backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    assert outer(torch.ones(())) == 2 and not graphs
+    assert compiled(torch.ones(())) == 2 and len(graphs) == 1

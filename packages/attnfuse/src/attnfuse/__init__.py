@@ -9,7 +9,7 @@ from attnfuse_core import FallbackWarning, OutOfPagesError, UnsupportedError
 from attnfuse_distributed import context_parallel_attention, shard_sequence, unshard_sequence
 from attnfuse_export import decompose
 from attnfuse_hf import register_transformers
-from attnfuse_inductor import Report, Site, fuse_attention, report
+from attnfuse_inductor import Report, Site, fuse_attention, incremental, report
 from attnfuse_ops import (
     Explanation,
     KVCache,
@@ -53,6 +53,7 @@ __all__ = [
     "explain",
     "flex_attention",
     "fuse_attention",
+    "incremental",
     "optimize",
     "register_transformers",
     "report",

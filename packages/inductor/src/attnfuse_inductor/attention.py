@@ -108,6 +108,8 @@ class Match:
         heads = [atom for atom in rows if atom not in queries and atom not in batch]
         shared = [atom for atom in heads if atom in in_kv]
         kv_heads = self._last_axis_of(shared) if has_batch_axis else shared[-1:]
+        if not has_batch_axis and len(shared) == 1 and not shared[0].size.is_Integer:
+            kv_heads = []  # A lone axis whose size varies is the batch, under one head.
         group = [atom for atom in heads if atom not in in_kv]
         taken = {*queries, *kv_heads, *group}
         return Groups([atom for atom in rows if atom not in taken], kv_heads, group, queries)

@@ -58,14 +58,14 @@ class Band(NamedTuple):
             yield Band(None, self.low - 1, self.outside, self.inside)
 
 
-class _Unknown(Exception):
+class Unknown(Exception):
     """The value is not a ramp or a band, or can't be shown to be."""
 
 
 def band_of(operand: Operand, queries: Axis, keys: Axis, effects: Effects) -> Band | None:
     try:
-        value = _Evaluator(queries, keys, effects).evaluate(*operand)
-    except (_Unknown, Refusal):
+        value = Evaluator(queries, keys, effects).evaluate(*operand)
+    except (Unknown, Refusal):
         return None
     return value if isinstance(value, Band) else None
 
@@ -87,7 +87,7 @@ def _literal(arg: Any) -> Any:
     return value if isinstance(value, int | float) else None
 
 
-def _uniform(value: Tensor) -> Band:
+def uniform(value: Tensor) -> Band:
     return Band(None, None, value, value)
 
 
@@ -95,7 +95,7 @@ def _flag(value: bool) -> Tensor:
     return torch.tensor(value, device="cpu")
 
 
-class _Evaluator:
+class Evaluator:
     def __init__(self, queries: Axis, keys: Axis, effects: Effects) -> None:
         self.queries, self.keys, self.effects = queries, keys, effects
         self.budget = 256  # Masks are short programs. This ends a walk into the rest of the model.
@@ -104,14 +104,14 @@ class _Evaluator:
         self.budget -= 1
         call, dtype = TorchCall.of(node), value_of(node).dtype
         if self.budget < 0 or "out" in node.kwargs:
-            raise _Unknown
+            raise Unknown
         if call.name in _UNIFORM:
-            return _uniform(torch.tensor(_UNIFORM[call.name], dtype=dtype, device="cpu"))
+            return uniform(torch.tensor(_UNIFORM[call.name], dtype=dtype, device="cpu"))
         if call.name in _FILLED:
             value = _literal(call.arg(_FILLED[call.name], "fill_value", "value"))
             if value is None:
-                raise _Unknown
-            return _uniform(torch.tensor(value, dtype=torch.float64, device="cpu").to(dtype))
+                raise Unknown
+            return uniform(torch.tensor(value, dtype=torch.float64, device="cpu").to(dtype))
         if call.name == "arange":
             return self._arange(call, axes[0])
         if ax.is_view(call):
@@ -124,7 +124,7 @@ class _Evaluator:
                 lambda x, keep: x.where(keep, x.new_zeros(())), [self._input(call, axes), triangle]
             )
         if call.name not in _POINTWISE and call.name != "abs":
-            raise _Unknown
+            raise Unknown
 
         tensors = [x for x in node.all_input_nodes if is_tensor(x)]
         values = {x: self._read(x, ax.broadcast(x, axes).axes, node) for x in tensors}
@@ -139,25 +139,25 @@ class _Evaluator:
 
     def _read(self, node: Node, axes: Axes, user: Node) -> Ramp | Band:
         if self.effects.written(node, node, user):
-            raise _Unknown
+            raise Unknown
         return self.evaluate(node, axes)
 
-    def _direction(self, axis: Axis) -> tuple[int, int]:
+    def direction(self, axis: Axis) -> tuple[int, int]:
         """How i and j grow along the axis."""
         for direction, meaning in (((1, 0), self.queries), ((0, 1), self.keys)):
             if axis and ax.leaves(axis) == ax.leaves(meaning):
                 return direction
-        raise _Unknown
+        raise Unknown
 
     def _arange(self, call: TorchCall, axis: Axis) -> Ramp:
         has_start = len(call.node.args) > 1 or (call.node.args and "end" in call.node.kwargs)
         start = call.arg(0) if has_start else call.node.kwargs.get("start", 0)
         if call.arg(2, "step", default=1) != 1:
-            raise _Unknown
-        return self._cast(Ramp(*self._direction(axis), _integer(start)), value_of(call.node).dtype)
+            raise Unknown
+        return self._cast(Ramp(*self.direction(axis), _integer(start)), value_of(call.node).dtype)
 
     def _triangle(self, call: TorchCall, axes: Axes) -> Band:
-        (row_i, row_j), (column_i, column_j) = map(self._direction, axes[-2:])
+        (row_i, row_j), (column_i, column_j) = map(self.direction, axes[-2:])
         diagonal = _integer(call.arg(1, "diagonal", default=0))
         past_diagonal = Ramp(column_i - row_i, column_j - row_j, -diagonal)
         return _compare("le" if call.name == "tril" else "ge", past_diagonal, sympy.Integer(0))
@@ -167,7 +167,7 @@ class _Evaluator:
         if isinstance(value, Band):
             return value._replace(inside=value.inside.to(dtype), outside=value.outside.to(dtype))
         if dtype not in (torch.int32, torch.int64):  # Other types round or wrap.
-            raise _Unknown
+            raise Unknown
         return value
 
     def _arithmetic(self, call: TorchCall, values: dict[Node, Ramp | Band]) -> Ramp | Band:
@@ -176,18 +176,18 @@ class _Evaluator:
             if isinstance(value, Ramp):
                 return value
             if not value.uniform:
-                raise _Unknown
+                raise Unknown
             return Ramp(0, 0, _integer(value.inside.item()))
 
         if call.node.kwargs.keys() - {"other"} or len(call.node.args) > 2:
-            raise _Unknown
+            raise Unknown
         left = ramp(call.input)
         if call.name == "abs":
             return left._replace(absolute=True)
         if call.name == "neg":
             return _sum(Ramp(0, 0, sympy.Integer(0)), left, -1)
         if call.name not in ("add", "sub", *_COMPARISONS):
-            raise _Unknown
+            raise Unknown
         right = ramp(call.other)
         if call.name in ("add", "sub"):
             return _sum(left, right, 1 if call.name == "add" else -1)
@@ -198,19 +198,19 @@ class _Evaluator:
 
 def _integer(arg: Any) -> sympy.Expr:
     if not isinstance(value := value_of(arg), int | torch.SymInt):
-        raise _Unknown
+        raise Unknown
     return ax.expression(value + 0)
 
 
 def _sum(x: Ramp, y: Ramp, sign: int) -> Ramp:
     if x.absolute or y.absolute:
-        raise _Unknown
+        raise Unknown
     return Ramp(x.a + sign * y.a, x.b + sign * y.b, x.offset + sign * y.offset)
 
 
 def _compare(name: str, ramp: Ramp, bound: sympy.Expr) -> Band:
     if (ramp.a, ramp.b) not in ((-1, 1), (1, -1)):
-        raise _Unknown
+        raise Unknown
     # On integers, every comparison is `ramp <= top` or its negation.
     top = bound - 1 if name in ("lt", "ge") else bound
     bottom = -top if ramp.absolute else None
@@ -225,7 +225,7 @@ def _run(call: TorchCall, tensors: dict[Node, Tensor]) -> Tensor:
     def concrete(node: Node) -> Any:
         value = tensors[node].clone() if node in tensors else _literal(node)
         if value is None:
-            raise _Unknown
+            raise Unknown
         return value
 
     result: Tensor = call.run(concrete)
@@ -236,20 +236,20 @@ def _combine(function: Callable[..., Tensor], bands: Sequence[Ramp | Band]) -> B
     """A pointwise function of bands is a band if it is constant outside their intersection."""
     known = [band for band in bands if isinstance(band, Band)]
     if len(known) < len(bands):
-        raise _Unknown
+        raise Unknown
     for reading in itertools.product(*(band.readings() for band in known)):
         sides = [[band.inside] if band.uniform else [band.inside, band.outside] for band in reading]
         inside, *others = (function(*values) for values in itertools.product(*sides))
         if all(torch.equal(inside, other) for other in others):
-            return _uniform(inside)
+            return uniform(inside)
         if all(torch.equal(others[0], other) for other in others):
             low = _tightest([band.low for band in reading], max)
             return Band(low, _tightest([band.high for band in reading], min), inside, others[0])
-    raise _Unknown
+    raise Unknown
 
 
 def _tightest(bounds: list[sympy.Expr | None], pick: Callable[..., Any]) -> sympy.Expr | None:
     known = [bound for bound in bounds if bound is not None]
     if not all((bound - known[0]).is_number for bound in known):
-        raise _Unknown
+        raise Unknown
     return pick(known, key=lambda bound: bound - known[0], default=None)

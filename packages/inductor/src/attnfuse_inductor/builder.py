@@ -21,7 +21,7 @@ from attnfuse_inductor.torch_private import SIZE_FUNCTIONS, enable_python_dispat
 aten = torch.ops.aten
 
 _PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "custom")
-_ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
+ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
     sympy.Add: operator.add,
     sympy.Mul: operator.mul,
     sympy.Pow: operator.pow,
@@ -78,16 +78,16 @@ class Builder:
         if size.is_Integer:
             return int(size)
         for node in self.anchor.graph.nodes:
-            if node is self.anchor or (node.op != "placeholder" and type(size) in _ARITHMETIC):
+            if node is self.anchor or (node.op != "placeholder" and type(size) in ARITHMETIC):
                 break
             value = value_of(node)
             if isinstance(value, torch.SymInt) and value.node.expr == size:
                 return node
             if is_tensor(node) and size in (sizes := [*map(ax.expression, value.shape)]):
                 return self.call(aten.sym_size.int, node, sizes.index(size))
-        if type(size) not in _ARITHMETIC:
+        if type(size) not in ARITHMETIC:
             raise Refusal(f"the size {size} can't be computed from the graph's inputs")
-        combine = functools.partial(self.call, _ARITHMETIC[type(size)])
+        combine = functools.partial(self.call, ARITHMETIC[type(size)])
         return functools.reduce(combine, map(self.size, size.args))
 
     def reshape(self, node: Node, shape: Sequence[sympy.Expr]) -> Node:

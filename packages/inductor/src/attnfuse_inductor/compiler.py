@@ -1,4 +1,4 @@
-"""The ways into the pass: `fuse_attention`, the `torch.compile` backend, and `report`."""
+"""The ways in: `fuse_attention`, the `torch.compile` backend, `report` and `incremental`."""
 
 import contextvars
 import itertools
@@ -65,6 +65,44 @@ def report(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
             _reporting.reset(token)
             forget_compiled(call)
     return Report(tuple(sites))
+
+
+def incremental(
+    model: torch.nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any] | None = None,
+    *,
+    last: int = 1,
+    storage: torch.dtype | None = None,
+) -> torch.nn.Module:
+    """Gives a decoder a KV cache, for inference. The model itself is not changed.
+
+    Call the result as you would the model, on whole sequences. It reuses any prefix it has seen.
+
+    Args:
+        model: A module in which only causal attention mixes tokens.
+        args, kwargs: An example call, as for `torch.export`, with two tokens or more.
+        last: Each output that has a token axis is cut to this many tokens at its end.
+        storage: A narrower dtype for the caches, as for `KVCache`.
+
+    Raises:
+        UnsupportedError: If a cache can't be proved to give the model's own result.
+    """
+    from attnfuse_inductor.decoding.module import Incremental
+
+    for name, value, kind in (
+        ("model", model, torch.nn.Module),
+        ("args", args, tuple),
+        ("kwargs", {} if kwargs is None else kwargs, dict),
+        ("last", last, int),
+    ):
+        if not isinstance(value, kind) or isinstance(value, bool):
+            raise TypeError(f"{name} must be of type {kind.__name__}, got {type(value).__name__}")
+    if last < 1:
+        raise ValueError(f"last must be at least 1, got {last}")
+    fast = Incremental(model, last, storage)
+    fast.prepare(args, kwargs or {})
+    return fast
 
 
 _reporting = contextvars.ContextVar[tuple[list[Site], ModelState]]("reporting")

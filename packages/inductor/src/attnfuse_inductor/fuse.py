@@ -18,17 +18,17 @@ from attnfuse_inductor.matcher import match
 from attnfuse_inductor.modes import Mode, graphs_with_modes
 from attnfuse_inductor.payoff import check_payoff
 from attnfuse_inductor.products import operands_of
-from attnfuse_inductor.sdpa import is_sdpa, match_sdpa
+from attnfuse_inductor.sdpa import check_has_own_kernels, is_sdpa, match_sdpa
 from attnfuse_inductor.search import Softmax, reads_only_metadata
 from attnfuse_inductor.sites import Refusal, Report, Shapes, Site, source_of
 from attnfuse_inductor.torch_private import is_erased
 
 
-def rewrite(root: GraphModule) -> Report:
+def rewrite(root: GraphModule, only_if_faster: bool = True) -> Report:
     sites: list[Site] = []
     for module, modes in graphs_with_modes(root):
         if any(map(_may_be_site, module.graph.nodes)):
-            sites += _Rewrite(module.graph, modes).run()
+            sites += _Rewrite(module.graph, modes, only_if_faster).run()
             module.recompile()
     return Report(tuple(sites))
 
@@ -40,10 +40,10 @@ def _may_be_site(node: Node) -> bool:
 
 
 class _Rewrite:
-    def __init__(self, graph: Graph, modes: dict[Node, Mode]) -> None:
+    def __init__(self, graph: Graph, modes: dict[Node, Mode], only_if_faster: bool) -> None:
         inline_composites(modes)
         follow_in_place_results(graph)
-        self.graph = graph
+        self.graph, self.only_if_faster = graph, only_if_faster
         self.effects = Effects(graph, modes)
         self.replacements: dict[Node, Node] = {}
         self.absorbed: set[Node] = set()
@@ -84,12 +84,15 @@ class _Rewrite:
                     raise Refusal(f"it is inside torch's {TorchCall.of(node).name}")
                 self._check_calls([node] if softmax is None else [*route[0], *route[1]])
                 if softmax is None:
+                    if self.only_if_faster:
+                        check_has_own_kernels(node)
                     site = match_sdpa(node, self.effects)
                 else:
                     site = match(route[0], softmax, route[1], self.effects)
                 shapes = shapes_of(site)
                 self._check(site)
-                check_payoff(site)
+                if self.only_if_faster:
+                    check_payoff(site)
                 self._absorb_views_of_result(site)
                 features, backend = self._replace(site)
                 return Site(source_of(node), features, shapes=shapes, backend=backend)

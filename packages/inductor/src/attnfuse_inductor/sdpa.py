@@ -28,11 +28,14 @@ def _has_own_kernels(device: torch.device) -> bool:
     return not torch.cuda.is_available() or torch.cuda.get_device_capability(device) >= (8, 0)
 
 
+def check_has_own_kernels(node: Node) -> None:
+    if not _has_own_kernels(device := value_of(node).device):
+        raise Refusal(f"attnfuse has no kernel for {device} that could be faster than torch's")
+
+
 def match_sdpa(node: Node, effects: Effects) -> Match:
     call, operands, dtype = TorchCall.of(node), OperandReader(effects, node), value_of(node).dtype
     device = value_of(node).device
-    if not _has_own_kernels(device):
-        raise Refusal(f"attnfuse has no kernel for {device} that could be faster than torch's")
     q, k, v = call.arg(0, "query"), call.arg(1, "key"), call.arg(2, "value")
     dropout = static(call.arg(4, "dropout_p", default=0.0))
     causal = static(call.arg(5, "is_causal", default=False))

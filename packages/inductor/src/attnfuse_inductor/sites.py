@@ -13,11 +13,12 @@ Shapes = tuple[tuple[int | None, ...], ...]
 
 
 class Refusal(Exception):
-    """A site must be left as it is. The message is the reason that its report gives."""
+    """Code must be left as it is. The message is the reason that its user is given."""
 
-    def __init__(self, reason: str, step: Node | None = None) -> None:
+    def __init__(self, reason: str, step: Node | None = None, source: str | None = None) -> None:
         super().__init__(reason)
         self.step = step  # the one at fault
+        self.source = source  # or its `file:line`, if it is not in a graph
 
 
 @contextlib.contextmanager

@@ -1,0 +1,1 @@
+"""`attnfuse.incremental`: runs a decoder on its new tokens only, with a KV cache."""
