@@ -17,7 +17,8 @@ def outputs(model, inputs):
 
 
 def generated(model, inputs, way):
-    inputs = {name: x for name, x in inputs.items() if name != "decoder_input_ids"}
+    # BLIP writes to its prompt.
+    inputs = {name: x.clone() for name, x in inputs.items() if name != "decoder_input_ids"}
     settings = {"max_new_tokens": 3, "do_sample": False, "pad_token_id": 0, "output_logits": True}
     if model.config.is_encoder_decoder:
         settings["decoder_start_token_id"] = 1

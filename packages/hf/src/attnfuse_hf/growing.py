@@ -15,7 +15,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 # Room for an eighth more tokens, and this many besides, so that moving adds a constant to a step.
 _SPARE_TOKENS = 64
 # Below this many elements, one concatenation takes less time than a slice, a copy and a slice.
-_LEAST_ELEMENTS = 2**15
+_LEAST_ELEMENTS = 2**16
 
 
 class _Room:
