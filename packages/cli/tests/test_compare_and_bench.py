@@ -25,9 +25,10 @@ def test_compare(tiny_model, capsys):
     arguments = ["compare", tiny_model, "--batch", "2", "--length", "12"]
     assert main([*arguments, "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
-    eager, stock, activated, _, ours = result["runs"]
+    eager, stock, activated, optimized, _, ours = result["runs"]
     assert [x["backend"] for x in (*stock["kernels"], *activated["kernels"])] == ["torch", "cpu"]
     assert activated["max_difference"] < 1e-5
+    assert (optimized["name"], optimized["kernels"]) == ("optimize()", activated["kernels"])
     assert (result["sites_found"], eager["sites_fused"], ours["sites_fused"]) == (1, 0, 1)
     assert ours["kernels"] == [{"backend": "cpu", "kernel": current_instruction_set()}]
     assert ours["max_difference"] < 1e-5 and ours["peak_bytes"] > 0
@@ -36,6 +37,7 @@ def test_compare(tiny_model, capsys):
     printed = capsys.readouterr()
     assert "1 of 1" in printed.out and "modeling_gpt2.py" in printed.out
     assert "Compiling" in printed.err and "activate() makes it" in printed.out
+    assert "optimize() makes it" in printed.out and "changed GPT2LMHeadModel" in printed.out
 
 
 SIZES = {
@@ -90,16 +92,17 @@ def test_compare_takes_any_model(kind, config, flags, shapes, calls, tmp_path, c
     assert main(["compare", str(tmp_path), *quickly, *flags.split()]) == 0
     result = json.loads(capsys.readouterr().out)
     assert shapes.items() <= result["inputs"].items()
-    _, stock, activated = result["runs"]
-    assert activated["sites_fused"] == stock["sites_fused"] == calls
-    assert activated["max_difference"] < 1e-4
+    _, stock, activated, optimized = result["runs"]
+    assert activated["sites_fused"] == stock["sites_fused"] == optimized["sites_fused"] == calls
+    assert max(activated["max_difference"], optimized["max_difference"]) < 1e-4
 
 
 def test_compare_times_generation(tiny_model, capsys):
     flags = ["--length", "12", "--generate", "3", "--rounds", "1", "--json"]
     assert main(["compare", tiny_model, *flags]) == 0
-    *_, activated = json.loads(capsys.readouterr().out)["runs"]
-    assert activated["sites_fused"] == 3 and activated["max_difference"] < 1e-5
+    *_, activated, optimized = json.loads(capsys.readouterr().out)["runs"]
+    for run in (activated, optimized):
+        assert run["sites_fused"] == 3 and run["max_difference"] < 1e-5
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Run a transformers model as it is, activated, with stock torch.compile and with attnfuse's."""
+"""Run a transformers model as it is, activated, optimized, and compiled by torch and by us."""
 
 import argparse
 import contextlib
@@ -21,15 +21,24 @@ from torch import Tensor
 import attnfuse_inductor
 from attnfuse_cli.benchmark.timing import latency, peak_bytes, take_turns
 from attnfuse_cli.common import DTYPES, CommandError, first_line, is_too_large, positive, progress
-from attnfuse_cli.models import blaming_positions, check_room, find_device, load_model, positions_of
+from attnfuse_cli.models import (
+    blaming_positions,
+    check_room,
+    find_device,
+    load_model,
+    positions_of,
+    sharing_weights,
+)
 from attnfuse_cli.samples import has_length, sample_inputs
 from attnfuse_cli.torch_private import fused_sdpa_kernels
 from attnfuse_inductor import backend
 from attnfuse_ops import activate, kernels_in_profile
+from attnfuse_optimize import optimize
 
 T = TypeVar("T")
 
-_STOCK, _ACTIVATED = "SDPA", "SDPA, activate()"
+_STOCK, _ACTIVATED, _OPTIMIZED = "SDPA", "SDPA, activate()", "optimize()"
+_UNCOMPILED = _STOCK, _ACTIVATED, _OPTIMIZED
 
 
 class _Default(int):
@@ -84,6 +93,8 @@ def run(args: argparse.Namespace) -> None:
         expected = _first_result(model, inputs, args)
         stock = _load(args, None, device)
         models = {"eager": model, _STOCK: stock, _ACTIVATED: stock}
+        models[_OPTIMIZED] = sharing_weights(stock)
+        changes = optimize(models[_OPTIMIZED])
         report = None
         if compiles:
             announce("Finding attention")
@@ -96,7 +107,7 @@ def run(args: argparse.Namespace) -> None:
 
         differences = {"eager": 0.0}
         for name in list(calls)[1:]:
-            announce(f"{'Running' if models[name] is stock else 'Compiling'}: {name}")
+            announce(f"{'Running' if name in _UNCOMPILED else 'Compiling'}: {name}")
             differences[name] = (_in_mode_of(name, calls[name]) - expected).abs().max().item()
         announce("Timing")
         turns = {
@@ -116,6 +127,7 @@ def run(args: argparse.Namespace) -> None:
         print(json.dumps({**settings, **results}, indent=2))
     else:
         _show(args, inputs, runs, report)
+        print(f"\noptimize() on {changes}")
 
 
 def _in_mode_of(name: str, function: Callable[..., T], *arguments: Any) -> T:
@@ -212,11 +224,12 @@ def _show(
             f"{each.peak_bytes / 2**20:.0f} MiB",
         )
     rich.print(table)
-    _, stock, activated, *_ = runs
+    _, stock, activated, optimized, *_ = runs
     if activated.kernels:
         print(f"\nactivate() makes it {stock.seconds / activated.seconds:.2f}x as fast as {_STOCK}")
     else:
         print("\nactivate() can't reach this model, which does not call SDPA")
+    print(f"optimize() makes it {stock.seconds / optimized.seconds:.2f}x as fast as {_STOCK}")
     ran = ", ".join(f"{x['backend']} ({x['kernel']})" for x in runs[-1].kernels)
     print(f"attnfuse ran on: {ran or 'no kernel of its own'}")
     for site, count in Counter(() if report is None else report.sites).items():

@@ -1,6 +1,7 @@
 """Loads transformers' models for the commands that run one."""
 
 import contextlib
+import copy
 import logging
 import os
 import re
@@ -56,6 +57,11 @@ def load_model(
     except Exception as error:  # The hub, HTTP and file libraries each raise their own kinds.
         raise CommandError(f"can't load {name!r}: {first_line(error)}") from error
     return model
+
+
+def sharing_weights(model: torch.nn.Module) -> torch.nn.Module:
+    """A copy that can be changed, and that reads the same memory, as a fair race needs."""
+    return copy.deepcopy(model, {id(x): x for x in model.parameters()})
 
 
 def check_room(model: Any, batch: int, tokens: int) -> None:
