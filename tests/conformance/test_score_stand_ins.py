@@ -17,7 +17,7 @@ pytestmark = [
     pytest.mark.filterwarnings("error::attnfuse_core.FallbackWarning"),
     pytest.mark.filterwarnings("ignore:flex_attention called without"),
 ]
-ROWS = torch.randn(4, 101)
+ROWS = torch.randn(4, 101, generator=torch.Generator().manual_seed(0))
 
 
 @pytest.fixture(autouse=True)

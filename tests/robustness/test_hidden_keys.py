@@ -8,25 +8,9 @@ import torch
 import attnfuse_cpu
 import attnfuse_ops
 from tests.conformance.check import run
+from tests.robustness.hidden_keys import KEYS, PADDING, ways_to_hide
 
 BUILDS = [name for name, runs_here in attnfuse_cpu.instruction_sets().items() if runs_here]
-KEYS = 203
-PADDING = torch.arange(KEYS) % 7 != 3
-POSITIONS = torch.arange(KEYS)
-
-
-def ways_to_hide(queries):
-    """Each gives the arguments, and the keys that some query sees."""
-    late = torch.arange(queries)[:, None] + KEYS - queries < POSITIONS
-    return {
-        "mask": ({"mask": PADDING}, PADDING),
-        "square_mask": ({"mask": PADDING & (torch.rand(2, 1, queries, KEYS) > 0.3)}, PADDING),
-        "bias": ({"bias": torch.randn(queries, KEYS).where(PADDING, -torch.inf)}, PADDING),
-        "window": ({"window": (5, None)}, KEYS - queries - 5 <= POSITIONS),
-        "top_left": ({"causal": True, "align": "top_left"}, queries > POSITIONS),
-        "mask_and_causal": ({"mask": PADDING | late, "causal": True}, PADDING),
-        "softcap_dropout": ({"mask": PADDING, "softcap": 2.0, "dropout": 0.2}, PADDING),
-    }
 
 
 @pytest.mark.sweep(at_least=60)

@@ -19,7 +19,7 @@ from attnfuse_core import Support
 from attnfuse_ops.library import blocks
 from attnfuse_ops.library.schemas import attention_derivative, attention_with_tangents
 from attnfuse_ops.runtime import backends, plans
-from tests.robustness.test_hidden_keys import KEYS, ways_to_hide
+from tests.robustness.hidden_keys import KEYS, ways_to_hide
 
 pytestmark = pytest.mark.filterwarnings("ignore::attnfuse_core.FallbackWarning")
 QKV = tuple(torch.randn(3, 2, 3, 21, 8, generator=torch.Generator().manual_seed(0)))

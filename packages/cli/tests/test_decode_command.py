@@ -85,7 +85,8 @@ def test_storages(llama, capsys):
     runs = runs_of(llama, "--context 91 --layers 1 --storage bfloat16 int8", capsys)
     ours = [runs[f"attnfuse, TransformersCache{x}"] for x in ("", ", bfloat16", ", int8")]
     assert runs["sdpa, DynamicCache"]["cache_bytes"] == 99 * 2 * 64 * 4
-    assert [run["cache_bytes"] // 200 for run in ours] == [64 * 4, 64 * 2, 64 + 4]
+    # int8 has a scale for each row, and one center, which is a byte for each of these 200 rows.
+    assert [run["cache_bytes"] // 200 for run in ours] == [64 * 4, 64 * 2, 64 + 4 + 1]
     assert ours[0]["max_difference"] < 1e-4 < ours[2]["max_difference"]
 
 

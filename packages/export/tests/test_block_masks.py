@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import attnfuse_export
 import attnfuse_ops
-from packages.export.tests.test_onnx import CLOSE, Exported
+from packages.export.tests.exported import CLOSE, Exported
 
 N = 70
 

@@ -1,7 +1,5 @@
 """`torch.onnx.export`, with no word to attnfuse, and then ONNX Runtime."""
 
-import onnx
-import onnxruntime
 import pytest
 import torch
 import transformers
@@ -13,9 +11,9 @@ import attnfuse_ops
 import attnfuse_te
 from packages.export.tests import cases
 from packages.export.tests.cases import Calling
+from packages.export.tests.exported import CLOSE, Exported
 from tests.conformance.table import TABLE
 
-CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 WITH_ATTENTION = 23
 OPSETS = pytest.mark.parametrize("opset", [None, WITH_ATTENTION], ids=["default", "opset23"])
 # ONNX Runtime refuses an empty axis, and the export refuses dropout.
@@ -24,21 +22,6 @@ ROWS = [
     for name, row in TABLE.items()
     if "dropout" not in row.options and 0 not in (row.batch, *row.lengths)
 ]
-
-
-class Exported:
-    def __init__(self, model, inputs, folder, opset, **more):
-        file = folder / "model.onnx"
-        torch.onnx.export(model, inputs, file, opset_version=opset, verbose=False, **more)
-        onnx.checker.check_model(file)
-        self.operators = [node.op_type for node in onnx.load(file).graph.node]
-        self.session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
-
-    def __call__(self, *inputs):
-        names = [x.name for x in self.session.get_inputs()]
-        feed = {name: x.contiguous().numpy() for name, x in zip(names, inputs, strict=True)}
-        first, *rest = map(torch.from_numpy, self.session.run(None, feed))
-        return (first, *rest) if rest else first
 
 
 ONCE_WRONG = ("bias_finfo_min", "paged_decode", "sparse_per_query")

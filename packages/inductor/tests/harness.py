@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 
 import attnfuse_inductor
+from attnfuse_ops import attention_forward
 
-OP = torch.ops.attnfuse.attention_forward.default
+OP = attention_forward
 
 
 class Fused(NamedTuple):
