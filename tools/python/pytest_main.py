@@ -106,6 +106,17 @@ class QuietCollector:
         gc.freeze()
 
 
+class Seeder:
+    """Gives each case the same random tensors on every run, and each file once torch is loaded."""
+
+    def pytest_collectstart(self) -> None:
+        if generator := getattr(sys.modules.get("torch"), "default_generator", None):
+            generator.manual_seed(0)
+
+    def pytest_runtest_setup(self) -> None:
+        self.pytest_collectstart()
+
+
 def isolate(scratch: Path) -> None:
     """Gives the test one core, as Bazel assumes, and no graph that older code compiled."""
     os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -120,7 +131,7 @@ def isolate(scratch: Path) -> None:
 
 def run(arguments: Sequence[str], scratch: Path, report: Path) -> int | str:
     passes = Passes()
-    plugins: list[object] = [passes, QuietCollector()]
+    plugins: list[object] = [passes, QuietCollector(), Seeder()]
     args = [f"--basetemp={scratch}", f"--junitxml={report}"]
     if test_filter := os.environ.get("TESTBRIDGE_TEST_ONLY"):
         args += ["-k", test_filter]
