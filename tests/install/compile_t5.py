@@ -22,10 +22,11 @@ with torch.no_grad():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         logits = compiled(**inputs).logits
 
+ours = [module for name, module in sys.modules.items() if name.startswith("attnfuse")]
 seen = {
     "events": [event.name for event in profile.events()],
     "logits": logits,
     "eager_logits": eager_logits,
-    "modules": [m.__file__ for name, m in sys.modules.items() if name.startswith("attnfuse")],
+    "modules": [m.__file__ for m in ours if hasattr(m, "__file__")],
 }
 torch.save(seen, sys.argv[1])

@@ -154,7 +154,7 @@ def test_new_masks_make_no_new_graph_and_no_new_plan():
     for mask in (band(200, 0), band(200, 7), band(200, 200), band(200, 90) | band(200, 3)):
         expected = sdpa(q, k, v, mask.to_dense()).nan_to_num()
         torch.testing.assert_close(compiled(q, k, v, mask=mask), expected)
-    assert (counter.frame_count, len(plans.MEMO)) == (1, 2)  # its checks, and its backend
+    assert (counter.frame_count, len(plans.MEMO)) == (1, 3)  # its checks, backend and kernel
 
 
 @pytest.mark.sweep(each=[], always=lambda compiler: compiler != "inductor")
