@@ -48,7 +48,7 @@ def test_the_bias_changes_through_a_view(q, k, v, m):
 @left("also used by")
 def test_scores_change_through_a_view(q, k, v, m):
     scores = q @ k.mT
-    scores[..., 0] = 0
+    scores[..., 0].zero_()
     return scores.softmax(-1) @ v
 
 

@@ -42,10 +42,15 @@ def all_or_nothing() -> Iterator[list[Node]]:
 
 
 class Builder:
-    """Inserts nodes before `anchor`. `known` dedupes equal calls, also between sites."""
+    """Inserts nodes before `anchor`. `known` dedupes equal calls, also between sites.
 
-    def __init__(self, anchor: Node, created: list[Node], known: dict[Any, Node]) -> None:
-        self.anchor, self.created, self.known = anchor, created, known
+    New nodes are traced as the anchor was, or as `like` was if the anchor has no value.
+    """
+
+    def __init__(
+        self, anchor: Node, created: list[Node], known: dict[Any, Node], like: Node | None = None
+    ) -> None:
+        self.anchor, self.created, self.known, self.like = anchor, created, known, like or anchor
 
     def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
         key = (target, repr(args), repr(kwargs))  # A node's repr is its unique name.
@@ -59,7 +64,7 @@ class Builder:
             value = target(*map_arg(args, value_of), **map_arg(kwargs, value_of))
         with self.anchor.graph.inserting_before(self.anchor):
             node = self.anchor.graph.call_function(target, args, kwargs)
-        meta = self.anchor.meta
+        meta = self.like.meta
         node.meta.update({key: meta[key] for key in _PROVENANCE if key in meta})
         node.meta["example_value" if "example_value" in meta else "val"] = value
         self.created.append(node)
@@ -67,7 +72,7 @@ class Builder:
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
-        value = value_of(self.anchor)
+        value = value_of(self.like)
         mode = (value[0] if isinstance(value, tuple | list) else value).fake_mode
         quiet = mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext()
         with mode, quiet, enable_python_dispatcher(), torch.no_grad():

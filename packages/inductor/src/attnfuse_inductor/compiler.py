@@ -49,14 +49,14 @@ def report(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
 
     It calls the model once, and then puts it, the arguments and the random generators back.
     """
-    from attnfuse_inductor.torch_private import forget_compiled
+    from attnfuse_inductor.torch_private import count_graph_breaks, forget_compiled
 
     def call() -> Any:
         return model(*args, **kwargs)
 
     sites: list[Site] = []
     with state_restored(model, args, kwargs) as snapshot:
-        token = _reporting.set((sites, snapshot))
+        token = _reporting.set((sites, snapshot, count_graph_breaks()))
         try:
             # Past this limit Dynamo runs a frame untraced, and its sites would go unreported.
             with torch.compiler.config.patch(recompile_limit=256):  # type: ignore[attr-defined]
@@ -105,18 +105,21 @@ def incremental(
     return fast
 
 
-_reporting = contextvars.ContextVar[tuple[list[Site], ModelState]]("reporting")
+_reporting = contextvars.ContextVar[tuple[list[Site], ModelState, int]]("reporting")
 
 
 def _recording_backend(graph_module: GraphModule, example_inputs: Sequence[Any]) -> Any:
     """Records sites as graphs run: after a graph break, one cached graph can serve many layers."""
+    from attnfuse_inductor.breaks import with_graph_breaks
     from attnfuse_inductor.effects import written_inputs
+    from attnfuse_inductor.torch_private import graph_breaks_after
 
     is_written = written_inputs(graph_module.graph)
-    sites = fuse_attention(graph_module).sites
+    breaks = graph_breaks_after(_reporting.get()[2])
+    sites = with_graph_breaks(fuse_attention(graph_module).sites, graph_module, breaks)
 
     def run(*inputs: Any) -> Any:
-        sites_run, snapshot = _reporting.get()
+        sites_run, snapshot, _ = _reporting.get()
         sites_run.extend(sites)
         for x in itertools.compress(inputs, is_written):
             snapshot.keep(x)

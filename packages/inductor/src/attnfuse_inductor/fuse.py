@@ -12,6 +12,7 @@ from attnfuse_inductor.builder import Builder, all_or_nothing
 from attnfuse_inductor.calls import FLOATS, TorchCall, is_plain_tensor, is_tensor, same, value_of
 from attnfuse_inductor.composites import inline_composites, is_composite
 from attnfuse_inductor.describe import backend_of, shapes_as_written, shapes_of
+from attnfuse_inductor.edits import respell_assignments
 from attnfuse_inductor.effects import Effects, follow_in_place_results, is_pure, storage_of
 from attnfuse_inductor.emit import emit
 from attnfuse_inductor.matcher import match
@@ -20,7 +21,7 @@ from attnfuse_inductor.payoff import check_payoff
 from attnfuse_inductor.products import operands_of
 from attnfuse_inductor.sdpa import check_has_own_kernels, is_sdpa, match_sdpa
 from attnfuse_inductor.search import Softmax, reads_only_metadata
-from attnfuse_inductor.sites import Refusal, Report, Shapes, Site, source_of
+from attnfuse_inductor.sites import RETURNED, Refusal, Report, Shapes, Site, source_of
 from attnfuse_inductor.torch_private import is_erased
 
 
@@ -28,7 +29,7 @@ def rewrite(root: GraphModule, only_if_faster: bool = True) -> Report:
     sites: list[Site] = []
     for module, modes in graphs_with_modes(root):
         if any(map(_may_be_site, module.graph.nodes)):
-            sites += _Rewrite(module.graph, modes, only_if_faster).run()
+            sites += Rewrite(module.graph, modes, only_if_faster).run()
             module.recompile()
     return Report(tuple(sites))
 
@@ -39,9 +40,10 @@ def _may_be_site(node: Node) -> bool:
     return is_sdpa(node) or is_composite(node) or Softmax.at(node) is not None
 
 
-class _Rewrite:
+class Rewrite:
     def __init__(self, graph: Graph, modes: dict[Node, Mode], only_if_faster: bool) -> None:
         inline_composites(modes)
+        respell_assignments(modes)
         follow_in_place_results(graph)
         self.graph, self.only_if_faster = graph, only_if_faster
         self.effects = Effects(graph, modes)
@@ -90,7 +92,7 @@ class _Rewrite:
                 else:
                     site = match(route[0], softmax, route[1], self.effects)
                 shapes = shapes_of(site)
-                self._check(site)
+                self.check(site)
                 if self.only_if_faster:
                     check_payoff(site)
                 self._absorb_views_of_result(site)
@@ -115,7 +117,7 @@ class _Rewrite:
             if step := self.effects.reshaped(node):
                 raise Refusal("one of its tensors is reshaped in place", step)
 
-    def _check(self, site: Match) -> None:
+    def check(self, site: Match) -> None:
         inside, effects = set(site.nodes), self.effects
         if inside & self.absorbed:
             raise Refusal("it shares a product with another attention")
@@ -130,10 +132,15 @@ class _Rewrite:
             raise Refusal("the scores or probabilities are used twice")
         for node in site.nodes[:-1]:
             if outside := [user for user in self._readers(node) if user not in inside]:
-                if outside[0].op == "output":
-                    raise Refusal("the scores or probabilities are also returned", node)
+                if self._is_returned(outside[0]):
+                    raise Refusal(RETURNED, node)
                 use = TorchCall.of(outside[0]).spelling or "another step"
                 raise Refusal(f"the scores or probabilities are also used by {use}", outside[0])
+
+    def _is_returned(self, user: Node) -> bool:
+        """Whether it is the graph's output, or a copy that only goes there."""
+        is_copy = TorchCall.of(user).name == "clone"
+        return user.op == "output" or (is_copy and all(map(self._is_returned, self._readers(user))))
 
     def _readers(self, node: Node) -> list[Node]:
         live = (user for user in node.users if user in self.effects.live)

@@ -1,5 +1,6 @@
 """Matrix products, however they are spelled, as an einsum of two operands."""
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -34,13 +35,8 @@ class Product:
         if call.in_place or not isinstance(equation, str) or min(ranks) < 2:
             raise Refusal(f"this form of {call.spelling} is not supported")
 
-        inputs, arrow, result = equation.replace(" ", "").partition("->")
-        if not arrow:
-            once = sorted(
-                letter for letter in inputs if letter.isalpha() and inputs.count(letter) == 1
-            )
-            result = "..." + "".join(once)
-        labels = [_labels(x, rank) for x, rank in zip(inputs.split(","), ranks, strict=True)]
+        inputs, result = _terms(equation)
+        labels = [_labels(x, rank) for x, rank in zip(inputs, ranks, strict=True)]
         result_labels = _labels(result, len(shape_of(node)))
         for mine, theirs in (labels, labels[::-1]):
             if len(set(mine)) < len(mine) or set(mine) - {*theirs, *result_labels}:
@@ -80,6 +76,30 @@ def operands_of(node: Node) -> list[Node]:
     else:
         found = [call.input, call.arg(1, "other", "mat2")]
     return [x for x in found if is_tensor(x)]
+
+
+def matrix_sizes(equation: str, shapes: Sequence[Sequence[int]]) -> tuple[int, int, int]:
+    """The result of an unchecked einsum as a batch of matrices: their number, rows and columns."""
+    inputs, result = _terms(equation)
+    left, right, *_ = (
+        {label: n for label, n in zip(_labels(x, len(shape)), shape, strict=False) if n != 1}
+        for x, shape in zip([*inputs, ""], shapes, strict=False)
+    )
+    kept = [x for x in left.keys() | right.keys() if not isinstance(x, str) or x in result]
+    return (
+        math.prod(left[x] for x in kept if x in left and x in right),
+        math.prod(left[x] for x in kept if x not in right),
+        math.prod(right[x] for x in kept if x not in left),
+    )
+
+
+def _terms(equation: str) -> tuple[list[str], str]:
+    """Those of the operands, and that of the result, which an equation may leave out."""
+    inputs, arrow, result = equation.replace(" ", "").partition("->")
+    if not arrow:
+        once = sorted(letter for letter in inputs if letter.isalpha() and inputs.count(letter) == 1)
+        result = "..." + "".join(once)
+    return inputs.split(","), result
 
 
 def _labels(term: str, rank: int) -> Labels:

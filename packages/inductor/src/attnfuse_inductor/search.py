@@ -62,6 +62,12 @@ class Softmax:
         """Each way from the probabilities down to a product, shortest first."""
         return _paths(self.nodes[-1], _consumers)
 
+    def starts_at_input(self) -> bool:
+        return bool(_paths(self.logits, _sources, lambda x: x.op == "placeholder"))
+
+    def reaches_output(self) -> bool:
+        return bool(_paths(self.nodes[-1], _consumers, _is_output))
+
 
 def reads_only_metadata(user: Node, node: Node) -> bool:
     """Whether the user would give the same result for any tensor of the node's shape and dtype."""
@@ -74,11 +80,19 @@ def reads_only_metadata(user: Node, node: Node) -> bool:
     return (like or call.name in _READS_SHAPE_OF_FIRST) and node not in user.args[1:]
 
 
-def _paths(start: Node, neighbours: Callable[[Node], Iterable[Node]]) -> list[list[Node]]:
+def _is_output(node: Node) -> bool:
+    return any(user.op == "output" for user in node.users)
+
+
+def _paths(
+    start: Node,
+    neighbours: Callable[[Node], Iterable[Node]],
+    is_end: Callable[[Node], bool] = is_product,
+) -> list[list[Node]]:
     found, seen, queue = [], {start}, deque([[start]])
     while queue:
         path = queue.popleft()
-        if is_product(path[-1]):
+        if is_end(path[-1]):
             found.append(path)
         elif len(path) < _LONGEST_PATH:
             for node in neighbours(path[-1]):

@@ -11,6 +11,8 @@ from torch.fx import Node
 
 Shapes = tuple[tuple[int | None, ...], ...]
 
+RETURNED = "the scores or probabilities are also returned"
+
 
 class Refusal(Exception):
     """Code must be left as it is. The message is the reason that its user is given."""

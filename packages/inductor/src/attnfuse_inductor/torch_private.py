@@ -21,7 +21,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 
 # The type of a traced value. Nothing public tells one from a subclass that wraps it.
 from torch._subclasses import FakeTensor
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, free_unbacked_symbols
 
 # Flattens arguments and results as export does, with the types that libraries have registered.
@@ -191,3 +191,22 @@ def call_under(compiler: Any, function: Callable[..., Any], arguments: Sequence[
         return function(*arguments)
     finally:
         torch._C._dynamo.eval_frame.set_eval_frame(prior)
+
+
+def count_graph_breaks() -> int:
+    return len(torch._dynamo.utils.graph_break_reasons)
+
+
+def graph_breaks_after(count: int) -> list[str]:
+    """In words. Only `torch._dynamo.explain` shows them otherwise, and it drops compiled code."""
+    return [_in_words(x) for x in torch._dynamo.utils.graph_break_reasons[count:]]
+
+
+def break_that_ends(module: GraphModule) -> str | None:
+    reason = getattr(module, "compile_subgraph_reason", None)
+    return _in_words(reason) if reason is not None and reason.graph_break else None
+
+
+def _in_words(reason: Any) -> str:
+    where = "".join(f" at {x.filename}:{x.lineno}" for x in reason.user_stack[-1:])
+    return f"a graph break{where} ({reason.reason.strip().splitlines()[0]})"
