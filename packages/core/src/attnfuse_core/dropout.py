@@ -32,7 +32,12 @@ def philox(counter: Sequence[Tensor], seed: Tensor) -> list[Tensor]:
 
 def keep_mask(problem: Problem, seed: Tensor, indices: Indices | None = None) -> Tensor:
     """[B, Hq, Sq, Skv]: True where a probability survives."""
-    *rows, keys = Indices.of(problem) if indices is None else indices
+    return keep_mask_at(Indices.of(problem) if indices is None else indices, problem.dropout, seed)
+
+
+def keep_mask_at(indices: Sequence[Tensor], dropout: float, seed: Tensor) -> Tensor:
+    """The same for these indices along each of the four axes."""
+    *rows, keys = indices
     b, h, i, quad = torch.meshgrid([*rows, keys[::KEYS_PER_DRAW] // KEYS_PER_DRAW], indexing="ij")
-    kept = [word >= int(problem.dropout * 2**32) for word in philox((quad, i, h, b), seed)]
+    kept = [word >= int(dropout * 2**32) for word in philox((quad, i, h, b), seed)]
     return torch.stack(kept, dim=-1).flatten(-2)[..., : keys.shape[0]]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import nn
 
-from attnfuse_optimize import huggingface, sdpa
+from attnfuse_optimize import handwritten, huggingface, sdpa
 from attnfuse_optimize.changes import undo_changes
 from attnfuse_optimize.report import OptimizationReport
 from attnfuse_optimize.survey import Survey
@@ -14,6 +14,7 @@ __all__ = ["OptimizationReport", "optimize", "restore"]
 # In order. Each looks at the modules that no earlier one has settled.
 PASSES: tuple[Callable[[Survey], None], ...] = (
     huggingface.use_our_attention_and_cache,
+    handwritten.rewrite_modules,
     sdpa.activate_in_callers,
 )
 

@@ -1,11 +1,19 @@
 """Tells what a module may call, with no example input to run it on."""
 
+import dis
 import functools
 import inspect
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, MethodType, ModuleType
 
 from torch import nn
+
+MATMUL_OPERATOR = "@"  # It counts as a name.
+_MATMUL = next(
+    bytes([x.opcode, x.arg or 0])
+    for x in dis.get_instructions(lambda a, b: a @ b)
+    if x.argrepr == "@"
+)
 
 
 def names_used(module: nn.Module) -> frozenset[str]:
@@ -66,6 +74,8 @@ def _names_reached(pending: list[object]) -> frozenset[str]:
 
 def _names_in(code: CodeType) -> Iterator[str]:
     yield from code.co_names
+    if _MATMUL in code.co_code:  # Rarely, a match spans two instructions.
+        yield MATMUL_OPERATOR
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _names_in(constant)

@@ -27,6 +27,10 @@ def make_change(module: nn.Module, change: Change) -> None:
     vars(module).setdefault(_CHANGES, []).append(change)
 
 
+def changes_of(module: nn.Module) -> list[Change]:
+    return vars(module).get(_CHANGES, [])
+
+
 def undo_changes(module: nn.Module) -> None:
     for change in reversed(vars(module).pop(_CHANGES, ())):
         change.undo(module)

@@ -1,6 +1,7 @@
 """One run of `optimize`, as its passes see it."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 
 from torch import nn
 
@@ -32,5 +33,14 @@ class Survey:
     def leave(self, module: nn.Module, why: str) -> None:
         self.report.left.append(self._entry(module, why))
 
+    def leave_later(self, module: nn.Module) -> Callable[[str], None]:
+        """`leave`, for a change that learns its reasons as the model runs."""
+        return functools.partial(_add_once, self.report.left, self._entry(module, ""))
+
     def _entry(self, module: nn.Module, text: str) -> Entry:
         return Entry(self._paths[id(module)], type(module).__name__, text)
+
+
+def _add_once(entries: list[Entry], entry: Entry, text: str) -> None:
+    if (entry := entry._replace(text=text)) not in entries:
+        entries.append(entry)
