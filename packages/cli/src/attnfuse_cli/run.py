@@ -1,4 +1,4 @@
-"""Run a Python program with attnfuse.activate(), then list its attention calls."""
+"""Run a Python program with attnfuse.activate(), then list its attention calls and misses."""
 
 import argparse
 import atexit
@@ -19,6 +19,7 @@ from rich.console import Console
 from rich.markup import escape
 
 from attnfuse_cli.common import new_table
+from attnfuse_cli.missed import Miss, ModuleWatch
 from attnfuse_ops import activate
 from attnfuse_ops.runtime import tally
 
@@ -43,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-m", dest="is_module", action="store_true", help="the program is a module, as for python")
     add("--flash-attn", action="store_true", help="let `import flash_attn` find attnfuse's")
+    add("--optimize", action="store_true", help="optimize each model as it is first called")
     add(
         "program",
         nargs=argparse.REMAINDER,
@@ -69,7 +71,7 @@ def run(args: argparse.Namespace) -> None:
         importlib.import_module("attnfuse_flash").stand_in()
     activate()
     # This comes after the program's threads, its traceback and its own handlers.
-    atexit.register(_report, tally.start(), os.getpid(), args.json)
+    atexit.register(_report, tally.start(), ModuleWatch(args.optimize), os.getpid(), args.json)
     if args.is_module:
         runpy.run_module(program, run_name="__main__", alter_sys=True)
     elif os.path.isdir(program) or zipfile.is_zipfile(program):
@@ -91,17 +93,20 @@ def _fail(message: str, status: int) -> None:
     sys.exit(status)
 
 
-def _report(totals: tally.Tally, owner: int, as_json: bool) -> None:
+def _report(totals: tally.Tally, watch: ModuleWatch, owner: int, as_json: bool) -> None:
     if os.getpid() != owner:  # A fork inherits this handler.
         return
-    rows = _rows(tally.stop(totals))
+    rows, misses = _rows(tally.stop(totals)), watch.stop()
     with contextlib.suppress(OSError, ValueError):  # The program may have closed either stream.
         sys.stdout.flush()
     with contextlib.suppress(OSError, ValueError):
         if as_json:
-            print(json.dumps({"calls": [*map(dataclasses.asdict, rows)]}), file=sys.stderr)
+            found = {"calls": rows, "missed": misses}
+            print(json.dumps(found, default=dataclasses.asdict), file=sys.stderr)
         else:
-            _show(rows, Console(stderr=True, highlight=False, width=120))
+            console = Console(stderr=True, highlight=False, width=120)
+            _show(rows, console)
+            _show_misses(misses, console)
 
 
 def _rows(totals: tally.Tally) -> list[CallGroup]:
@@ -155,6 +160,19 @@ def _show(rows: list[CallGroup], console: Console) -> None:
     console.print(table)
     for number, reason in enumerate(reasons, 1):
         console.print(escape(f"({number}) went to torch: {reason}"), soft_wrap=True)
+
+
+def _show_misses(misses: list[Miss], console: Console) -> None:
+    if misses:
+        console.print("attnfuse run: these modules did attention some other way")
+    for miss in misses[:_ROWS_SHOWN]:
+        lines = [
+            f"  {miss.modules} x {miss.kind}: {miss.calls} calls, {miss.seconds * 1e3:.1f} ms, "
+            f"{miss.share:.0%} of the time in models' forward",
+            f"    at {miss.source}",
+            f"    fix: {miss.fix}" if miss.fix else f"    left by optimize: {miss.reason}",
+        ]
+        console.print(escape("\n".join(lines)), soft_wrap=True)
 
 
 def _shape(spans: list[tuple[int, int]]) -> str:
