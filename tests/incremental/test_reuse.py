@@ -40,10 +40,6 @@ def counting_traces():
     return mock.patch.object(verified, "trace", wraps=verified.trace)
 
 
-def caches_of(fast):
-    return [layer.cache for layer in fast._warm.session.layers]
-
-
 def train_a_step(model):
     model(IDS).square().mean().backward()
     torch.optim.AdamW(model.parameters(), lr=0.05, fused=True).step()
@@ -153,6 +149,13 @@ def test_a_branch_on_the_length():
         for n in (11, 12):
             torch.testing.assert_close(fast(IDS[:, :n]), model(IDS[:, :n])[:, -1:].detach())
     assert trace.call_count == 1
+
+
+def test_a_model_that_crops_its_own_context():
+    model = GPT(causal_sdpa, place=lambda s, x, ids: x[:, -7:] if x.shape[1] > 7 else x)
+    fast = warm(model)
+    with pytest.warns(FallbackWarning, match="length of 7 only"):
+        torch.testing.assert_close(fast(IDS[:, :9]), model(IDS[:, :9])[:, -1:].detach())
 
 
 def test_a_full_context_as_the_example_and_cropped():
@@ -271,7 +274,8 @@ def test_a_window_bounds_the_cache_and_grouped_heads_are_stored_once():
     model, ids = GPT(windowed, positions=2000), tokens(2, 1200)
     fast = warm(model, storage=torch.int8)
     assert_matches(fast, model, ids, tolerance=0.02)
-    for cache in caches_of(fast):
+    assert len(fast.caches()) == 2
+    for cache in fast.caches():
         keys, _ = cache.read(0)
         assert len(keys) == 2 and keys.shape[1] < 100 and cache.keys.dtype == torch.int8
 

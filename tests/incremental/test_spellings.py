@@ -144,6 +144,7 @@ BETWEEN = {
     ),
     "pointwise convolution": lambda s, x: F.conv1d(x.mT, s.qkv.weight[:WIDTH, :, None]).mT,
     "norms": lambda s, x: F.normalize(F.rms_norm(x, [WIDTH]) / x.std(-1, keepdim=True), dim=-1),
+    "groups": lambda s, x: F.group_norm(x.flatten(0, 1), 2).view_as(x),
     "gates": lambda s, x: x * x.topk(2).values.softmax(-1)[..., :1] + F.glu(x.repeat(1, 1, 2)),
 }
 

@@ -90,6 +90,13 @@ def test_storages(llama, capsys):
     assert ours[0]["max_difference"] < 1e-4 < ours[2]["max_difference"]
 
 
+def test_incremental(llama, capsys):
+    runs = runs_of(llama, "--context 20 --layers 1 --incremental", capsys)
+    assert runs["sdpa, no cache"]["cache_bytes"] == 0
+    assert runs["sdpa, no cache, in attnfuse.incremental"]["cache_bytes"] >= 28 * 2 * 64 * 4
+    assert all(run["max_difference"] < 1e-4 for run in runs.values())
+
+
 def test_a_window(llama, capsys):
     runs = runs_of(llama, "--context 700 --window 8", capsys)
     bounded, whole = (runs[f"attnfuse, TransformersCache{x}"] for x in ("", ", every token kept"))

@@ -30,6 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--turns", type=positive, default=4, help="of 8 steps, for each contender (default: 4)")
     add("--compile", action="store_true", help="also compile the model for each fixed cache")
     add("--storage", nargs="+", choices=_STORAGES, default=[], help="also keep our cache in these")
+    add(
+        "--incremental",
+        action="store_true",
+        help="also run it with no cache: as it is, which is slow, and in attnfuse.incremental",
+    )
     add("--window", type=positive, help="give the model this sliding window")
     add("--layers", type=positive, help="run only the model's first layers")
     add(
@@ -43,8 +48,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     device = find_device(args.device)
-    if args.requests and (args.batch > 1 or args.compile or args.storage):
-        raise CommandError("--requests can't be combined with --batch, --compile or --storage")
+    if args.requests and (args.batch > 1 or args.compile or args.storage or args.incremental):
+        raise CommandError(
+            "--requests can't be combined with --batch, --compile, --storage or --incremental"
+        )
     if args.dtype != "float32" and (wide := DTYPES.keys() & args.storage):
         raise CommandError(f"--storage {min(wide)} needs --dtype float32")
     measure, tabulate = (_serving, _serving_table) if args.requests else (_steps, _steps_table)
@@ -77,7 +84,7 @@ def run(args: argparse.Namespace) -> None:
 def _steps(model: Any, args: argparse.Namespace, advance: Callable[[], None]) -> dict[str, Any]:
     storages = [getattr(torch, name) for name in args.storage]
     sizes = args.batch, args.context, args.turns
-    return time_decoding(model, *sizes, args.compile, storages, advance)
+    return time_decoding(model, *sizes, args.compile, storages, args.incremental, advance)
 
 
 def _serving(model: Any, args: argparse.Namespace, advance: Callable[[], None]) -> dict[str, Any]:

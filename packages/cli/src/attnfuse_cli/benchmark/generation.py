@@ -9,12 +9,16 @@ import torch
 from torch import Tensor
 
 from attnfuse_cli.benchmark.measure import WrongResult
+from attnfuse_inductor import incremental
 
 OURS = "attnfuse, TransformersCache"
 BASELINE = "sdpa, DynamicCache"
+UNCACHED = "sdpa, no cache"
+INCREMENTAL = f"{UNCACHED}, in attnfuse.incremental"
 
 STEPS_PER_TURN = 8
 _PREFILL_CHUNK = 512
+_NO_CACHE = {"use_cache": False}
 
 
 class Timing(NamedTuple):
@@ -31,6 +35,7 @@ def time_decoding(
     turns: int,
     compiled: bool,
     storages: Sequence[torch.dtype],
+    uncached: bool,
     advance: Callable[[], None],
 ) -> dict[str, Timing]:
     """All start from the same context, are fed the same tokens, and take turns at the machine."""
@@ -62,29 +67,46 @@ def time_decoding(
     generator = torch.Generator().manual_seed(0)
     shape = (batch, context + steps)
     text = torch.randint(config.get_text_config().vocab_size, shape, generator=generator)
-    prompt, rest = text.to(model.device).split([context, steps], dim=1)
+    text = text.to(model.device)
+    prompt = text[:, :context]
     _prefill(model, prompt, caches)
+    if uncached:
+        model.set_attn_implementation("sdpa")
+        models |= {UNCACHED: model, INCREMENTAL: incremental(model, (text[:, :2],), _NO_CACHE)}
+        models[INCREMENTAL](prompt, **_NO_CACHE)
 
-    times: dict[str, list[float]] = {name: [] for name in caches}
-    logits: dict[str, list[Tensor]] = {name: [] for name in caches}
-    for turn in rest.split(STEPS_PER_TURN, dim=1):
-        for name, cache in caches.items():
+    def step(name: str, end: int) -> Tensor:
+        if name in caches:
+            result = models[name](text[:, end - 1 : end], past_key_values=caches[name])
+        else:
+            result = models[name](text[:, :end], **_NO_CACHE)
+        return result.logits[:, -1:].clone()
+
+    names = [*dict.fromkeys([*caches, *models])]
+    times: dict[str, list[float]] = {name: [] for name in names}
+    logits: dict[str, list[Tensor]] = {name: [] for name in names}
+    for first in range(context + 1, context + steps, STEPS_PER_TURN):
+        for name in names:
             model.set_attn_implementation(name.partition(",")[0])
-            for token in turn.split(1, dim=1):
+            for end in range(first, first + STEPS_PER_TURN):
                 start = time.perf_counter()
-                logits[name].append(models[name](token, past_key_values=cache).logits)
+                logits[name].append(step(name, end))
                 torch.get_device_module(model.device).synchronize()
                 times[name].append(time.perf_counter() - start)
         advance()
 
     expected = torch.cat(logits[BASELINE]).float()
     timings = {}
-    for name, cache in caches.items():
+    sizes = {name: _bytes_of(cache) for name, cache in caches.items()}
+    if uncached:
+        held = [x.nbytes for cache in models[INCREMENTAL].caches() for x in cache.buffers()]
+        sizes |= {UNCACHED: 0, INCREMENTAL: sum(held)}
+    for name, size in sizes.items():
         difference = (torch.cat(logits[name]) - expected).abs().max().item()
         precision = torch.bfloat16 if name in narrow else model.dtype
         if not difference <= allowed_difference(expected, precision):
             raise WrongResult(f"{name} is off by {difference:.1e} from {BASELINE}")
-        timings[name] = Timing(statistics.median(times[name]), difference, _bytes_of(cache))
+        timings[name] = Timing(statistics.median(times[name]), difference, size)
     return timings
 
 

@@ -19,6 +19,7 @@ from attnfuse_inductor.decoding.plan import Plan
 from attnfuse_inductor.decoding.session import Session
 from attnfuse_inductor.decoding.verified import Kind, Rejected, VerifiedPlan
 from attnfuse_inductor.tokens.tracing import Template
+from attnfuse_ops import KVCache
 
 _MOST_PLANS = 16
 # Export swaps a model's weights for fakes while it runs, and keeps state of its own.
@@ -150,6 +151,11 @@ class Incremental(Module):
         if template != plan.result:
             raise UnsupportedError("the model returns other things at this length than at others")
         return template.filled(plan.last_tokens(outputs, tensors, self.last))
+
+    def caches(self) -> list[KVCache]:
+        """Each self-attention's, as the last call left them. They are only to be read."""
+        layers = self._warm.session.layers if self._warm else []
+        return [layer.cache for layer in layers if layer.cache is not None]
 
     def extra_repr(self) -> str:
         return f"last={self.last}, storage={self.storage}"

@@ -41,7 +41,7 @@ class Plan:
         compared: All that the caches depend on but weights: inputs, sizes and whole values.
         batch_strides: The batch's stride in each cache's batch. None if rows can't change places.
         lengths_left_out: Lengths that the trace says nothing about, though others near it.
-        outputs: For each, the dim that holds its tokens and their stride in it; or None.
+        outputs: For each, the dim that holds its tokens, and the sizes around them in that dim.
     """
 
     def __init__(self, trace: Trace) -> None:
@@ -67,7 +67,7 @@ class Plan:
             next((x for x in sites if sites[x].mask), flow.attention[0])
         )
         self.tail = max(roles.tails.values(), default=0)
-        self.outputs = [next(iter(flow.places.get(x, {}).items()), None) for x in trace.outputs]
+        self.outputs = [_place_of_tokens(node, flow) for node in trace.outputs]
         self._sizes = {
             size.name: (index, dim)
             for index, node in enumerate(trace.inputs)
@@ -91,12 +91,14 @@ class Plan:
         self, outputs: list[Tensor], inputs: Sequence[Tensor], last: int
     ) -> list[Tensor]:
         """Cuts the outputs that the model itself gave for these inputs."""
-        length, sizes = self.length_of(inputs), self.values_of(inputs)
+        values = self.values_of(inputs)
 
-        def cut(x: Tensor, dim: int, stride: sympy.Expr) -> Tensor:
-            inner = int(stride.subs({symbol: sizes[symbol.name] for symbol in stride.free_symbols}))
-            x = x.unflatten(dim, (-1, length, inner))
-            return x.narrow(dim + 1, max(0, length - last), min(last, length)).flatten(dim, dim + 2)
+        def cut(x: Tensor, dim: int, *around: sympy.Expr) -> Tensor:
+            outer, inner = (
+                int(n.subs({s: values[s.name] for s in n.free_symbols})) for n in around
+            )
+            tokens = x.unflatten(dim, (outer, -1, inner)).movedim(dim + 1, 0)
+            return tokens[-last:].movedim(0, dim + 1).flatten(dim, dim + 2)
 
         places = zip(outputs, self.outputs, strict=True)
         return [cut(x, *place) if place else x for x, place in places]
@@ -154,6 +156,12 @@ def _length_of(trace: Trace) -> sympy.Symbol:
     for site in trace.unfused:
         raise Refusal(f"its attention can't be fused, because {site.reason}", source=site.source)
     raise Refusal("it has no softmax attention whose queries and keys are the same tokens")
+
+
+def _place_of_tokens(node: Node, flow: Flow) -> tuple[int, sympy.Expr, sympy.Expr] | None:
+    for dim, stride in flow.places.get(node, {}).items():
+        return dim, sizes_of(node)[dim] / (stride * flow.length), stride
+    return None
 
 
 def _site(node: Node, seen: Visibility) -> Site:

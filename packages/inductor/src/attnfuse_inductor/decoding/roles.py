@@ -17,6 +17,8 @@ from attnfuse_inductor.tokens.rules import first_tensor, tensor_inputs
 from attnfuse_inductor.tokens.tracing import Trace
 from attnfuse_inductor.torch_private import arguments_of
 
+_SOFTMAXES = rules.ops("softmax.int scaled_dot_product_attention")
+
 
 class Role(enum.Enum):
     # It depends on neither the tokens nor the length, so it is computed once.
@@ -93,7 +95,7 @@ class Roles:
             self.tails[node] = reach
             return Role.FINAL
         for site in self.trace.unfused:
-            if site.source == source_of(node):
+            if node.target in _SOFTMAXES and site.source == source_of(node):
                 raise Refusal(f"its attention can't be fused, because {site.reason}", node)
         raise obstacle or Refusal("it mixes tokens", node)
 

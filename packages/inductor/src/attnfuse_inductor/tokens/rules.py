@@ -174,6 +174,10 @@ def _convolution(node: Node, a: dict[str, Any]) -> Links:
     return [(a["input"], [0, None, *spatial])]
 
 
+def _by_sample(node: Node, a: dict[str, Any]) -> Links:
+    return [(a["input"], [0, *[None] * (_rank(node) - 1)])]
+
+
 def _by_channel(node: Node, a: dict[str, Any]) -> Links:
     return [(a["input"], [0, None, *range(2, _rank(node))])]
 
@@ -246,6 +250,7 @@ _RULES: dict[Any, Rule] = {
             linalg_vector_norm"""
         ),
         _normalization: ops("layer_norm native_layer_norm rms_norm"),
+        _by_sample: ops("group_norm"),
         _by_channel: ops(torch_private.BATCH_NORM_IN_EVAL),
         _padding: ops("constant_pad_nd"),
         _repeat: ops("repeat"),

@@ -5,9 +5,10 @@ The graph is functional ATen, and every size of an input that can vary is a symb
 
 import contextlib
 import inspect
-import logging
+import io
 import operator
 import re
+import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -172,13 +173,12 @@ def _symbolic_len(model: Module) -> Iterator[None]:
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
     """Export's advice is for those who call it, and it prints the whole graph if it fails."""
-    level = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(None):
-            yield
-    finally:
-        logging.disable(level)
+    with (
+        warnings.catch_warnings(action="ignore"),
+        contextlib.redirect_stderr(io.StringIO()) as text,
+    ):
+        yield
+    print(text.getvalue(), end="", file=sys.stderr)
 
 
 def _untraceable(error: Exception) -> Refusal:
