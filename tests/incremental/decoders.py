@@ -86,9 +86,9 @@ def tokens_appended():
     """Yields a list of how many tokens each call of a cached attention was given."""
     counts, attend = [], Layer.attend
 
-    def counting(self, q, k, v, **terms):
+    def counting(self, q, k, v, *terms):
         counts.append(k.shape[self.site.layout.index("s")])
-        return attend(self, q, k, v, **terms)
+        return attend(self, q, k, v, *terms)
 
     with mock.patch.object(Layer, "attend", counting):
         yield counts

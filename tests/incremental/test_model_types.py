@@ -1,7 +1,5 @@
 """transformers' causal model types at a tiny size: each gives its own result, or is refused."""
 
-import inspect
-
 import huggingface_hub
 import pytest
 import torch
@@ -31,11 +29,7 @@ def build(model_type, attention=None):
 
 def assert_decodes(model, padding=None):
     def call(ids):
-        options = (
-            {"use_cache": False}
-            if "use_cache" in inspect.signature(model.forward).parameters
-            else {}
-        )
+        options = {"use_cache": False}
         if padding is not None:
             options["attention_mask"] = (torch.arange(ids.shape[1]) >= padding[:, None]).long()
         return {"input_ids": ids, **options}

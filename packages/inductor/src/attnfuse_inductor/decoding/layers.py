@@ -8,6 +8,8 @@ from torch import Tensor
 
 from attnfuse_ops import KVCache, attention
 
+Term = Tensor | None
+
 _SPARE_TOKENS = 64  # that a cache has room for, and that one with a window can take back
 
 
@@ -23,17 +25,22 @@ class Site(NamedTuple):
 class Layer:
     def __init__(self, site: Site, storage: torch.dtype | None, last: int) -> None:
         self.site, self.storage, self.last = site, storage, last
-        self.options: dict[str, Any] = site._asdict() | {"causal": True}
-        self.options["window"] = None if site.window is None else (site.window, 0)
+        self._window = None if site.window is None else (site.window, 0)
         self.cache: KVCache | None = None
-        self.length = 0
+        self.length = self._room = 0
         self._token_dim = site.layout.index("s")
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, **terms: Tensor | None) -> Tensor:
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, bias: Term, sinks: Term, alibi: Term
+    ) -> Tensor:
         self.length += k.shape[self._token_dim]
-        if self.cache is None or self.length > self.cache.max_len:
+        if self.length > self._room:
             self._grow(k, v)
-        out: Tensor = attention(q, k, v, cache=self.cache, **terms, **self.options)  # type: ignore[arg-type]
+        layout, scale, softcap, _ = self.site
+        out: Tensor = attention(
+            q, k, v, layout=layout, scale=scale, causal=True, window=self._window, softcap=softcap,
+            bias=bias, alibi=alibi, sinks=sinks, cache=self.cache,
+        )  # fmt: skip
         return out
 
     def shorten(self, length: int) -> bool:
@@ -69,22 +76,16 @@ class Layer:
         )
         if self.cache is not None:
             larger.load(self.cache.save())
-        self.cache = larger
+        self.cache, self._room = larger, room
 
 
 running_layers = contextvars.ContextVar[list[Layer]]("running_layers")
 
 
 def _attend(
-    site: int,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    bias: Tensor | None,
-    sinks: Tensor | None,
-    alibi: Tensor | None,
+    site: int, q: Tensor, k: Tensor, v: Tensor, bias: Term, sinks: Term, alibi: Term
 ) -> Tensor:
-    return running_layers.get()[site].attend(q, k, v, bias=bias, sinks=sinks, alibi=alibi)
+    return running_layers.get()[site].attend(q, k, v, bias, sinks, alibi)
 
 
 # Compiled code sees no cache, or it would be compiled again whenever one grows.

@@ -70,14 +70,15 @@ class Incremental(Module):
     def _decode(self, args: tuple[Any, ...], kwargs: dict[str, Any], compiler: Any) -> Any:
         call, tensors = Template.of((args, kwargs))
         kind, sizes = Kind.of(call, tensors), [size for x in tensors for size in x.shape]
-        with self._lock, torch.no_grad():
+        with self._lock:
             if (warm := self._warm) is None or not _goes_on(warm, kind, sizes):
-                with _tracing:
+                with _tracing, torch.no_grad():
                     found = self._warm_up(kind, tensors, sizes)
                 if not isinstance(found, _Warm):
                     return self._run_model(found, call, tensors)
                 warm = found
-            self._warm = None  # An exception or an interrupt leaves no half-written cache behind.
+            # An exception or an interrupt leaves no half-written cache behind.
+            vars(self)["_warm"] = None
             plan, run_step = (
                 warm.session.plan,
                 functools.partial(torch_private.call_under, compiler),
@@ -89,10 +90,10 @@ class Incremental(Module):
                 _warn_of_whole_run(error)
                 return self._run_model(plan, call, tensors)
             warm.weights.forget_reads()
-            self._warm = warm
+            vars(self)["_warm"] = warm
             # The caller may write to them, and they may be views of what the session keeps.
             return plan.result.filled(
-                [x.clone(memory_format=torch.contiguous_format) for x in outputs]
+                [x.detach().clone(memory_format=torch.contiguous_format) for x in outputs]
             )
 
     def _warm_up(self, kind: Kind, tensors: list[Tensor], sizes: list[int]) -> _Warm | Plan | None:
@@ -143,7 +144,7 @@ class Incremental(Module):
 
     def _run_model(self, plan: Plan | None, call: Template, tensors: list[Tensor]) -> Any:
         args, kwargs = call.filled(tensors)
-        with _tracing:
+        with _tracing, torch.no_grad():
             result = self.model(*args, **kwargs)
         if plan is None or plan.length_of(tensors) <= self.last:
             return result

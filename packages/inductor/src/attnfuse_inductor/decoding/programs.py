@@ -16,6 +16,15 @@ from attnfuse_inductor.sites import Refusal
 from attnfuse_inductor.tokens import rules
 from attnfuse_inductor.tokens.flow import sizes_of
 
+# The same ops with the same arguments, by a shorter way from Python.
+_BINDINGS: dict[Any, Any] = {
+    op: getattr(torch, op.overloadpacket.__name__)
+    for op in rules.ops(
+        """reshape permute select.int cat embedding layer_norm rms_norm addmm mm matmul add.Tensor
+        sub.Tensor mul.Tensor div.Tensor neg pow.Tensor_Scalar rsqrt relu tanh sigmoid mean.dim"""
+    )
+} | {aten.linear.default: torch.nn.functional.linear, aten.gelu.default: torch.nn.functional.gelu}
+
 
 class Program(NamedTuple):
     """A function of values, each of which is named after a node of the trace or after a size."""
@@ -92,6 +101,7 @@ class Writer:
         for node in reversed(self.graph.nodes):
             if not node.users and node.op != "output":
                 self.graph.erase_node(node)
+            node.target = _BINDINGS.get(node.target, node.target)
         sources = {node: source for source, node in self.inputs.items()}
         self.inputs = {sources[node]: node for node in self.graph.nodes if node in sources}
         function = GraphModule(torch.nn.Module(), self.graph).forward
