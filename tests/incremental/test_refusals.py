@@ -83,6 +83,18 @@ def test_it_is_refused(name):
         assert re.search(rf"self.{part}\(|\"{name}\"", linecache.getline(file, int(number)))
 
 
+def test_a_model_that_counts_its_tokens_in_python_is_refused():
+    def place(self, x, ids):
+        x, self.offset = x + self.positions(positions(x) + self.offset), self.offset + 6
+        return x
+
+    model = GPT(causal_sdpa, place)
+    model.offset = 0
+    with pytest.raises(UnsupportedError, match="another result than its trace"):
+        incremental(model, (tokens(2, 6),))
+    assert model.offset == 0
+
+
 def test_a_model_that_changes_its_buffers_is_refused_and_left_as_it_was():
     model = GPT(causal_sdpa, finish=lambda s, x: s.norm(x.mT).mT)
     model.norm = nn.BatchNorm1d(WIDTH)

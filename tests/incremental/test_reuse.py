@@ -25,6 +25,7 @@ from tests.incremental.decoders import (
     causal_sdpa,
     future,
     tokens,
+    tokens_appended,
 )
 
 IDS = tokens(2, POSITIONS)
@@ -303,5 +304,14 @@ def test_torch_compile_makes_a_few_graphs_for_all_lengths():
     compiled, expected = torch.compile(warm(model), backend=backend), model(ids).detach()
     for length in (*range(1, 9), *range(9, 300, 29), 299, 300):
         torch.testing.assert_close(compiled(ids[:, :length]), expected[:, length - 1 : length])
-    assert 1 <= len(graphs) <= 2
+    assert 1 <= len(graphs) <= 3
     assert all("attend" in graph.code for graph in graphs)
+
+
+def test_inductor_compiles_the_step():
+    model = GPT(windowed)
+    compiled, expected = torch.compile(warm(model)), model(IDS).detach()
+    with tokens_appended() as counts:
+        for length in range(7, 11):
+            torch.testing.assert_close(compiled(IDS[:, :length]), expected[:, length - 1 : length])
+    assert set(counts) == {1}

@@ -168,7 +168,7 @@ class VerifiedPlan:
             except NotCausal as error:
                 raise Refusal(str(error), source=self.plan.source_of_masks) from None
             if not all(map(_is_close, outputs, expected)):
-                raise Refusal("a cache would change its result for the example")
+                raise Refusal("it gives another result than its trace, as a model with state would")
 
 
 def _with_a_token_fewer(
@@ -191,10 +191,11 @@ def _run(
     model: Module, call: Template, tensors: Sequence[Tensor]
 ) -> tuple[list[Tensor], set[Path]]:
     """The model's outputs, and the attributes that it assigned. Those are then put back."""
-    args, kwargs = call.filled([x.clone() for x in tensors])
     before = Attributes(model).objects
     with state_restored(model):
-        outputs = [x.clone() for x in Template.of(model(*args, **kwargs))[1]]
+        for _ in range(2):  # If it keeps state in Python, the second result is not the trace's.
+            args, kwargs = call.filled([x.clone() for x in tensors])
+            outputs = [x.clone() for x in Template.of(model(*args, **kwargs))[1]]
         after = Attributes(model).objects
     assigned = {path for path in after.keys() & before.keys() if after[path] is not before[path]}
     # What is appended to a list changes the list.
