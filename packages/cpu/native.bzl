@@ -30,8 +30,7 @@ def objects(machine):
     """Each object file to link, as (name, source, flags), for `platform.machine()`."""
     builds = {"aarch64": _ARM, "arm64": _ARM, "x86_64": _X86}.get(machine, []) + _PORTABLE
     names = ",".join([build[0] for build in builds])
-    module_flags = _FLAGS + ["-DATTNFUSE_BUILDS=" + names, "-DATTNFUSE_LANES=4"]
-    return [("module", "csrc/module.cc", module_flags)] + [
+    return [("module", "csrc/module.cc", _FLAGS + ["-DATTNFUSE_BUILDS=" + names, "-DATTNFUSE_LANES=4"])] + [
         (name, "csrc/build.cc", _FLAGS + flags + ["-DATTNFUSE_BUILD=" + name, "-DATTNFUSE_LANES=%d" % lanes])
         for name, lanes, flags in builds
     ]

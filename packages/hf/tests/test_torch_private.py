@@ -2,7 +2,7 @@ import torch
 import transformers
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from attnfuse_hf.torch_private import implementation_of, set_implementation, wrap_making_of_caches
+from attnfuse_hf.torch_private import implementation_of, set_implementation
 from attnfuse_ops.masks.torch_private import size_from_data
 
 
@@ -40,14 +40,3 @@ def test_the_implementation_of_a_configuration():
 def test_setting_an_implementation_leaves_the_parts_alone():
     set_implementation(config := transformers.CLIPConfig(attn_implementation="x"), "y")
     assert (implementation_of(config), implementation_of(config.text_config)) == ("y", "x")
-
-
-def test_each_cache_that_generate_makes_is_seen_while_it_is_empty(monkeypatch):
-    mixin, name, seen = transformers.GenerationMixin, "_prepare_cache_for_generation", []
-    monkeypatch.setattr(mixin, name, getattr(mixin, name))
-    wrap_making_of_caches(lambda model, _, cache: seen.append((model, cache.get_seq_length())))
-    config = transformers.GPT2Config(n_embd=4, n_head=1, n_layer=1, vocab_size=8)
-    model = transformers.GPT2LMHeadModel(config)
-    for given in ({}, {"past_key_values": transformers.DynamicCache()}):
-        model.generate(torch.tensor([[1, 2]]), max_new_tokens=2, **given)
-    assert seen == [(model, 0)]

@@ -48,7 +48,7 @@ def kernel_ahead_of(torchs: Callable[..., Tensor]) -> Callable[..., Tensor]:
         enable_gqa: bool = False,
     ) -> Tensor:
         given, settings = (query, key, value, attn_mask), (dropout_p, is_causal, scale, enable_gqa)
-        is_on, flags = state.is_on_here(), (now := sdp_flags())
+        is_on, flags = state.is_on or state.is_on_here(), (now := sdp_flags())
         if type(query) is not Tensor and is_traced(query):
             is_on = state.is_on_for_compiled_code()
         elif may_be_checkpointed() and (dropout_p or not is_inference_mode_enabled()):
