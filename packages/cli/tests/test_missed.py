@@ -50,7 +50,7 @@ def line_of(kind):
 
 
 def missed(model, optimizes=False):
-    x, watch = torch.randn(2, 300, 8), ModuleWatch(optimizes)
+    x, watch = torch.randn(2, 400, 8), ModuleWatch(optimizes)
     try:
         model(x), model(x)
     finally:
@@ -92,7 +92,7 @@ def test_a_compiled_model_still_has_one_graph():
 
 def test_the_command_optimizes_a_model_that_it_has_never_seen(tmp_path):
     program = tmp_path / "program.py"
-    calls = "model = nn.Sequential(ByHand())\nfor n in (400, 9): model(torch.randn(1, n, 8))"
+    calls = "model = nn.Sequential(ByHand())\nfor n in (600, 9): model(torch.randn(1, n, 8))"
     program.write_text(f"import torch\nfrom torch import nn\n{inspect.getsource(ByHand)}\n{calls}")
     command = [sys.executable, "-m", "attnfuse", "run", "--json", "--optimize", str(program)]
     errors = subprocess.run(command, capture_output=True, text=True, check=True).stderr

@@ -81,7 +81,9 @@ def _bias(build: Builder, target: Node, index: object, steps: list[Node]) -> Nod
     total: Node | None = None
     for call in map(TorchCall.of, steps[1:]):
         if call.name == "add":
-            total = call.other if total is None else build.call(aten.add.Tensor, total, call.other)
+            # The terms are small. In any other order, their sum would be copied to reshape it.
+            term = build.call(aten.contiguous.default, call.other)
+            total = term if total is None else build.call(aten.add.Tensor, total, term)
         elif total is not None:
             whole = build.call(aten.expand.default, total, _sizes(build, call.input))
             total = build.call(aten.reshape.default, whole, _sizes(build, call.node))

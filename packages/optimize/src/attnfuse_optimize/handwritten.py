@@ -22,10 +22,8 @@ _SDPA = "scaled_dot_product_attention"
 # People hook these to see the weights, and to take gradients with respect to them.
 _PROBES = (nn.Softmax, nn.Dropout, nn.Identity)
 
-# Recording takes some 0.3 ms. Fusing this many scores saves that much.
-FEWEST_SCORES = 2**17
-# A module with so many weights takes long enough to hide it, so it fuses a quarter as many.
-_MANY_WEIGHTS = 2**19
+# Recording takes about half a millisecond. Fusing this many scores saves that much.
+FEWEST_SCORES = 2**18
 
 _MOST_KINDS = 4096
 # After this many calls in a row whose weights were read, so many calls run as they are written.
@@ -46,8 +44,7 @@ class Rewritten(MethodWrapper):
 
     def apply(self, module: nn.Module) -> None:
         super().apply(module)
-        weights = (x for x in module.parameters() if not nn.parameter.is_lazy(x))
-        self._is_large = sum(x.numel() for x in weights) >= _MANY_WEIGHTS
+        self._has_windows = isinstance(getattr(module, "window_size", None), tuple | list)
         self._probes = [x for x in module.children() if isinstance(x, _PROBES)]
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -81,7 +78,8 @@ class Rewritten(MethodWrapper):
         return not (is_probed or is_nested or kwargs.get("output_attentions")) and can_record()
 
     def fewest_scores(self, args: Arguments, kwargs: Keywords) -> int:
-        return FEWEST_SCORES // 4 if self._is_large else FEWEST_SCORES
+        """Windows of an image, as in Swin, are many small matrices, on which torch is slow."""
+        return FEWEST_SCORES // 8 if self._has_windows else FEWEST_SCORES
 
     def laid_out(self, result: Any, args: Arguments, kwargs: Keywords) -> Any:
         return result
@@ -114,11 +112,11 @@ class WeightsOnDemand(Rewritten):
         return bool(need_weights) and super().may_fuse(args, kwargs)
 
     def fewest_scores(self, args: Arguments, kwargs: Keywords) -> int:
-        """torch makes few passes over these scores, and with no mask its fast path fewer still."""
+        """With no mask, torch's fast path makes few passes over the scores."""
         given = _named(args, kwargs)
         has_mask = bool(_masks(given))
         is_fast = self._may_take_fast_path(given) and not (has_mask or torch.is_grad_enabled())
-        return FEWEST_SCORES * (16 if is_fast else 2)
+        return FEWEST_SCORES * (8 if is_fast else 1)
 
     def laid_out(self, result: Any, args: Arguments, kwargs: Keywords) -> Any:
         """The recorder keeps torch off its fast path, whose output alone is contiguous."""
