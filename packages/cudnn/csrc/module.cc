@@ -96,17 +96,17 @@ PYBIND11_MODULE(_native, module) {
   using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
   py::register_exception<Rejected>(module, "Rejected");
-  py::class_<ExecutionPlan>(module, "ExecutionPlan")
-      .def(py::init([](py::handle record, int arch, const ExecutionPlan::Target& target) {
+  py::class_<FrontendPlan>(module, "FrontendPlan")
+      .def(py::init([](py::handle record, int arch, const FrontendPlan::Target& target) {
         const Graph graph = to_graph(record);
         const py::gil_scoped_release released;
-        return std::make_unique<ExecutionPlan>(graph, arch, target);
+        return std::make_unique<FrontendPlan>(graph, arch, target);
       }))
-      .def("engines", &ExecutionPlan::engines)
-      .def("build", &ExecutionPlan::build, WithoutGil())
-      .def("execute", &ExecutionPlan::execute, WithoutGil())
-      .def("engine", &ExecutionPlan::engine)
-      .def("workspace_size", &ExecutionPlan::workspace_size);
+      .def("engines", &FrontendPlan::engines)
+      .def("build", &FrontendPlan::build, WithoutGil())
+      .def("execute", &FrontendPlan::execute, WithoutGil())
+      .def("engine", &FrontendPlan::engine)
+      .def("workspace_size", &FrontendPlan::workspace_size);
   module.def("describe_device", &describe_device);
   module.def("driver_version", &driver_version);
   module.attr("RUNTIME_VERSION") = runtime_version();

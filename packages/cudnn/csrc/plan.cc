@@ -230,15 +230,14 @@ class Lowering {
 
 }  // namespace
 
-struct ExecutionPlan::State {
+struct FrontendPlan::State {
   fe::graph::Graph graph;
   std::optional<int> device;
   std::vector<int64_t> uids;
   bool captured = false;
 };
 
-ExecutionPlan::ExecutionPlan(const Graph& spec, int arch, const Target& target)
-    : state_(new State) {
+FrontendPlan::FrontendPlan(const Graph& spec, int arch, const Target& target) : state_(new State) {
   find_cudnn();
   fe::graph::Graph& graph = state_->graph;
   graph.set_sm_version(arch);
@@ -262,14 +261,14 @@ ExecutionPlan::ExecutionPlan(const Graph& spec, int arch, const Target& target)
   require(graph.check_support());
 }
 
-ExecutionPlan::~ExecutionPlan() {
+FrontendPlan::~FrontendPlan() {
   // A CUDA graph may be replayed at any time, and before cuDNN 9.27 it does not keep its kernels.
   if (state_->captured) state_.release();
   const OutsideCapture outside;
   state_.reset();
 }
 
-std::vector<std::string> ExecutionPlan::engines() const {
+std::vector<std::string> FrontendPlan::engines() const {
   std::vector<std::string> names(state_->graph.get_execution_plan_count());
   for (size_t index = 0; index < names.size(); ++index) {
     require<std::runtime_error>(state_->graph.get_plan_name_at_index(index, names[index]));
@@ -277,7 +276,7 @@ std::vector<std::string> ExecutionPlan::engines() const {
   return names;
 }
 
-void ExecutionPlan::build(int64_t index) {
+void FrontendPlan::build(int64_t index) {
   const OutsideCapture outside;
   std::optional<Lease> lease;
   if (state_->device) lease.emplace(*state_->device);
@@ -288,8 +287,8 @@ void ExecutionPlan::build(int64_t index) {
   }
 }
 
-void ExecutionPlan::execute(const std::vector<uintptr_t>& addresses, uintptr_t workspace,
-                            uintptr_t stream) {
+void FrontendPlan::execute(const std::vector<uintptr_t>& addresses, uintptr_t workspace,
+                           uintptr_t stream) {
   if (addresses.size() != state_->uids.size()) {
     throw std::invalid_argument("each of the graph's operands needs one address");
   }
@@ -302,13 +301,13 @@ void ExecutionPlan::execute(const std::vector<uintptr_t>& addresses, uintptr_t w
       lease.handle(), pointers.data(), pointers.size(), reinterpret_cast<void*>(workspace)));
 }
 
-std::string ExecutionPlan::engine() const {
+std::string FrontendPlan::engine() const {
   std::string name;
   require<std::runtime_error>(state_->graph.get_plan_name(name));
   return name;
 }
 
-int64_t ExecutionPlan::workspace_size() const {
+int64_t FrontendPlan::workspace_size() const {
   int64_t size = 0;
   require<std::runtime_error>(state_->graph.get_workspace_size(size));
   return size;

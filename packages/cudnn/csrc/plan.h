@@ -42,14 +42,14 @@ struct Rejected : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-class ExecutionPlan {
+class FrontendPlan {
  public:
   // A device's index, or cuDNN's JSON description of a GPU that need not be present.
   using Target = std::variant<int, std::string>;
 
   // Finds engines for the graph, or throws `Rejected`. It compiles nothing yet.
-  ExecutionPlan(const Graph& graph, int arch, const Target& target);
-  ~ExecutionPlan();
+  FrontendPlan(const Graph& graph, int arch, const Target& target);
+  ~FrontendPlan();
 
   // cuDNN's names for those engines and their knobs, such as "eng8_k38=1", its favourite first.
   std::vector<std::string> engines() const;

@@ -90,7 +90,7 @@ def _description(arch):
 def checked_plan(graph, arch):
     """A plan that passed `check_support`, ready to be built. It raises `Rejected` otherwise."""
     cudnn_version()
-    return _native.ExecutionPlan(graph, arch, _description(arch))
+    return _native.FrontendPlan(graph, arch, _description(arch))
 
 
 def problem_on(arch, cudnn, *, training=False, **fields):

@@ -15,14 +15,14 @@ from attnfuse_cudnn.spec import GraphSpec
 CACHED_PLANS = 256
 
 
-def build(graph: Graph, spec: GraphSpec) -> _native.ExecutionPlan:
+def build(graph: Graph, spec: GraphSpec) -> _native.FrontendPlan:
     with torch.cuda.device(spec.device):
-        plan = _native.ExecutionPlan(graph, spec.gpu.arch, torch.cuda.current_device())
+        plan = _native.FrontendPlan(graph, spec.gpu.arch, torch.cuda.current_device())
         build_first_sound(plan, () if graph.backward else spec.barred)
     return plan
 
 
-def build_first_sound(plan: _native.ExecutionPlan, barred: Sequence[tuple[Engines, str]]) -> None:
+def build_first_sound(plan: _native.FrontendPlan, barred: Sequence[tuple[Engines, str]]) -> None:
     """Builds the first engine in cuDNN's ranking that compiles and has no known bug."""
     reasons: list[str] = []
     for index, name in enumerate(plan.engines()):

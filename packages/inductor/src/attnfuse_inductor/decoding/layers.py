@@ -13,7 +13,7 @@ Term = Tensor | None
 _SPARE_TOKENS = 64  # that a cache has room for, and that one with a window can take back
 
 
-class Site(NamedTuple):
+class LayerOptions(NamedTuple):
     """One self-attention's options."""
 
     layout: str
@@ -23,7 +23,7 @@ class Site(NamedTuple):
 
 
 class Layer:
-    def __init__(self, site: Site, storage: torch.dtype | None, last: int) -> None:
+    def __init__(self, site: LayerOptions, storage: torch.dtype | None, last: int) -> None:
         self.site, self.storage, self.last = site, storage, last
         self._window = None if site.window is None else (site.window, 0)
         self.cache: KVCache | None = None

@@ -15,9 +15,9 @@ from attnfuse_core import FallbackWarning, UnsupportedError
 from attnfuse_inductor import torch_private
 from attnfuse_inductor.decoding.causality import NotCausal
 from attnfuse_inductor.decoding.model_state import Attributes, Weights
-from attnfuse_inductor.decoding.plan import Plan
+from attnfuse_inductor.decoding.plan import DecodingPlan
 from attnfuse_inductor.decoding.session import Session
-from attnfuse_inductor.decoding.verified import Kind, Rejected, VerifiedPlan
+from attnfuse_inductor.decoding.verified import CallKind, Rejected, VerifiedPlan
 from attnfuse_inductor.tokens.tracing import Template
 from attnfuse_ops import KVCache
 
@@ -55,7 +55,7 @@ class Incremental(Module):
         call, tensors = Template.of((args, kwargs))
         with self._lock, _tracing, torch.no_grad():
             try:
-                self._add_plan(Kind.of(call, tensors), tensors)
+                self._add_plan(CallKind.of(call, tensors), tensors)
             except Rejected as rejected:
                 if rejected.is_one_token:
                     raise ValueError("the example must have two tokens or more, got 1") from None
@@ -69,7 +69,7 @@ class Incremental(Module):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _decode(self, args: tuple[Any, ...], kwargs: dict[str, Any], compiler: Any) -> Any:
         call, tensors = Template.of((args, kwargs))
-        kind, sizes = Kind.of(call, tensors), [size for x in tensors for size in x.shape]
+        kind, sizes = CallKind.of(call, tensors), [size for x in tensors for size in x.shape]
         with self._lock:
             if (warm := self._warm) is None or not _goes_on(warm, kind, sizes):
                 with _tracing, torch.no_grad():
@@ -96,7 +96,9 @@ class Incremental(Module):
                 [x.detach().clone(memory_format=torch.contiguous_format) for x in outputs]
             )
 
-    def _warm_up(self, kind: Kind, tensors: list[Tensor], sizes: list[int]) -> _Warm | Plan | None:
+    def _warm_up(
+        self, kind: CallKind, tensors: list[Tensor], sizes: list[int]
+    ) -> _Warm | DecodingPlan | None:
         """For a length that no trace covers, such as 1, it returns a plan for other lengths."""
         alike = [x for x in self._plans if x.kind == kind]
         for plan in (x.plan for x in alike):
@@ -129,7 +131,7 @@ class Incremental(Module):
         session = Session(verified.plan, verified.weights_in(now), self.last, self.storage)
         return _Warm(session, verified, now, Weights(watched), watched)
 
-    def _add_plan(self, kind: Kind, tensors: Sequence[Tensor]) -> VerifiedPlan:
+    def _add_plan(self, kind: CallKind, tensors: Sequence[Tensor]) -> VerifiedPlan:
         verified = VerifiedPlan(self.model, kind, tensors, self.last, self.storage)
         self._plans.insert(0, verified)
         if len(self._plans) > _MOST_PLANS:
@@ -142,7 +144,7 @@ class Incremental(Module):
             )
         return verified
 
-    def _run_model(self, plan: Plan | None, call: Template, tensors: list[Tensor]) -> Any:
+    def _run_model(self, plan: DecodingPlan | None, call: Template, tensors: list[Tensor]) -> Any:
         args, kwargs = call.filled(tensors)
         with _tracing, torch.no_grad():
             result = self.model(*args, **kwargs)
@@ -173,7 +175,7 @@ def _cold() -> dict[str, Any]:
     return {"_lock": threading.Lock(), "_plans": [], "_warm": None}
 
 
-def _goes_on(warm: _Warm, kind: Kind, sizes: list[int]) -> bool:
+def _goes_on(warm: _Warm, kind: CallKind, sizes: list[int]) -> bool:
     return (
         warm.verified.kind == kind
         and warm.session.plan.admits(sizes)

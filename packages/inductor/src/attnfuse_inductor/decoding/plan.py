@@ -7,7 +7,7 @@ import sympy
 from torch import Tensor
 from torch.fx import Node
 
-from attnfuse_inductor.decoding.layers import Site
+from attnfuse_inductor.decoding.layers import LayerOptions
 from attnfuse_inductor.decoding.masks import Visibility, visibilities
 from attnfuse_inductor.decoding.programs import Writer, ancestors, computing
 from attnfuse_inductor.decoding.roles import Role, Roles
@@ -32,7 +32,7 @@ class Dims(NamedTuple):
     batch: int | None = None
 
 
-class Plan:
+class DecodingPlan:
     """Values go by the names of their nodes in the trace, and sizes by those of their symbols.
 
     Attributes:
@@ -164,9 +164,9 @@ def _place_of_tokens(node: Node, flow: Flow) -> tuple[int, sympy.Expr, sympy.Exp
     return None
 
 
-def _site(node: Node, seen: Visibility) -> Site:
+def _site(node: Node, seen: Visibility) -> LayerOptions:
     a = arguments_of(node)
-    return Site(a["layout"], a["scale"], a["softcap"], seen.window)
+    return LayerOptions(a["layout"], a["scale"], a["softcap"], seen.window)
 
 
 def _flow_of_batch(

@@ -9,7 +9,7 @@ from torch import Tensor
 from attnfuse_inductor.decoding import causality, history
 from attnfuse_inductor.decoding.causality import NotCausal, StepMask
 from attnfuse_inductor.decoding.layers import Layer, running_layers
-from attnfuse_inductor.decoding.plan import Plan
+from attnfuse_inductor.decoding.plan import DecodingPlan
 
 # A prompt goes in pieces if it has a bias, which would otherwise be square.
 _CHUNK = 512
@@ -25,7 +25,7 @@ class Session:
     """After an exception it is in no known state, and must be dropped."""
 
     def __init__(
-        self, plan: Plan, weights: dict[str, Tensor], last: int, storage: torch.dtype | None
+        self, plan: DecodingPlan, weights: dict[str, Tensor], last: int, storage: torch.dtype | None
     ) -> None:
         self.plan, self.last, self.storage = plan, last, storage
         self.values: dict[str, Any] = dict(weights)

@@ -10,7 +10,7 @@ from torch.nn import Module
 from attnfuse_inductor.decoding import history
 from attnfuse_inductor.decoding.causality import NotCausal
 from attnfuse_inductor.decoding.model_state import Attributes, Path
-from attnfuse_inductor.decoding.plan import FixedLength, Plan
+from attnfuse_inductor.decoding.plan import DecodingPlan, FixedLength
 from attnfuse_inductor.decoding.session import Session
 from attnfuse_inductor.sites import Refusal, source_of
 from attnfuse_inductor.snapshot import state_restored
@@ -21,7 +21,7 @@ from attnfuse_inductor.torch_private import no_autocast
 _MOST_READ_BY_PYTHON = 4096
 
 
-class Kind(NamedTuple):
+class CallKind(NamedTuple):
     """All about a call that a trace depends on, but for sizes."""
 
     call: Template
@@ -30,7 +30,7 @@ class Kind(NamedTuple):
     default_dtype: torch.dtype
 
     @classmethod
-    def of(cls, call: Template, tensors: Sequence[Tensor]) -> "Kind":
+    def of(cls, call: Template, tensors: Sequence[Tensor]) -> "CallKind":
         devices = dict.fromkeys(x.device.type for x in tensors)
         casts = [
             torch.get_autocast_dtype(x) if torch.is_autocast_enabled(x) else None for x in devices
@@ -57,7 +57,7 @@ class VerifiedPlan:
     def __init__(
         self,
         model: Module,
-        kind: Kind,
+        kind: CallKind,
         tensors: Sequence[Tensor],
         last: int,
         storage: torch.dtype | None,
@@ -69,7 +69,7 @@ class VerifiedPlan:
         try:
             traced = trace(model, kind.call, tensors)
             try:
-                self.plan = Plan(traced)
+                self.plan = DecodingPlan(traced)
             except FixedLength as refusal:
                 self.plan, tensors, expected = _with_a_token_fewer(model, kind, tensors, refusal)
             with no_autocast():
@@ -172,13 +172,13 @@ class VerifiedPlan:
 
 
 def _with_a_token_fewer(
-    model: Module, kind: Kind, tensors: Sequence[Tensor], refusal: FixedLength
-) -> tuple[Plan, list[Tensor], list[Tensor]]:
+    model: Module, kind: CallKind, tensors: Sequence[Tensor], refusal: FixedLength
+) -> tuple[DecodingPlan, list[Tensor], list[Tensor]]:
     """A trace that uses a table to its very end holds for that length alone. A shorter may not."""
     shorter = [_without_a_token(x, refusal.length) for x in tensors if refusal.length > 2]
     try:
         plan, (expected, _) = (
-            Plan(trace(model, kind.call, shorter)),
+            DecodingPlan(trace(model, kind.call, shorter)),
             _run(model, kind.call, shorter),
         )
     except Exception:

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from attnfuse_inductor.eager.steps import (
+    RecordedStep,
     Ref,
     Settings,
-    Step,
     ancestors,
     call_step,
     input_after,
@@ -48,7 +48,7 @@ class Chain:
         self.settings, self.on_late_use = settings, on_late_use
         self.region = checkpoint_region()
         self.last = start_of_path(settings, first.shape)
-        self.steps: list[Step] = []
+        self.steps: list[RecordedStep] = []
         self.inputs: dict[int, Tensor] = {}
         # For each dropout that has drawn, a function that gives what it multiplied by.
         self.noise: dict[int, Callable[[], Tensor]] = {}
@@ -74,7 +74,7 @@ class Chain:
             raise Unrecordable
         return self._append(step) if step.same_as is None else step.same_as
 
-    def _append(self, step: Step) -> int:
+    def _append(self, step: RecordedStep) -> int:
         self.last = step
         self.steps.append(step)
         return len(self.steps) - 1

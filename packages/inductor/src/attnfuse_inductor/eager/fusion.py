@@ -22,7 +22,14 @@ from attnfuse_inductor import axes as ax
 from attnfuse_inductor.attention import Match
 from attnfuse_inductor.calls import TorchCall, value_of
 from attnfuse_inductor.eager.deferred import Chain
-from attnfuse_inductor.eager.steps import Settings, Step, ancestors, resolved, unobserved, with_item
+from attnfuse_inductor.eager.steps import (
+    RecordedStep,
+    Settings,
+    ancestors,
+    resolved,
+    unobserved,
+    with_item,
+)
 from attnfuse_inductor.eager.torch_private import CpuFakeMode, symbolic_size
 from attnfuse_inductor.fuse import Rewrite
 from attnfuse_inductor.modes import graphs_with_modes
@@ -80,7 +87,7 @@ def _noise(seed: Tensor, rows: torch.Size, scores: int, dropout: float) -> Tenso
 
 
 def _plan(
-    steps: Sequence[Step], product: int, settings: Settings
+    steps: Sequence[RecordedStep], product: int, settings: Settings
 ) -> tuple[_Fused | str, list[int], list[int], list[int]]:
     """The graph for these steps, the sizes and the inputs that it takes, and its dropouts."""
     path = {index: steps[index] for index in ancestors(steps, [product])}
@@ -108,7 +115,7 @@ def _variants(autocast: torch.dtype | None, *functions: Any) -> list[_Variant]:
 class _Sizes:
     """Writes each size above 1 as a product of `atoms`, which no reshape splits."""
 
-    def __init__(self, path: dict[int, Step]) -> None:
+    def __init__(self, path: dict[int, RecordedStep]) -> None:
         self._parts: dict[int, Sequence[int]] = {}
         for step in path.values():
             if step.name in _RESHAPES:
@@ -140,7 +147,7 @@ class _Sizes:
                 self._parts.setdefault(whole[0], parts)
 
 
-def _described(path: dict[int, Step], index: int, sizes: _Sizes) -> tuple[Any, ...]:
+def _described(path: dict[int, RecordedStep], index: int, sizes: _Sizes) -> tuple[Any, ...]:
     if (step := path[index]).function is None:
         return sizes.of(step.shape), _memory_order(step), _expanded(path, index), step.dtype
     if step.name in _RESHAPES:
@@ -148,7 +155,7 @@ def _described(path: dict[int, Step], index: int, sizes: _Sizes) -> tuple[Any, .
     return step.args, step.kwargs
 
 
-def _expanded(path: dict[int, Step], index: int) -> list[bool]:
+def _expanded(path: dict[int, RecordedStep], index: int) -> list[bool]:
     """Along which axes an input repeats itself, so that one element can stand for them all.
 
     That element then gets all of their gradient, which suits only a column of sinks.
@@ -161,7 +168,7 @@ def _expanded(path: dict[int, Step], index: int) -> list[bool]:
     ]
 
 
-def _memory_order(step: Step) -> list[int]:
+def _memory_order(step: RecordedStep) -> list[int]:
     """The rewriter asks only whether a bias has its keys innermost, and copies it if not."""
     order = [*range(len(step.shape))]
     is_transposed = len(order) > 1 and step.shape[-1] > 1 and step.stride[-1] > 1
@@ -169,7 +176,7 @@ def _memory_order(step: Step) -> list[int]:
 
 
 def _trace(
-    path: dict[int, Step], sizes: _Sizes
+    path: dict[int, RecordedStep], sizes: _Sizes
 ) -> tuple[Callable[[Sequence[int]], bool], _Fused | str]:
     """A test of other sizes, and the graph that serves those that pass, or why there is none."""
     shape_env = ShapeEnv(duck_shape=False)
@@ -185,7 +192,7 @@ def _trace(
     return lambda x: not guards or shape_env.evaluate_guards_expression(guards, x), outcome
 
 
-def _graph(path: dict[int, Step], sizes: _Sizes, symbols: list[torch.SymInt]) -> Graph:
+def _graph(path: dict[int, RecordedStep], sizes: _Sizes, symbols: list[torch.SymInt]) -> Graph:
     graph = Graph()
 
     def placeholder(name: str, value: Any) -> Node:
@@ -202,7 +209,9 @@ def _graph(path: dict[int, Step], sizes: _Sizes, symbols: list[torch.SymInt]) ->
         node.meta["val"] = TorchCall.of(node).run(value_of)
         return node
 
-    def shape_of(step: Step, atoms: Sequence[Any], times: Callable[[Any, Any], Any]) -> list[Any]:
+    def shape_of(
+        step: RecordedStep, atoms: Sequence[Any], times: Callable[[Any, Any], Any]
+    ) -> list[Any]:
         factors = [[atoms[n] for n in size] for size in sizes.of(step.shape)]
         return [functools.reduce(times, size) if size else 1 for size in factors]
 
@@ -241,7 +250,7 @@ def _graph(path: dict[int, Step], sizes: _Sizes, symbols: list[torch.SymInt]) ->
     return graph
 
 
-def _rewritten(module: GraphModule, path: dict[int, Step]) -> _Fused | str:
+def _rewritten(module: GraphModule, path: dict[int, RecordedStep]) -> _Fused | str:
     ((_, modes),) = graphs_with_modes(module)
     rewrite = _ReplayableRewrite(module.graph, modes, only_if_faster=True)
     rewrite.transposes = any(step.name in _TRANSPOSES for step in path.values())

@@ -57,7 +57,7 @@ class Settings(NamedTuple):
 
 
 @dataclass(eq=False)
-class Step:
+class RecordedStep:
     """A call, or with no function a tensor that the calls read."""
 
     function: Callable[..., Any] | None
@@ -91,18 +91,22 @@ class Step:
 
 
 @functools.lru_cache(maxsize=_MOST_PATHS)
-def start_of_path(settings: Settings, first_shape: torch.Size) -> Step:
-    return Step(None, (), {}, first_shape, (), torch.float32)
+def start_of_path(settings: Settings, first_shape: torch.Size) -> RecordedStep:
+    return RecordedStep(None, (), {}, first_shape, (), torch.float32)
 
 
-def input_after(last: Step, tensor: Tensor, index: int) -> Step:
+def input_after(last: RecordedStep, tensor: Tensor, index: int) -> RecordedStep:
     kind = tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad
-    return last.remember(kind, lambda: Step(None, (), {}, *kind, memory=index))
+    return last.remember(kind, lambda: RecordedStep(None, (), {}, *kind, memory=index))
 
 
 def call_step(
-    steps: Sequence[Step], function: Callable[..., Any], args: Any, kwargs: Any, settings: Settings
-) -> Step | None:
+    steps: Sequence[RecordedStep],
+    function: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    settings: Settings,
+) -> RecordedStep | None:
     """None if the call gives no single float tensor on the CPU, or if it would raise."""
     try:
         return unobserved(settings, _traced_step, steps, function, args, kwargs, settings.grad)
@@ -111,14 +115,16 @@ def call_step(
 
 
 def _traced_step(
-    steps: Sequence[Step], function: Callable[..., Any], args: Any, kwargs: Any, grad: bool
-) -> Step | None:
+    steps: Sequence[RecordedStep], function: Callable[..., Any], args: Any, kwargs: Any, grad: bool
+) -> RecordedStep | None:
     with _FAKE_MODE:
         fakes = {n: _empty_like(steps[n]) for n in refs_in((args, kwargs))}
         fake = function(*resolved(args, fakes), **resolved(kwargs, fakes))
     if not isinstance(fake, Tensor) or not (fake.is_floating_point() and fake.is_cpu):
         return None
-    step = Step(function, args, kwargs, fake.shape, fake.stride(), fake.dtype, memory=len(steps))
+    step = RecordedStep(
+        function, args, kwargs, fake.shape, fake.stride(), fake.dtype, memory=len(steps)
+    )
     is_recorded = grad and step.name != "detach"
     step.requires_grad = is_recorded and any(steps[n].requires_grad for n in step.reads)
     for n in step.reads:
@@ -134,7 +140,7 @@ def unobserved(settings: Settings, function: Callable[..., T], *arguments: Any) 
         return settings._replace(grad=False, inference=False).run(function, *arguments)
 
 
-def ancestors(steps: Sequence[Step], results: Iterable[int]) -> list[int]:
+def ancestors(steps: Sequence[RecordedStep], results: Iterable[int]) -> list[int]:
     """The indices of these steps and of all that they need, in order."""
     needed = set(results)
     for index in range(max(needed, default=-1), -1, -1):
@@ -161,5 +167,5 @@ def with_item(x: Tensor, index: Any, value: Any) -> Tensor:
     return x
 
 
-def _empty_like(step: Step) -> Tensor:
+def _empty_like(step: RecordedStep) -> Tensor:
     return torch.empty_strided(step.shape, step.stride, dtype=step.dtype, device="cpu")
