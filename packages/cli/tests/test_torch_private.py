@@ -1,7 +1,9 @@
+import itertools
+
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from attnfuse_cli.torch_private import fused_sdpa_kernels, stall_gpu
+from attnfuse_cli.torch_private import Stopwatch, fused_sdpa_kernels, stall_gpu
 
 
 def test_a_profile_names_each_fused_call_and_no_other():
@@ -18,3 +20,10 @@ def test_a_stall_reaches_torchs_spinning_kernel(monkeypatch):
     monkeypatch.setattr(torch._C, "_cuda_sleep", stalls.append)
     stall_gpu(7)
     assert stalls == [7]
+
+
+def test_a_stopwatch_counts_its_ops_in_forward_and_backward(monkeypatch):
+    monkeypatch.setattr("time.perf_counter", itertools.count().__next__)
+    with Stopwatch([torch.ops.aten.mm, torch.ops.aten.addmm]) as stopwatch:
+        torch.nn.Linear(2, 2)(torch.ones(3, 2)).relu().sum().backward()
+    assert stopwatch.seconds == 2

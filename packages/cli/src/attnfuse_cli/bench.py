@@ -13,7 +13,7 @@ from typing import Any
 import rich
 import torch
 
-from attnfuse_cli.benchmark import derivatives, growth, programmable, steps, tables
+from attnfuse_cli.benchmark import derivatives, growth, jobs, programmable, steps, tables
 from attnfuse_cli.benchmark.contenders import PEERS, cpu_kernel_and_peers
 from attnfuse_cli.benchmark.measure import check
 from attnfuse_cli.benchmark.tables import Result
@@ -28,6 +28,7 @@ _OTHER_SUITES = {
     "derivatives": derivatives,
     "growth": growth,
     "steps": steps,
+    "jobs": jobs,
 }
 _CHART_TYPES = (".png", ".svg", ".pdf")
 _LEGEND = "Shapes are batch x heads x tokens x head dim."
@@ -35,7 +36,8 @@ _LEGEND = "Shapes are batch x heads x tokens x head dim."
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, suites = parser.add_argument, [*SUITES, *_OTHER_SUITES]
-    add("--suite", nargs="+", choices=suites, default=suites, help="default: all")
+    about = "default: all. jobs is in float32 only, and downloads 3 GB of models"
+    add("--suite", nargs="+", choices=suites, default=suites, help=about)
     add("--dtype", nargs="+", choices=DTYPES, default=["float32", "bfloat16"])
     add("--peers", nargs="*", choices=PEERS, default=[*PEERS], help="default: all installed")
     add("--chart", type=Path, metavar="FILE", help="also draw a chart (needs matplotlib)")
@@ -46,9 +48,13 @@ def run(args: argparse.Namespace) -> None:
         raise CommandError("--chart needs matplotlib, which is not installed")
     if args.chart:
         check_output_file("--chart", args.chart, _CHART_TYPES)
+    if args.suite == ["jobs"] and "float32" not in args.dtype:
+        raise CommandError("--suite jobs is in float32 only, and --dtype leaves that out")
 
     results = []
     for suite, dtype in itertools.product(args.suite, args.dtype):
+        if suite == "jobs" and dtype != "float32":
+            continue
         with progress() as bar:
             track = functools.partial(bar.track, description=f"{suite}, {dtype}", update_period=1)
             figures = _run_suite(suite, DTYPES[dtype], args.peers, track)

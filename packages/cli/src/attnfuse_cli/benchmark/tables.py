@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from rich.markup import escape
 from rich.table import Table
 
 from attnfuse_cli.benchmark.growth import FACTOR
@@ -17,7 +18,9 @@ Result = dict[str, Any]
 def table_of(result: Result) -> Table:
     if result["suite"] in ("tiny", "steps", "everyday", "programmable"):
         return _speed_ups(result)
-    return {"derivatives": _costs, "growth": _growth}.get(result["suite"], _shares)(result)
+    return {"derivatives": _costs, "growth": _growth, "jobs": _jobs}.get(result["suite"], _shares)(
+        result
+    )
 
 
 def _contenders(result: Result) -> list[str]:
@@ -79,6 +82,23 @@ def _growth(result: Result) -> Table:
         table.add_row(
             row["feature"], row["axis"], *times, f"{size / 1e6:.2f} MB", f"{larger / size:.1f}x"
         )
+    return table
+
+
+def _jobs(result: Result) -> Table:
+    title = "jobs, {dtype}: stock's time, and its share in the model's own products".format(
+        **result
+    )
+    table = new_table(title, ["job", "size", "way"], ["stock", "products", "speed-up", "calls"])
+    table.caption = "Calls are those that reached attnfuse's kernels."
+    for row in result["rows"]:
+        if "skipped" in row:
+            table.add_row(row["job"], row["size"], "skipped")
+            table.caption += escape(f"\n{row['job']}: {row['skipped']}")
+            continue
+        stock, ours = row["seconds"].values()
+        figures = f"{stock * 1e3:.1f} ms", f"{row['product_share']:.0%}", f"{stock / ours:.2f}x"
+        table.add_row(row["job"], row["size"], row["way"], *figures, str(row["calls"]))
     return table
 
 

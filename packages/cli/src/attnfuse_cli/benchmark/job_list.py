@@ -1,0 +1,168 @@
+"""Whole jobs, as users run them. `jobs.py` times them."""
+
+import importlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from attnfuse_cli.models import load_model
+
+Call = Callable[[], Tensor]
+
+
+class Job(NamedTuple):
+    name: str
+    size: str
+    load: Callable[[], nn.Module]
+    # Sets up one run, untimed. The run returns a result that can be checked.
+    prepare: Callable[[Any], Call]
+    way: Literal["optimize", "activate"] = "optimize"
+    is_training: bool = False
+
+
+def pretrained(name: str) -> nn.Module:
+    model: nn.Module = load_model(name, None, torch.float32)
+    return model
+
+
+def _seeded() -> torch.Generator:
+    return torch.Generator().manual_seed(0)
+
+
+def _padded(model: Any, lengths: Tensor) -> dict[str, Tensor]:
+    """Random tokens, none of them special, padded on the right to the longest."""
+    mask = torch.arange(int(lengths.max())) < lengths[:, None]
+    vocabulary = model.config.vocab_size
+    ids = torch.randint(vocabulary // 8, vocabulary // 2, mask.shape, generator=_seeded())
+    return {
+        "input_ids": ids.where(mask, model.config.pad_token_id or 0),
+        "attention_mask": mask.long(),
+    }
+
+
+def encode(model: Any, texts: int, median: int, spread: float = 0.7) -> Call:
+    """As sentence-transformers does once it has tokens: longest first, 32 at a time, then means."""
+    lengths = (median * (spread * torch.randn(texts, generator=_seeded())).exp()).clamp(3, 384)
+    batches = [_padded(model, x) for x in lengths.long().sort(descending=True).values.split(32)]
+
+    def embed(batch: dict[str, Tensor]) -> Tensor:
+        real = batch["attention_mask"][..., None]
+        return nn.functional.normalize((model(**batch)[0] * real).sum(1) / real.sum(1))
+
+    return lambda: torch.cat([embed(batch) for batch in batches])
+
+
+def fine_tune(model: Any, batch: int, length: int) -> Call:
+    """One step of a classifier. Its learning rate is 0, so that each step is the same."""
+    inputs = _padded(model, torch.linspace(2, length, batch).long())
+    head = torch.randn(model.config.hidden_size, 2, generator=_seeded())
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0, fused=True)
+    for parameter in model.parameters():  # The first step allocates the optimizer's state.
+        parameter.grad = torch.zeros_like(parameter)
+    optimizer.step()
+    optimizer.zero_grad()
+
+    def step() -> Tensor:
+        with torch.enable_grad():
+            logits = model(**inputs).pooler_output @ head
+            loss: Any = nn.functional.cross_entropy(logits, torch.arange(batch) % 2)
+            loss.backward()
+        optimizer.step()
+        gradient: Tensor = model.embeddings.position_embeddings.weight.grad
+        return gradient
+
+    return step
+
+
+def _generate(model: Any, inputs: dict[str, Any], new: int, **settings: Any) -> Any:
+    settings |= {"min_new_tokens": new, "max_new_tokens": new, "do_sample": False}
+    return model.generate(**inputs, **settings, return_dict_in_generate=True, output_logits=True)
+
+
+def generate(model: Any, length: int, new: int, beams: int = 1) -> Call:
+    inputs = _padded(model, torch.tensor([length]))
+    # Beams whose scores tie may change places, which the largest logit among them does not show.
+    return lambda: torch.stack(_generate(model, inputs, new, num_beams=beams).logits).amax(1)
+
+
+def decode(model: Any, batch: int, context: int, new: int) -> Call:
+    """`generate` after its prefill, in its own default cache, which is filled with noise."""
+    first = _generate(model, _padded(model, torch.full((batch,), 1)), 1)
+    keyword, cache = next((name, x) for name, x in first.items() if hasattr(x, "layers"))
+    for layer in cache.layers:
+        _, heads, _, head_dim = layer.keys.shape
+        noise = torch.randn(2, 1, heads, context - 2, head_dim, generator=_seeded())
+        layer.update(*noise.expand(-1, batch, -1, -1, -1))
+    inputs = _padded(model, torch.full((batch,), context)) | {keyword: cache}
+    return lambda: torch.stack(_generate(model, inputs, new).logits)
+
+
+def run_on_noise(model: Any, shape: tuple[int, ...]) -> Call:
+    return partial(model, torch.randn(shape, generator=_seeded()))
+
+
+def _torchs_encoder() -> nn.Module:
+    layer = nn.TransformerEncoderLayer(256, 8, 1024, batch_first=True)
+    return nn.TransformerEncoder(layer, 4)
+
+
+def _built_by(package: str, function: str, *args: Any, **kwargs: Any) -> nn.Module:
+    model: nn.Module = getattr(importlib.import_module(package), function)(*args, **kwargs)
+    return model
+
+
+_MINILM = partial(pretrained, "sentence-transformers/all-MiniLM-L6-v2")
+_MPNET = partial(pretrained, "sentence-transformers/all-mpnet-base-v2")
+_BERT = partial(pretrained, "google-bert/bert-base-uncased")
+_SMOLLM = partial(pretrained, "HuggingFaceTB/SmolLM2-135M-Instruct")
+_BART = partial(pretrained, "facebook/bart-large-cnn")
+_SWIN = partial(_built_by, "timm", "create_model", "swin_tiny_patch4_window7_224")
+_DECODER = partial(_built_by, "x_transformers", "Decoder", dim=256, depth=4, heads=8)
+
+_MIXED = partial(encode, texts=96, median=45)
+_ONE_SHORT = partial(encode, texts=1, median=14, spread=0)
+
+JOBS = [
+    Job("MiniLM, encode", "96 texts", _MINILM, _MIXED),
+    Job("MiniLM, encode", "14 tokens", _MINILM, _ONE_SHORT),
+    Job("mpnet, encode", "96 texts", _MPNET, _MIXED),
+    Job("mpnet, encode", "384 tokens", _MPNET, partial(encode, texts=1, median=384, spread=0)),
+    Job("mpnet, encode", "14 tokens", _MPNET, _ONE_SHORT),
+    Job(
+        "BERT, fine-tune",
+        "8 x 128",
+        _BERT,
+        partial(fine_tune, batch=8, length=128),
+        is_training=True,
+    ),
+    *(
+        Job(
+            "SmolLM2, decode",
+            f"{n} x 4096",
+            _SMOLLM,
+            partial(decode, batch=n, context=4096, new=32),
+        )
+        for n in (1, 4)
+    ),
+    Job("SmolLM2, generate", "16 + 16", _SMOLLM, partial(generate, length=16, new=16)),
+    Job("BART, 4 beams", "512 + 56", _BART, partial(generate, length=512, new=56, beams=4)),
+    Job("BART, 4 beams", "16 + 8", _BART, partial(generate, length=16, new=8, beams=4)),
+    *(
+        Job(
+            "nn.TransformerEncoder",
+            f"{n} tokens",
+            _torchs_encoder,
+            partial(run_on_noise, shape=(1, n, 256)),
+            "activate",
+        )
+        for n in (1024, 16)
+    ),
+    Job("timm's Swin-T", "224 x 224", _SWIN, partial(run_on_noise, shape=(1, 3, 224, 224))),
+    *(
+        Job("x-transformers", f"{n} tokens", _DECODER, partial(run_on_noise, shape=(1, n, 256)))
+        for n in (1024, 16)
+    ),
+]
