@@ -150,7 +150,7 @@ def test_a_layer_seldom_moves_and_a_window_gives_memory_back():
         before = layer.keys.data_ptr()
         step(layer, 1)
         moves += layer.keys.data_ptr() != before
-    assert moves == 2
+    assert moves == 1
     with pytest.raises(RuntimeError, match="Sizes of tensors must match"):
         step(layer, 1, batch=1)
     layer = growing.GrowingWindowLayer(sliding_window=8)

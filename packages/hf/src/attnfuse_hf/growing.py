@@ -26,6 +26,8 @@ class _Room:
 
     def extended(self, held: Tensor, new: Tensor) -> Tensor:
         """`torch.cat([held, new], dim=-2)`."""
+        if held.shape == (0,):  # as transformers starts a layer. A prompt needs room after it too.
+            held = held.new_empty(*new.shape[:-2], 0, new.shape[-1])
         if not _may_write(held, new):
             self.memory = None
             return torch.cat([held, new], dim=-2)
@@ -70,8 +72,9 @@ def _room_for(length: int) -> int:
 def _may_write(held: Tensor, new: Tensor) -> bool:
     """Autograd and tracers need new tensors. For a mismatch, `cat` promotes or raises."""
     return (
-        not (torch.compiler.is_compiling() or torch.is_grad_enabled() or torch.jit.is_tracing())
-        and held.numel() >= _LEAST_ELEMENTS
+        not torch.compiler.is_compiling()
+        and held.numel() + new.numel() >= _LEAST_ELEMENTS
+        and not (torch.is_grad_enabled() or torch.jit.is_tracing())
         and type(held) is type(new) is Tensor
         and (held.is_cpu or held.is_cuda)
         and (held.dtype, held.device, held.dim()) == (new.dtype, new.device, 4)
