@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from attnfuse_core import Options, Tensors, UnsupportedError, check_descale
-from attnfuse_core.call import FLOATS, OPTIONS, QUANTIZED, TENSORS, argument_of
+from attnfuse_core.call import FLOATS, OPTIONS, QUANTIZED, TENSORS
 from attnfuse_core.symbols import can_broadcast
 from attnfuse_core.validation import label_of
 
-_DEFAULTS = Options._field_defaults
+_DEFAULTS, _TENSOR_NAMES = Options._field_defaults, frozenset(TENSORS)
 # The dispatcher would take True for a number, and any number for a bool.
 _OF_KIND: dict[str, type] = {"str": str, "float": float, "bool": bool, "int": int, "SymInt": int}
 _TYPES = {name: _OF_KIND.get(str(row.kind).rstrip("?")) for name, row in OPTIONS.items()}
@@ -26,7 +26,7 @@ _CASTABLE = (torch.float32, torch.bfloat16, torch.float16)
 def pack(arguments: dict[str, Any]) -> tuple[Tensors, Options]:
     """Some of `attention`'s arguments, or of the ops', by name. Their types are not yet checked."""
     settings = dict(arguments)
-    named = {name: settings.pop(name) for name in Tensors._fields if name in settings}
+    named = {name: settings.pop(name) for name in arguments if name in _TENSOR_NAMES}
     bias = settings.pop("bias", None)
     q, k, v = autocast(named.pop("q"), named.pop("k"), named.pop("v"))
     descale = named.pop("descale", None)
@@ -124,9 +124,10 @@ def typed(tensors: Tensors, options: Options) -> Options:
 
 def op_settings(tensors: Tensors, options: Options) -> dict[str, Any]:
     """`typed`, as keywords. It leaves out defaults, as each would cost the dispatcher time."""
-    for name, x in zip(tensors.flattened_names(), tensors.flattened(), strict=True):
-        if x is not None or TENSORS[argument_of(name)].kind == "Tensor":
-            check_is_tensor(label_of(name), x)
+    # Compiled code checks a guard for each entry of a table that this reads, so it reads few.
+    for n, x in enumerate(tensors.flattened()):
+        if not isinstance(x, Tensor) and (x is not None or n < len("qkv")):
+            check_is_tensor(label_of(tensors.flattened_names()[n]), x)
     kept = {}
     for name, x in zip(Options._fields, options, strict=True):
         if x is None or (x is False and name == "dropout"):  # as in `training and 0.1`
