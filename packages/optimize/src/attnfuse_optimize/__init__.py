@@ -8,6 +8,7 @@ from attnfuse_optimize import handwritten, huggingface, sdpa
 from attnfuse_optimize.changes import undo_changes
 from attnfuse_optimize.report import OptimizationReport
 from attnfuse_optimize.survey import Survey
+from attnfuse_optimize.unpad import run_on_real_tokens
 
 __all__ = ["OptimizationReport", "optimize", "restore"]
 
@@ -19,10 +20,15 @@ PASSES: tuple[Callable[[Survey], None], ...] = (
 )
 
 
-def optimize(model: nn.Module) -> OptimizationReport:
+def optimize(model: nn.Module, *, unpad: bool = False) -> OptimizationReport:
     """Changes a model in place, so that its attention runs on attnfuse.
 
     A second call starts again from the original model. If it raises, the model is restored.
+
+    Args:
+        model: Any module.
+        unpad: Whether to compute only the real tokens of a padded batch. Padded positions of the
+            output then become zeros.
 
     Returns:
         What was changed, and what was left and why.
@@ -32,6 +38,8 @@ def optimize(model: nn.Module) -> OptimizationReport:
     try:
         for run in PASSES:
             run(survey)
+        if unpad:  # Last, so that its wrapper is the outermost.
+            run_on_real_tokens(survey)
     except BaseException:
         restore(model)
         raise

@@ -10,7 +10,7 @@ from torch import Tensor
 # A bias this low hides a key, unless scores differ by thousands. -10000 is the mildest in use.
 HIDDEN = -9000.0
 # A query is blind if all of its keys have a bias below this.
-_BLIND = -1000.0
+BLIND = -1000.0
 
 
 class NotCausal(Exception):
@@ -41,7 +41,7 @@ def blind_tokens(
     """
     biases = [_in_view(mask, start, end) for mask in masks]
     peaks = [x.amax(-1) for x in biases if x is not None]
-    if earlier is None and all(x.min().item() > _BLIND for x in peaks):
+    if earlier is None and all(x.min().item() > BLIND for x in peaks):
         return None
     if any(x.isnan().any() for x in peaks):
         raise NotCausal("its mask fills scores with a number that does not hide them")
@@ -55,7 +55,7 @@ def blind_tokens(
     if earlier is not None:
         blind[:, :start] = earlier[:, :start]
     for peak in peaks:
-        blind[:, start:] |= by_row((peak <= _BLIND).any(1))
+        blind[:, start:] |= by_row((peak <= BLIND).any(1))
     exposed = blind[:, None, :] & ~blind[:, start:, None]
     for bias in biases:
         if (exposed if bias is None else exposed & by_row((bias > HIDDEN).any(1))).any():

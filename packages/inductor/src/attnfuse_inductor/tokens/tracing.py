@@ -100,7 +100,9 @@ class Trace:
         return list(outputs)
 
 
-def trace(model: Module, call: Template, tensors: Sequence[Tensor]) -> Trace:
+def trace(
+    model: Module, call: Template, tensors: Sequence[Tensor], grad_enabled: bool = False
+) -> Trace:
     """`call` is the template of `(args, kwargs)`. It leaves the model as it was."""
     call.check("arguments")
     if not tensors:
@@ -118,7 +120,10 @@ def trace(model: Module, call: Template, tensors: Sequence[Tensor]) -> Trace:
         _quietly(),
     ):
         try:
-            program = torch.export.export(flat, examples, dynamic_shapes=(dynamic,), strict=False)
+            with torch.set_grad_enabled(grad_enabled):
+                program = torch.export.export(
+                    flat, examples, dynamic_shapes=(dynamic,), strict=False
+                )
             _tie_sizes(program)
             program = program.run_decompositions(decompositions())
         except Refusal:
