@@ -39,6 +39,7 @@ ENCODE = Job("encode", "40", bert, partial(job_list.encode, texts=40, median=9))
 # Each with its calls of attention.
 TINY = {
     ENCODE: 2,
+    ENCODE._replace(way="unpad"): 4,  # Two of them check the trace.
     Job("tune", "3", bert, partial(job_list.fine_tune, batch=3, length=9), is_training=True): 2,
     Job("decode", "2", llama, partial(job_list.decode, batch=2, context=20, new=3)): 3,
     Job("beams", "9", bart, partial(job_list.generate, length=9, new=3, beams=2)): 7,

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import random
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import transformers
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from attnfuse_optimize import optimize, restore
@@ -128,7 +130,7 @@ class Encoder(nn.Module):
 
     def forward(self, x, mask):
         q, k, v = self.qkv(x).unflatten(-1, (3, 2, 4)).permute(2, 0, 3, 1, 4)
-        keys = mask[:, None, None] if self.hides else None
+        keys = mask[:, None, None] == self.hides
         x = F.scaled_dot_product_attention(q, k, v, keys).transpose(1, 2).flatten(2)
         return self.finish(self.out(self.between(self, x) if self.between else x), mask)
 
@@ -177,7 +179,7 @@ def test_a_pool_gets_the_tokens_that_it_reads(pool):
 
 LEFT = {
     "mean may read padded": Encoder(lambda x, mask: x.mean(1)),
-    "conv1d may read padded": Encoder(tokens, lambda m, x: m.conv(x.mT).mT),
+    "convolution may read padded": Encoder(tokens, lambda m, x: m.conv(x.mT).mT),
     "each row alone": Encoder(tokens, lambda m, x: x - x.mean(0)),
     "see padded ones": Encoder(tokens, hides=False),
     "stops or watches a gradient": Encoder(tokens, lambda m, x: x + x.detach()),
@@ -185,6 +187,7 @@ LEFT = {
     "watches a gradient": Encoder(tokens, lambda m, x: x + x.data),
     "a gradient": Encoder(tokens, lambda m, x: Reversed.apply(x)),
     "changes one of its attributes": Encoder(tokens, counted),
+    "outside torch": Encoder(tokens, lambda m, x: x if random.random() < 2 else -x),
     "reads the value": Encoder(tokens, lambda m, x: x if x.sum() > 0 else -x),
 }
 
@@ -198,6 +201,28 @@ def test_what_is_not_proved_is_left(reason):
         assert torch.equal(found, expected)
         assert_close(gradients(model, found.sum()), gradients(plain, expected.sum()))
     assert reason in reasons(report)
+
+
+def test_a_checkpoint_inside_the_model():
+    plain, model, report = pair(
+        Encoder(tokens, lambda m, x: checkpoint(m.out, x, use_reentrant=False))
+    )
+    x, mask = inputs()
+    found, expected = model(x, mask), zeroed(plain(x, mask), mask)
+    assert_close(found, expected)
+    assert_close(gradients(model, found.sum()), gradients(plain, expected.sum()))
+    assert not report.left
+
+
+def test_only_real_tokens_are_multiplied():
+    plain, model, _ = pair(Encoder(tokens))
+    x, mask = inputs()
+    work = []
+    for each in (model, model, plain):
+        with FlopCounterMode(display=False) as counter:
+            each(x, mask)
+        work.append(counter.get_flop_counts()["Global"][torch.ops.aten.addmm])
+    assert work[1] * mask.numel() == work[2] * mask.sum()
 
 
 class Features(nn.Module):

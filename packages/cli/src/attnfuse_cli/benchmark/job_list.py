@@ -19,7 +19,7 @@ class Job(NamedTuple):
     load: Callable[[], nn.Module]
     # Sets up one run, untimed. The run returns a result that can be checked.
     prepare: Callable[[Any], Call]
-    way: Literal["optimize", "activate"] = "optimize"
+    way: Literal["optimize", "unpad", "activate"] = "optimize"
     is_training: bool = False
 
 
@@ -124,20 +124,20 @@ _DECODER = partial(_built_by, "x_transformers", "Decoder", dim=256, depth=4, hea
 
 _MIXED = partial(encode, texts=96, median=45)
 _ONE_SHORT = partial(encode, texts=1, median=14, spread=0)
+_HALF_PADDING = partial(fine_tune, batch=8, length=128)
 
 JOBS = [
     Job("MiniLM, encode", "96 texts", _MINILM, _MIXED),
+    Job("MiniLM, encode", "96 texts", _MINILM, _MIXED, "unpad"),
     Job("MiniLM, encode", "14 tokens", _MINILM, _ONE_SHORT),
+    Job("MiniLM, encode", "14 tokens", _MINILM, _ONE_SHORT, "unpad"),
+    Job("MiniLM, encode", "4 short texts", _MINILM, partial(encode, texts=4, median=8), "unpad"),
     Job("mpnet, encode", "96 texts", _MPNET, _MIXED),
+    Job("mpnet, encode", "96 texts", _MPNET, _MIXED, "unpad"),
     Job("mpnet, encode", "384 tokens", _MPNET, partial(encode, texts=1, median=384, spread=0)),
     Job("mpnet, encode", "14 tokens", _MPNET, _ONE_SHORT),
-    Job(
-        "BERT, fine-tune",
-        "8 x 128",
-        _BERT,
-        partial(fine_tune, batch=8, length=128),
-        is_training=True,
-    ),
+    Job("BERT, fine-tune", "8 x 128", _BERT, _HALF_PADDING, is_training=True),
+    Job("BERT, fine-tune", "8 x 128", _BERT, _HALF_PADDING, "unpad", is_training=True),
     *(
         Job(
             "SmolLM2, decode",

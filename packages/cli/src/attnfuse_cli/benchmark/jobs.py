@@ -56,7 +56,7 @@ def _measure(job: Job, model: nn.Module) -> dict[str, Any]:
     stock, ours, left = _Contender(job, model), _Contender(job, model, activate), []
     if job.way != "activate":
         twin = sharing_weights(model)
-        left = optimize(twin).left
+        left = optimize(twin, unpad=job.way == "unpad").left
         ours = _Contender(job, twin)
 
     expected, calls = stock.run()[0], tally.Tally(tally.Total)
@@ -66,6 +66,8 @@ def _measure(job: Job, model: nn.Module) -> dict[str, Any]:
 
     model.train(job.is_training)
     ours.model.train(job.is_training)
+    if job.is_training and job.way == "unpad":
+        ours.run()  # It traces the model again, with dropout.
     seconds = _best_times({"stock": stock, "attnfuse": ours})
     return {
         "seconds": seconds,

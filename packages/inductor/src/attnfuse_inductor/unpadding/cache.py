@@ -1,5 +1,8 @@
 """Traces a model once for each kind of call, and checks each trace against the model itself."""
 
+import pickle
+import random
+import sys
 from collections import UserDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -39,8 +42,11 @@ class _Traced:
         with state_restored(model):
             # After this run, what the model sets up on first use no longer counts as a change.
             args, kwargs = call.template.filled([x.clone() for x in call.tensors])
+            generators = _python_generators()
             with torch.no_grad():
                 template, expected = Template.of(forward(*args, **kwargs))
+            if generators != _python_generators():
+                raise Refusal("it draws random numbers outside torch, which a trace would fix")
             template.check("results")
             traced = trace(watched, call.template, call.tensors, torch.is_grad_enabled())
         self.admits, self.result, self.notes = traced.admits, traced.result, watched.notes
@@ -93,6 +99,8 @@ class Programs:
         index = next((n for n, x in enumerate(tensors) if x is mask), None)
         if index is None:
             raise Refusal("its mask is in a container that can't be traced")
+        if not real.any():
+            raise Refusal("its batch has no real token")
         call = _Call(template, tensors, index, real)
         if not self._state.are_current():
             self._state = Attributes(self._model)
@@ -133,6 +141,11 @@ class Programs:
         if kind.refusal:
             raise Refusal(kind.refusal)
         return kind.traces[-1]
+
+
+def _python_generators() -> bytes:
+    numpy = sys.modules.get("numpy")
+    return pickle.dumps((random.getstate(), numpy and numpy.random.get_state()))
 
 
 def _described(refusal: Refusal) -> str:

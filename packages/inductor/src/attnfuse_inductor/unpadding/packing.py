@@ -74,8 +74,6 @@ class Packing:
             self.kept |= ((sees_padding | is_blind) & self.kept).any(1, keepdim=True)
         self.are_plain = [*map(self._is_plain, attentions)]
         self.indices = self.kept.flatten().nonzero().squeeze(1)
-        if not len(self.indices):
-            raise Refusal("a batch has no real token")
         lengths = self.kept.sum(1)
         self.offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int()
         self.longest = int(lengths.max())
@@ -90,7 +88,7 @@ class Packing:
 
     def unpack(self, x: Tensor, layout: Layout) -> Tensor:
         """With zeros for the tokens that are not kept."""
-        sizes = [-1 if size == TOKENS else size for size in layout.split if size != BATCH]
+        sizes = [n if isinstance(n, int) else -1 for n in layout.split if n != BATCH]
         x = x.reshape(sizes).movedim(layout.packed_axis, 0)
         padded = x.new_zeros(self.real.numel(), *layout.features).index_put_([self.indices], x)
         return self._laid_out(padded.unflatten(0, self.real.shape), layout)

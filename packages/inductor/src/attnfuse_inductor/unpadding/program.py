@@ -68,10 +68,7 @@ class Program:
         values = self._run(self._steps[: self._cuts[0]], values | {self._packing: Packing(real)})
         for start, end in zip(self._cuts, [*self._cuts[1:], None], strict=True):
             run = functools.partial(self._run, self._steps[start:end])
-            if checkpoints:  # It finds the devices whose generators to save in its arguments.
-                values = checkpoint(run, values, use_reentrant=False)
-            else:
-                values = run(values)
+            values = checkpoint(run, values, use_reentrant=False) if checkpoints else run(values)
         return [values[x] for x in self._outputs]
 
     def _run(self, steps: list[Node], values: Values) -> Values:

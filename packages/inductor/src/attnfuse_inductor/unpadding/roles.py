@@ -1,7 +1,7 @@
 """Which nodes of a trace can run on packed tokens. The others run whole, on the padded batch."""
 
 import operator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import sympy
 from torch import Tensor
@@ -20,7 +20,7 @@ from attnfuse_inductor.unpadding.packing import BATCH, TOKENS, Layout
 # Each copies elements of its first argument, and its others say which.
 _PICKS = rules.ops("select.int slice.Tensor index.Tensor index_select gather")
 # For each op, the arguments that it may read, each with its gate and the gate's value if it does.
-_GATES = {
+_GATES: dict[Any, list[tuple[int, int, bool]]] = {
     aten.mul.Tensor: [(0, 1, True), (1, 0, True)],
     aten.where.self: [(1, 0, True), (2, 0, False)],
     aten.masked_fill.Scalar: [(0, 1, False)],

@@ -64,10 +64,11 @@ class Watched(Module):
 
 
 def _tie_to(mask: Tensor, tensors: Sequence[Tensor]) -> None:
-    """Ids and labels of the mask's shape get its symbols. Each comparison adds a guard."""
+    """Ids, labels and embeddings get the mask's symbols. Each comparison adds a guard."""
     shape = [*map(traced_size, mask.shape)]
     for x in tensors:
-        if not x.is_floating_point() and [*map(traced_size, x.shape)] == shape:
+        is_per_token = x.dim() > 2 or not x.is_floating_point()  # unlike [rows, classes]
+        if is_per_token and [*map(traced_size, x.shape[:2])] == shape:
             bool(x.shape[0] == mask.shape[0] and x.shape[1] == mask.shape[1])
 
 
