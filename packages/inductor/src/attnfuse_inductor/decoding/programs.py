@@ -12,6 +12,7 @@ from torch.fx.node import map_arg
 
 from attnfuse_inductor.builder import ARITHMETIC, aten
 from attnfuse_inductor.calls import value_of
+from attnfuse_inductor.decoding import linear
 from attnfuse_inductor.sites import Refusal
 from attnfuse_inductor.tokens import rules
 from attnfuse_inductor.tokens.flow import sizes_of
@@ -23,7 +24,10 @@ _BINDINGS: dict[Any, Any] = {
         """reshape permute select.int cat embedding layer_norm rms_norm addmm mm matmul add.Tensor
         sub.Tensor mul.Tensor div.Tensor neg pow.Tensor_Scalar rsqrt relu tanh sigmoid mean.dim"""
     )
-} | {aten.linear.default: torch.nn.functional.linear, aten.gelu.default: torch.nn.functional.gelu}
+} | {
+    aten.linear.default: linear.linear if linear.SPLITS_PAY else torch.nn.functional.linear,
+    aten.gelu.default: torch.nn.functional.gelu,
+}
 
 
 class Program(NamedTuple):
