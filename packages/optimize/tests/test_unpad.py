@@ -219,9 +219,9 @@ def test_only_real_tokens_are_multiplied():
     x, mask = inputs()
     work = []
     for each in (model, model, plain):
-        with FlopCounterMode(display=False) as counter:
+        with torch.profiler.profile(with_flops=True) as profile:
             each(x, mask)
-        work.append(counter.get_flop_counts()["Global"][torch.ops.aten.addmm])
+        work.append(sum(event.flops for event in profile.events() if event.name == "aten::addmm"))
     assert work[1] * mask.numel() == work[2] * mask.sum()
 
 
