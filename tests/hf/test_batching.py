@@ -84,6 +84,20 @@ def test_requests_that_lose_their_pages_start_again():
 
 
 @pytest.mark.sweep(each=[], always=lambda stance: stance == "force_eager")
+@pytest.mark.parametrize(("attention", "has_graphs"), [("attnfuse", True), ("sdpa", False)])
+def test_a_gpu_gets_cuda_graphs_as_for_flash_attention(attention, has_graphs, monkeypatch):
+    from transformers.generation.continuous_batching import initialization
+
+    monkeypatch.setattr(initialization, "get_accelerator_graph_name", lambda: "cuda")
+    (config := decoders("llama")[1].config)._attn_implementation = attention
+    asked = transformers.ContinuousBatchingConfig()
+    resolved = initialization.resolve_continuous_batching_config(
+        config, asked, None, torch.device("cpu")
+    )
+    assert resolved.use_cuda_graph == (has_graphs, has_graphs)
+    assert not resolved.max_blocks_per_request  # That is flash-attn's own way to read pages.
+
+
 @pytest.mark.parametrize("stance", ["force_eager", "default"], ids=["padded", "compiled"])
 def test_steps_padded_for_a_compiler(stance):
     """CUDA graphs pad a step in the same way."""

@@ -1,7 +1,7 @@
 """Continuous batching: `generate_batch` and its kin, on transformers' own pages.
 
 transformers admits a fixed list of implementations, and copies each request's keys out of its pages
-at every layer of every step. It has no hook for either, so two public methods are wrapped.
+at every layer of every step. It has no hook for either, so its functions are wrapped.
 They act only on a model that runs on "attnfuse".
 """
 
@@ -32,6 +32,7 @@ def join_continuous_batching() -> None:
     # Should a later transformers drop the method, all else must go on working.
     if installed() >= OLDEST and hasattr(ContinuousBatchingManager, "switch_to_cb_friendly_attn"):
         _accept_our_implementation()
+        _ask_for_cuda_graphs()
         _read_pages_in_place()
     else:
         _refuse()
@@ -46,6 +47,20 @@ def _accept_our_implementation() -> None:
             switch(self, model, *args, **kwargs)
 
     setattr(ContinuousBatchingManager, switch.__name__, switch_to_cb_friendly_attn)
+
+
+def _ask_for_cuda_graphs() -> None:
+    """transformers captures graphs by default only where it knows that attention needs no mask."""
+    from transformers.generation.continuous_batching import initialization
+
+    is_flash = initialization.is_flash_attention_requested
+
+    @functools.wraps(is_flash)
+    def needs_no_mask(config: Any, **which: Any) -> bool:
+        # With a version, it asks whether it may call that flash-attn's own functions.
+        return (not which and implementation_of(config) == NAME) or is_flash(config, **which)
+
+    setattr(initialization, is_flash.__name__, needs_no_mask)
 
 
 def _refuse() -> None:
