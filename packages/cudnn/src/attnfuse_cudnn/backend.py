@@ -16,6 +16,8 @@ if HAS_EXTENSION:
     from attnfuse_cudnn.fp8 import Fp8Call
     from attnfuse_cudnn.graph_call import GraphCall
 
+_FIRST_PREFERRED_ARCH = 90
+
 
 def refusals(problem: Problem) -> list[str]:
     """Reasons from the support rules and then, if the GPU is present, from cuDNN itself."""
@@ -28,9 +30,14 @@ def refusals(problem: Problem) -> list[str]:
 
 
 def priority(problem: Problem) -> int:
-    # Decoding a few queries needs split-KV, which cuDNN has only for a single query.
-    is_short_step = problem.has_kv_lens and 1 < problem.q_len <= support.DECODE_QUERIES
-    return Priority.TUNED - 1 if is_short_step else Priority.VENDOR
+    # cuDNN splits the keys only for one query. And without `kv_lens`, each step brings a new
+    # length, which would soon be padded by copying all of k and v.
+    is_dense = not problem.has_kv_lens and problem.layout != "thd"
+    if problem.q_len <= support.DECODE_QUERIES and (is_dense or problem.q_len > 1):
+        return Priority.TUNED - 1
+    # Before sm90, both torch and TransformerEngine prefer FlashAttention.
+    is_preferred = problem.gpu is not None and problem.gpu.arch >= _FIRST_PREFERRED_ARCH
+    return Priority.VENDOR if is_preferred else Priority.PROVEN - 1
 
 
 def kernel_name(problem: Problem) -> str:
