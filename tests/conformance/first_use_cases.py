@@ -22,6 +22,7 @@ def checked_strictly(name, device, folder, share):
     with (
         mock.patch.dict("os.environ", ATTNFUSE_CHECK="1", TORCH_HOME=str(folder)),
         mock.patch.object(backend, "SUPPORT", support),
+        mock.patch.object(backend, "needs_check", lambda problem: True, create=True),
         mock.patch.dict(comparison._ALLOWED, allowed),
         mock.patch.dict(verdicts._VERDICTS, clear=True),
     ):

@@ -58,7 +58,8 @@ def test_check_runs_the_checks_at_first_use_and_keeps_their_verdicts(
         out, lse = forward(problem, tensors)
         return Outputs(out.roll(1, -1) if problem.head_dim == wrong_at else out, lse)
 
-    support = dataclasses.replace(attnfuse_cpu.SUPPORT, checked_on=("cpu",), dtypes=[torch.half])
+    support = dataclasses.replace(attnfuse_cpu.SUPPORT, dtypes=[torch.half])
+    monkeypatch.setattr(attnfuse_cpu, "needs_check", lambda problem: True)
     monkeypatch.setattr(attnfuse_cpu, "SUPPORT", support)
     monkeypatch.setattr(attnfuse_cpu, "forward", forward)
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))

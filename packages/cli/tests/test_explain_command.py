@@ -22,7 +22,7 @@ def explain(capsys):
     [
         f"--arch sm100 --cudnn 9.11 --dtype bfloat16 {LATENT} --training",
         "--arch sm90 --cudnn 9.19 --head-dim 256 --training --causal",
-        "--arch sm80 --cudnn 9.10 --head-dim 256",
+        "--arch sm80 --cudnn 9.10 --head-dim 256 --window 100 0",
         "--arch sm_90a --cudnn 9.19.0 --window 100 none --softcap 30 --sinks --alibi --training",
         "--arch sm90 --cudnn 9.19 --layout thd --kv-heads 2 --causal --lengths --lse",
         "--arch sm90 --cudnn 9.19 --layout thd --page-size 48",
@@ -31,9 +31,20 @@ def explain(capsys):
 )
 def test_cudnn_is_chosen(explain, flags):
     answer = explain(flags)
-    assert answer.keys() == {"backend", "refused"}
+    assert answer.keys() == {"backend", "refused", "measured"}
     assert answer["backend"] == "cudnn"
     assert answer["refused"]["cpu"] == ["runs on cpu, not on cuda"]
+
+
+@pytest.mark.parametrize("arch", ["sm80", "sm89", "sm90", "sm100", "sm120"])
+def test_cudnn_leads_only_where_torch_or_transformer_engine_prefers_it(explain, arch):
+    def backend(flags):
+        return explain(f"--arch {arch} --cudnn 9.24 --causal --kv-len 1000 {flags}")["backend"]
+
+    assert backend("--q-len 1000 --training") == ("sdpa" if arch in ("sm80", "sm89") else "cudnn")
+    assert backend("--q-len 1000 --window 100 0") == "cudnn"
+    # Growing keys would soon be copied at each step.
+    assert [backend("--q-len 1"), backend("--q-len 4 --window 100 0")] == ["sdpa", "triton"]
 
 
 @pytest.mark.parametrize(

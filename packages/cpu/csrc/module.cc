@@ -68,6 +68,8 @@ bool is_zen4() {
 
 bool runs_here(const Build& build) { return (build.needs & ~cpu_features()) == 0; }
 
+size_t retired_builds = 0;  // The best so many failed their check at first use. The GIL guards it.
+
 // The best build for this CPU, or the one that ATTNFUSE_CPU_ISA names.
 const Build& current_build() {
   static const std::vector<Build> runnable = [] {
@@ -76,7 +78,7 @@ const Build& current_build() {
     return builds;
   }();
   const char* requested = std::getenv("ATTNFUSE_CPU_ISA");
-  if (!requested || !*requested) return runnable.front();
+  if (!requested || !*requested) return runnable.at(retired_builds);
   py::list names;
   for (const Build& build : runnable) {
     if (std::string_view(build.name) == requested) return build;
@@ -235,6 +237,7 @@ PYBIND11_MODULE(_native, module) {
 
   module.def("step", &step);
   module.def("current_build", &current_build);
+  module.def("retire_builds", [](size_t count) { retired_builds = count; });
   module.def("forward", &forward, py::arg(), py::arg(), py::arg() = py::none());
   module.def("backward", &backward);
   module.def("tangents", &tangents);

@@ -1,6 +1,5 @@
 """The check at first use, on plug-in backends that are wrong on purpose."""
 
-import dataclasses
 import json
 import os
 import subprocess
@@ -356,15 +355,36 @@ def test_a_bad_switch_is_named(monkeypatch):
         attnfuse.attention(X, X, X)
 
 
+@pytest.mark.parametrize("is_forced", [False, True])
+def test_an_unproven_cpu_build_gives_way_to_the_next(is_forced, monkeypatch, request):
+    best, second, *_ = [name for name, runs in attnfuse_cpu.instruction_sets().items() if runs]
+
+    def forward(problem, tensors, forward=attnfuse_cpu.forward):
+        out, lse = forward(problem, tensors)
+        return Outputs(out + (attnfuse_cpu.current_instruction_set() == best), lse)
+
+    request.addfinalizer(lambda: attnfuse_cpu._native.retire_builds(0))
+    monkeypatch.setattr(attnfuse_cpu.builds, "UNPROVEN", {best: [torch.float32]})
+    monkeypatch.setattr(attnfuse_cpu, "forward", forward)
+    monkeypatch.setenv("ATTNFUSE_CPU_ISA", best if is_forced else "")
+    assert attnfuse.explain(*[X.half()] * 3).kernel == best and not files()
+    with pytest.warns(FallbackWarning, match="cpu backend failed its check"):
+        out = attnfuse.attention(X, X, X)
+    torch.testing.assert_close(out, torch.nn.functional.scaled_dot_product_attention(X, X, X))
+    found = attnfuse.explain(X, X, X)
+    assert (
+        found.backend == "sdpa" if is_forced else (found.backend, found.kernel) == ("cpu", second)
+    )
+
+
 def test_another_process_finds_the_verdict():
     program = """
-import dataclasses, torch, attnfuse_cpu, attnfuse_ops
-attnfuse_cpu.SUPPORT = dataclasses.replace(attnfuse_cpu.SUPPORT, checked_on=["cpu"])
+import torch, attnfuse_cpu, attnfuse_ops
+attnfuse_cpu.needs_check = lambda problem: True
 attnfuse_cpu.forward = lambda *call: 1 / 0
 print(attnfuse_ops.explain(*torch.ones(3, 3, 4, 40, 16)).backend)
 """
-    support = dataclasses.replace(attnfuse_cpu.SUPPORT, checked_on=["cpu"])
-    with mock.patch.object(attnfuse_cpu, "SUPPORT", support):
+    with mock.patch.object(attnfuse_cpu, "needs_check", lambda problem: True):
         attnfuse.explain(X, X, X)
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     assert subprocess.check_output([sys.executable, "-c", program], env=environment) == b"cpu\n"

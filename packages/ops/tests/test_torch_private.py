@@ -239,3 +239,13 @@ def test_dynamo_dispatches_everything_for_the_subclass_that_asks():
         return abs(-x) * (abs(y) + torch.relu_(y) + (+y))
 
     assert torch.equal(torch.compile(function, fullgraph=True, backend="eager")(X), 3 * X)
+
+
+def test_the_default_store_keeps_the_first_value():
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        assert [torch_private.default_store().compare_set("key", "", x) for x in "ab"] == [b"a"] * 2
+    finally:
+        torch.distributed.destroy_process_group()

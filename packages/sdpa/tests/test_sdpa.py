@@ -32,26 +32,18 @@ def qkv(length=40, dim=16, dtype=torch.float32):
 
 
 @pytest.mark.parametrize(
-    ("amx", "changes", "takes"),
+    ("changes", "takes"),
     [
-        (False, {}, False),
-        (False, {"backend": "sdpa"}, True),
-        (False, {"backend": "sdpa,reference"}, True),
-        (False, {"backend": "cpu,sdpa"}, False),
-        (False, {"backend": "-cpu"}, True),
-        (False, {"dtype": torch.float64}, True),
-        (False, {"head_dim": 1024}, True),
-        (True, {}, True),
-        (True, {"right": 0, "mask": MASK}, True),
-        (True, {"dtype": torch.float32}, False),
-        (True, {"dtype": torch.bfloat16}, False),
-        (True, {"q_len": 1}, False),
-        (True, {"left": 100}, False),
-        (True, {"dropout": 0.1}, False),
+        ({}, False),
+        ({"backend": "sdpa"}, True),
+        ({"backend": "sdpa,reference"}, True),
+        ({"backend": "cpu,sdpa"}, False),
+        ({"backend": "-cpu"}, True),
+        ({"dtype": torch.float64}, True),
+        ({"head_dim": 1024}, True),
     ],
 )
-def test_on_a_cpu_it_takes_only_what_ours_does_worse(amx, changes, takes, monkeypatch):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_fp16": amx})
+def test_on_a_cpu_it_takes_only_what_ours_does_not(changes, takes):
     changes = {"dtype": torch.float16} | changes
     assert explain_problem(problem(**changes)).backend == ("sdpa" if takes else "cpu")
 

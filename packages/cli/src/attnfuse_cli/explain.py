@@ -73,7 +73,7 @@ def run(args: argparse.Namespace) -> None:
         raise CommandError("--fp8 is for inference, so it can't go with gradients")
     explanation = explain_problem(problem)
     if args.json:
-        print(json.dumps({"backend": explanation.backend, "refused": explanation.refused}))
+        print(json.dumps({x: getattr(explanation, x) for x in ("backend", "refused", "measured")}))
     else:
         print(explanation)
 

@@ -18,9 +18,10 @@ from pathlib import Path
 from rich.console import Console
 from rich.markup import escape
 
+from attnfuse_cli import tune
 from attnfuse_cli.common import new_table
 from attnfuse_cli.missed import Miss, ModuleWatch
-from attnfuse_ops import activate
+from attnfuse_ops import activate, deactivate
 from attnfuse_ops.runtime import tally
 
 _ROWS_SHOWN = 20
@@ -45,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-m", dest="is_module", action="store_true", help="the program is a module, as for python")
     add("--flash-attn", action="store_true", help="let `import flash_attn` find attnfuse's")
     add("--optimize", action="store_true", help="optimize each model as it is first called")
+    add("--tune", action="store_true", help="then time each backend on its calls, for later runs")
     add(
         "program",
         nargs=argparse.REMAINDER,
@@ -70,14 +72,35 @@ def run(args: argparse.Namespace) -> None:
     if args.flash_attn:
         importlib.import_module("attnfuse_flash").stand_in()
     activate()
+    totals, owner = tally.start(), os.getpid()
+    tuned: list[tune.Tuned] = []
     # This comes after the program's threads, its traceback and its own handlers.
-    atexit.register(_report, tally.start(), ModuleWatch(args.optimize), os.getpid(), args.json)
-    if args.is_module:
+    atexit.register(_report, totals, ModuleWatch(args.optimize), tuned, owner, args.json)
+    try:
+        _run_program(program, args.is_module)
+    except SystemExit as ending:
+        if args.tune and not ending.code and os.getpid() == owner:
+            tuned += _tune(totals)
+        raise
+    if args.tune and os.getpid() == owner:
+        tuned += _tune(totals)
+
+
+def _run_program(program: str, is_module: bool) -> None:
+    if is_module:
         runpy.run_module(program, run_name="__main__", alter_sys=True)
     elif os.path.isdir(program) or zipfile.is_zipfile(program):
         runpy.run_path(program, run_name="__main__")
     else:
         _run_script(os.path.abspath(program))
+
+
+def _tune(totals: tally.Tally) -> list[tune.Tuned]:
+    """Not among the exit handlers, where Python starts no more threads."""
+    made = [(kind, x) for kind, total in totals.copy().items() for x in total.problems.copy()]
+    on_gpus_torch = [x for kind, x in made if kind.backend == "torch" and x.device.type != "cpu"]
+    deactivate()  # torch's own SDPA is timed too.
+    return tune.tune([x for _, x in made], on_gpus_torch)
 
 
 def _run_script(path: str) -> None:
@@ -93,7 +116,9 @@ def _fail(message: str, status: int) -> None:
     sys.exit(status)
 
 
-def _report(totals: tally.Tally, watch: ModuleWatch, owner: int, as_json: bool) -> None:
+def _report(
+    totals: tally.Tally, watch: ModuleWatch, tuned: list[tune.Tuned], owner: int, as_json: bool
+) -> None:
     if os.getpid() != owner:  # A fork inherits this handler.
         return
     rows, misses = _rows(tally.stop(totals)), watch.stop()
@@ -101,12 +126,15 @@ def _report(totals: tally.Tally, watch: ModuleWatch, owner: int, as_json: bool) 
         sys.stdout.flush()
     with contextlib.suppress(OSError, ValueError):
         if as_json:
-            found = {"calls": rows, "missed": misses}
+            found = {"calls": rows, "missed": misses, "tuned": tuned}
             print(json.dumps(found, default=dataclasses.asdict), file=sys.stderr)
         else:
             console = Console(stderr=True, highlight=False, width=120)
             _show(rows, console)
             _show_misses(misses, console)
+            if lines := [line for each in tuned for line in tune.in_lines(each)]:
+                title = "attnfuse run: later runs take a backend that beat the usual one by 5%"
+                console.print(escape("\n".join([title, *lines])), soft_wrap=True)
 
 
 def _rows(totals: tally.Tally) -> list[CallGroup]:

@@ -104,6 +104,10 @@ class Hooks(NamedTuple):
 
     # Its reasons not to run a problem that `SUPPORT` covers.
     refusals: Callable[[Problem], list[str]] = lambda problem: []
+    # On the devices of `SUPPORT.checked_on`, whether this problem needs the check at first use.
+    needs_check: Callable[[Problem], bool] = lambda problem: True
+    # After a failed check: turns for good to kernels that need none, and says whether it has any.
+    fall_back: Callable[[], bool] = lambda: False
     # A quicker `forward` for this kind of call at any length, or None. It may return a plain tuple.
     # A built-in function keeps warm calls out of Python. Only with `Trait.ANY_MEMORY_ORDER`.
     bind: Callable[[Problem, Tensors], Callable[..., Any] | None] = lambda problem, tensors: None

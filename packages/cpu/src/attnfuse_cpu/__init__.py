@@ -10,7 +10,13 @@ from attnfuse_cpu.backend import (
     priority,
     tangents,
 )
-from attnfuse_cpu.builds import current_instruction_set, instruction_sets, measure_ceiling
+from attnfuse_cpu.builds import (
+    current_instruction_set,
+    fall_back,
+    instruction_sets,
+    measure_ceiling,
+    needs_check,
+)
 
 __all__ = [
     "SUPPORT",
@@ -18,10 +24,12 @@ __all__ = [
     "bind",
     "bind_step",
     "current_instruction_set",
+    "fall_back",
     "forward",
     "instruction_sets",
     "kernel_name",
     "measure_ceiling",
+    "needs_check",
     "priority",
     "tangents",
 ]

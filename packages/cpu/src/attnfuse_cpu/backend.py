@@ -19,6 +19,7 @@ SUPPORT = Support(
     dtypes=(torch.float32, torch.bfloat16, torch.float16),
     max_head_dim=576,
     traits={Trait.ACCEPTS_GLOBAL_LSE, Trait.ANY_MEMORY_ORDER, Trait.DEFINED_DROPOUT},
+    checked_on=("cpu",),
     features={
         Feature.GROUPED_HEADS,
         Feature.UNEQUAL_HEAD_DIMS,

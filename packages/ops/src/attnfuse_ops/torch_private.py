@@ -62,6 +62,11 @@ WATCHERS: list[tuple[Callable[..., Any], ...]] = [
 SWITCHES = [(is_any_autocast_enabled,), (torch._C._get_deterministic_algorithms,)]
 
 
+def default_store() -> Any:
+    """The ranks' key-value store. Unlike a collective, it doesn't need all of them to take part."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
 def _fuses(q_shape: tuple[int, ...], kv_shape: tuple[int, ...]) -> bool:
     q, kv = (torch.empty(x, dtype=torch.float32, device="cpu") for x in (q_shape, kv_shape))
     return torch._fused_sdp_choice(q, kv, kv) == SDPBackend.FLASH_ATTENTION.value

@@ -35,10 +35,6 @@ SUPPORT = Support(
     checked_on=("cuda",),
 )
 
-# With AMX for float16, torch's CPU kernel beats ours, given this many queries to repay its packing
-# of k and v.
-_AMX_QUERIES = 64
-
 
 def refusals(problem: Problem) -> list[str]:
     device, kernel = problem.device.type, kernel_for(problem)
@@ -56,14 +52,8 @@ def refusals(problem: Problem) -> list[str]:
 
 
 def priority(problem: Problem) -> int:
-    if problem.device.type == "cuda":
-        return Priority.PROVEN if _needs_no_translation(problem) else Priority.GENERAL
-    is_half_on_cpu = problem.device.type == "cpu" and problem.dtype == torch.float16
-    if not (is_half_on_cpu and torch.cpu.get_capabilities().get("amx_fp16")):
-        return Priority.GENERAL
-    # torch computes every score that a window or padding hides, where a tuned kernel skips them.
-    wastes = {Feature.WINDOW, Feature.LENGTHS, Feature.DROPOUT}.intersection(problem.features)
-    return Priority.GENERAL if wastes or problem.q_len < _AMX_QUERIES else Priority.VENDOR
+    is_proven = problem.device.type == "cuda" and _needs_no_translation(problem)
+    return Priority.PROVEN if is_proven else Priority.GENERAL
 
 
 def kernel_name(problem: Problem) -> str:

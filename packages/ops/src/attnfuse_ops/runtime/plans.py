@@ -13,7 +13,7 @@ from attnfuse_core.call import RESULTS
 from attnfuse_core.validation import label_of
 from attnfuse_core.values import check_longest, has_values_to_check
 from attnfuse_ops import _native
-from attnfuse_ops.runtime import backends, bookkeepers, selection
+from attnfuse_ops.runtime import backends, bookkeepers, measurements, selection
 from attnfuse_ops.runtime.arguments import typed
 from attnfuse_ops.runtime.lengths import (
     ANY_LENGTH,
@@ -117,6 +117,7 @@ def register_backend(name: str, backend: Backend) -> None:
     """Adds a backend that no installed package lists as an entry point."""
     backends.add(name, backend)
     bookkeepers.offered_on.cache_clear()
+    measurements.table_for.cache_clear()
     MEMO.clear()
 
 
@@ -124,6 +125,7 @@ def forget() -> None:
     """Makes every call a first one again, and so every warning."""
     MEMO.clear()
     bookkeepers.offered_on.cache_clear()
+    measurements.table_for.cache_clear()
     selection.warn_once.cache_clear()
 
 

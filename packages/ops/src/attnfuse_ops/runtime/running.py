@@ -84,7 +84,8 @@ def is_observed() -> bool:
 @contextlib.contextmanager
 def observed(step: str, choice: Choice, problem: Problem) -> Iterator[None]:
     """Names the kernel in a profile, and counts the call in any open tally."""
-    with tally.timed(tally.Kind.of(problem, step, choice.name)), contextlib.ExitStack() as stack:
+    kind = tally.Kind.of(problem, step, choice.name)
+    with tally.timed(kind, problem), contextlib.ExitStack() as stack:
         if is_profiling():
             kernel = choice.backend.kernel_name(problem)
             stack.enter_context(torch.profiler.record_function(f"attnfuse[{choice.name}:{kernel}]"))

@@ -1,4 +1,4 @@
-"""Picks the backend of highest priority that does not refuse a problem.
+"""Picks the backend of highest priority that does not refuse a problem, or one measured faster.
 
 Dynamo traces `select` for a call with a `score_mod`. It knows no backend's name.
 """
@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from attnfuse_core import FallbackWarning, Feature, Problem, Trait, UnsupportedError, hooks_of
-from attnfuse_ops.runtime import first_use
+from attnfuse_ops.runtime import first_use, measurements
 from attnfuse_ops.runtime.adapters import (
     Candidate,
     InTheResultsLayout,
@@ -42,9 +42,13 @@ class Explanation:
     backend: str
     kernel: str
     refused: Refusals
+    # If a measurement made the choice, the seconds that each backend took.
+    measured: measurements.Seconds | None = None
 
     def __str__(self) -> str:
-        return f"runs on {self.backend} ({self.kernel}){_listing(self.refused)}"
+        times = ", ".join(f"{name} {x * 1e3:.3g} ms" for name, x in (self.measured or {}).items())
+        why = f", chosen by a measurement ({times})" if times else ""
+        return f"runs on {self.backend} ({self.kernel}){why}{_listing(self.refused)}"
 
 
 def select(problem: Problem) -> Choice:
@@ -73,13 +77,15 @@ def _select(problem: Problem) -> tuple[Choice, Refusals]:
 
 def explain_problem(problem: Problem) -> Explanation:
     """What `select` would do, with the reasons of every backend that refuses."""
-    choice, passed_over = _select(problem)
+    (choice, passed_over), candidates = _select(problem), _candidates(problem)
     refused = {
         name: why
-        for name, x in _candidates(problem).items()
+        for name, x in candidates.items()
         if (why := passed_over.get(name) or x.refusals(problem))
     }
-    return Explanation(choice.name, choice.backend.kernel_name(problem), refused)
+    is_measured = choice.name == _measured_winner(problem, _by_priority(problem, candidates))
+    seconds = measurements.seconds_for(problem) if is_measured else None
+    return Explanation(choice.name, choice.backend.kernel_name(problem), refused, seconds)
 
 
 def may_fuse_programs(device: torch.device, dtype: torch.dtype, option: str | None) -> bool:
@@ -98,6 +104,19 @@ def check_ahead(problem: Problem) -> dict[str, first_use.Verdict]:
     willing = {name: x for name, x in _candidates(problem).items() if not x.refusals(problem)}
     verdicts = {name: first_use.check_again(name, x, problem) for name, x in willing.items()}
     return {name: verdict for name, verdict in verdicts.items() if verdict is not None}
+
+
+def checked_candidates(problem: Problem) -> tuple[dict[str, Candidate], dict[str, str]]:
+    """The fused backends that take the problem and pass its small case, and the others' faults."""
+    allowed = allowed_backends(problem.backend)
+    willing = {
+        name: x
+        for name, x in _candidates(problem).items()
+        if name in allowed and Trait.QUADRATIC not in x.traits and not x.refusals(problem)
+    }
+    verdicts = {name: first_use.check(name, x, problem) for name, x in willing.items()}
+    faults = {name: f"it {x.remark}" for name, x in verdicts.items() if not x.serves}
+    return {name: x for name, x in willing.items() if name not in faults}, faults
 
 
 def announce(choice: Choice) -> None:
@@ -140,7 +159,22 @@ def _first_willing(
 
 
 def _in_order(problem: Problem, candidates: Mapping[str, Candidate]) -> list[str]:
-    """The backends to ask. Those with no priority are sure to refuse, and go first to say why."""
+    """The backends to ask."""
+    names = _by_priority(problem, candidates)
+    winner = _measured_winner(problem, names)
+    return names if winner is None else [winner, *[name for name in names if name != winner]]
+
+
+def _measured_winner(problem: Problem, ranked: list[str]) -> str | None:
+    if problem.score_mod is not None or problem.named_backends:
+        return None
+    seconds = measurements.seconds_for(problem)
+    usual = next((name for name in ranked if name in seconds), None)
+    return usual and measurements.winner(seconds, usual, ranked)
+
+
+def _by_priority(problem: Problem, candidates: Mapping[str, Candidate]) -> list[str]:
+    """Those with no priority are sure to refuse, and go first to say why."""
     names = list(allowed_backends(problem.backend))
     if problem.named_backends:
         return names

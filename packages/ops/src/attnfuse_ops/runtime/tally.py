@@ -35,6 +35,7 @@ class Kind(NamedTuple):
 class Total:
     calls: int = 0
     seconds: float = 0.0  # on the host, which does not wait for a GPU
+    problems: set[Problem] = dataclasses.field(default_factory=set)
 
 
 Tally = defaultdict[Kind, Total]
@@ -55,15 +56,17 @@ def stop(tally: Tally) -> Tally:
     return tally
 
 
-def add(kind: Kind, calls: int = 0, seconds: float = 0.0) -> None:
+def add(kind: Kind, calls: int = 0, seconds: float = 0.0, problem: Problem | None = None) -> None:
     with _ADDING:
         for tally in OPEN:
             tally[kind].calls += calls
             tally[kind].seconds += seconds
+            if problem is not None and problem.score_mod is None:  # A function may hold tensors.
+                tally[kind].problems.add(problem)
 
 
 @contextlib.contextmanager
-def timed(kind: Kind) -> Iterator[None]:
+def timed(kind: Kind, problem: Problem | None = None) -> Iterator[None]:
     began = time.perf_counter()
     yield
-    add(kind, 1, time.perf_counter() - began)
+    add(kind, 1, time.perf_counter() - began, problem)

@@ -1,6 +1,7 @@
 """Which calls of SDPA we take. Nothing that works on torch may fail or slow down for our sake."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -14,9 +15,10 @@ from attnfuse_ops.calls.activation.torch_private import (
     example_of,
     has_own_dispatch,
     is_recorded_for_later,
+    sdp_flags,
 )
 from attnfuse_ops.library.autograd import any_tangent, training_settings
-from attnfuse_ops.runtime import selection
+from attnfuse_ops.runtime import measurements, selection, tally
 from attnfuse_ops.runtime.backends import installed_backends
 from attnfuse_ops.runtime.plans import prepare
 from attnfuse_ops.torch_private import FUSES_THREE_AXES, is_in_torch_func, is_traced, tree_map
@@ -28,13 +30,13 @@ Settings = tuple[float, bool, float | None, bool]
 
 
 class ForTorch(NamedTuple):
-    # A problem stands for its backends' refusals, which take a while to collect.
-    reason: str | Problem
+    reason: str | None  # None for the refusals of `problem`, which take a while to collect.
     is_final: bool = True  # whether it holds for the next call that is like this one
     second_order: drop_in.Form | None = None  # for the derivatives that torch's kernel lacks
+    problem: Problem | None = None
 
     def in_words(self) -> str:
-        return self.reason if isinstance(self.reason, str) else _refusals(self.reason)
+        return self.reason or _refusals(self.problem)
 
 
 def decide(given: Given, settings: Settings) -> drop_in.Form | ForTorch:
@@ -58,8 +60,12 @@ def _decide(given: Given, settings: Settings) -> drop_in.Form | ForTorch:
     second_order = form if lacks_second_order and not (dropout_p or is_transformed) else None
     if query.is_cuda and not needs_our_derivatives:
         if is_fused:
-            return ForTorch("torch has a fused kernel for it on this GPU", True, second_order)
-        if not cuda.math_sdp_enabled():
+            is_of_interest = tally.OPEN or measurements.table_for(query.device)
+            problem = _problem_of(form, given) if is_of_interest else None
+            if problem is None or not _is_measured_faster(problem):
+                reason = "torch has a fused kernel for it on this GPU"
+                return ForTorch(reason, True, second_order, problem)
+        elif not cuda.math_sdp_enabled():
             return ForTorch("sdpa_kernel leaves no kernel for it")
 
     tensors = form.tensors(*given)
@@ -68,15 +74,28 @@ def _decide(given: Given, settings: Settings) -> drop_in.Form | ForTorch:
         # A reentrant checkpoint runs the call without gradients, and then with them.
         modes += [{}, {"gradients": ",".join(tensors.differentiable())}]
     for mode in modes:
-        problem, choice = _selected(tensors, form.options._replace(**mode))
+        problem, choose = _planned(tensors, form.options._replace(**mode))
+        choice = choose()
         traits, is_final = choice.backend.traits, not choice.warnings
         if Trait.QUADRATIC in traits:
-            return ForTorch(problem, is_final)
+            return ForTorch(None, is_final, None, problem)
         if Trait.TORCHS_KERNELS in traits and not needs_our_derivatives:
-            return ForTorch(problem, is_final, second_order)
+            return ForTorch(None, is_final, second_order, problem)
         if problem.dropout and Trait.DEFINED_DROPOUT not in traits:
             return ForTorch("only torch could replay its dropout", is_final)
     return form
+
+
+def _problem_of(form: drop_in.Form, given: Given) -> Problem:
+    tensors = form.tensors(*given)
+    return _planned(tensors, form.options._replace(**training_settings(tensors)))[0]
+
+
+def _is_measured_faster(problem: Problem) -> bool:
+    """A caller who has switched off one of torch's kernels has chosen among them."""
+    seconds = measurements.seconds_for(problem)
+    winner = measurements.winner(seconds, measurements.TORCH, installed_backends())
+    return winner is not None and all(sdp_flags())
 
 
 def _is_fused_on_gpu(given: Given, settings: Settings) -> bool:
@@ -111,19 +130,19 @@ def _reason_to_keep_out(given: Given) -> str | None:
     return None
 
 
-def _selected(tensors: Tensors, options: Options) -> tuple[Problem, selection.Choice]:
-    """As the route will see it, once the seed has joined in."""
+def _planned(tensors: Tensors, options: Options) -> tuple[Problem, Callable[[], selection.Choice]]:
+    """The problem as the route will see it, once the seed has joined in, and its selection."""
     if options.dropout:
         tensors = tensors._replace(seed=torch.empty((), dtype=torch.int64, device=tensors.q.device))
     given = *tensors[:3], *tensors.biases, tensors.mask
     if not (is_in_torch_func() or any(map(is_traced, given))):
         plan = prepare(tensors, options)
-        return plan.problem, plan.choose_without_warning()
+        return plan.problem, plan.choose_without_warning
     # These have no memory of their own, and selection on symbols would leave guards. The op
     # selects again as it runs, on the real tensors.
     check_call(tensors, options)
     problem = tree_map(example_of, Problem.of(tensors, options))
-    return problem, selection.select(problem)
+    return problem, functools.partial(selection.select, problem)
 
 
 @functools.lru_cache(maxsize=256)

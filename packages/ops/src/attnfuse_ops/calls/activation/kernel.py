@@ -100,6 +100,6 @@ def _tallied(way: ForTorch, given: Given) -> AbstractContextManager[None]:
     q, k = [() if x.is_nested else tuple(map(example_of, x.shape)) for x in given[:2]]
     kind = tally.Kind(q, k, given[0].dtype, "forward", "torch", way.in_words())
     if not is_traced(given[0]):
-        return tally.timed(kind)
+        return tally.timed(kind, way.problem)
     tally.add(kind._replace(step="compiled"))  # Compiled code will not come back here.
     return _NOTHING

@@ -7,6 +7,7 @@ A backend asks for this check with `Support.checked_on`.
 from attnfuse_ops.runtime.first_use.verdicts import (
     FAILED,
     Verdict,
+    check,
     check_again,
     is_capturing,
     verdict_on,
@@ -16,6 +17,7 @@ from attnfuse_ops.runtime.first_use.verdicts import (
 __all__ = [
     "FAILED",
     "Verdict",
+    "check",
     "check_again",
     "is_capturing",
     "verdict_on",

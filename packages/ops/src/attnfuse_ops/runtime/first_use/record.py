@@ -1,4 +1,4 @@
-"""Verdicts on disk. Each is a file of its own, named for all that it depends on."""
+"""Findings on disk. Each is a file of its own, named for all that it depends on."""
 
 import functools
 import hashlib
@@ -10,7 +10,7 @@ import sys
 import uuid
 import warnings
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,49 +26,74 @@ class Record(NamedTuple):
 
     @classmethod
     def of(cls, backend: Backend, case: Problem) -> "Record":
-        libraries = ("torch", *backend.SUPPORT.libraries)
-        versions = {name: str(importlib.import_module(name).__version__) for name in libraries}
+        # Devices of one model share their verdicts. The case has cuDNN's version too.
         about = {
-            # Devices of one model share their verdicts. The case has cuDNN's version too.
             "case": repr(case._replace(device=torch.device(case.device.type))),
-            "device": _model_of(case.device),
-            "backend": _digest_of(_package_of(backend)),
             "check": _digest_of(__package__),
         }
-        return cls(about | versions)
+        return cls(about | versions_of(backend, case.device))
 
     @property
     def path(self) -> Path:
-        name = hashlib.sha256(json.dumps(self.about).encode()).hexdigest()
-        return Path(torch.hub.get_dir(), "attnfuse", f"{name[:32]}.json")
+        return folder() / f"{digest(self.about)}.json"
 
     def read(self) -> str | None:
         """The fault that was found, or "". None if there is no sound file."""
-        try:
-            stored = json.loads(self.path.read_bytes())
-        except (OSError, ValueError):
-            return None
-        match stored:
+        match read_whole(self.path):
             case {"about": self.about, "fault": str(fault)}:
                 return fault
         return None
 
     def write(self, fault: str) -> None:
-        """Whole or not at all, whatever other processes are doing."""
-        draft = self.path.with_suffix(f".{uuid.uuid4().hex}")
+        write_whole(self.path, {"about": self.about, "fault": fault})
+
+
+def folder() -> Path:
+    return Path(torch.hub.get_dir(), "attnfuse")
+
+
+def digest(about: object) -> str:
+    return hashlib.sha256(json.dumps(about).encode()).hexdigest()[:32]
+
+
+def versions_of(backend: Backend, device: torch.device) -> dict[str, str]:
+    """All that its kernels depend on."""
+    libraries = ("torch", *backend.SUPPORT.libraries)
+    versions = {name: _version_of(name) for name in libraries}
+    return {"device": _model_of(device), "backend": _digest_of(_package_of(backend))} | versions
+
+
+def read_whole(path: Path) -> Any:
+    """None for a file that is missing or corrupt."""
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
+def write_whole(path: Path, content: object) -> None:
+    """Or not at all, whatever other processes are doing."""
+    draft = path.with_suffix(f".{uuid.uuid4().hex}")
+    try:
+        draft.parent.mkdir(parents=True, exist_ok=True)
         try:
-            draft.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                draft.write_text(json.dumps({"about": self.about, "fault": fault}, indent=2))
-                draft.replace(self.path)
-            finally:
-                draft.unlink(missing_ok=True)
-        except OSError as error:
-            warnings.warn(
-                f"attnfuse can't keep its kernels' verdicts in {draft.parent} ({error.strerror}), "
-                "so each process checks them again. Set TORCH_HOME to a folder that it can write.",
-                stacklevel=1,
-            )
+            draft.write_text(json.dumps(content, indent=2))
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        warnings.warn(
+            f"attnfuse can't keep its kernels' verdicts in {draft.parent} ({error.strerror}), "
+            "so later processes won't find them. Set TORCH_HOME to a folder that it can write.",
+            stacklevel=1,
+        )
+
+
+def _version_of(library: str) -> str:
+    try:
+        return str(importlib.import_module(library).__version__)
+    except ImportError:  # Its backend refuses every call.
+        return "not installed"
 
 
 def _model_of(device: torch.device) -> str:

@@ -149,7 +149,7 @@ class Inputs:
 
     def _lens(self, longest: int, has_lens: bool) -> list[int]:
         if has_lens or self.case.layout == "thd":
-            return [longest - longest * 3 // 8, longest]
+            return [longest - longest * 3 // 8] * (self.case.batch - 1) + [longest]
         return [longest] * self.case.batch
 
     def _in_layout(self, x: Tensor, lens: list[int]) -> Tensor:

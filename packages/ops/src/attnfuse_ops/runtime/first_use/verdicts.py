@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from attnfuse_core import Problem
+from attnfuse_core import Problem, hooks_of
 from attnfuse_core.bookkeeping import Bookkeeper
 from attnfuse_ops.runtime.adapters import Candidate
 from attnfuse_ops.runtime.first_use.comparison import mismatch
@@ -31,7 +31,13 @@ def verdict_on(name: str, candidate: Candidate, problem: Problem) -> Verdict:
     """For a problem that the backend does not refuse."""
     if not _wants_check(candidate, problem) or _is_switched_off():
         return Verdict()
-    candidate, case = _case_for(name, candidate, problem)
+    verdict = _verdict_on(*_case_for(name, candidate, problem))
+    if verdict.serves or not hooks_of(candidate.backend).fall_back():
+        return verdict
+    return Verdict(True, f"{verdict.remark}. It now runs {candidate.kernel_name(problem)}")
+
+
+def _verdict_on(candidate: Candidate, case: Problem) -> Verdict:
     if (verdict := _VERDICTS.get(case)) is not None:
         return verdict
     if (fault := Record.of(candidate.backend, case).read()) is not None:
@@ -58,8 +64,11 @@ def verdict_on_bookkeeper(keeper: Bookkeeper, device: torch.device) -> Verdict:
 
 def check_again(name: str, candidate: Candidate, problem: Problem) -> Verdict | None:
     """Replaces the verdict that later processes will find. None if the backend wants no check."""
-    if not _wants_check(candidate, problem):
-        return None
+    return check(name, candidate, problem) if _wants_check(candidate, problem) else None
+
+
+def check(name: str, candidate: Candidate, problem: Problem) -> Verdict:
+    """Runs the problem's small case now, whether or not the backend asks for that."""
     return _checked(*_case_for(name, candidate, problem))
 
 
@@ -74,7 +83,8 @@ def _wants_check(candidate: Candidate, problem: Problem) -> bool:
         return False  # Nothing says that the caller's function makes sense at other sizes.
     sizes = (problem.batch, problem.q_heads, problem.q_len, problem.kv_len)
     is_empty = 0 in (*sizes, problem.head_dim, problem.v_head_dim)
-    return not is_empty and (problem.gpu is None or problem.gpu.present)
+    can_run = not is_empty and (problem.gpu is None or problem.gpu.present)
+    return can_run and hooks_of(candidate.backend).needs_check(problem)
 
 
 def _is_switched_off() -> bool:
@@ -105,10 +115,10 @@ def _checked(candidate: Candidate, case: Problem) -> Verdict:
     return _judged(case, fault)
 
 
-def _fault_of(check: Callable[[], str]) -> tuple[str, bool]:
+def _fault_of(run: Callable[[], str]) -> tuple[str, bool]:
     """What the check found wrong, or "", and whether another process would find the same."""
     try:
-        return run_isolated(check), True
+        return run_isolated(run), True
     except (torch.OutOfMemoryError, MemoryError):
         raise  # That says nothing about the kernel.
     except Exception as error:  # The next may have the compiler or the room that this one lacks.
