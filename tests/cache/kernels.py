@@ -7,14 +7,18 @@ import pytest
 import torch
 
 import attnfuse_triton
+from attnfuse_ops.cache import headroom
 from attnfuse_ops.runtime.first_use import Verdict, verdicts
 from attnfuse_ops.runtime.plans import forget
 from tests.conformance import interpreter
 
 
 @contextlib.contextmanager
-def bookkeeping_kernels():
-    """Yields the list in which failed assertions are noted. Unlike a GPU's, they stop nothing."""
+def bookkeeping_kernels(may_wait=False):
+    """Yields the list in which failed assertions are noted. Unlike a GPU's, they stop nothing.
+
+    Without `may_wait` the host never reads the cache, as in a CUDA graph.
+    """
     from triton.runtime.interpreter import interpreter_builder as builder
 
     from attnfuse_triton import bookkeeping
@@ -31,6 +35,8 @@ def bookkeeping_kernels():
         patch.setattr(builder, "create_assert", note)
         patch.setattr(attnfuse_triton, "bookkeeper", lambda device: bookkeeping)
         patch.setitem(verdicts._VERDICTS, (bookkeeping, torch.device("cpu")), Verdict())
+        if not may_wait:
+            patch.setattr(headroom, "check_step", lambda *step: None)
         forget()
         try:
             yield failures

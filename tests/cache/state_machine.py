@@ -65,8 +65,8 @@ class Machine:
 
     def attempt(self, call, may_fail=()):
         """The reason why it failed, which must be one of those allowed, or None."""
-        if self.device != "cpu" and may_fail:
-            return may_fail[0]  # A failed assertion would be the end of the process's GPU.
+        if self.device != "cpu" and "dropped" in may_fail:
+            return "dropped"  # A failed assertion would be the end of the process's GPU.
         try:
             call()
             message = self.failures[0] if self.failures else None

@@ -1,6 +1,7 @@
 """The kernels that check a call and append to a cache, against torch's operators doing the same."""
 
 import copy
+import functools
 import random
 from unittest import mock
 
@@ -12,7 +13,7 @@ import attnfuse_core
 import attnfuse_ops
 import attnfuse_triton
 from attnfuse_core import Options, Problem, Tensors, empty_outputs, values
-from attnfuse_ops.cache import step
+from attnfuse_ops.cache import edits, headroom, step
 from attnfuse_ops.runtime import bookkeepers
 from attnfuse_ops.runtime.first_use import verdicts
 from tests.cache.harness import (
@@ -75,6 +76,39 @@ def test_random_work_takes_the_pages_that_torch_takes(paging, seed):
         actual = history(failures)
     with steps_bound_by(None):
         assert actual == history(None)
+
+
+@pytest.mark.parametrize("kind", ["contiguous", "dry_pool", "dry_window"])
+def test_a_step_that_does_not_fit_raises_before_any_kernel_asserts(kind, monkeypatch):
+    def pruning(store, rows, *rest, pruning=edits.pruning):
+        return pruning(store, rows.as_subclass(AsIfOnAGpu), *rest)
+
+    with bookkeeping_kernels(may_wait=True) as failures:
+        monkeypatch.setattr(edits, "pruning", pruning)
+        machine = Machine(1, **PAGINGS[kind])
+        machine.run(70)
+    assert not failures and {"full", "out of pages"} & machine.refused.keys()
+
+
+class AsIfOnAGpu(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+    is_cpu = False
+
+
+def test_the_host_reads_the_cache_only_when_its_bound_runs_out():
+    cache = attnfuse_ops.KVCache(1, 99, 1, 8, dtype=torch.float32, page_size=4, num_pages=8)
+    step = functools.partial(attnfuse_ops.attention, *torch.randn(3, 1, 1, 1, 8), cache=cache)
+    reading = mock.patch.object(headroom, "_on_host", wraps=headroom._on_host)
+    with bookkeeping_kernels(may_wait=True) as failures, no_attention(), reading as reads:
+        for _ in range(14):
+            step()
+        assert reads.call_count == 2
+        with mock.patch.object(headroom, "has_values", lambda x: False):  # A graph is captured.
+            step()
+        cache.table[0, :8], cache.lengths[0] = torch.arange(8), 32  # Its replays fill the pool.
+        with pytest.raises(attnfuse_core.OutOfPagesError, match="needs 1, and has 0"):
+            step()
+    assert not failures and cache.lengths == 32
 
 
 @pytest.mark.sweep(each=[], always=lambda rows, tokens: rows == 12)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attnfuse_core.contents import has_values, require
 from attnfuse_core.store import Store
-from attnfuse_ops.cache import pages
+from attnfuse_ops.cache import headroom, pages
 from attnfuse_ops.cache.window import require_in_view
 from attnfuse_ops.cache.writes import Writes
 
@@ -64,6 +64,8 @@ def pruning(store: Store, rows: Tensor, path: Tensor, tokens: Tensor, valid: Ten
     table, homes = None, owners
     if store.table is not None:
         cut = store._replace(lengths=store.lengths.index_copy(0, rows, lengths - tokens))
+        if not rows.is_cpu:
+            headroom.check_claim(cut, rows, starts + counts, path.shape[1], store)
         claim = pages.claim(cut, rows, starts, starts + counts, (), before=store)
         tokens, counts = tokens * claim.granted, counts * claim.granted
         table, homes = claim.table, torch.arange(len(rows), device=rows.device)[:, None]

@@ -15,7 +15,7 @@ from attnfuse_core.call import INTEGERS, QUANTIZED
 from attnfuse_core.contents import is_traced, require
 from attnfuse_core.store import BUFFERS, Store, pages_for
 from attnfuse_core.validation import MAX_LENGTH
-from attnfuse_ops.cache import edits, pages, reading, saving
+from attnfuse_ops.cache import edits, headroom, pages, reading, saving
 from attnfuse_ops.cache.long_step import pages_needed
 from attnfuse_ops.cache.storage import can_store, check_storage
 from attnfuse_ops.cache.torch_append import rows_of
@@ -245,7 +245,12 @@ class KVCache(ConvertingModule):
             raise ValueError(f"slots must name {count} sequences, as were saved, got {len(rows)}")
         emptied = self._rows(None)[0] if slots is None else rows
         uses = (lambda: emptied) if store.table is None else None
-        _change(store, lambda: saving.loading(store, state, rows, emptied), uses)
+
+        def writes() -> Writes:
+            headroom.forget(store)
+            return saving.loading(store, state, rows, emptied)
+
+        _change(store, writes, uses)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """`save()`. A model that holds the cache gets nothing, so its checkpoints are weights."""

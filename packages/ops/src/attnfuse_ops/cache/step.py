@@ -27,7 +27,7 @@ from attnfuse_core import (
 )
 from attnfuse_core.bookkeeping import SHORT_STEP, Append, Bookkeeper, StepKernel
 from attnfuse_core.store import Store, pages_for
-from attnfuse_ops.cache import long_step, window
+from attnfuse_ops.cache import headroom, long_step, window
 from attnfuse_ops.cache.torch_append import place
 from attnfuse_ops.library import score_mod
 from attnfuse_ops.runtime.arguments import typed
@@ -143,6 +143,8 @@ class PlacedStep(NamedTuple):
                 return plan.keeper.place(store, slots, plan.alone, new, plan.limit)
             return place(store, slots, plan.alone, new, plan.limit, promised)
 
+        if plan.keeper is not None or not store.lengths.is_cpu:  # They can only assert.
+            headroom.check_step(store, slots, plan.alone, new, plan.limit)
         if not plan.is_long:
             return cls(plan, store, slots, new, append_to(store, slots, promised), None, None)
         append, back = long_step.place(store, slots, plan.alone, new, promised, append_to)

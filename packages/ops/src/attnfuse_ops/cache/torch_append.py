@@ -95,13 +95,10 @@ def place(
     rows, valid = rows_of(store, slots, step.batch)
     starts = store.held[rows]
     ends = starts + token_counts(step.kv_len, new.kv_lens, new.cu_seqlens_kv)
-    rule = f"the cache is full: a sequence may hold {store.max_len} tokens"
-    if limit < store.max_len:
-        rule = f"a mask or bias must span the cached keys too: it has room for {limit}"
     has_room, lengths = (starts >= 0) & (starts <= ends), ends
     if store.dropped is not None:
         has_room, lengths = has_room & (ends <= store.room), ends + store.fronts[rows]
-    fits = require(has_room & (lengths <= limit), rule, lengths)
+    fits = require(has_room & (lengths <= limit), rule_on_length(store, limit), lengths)
     if window.may_look_back(store, step, new):
         queries = torch.zeros_like(ends) + token_counts(step.q_len, new.q_lens, new.cu_seqlens_q)
         diagonals = ends - queries if step.align == "bottom_right" else torch.full_like(ends, -1)
@@ -136,6 +133,12 @@ def place(
     return TorchAppend(
         store, new, step.layout, rows, ends, owners, *where, claim, centers, longest, is_even
     )
+
+
+def rule_on_length(store: Store, limit: int) -> str:
+    if limit < store.max_len:
+        return f"a mask or bias must span the cached keys too: it has room for {limit}"
+    return f"the cache is full: a sequence may hold {store.max_len} tokens"
 
 
 def rows_of(

@@ -27,13 +27,13 @@ def run_isolated(work: Callable[[], T]) -> T:
         except BaseException as error:
             result.set_exception(error)
 
-    with _waits_allowed():
+    with waits_allowed():
         threading.Thread(target=run, name="attnfuse check").start()
         return result.result()
 
 
 @contextlib.contextmanager
-def _waits_allowed() -> Iterator[None]:
+def waits_allowed() -> Iterator[None]:
     """A check has to wait for the GPU, which `set_sync_debug_mode` forbids in every thread."""
     with contextlib.ExitStack() as stack:
         if torch.cuda.is_initialized():
