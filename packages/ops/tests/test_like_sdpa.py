@@ -13,7 +13,7 @@ import attnfuse_ops
 import attnfuse_reference
 from attnfuse_core import Options, Tensors
 from attnfuse_ops import scaled_dot_product_attention as ours
-from attnfuse_ops.calls.drop_in import form_of
+from attnfuse_ops.calls.sdpa_form import form_of
 from attnfuse_ops.library import route
 
 ORDERS = ["".join(x) + "d" for x in itertools.permutations("bhs")]

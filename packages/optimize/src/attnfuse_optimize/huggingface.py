@@ -135,6 +135,9 @@ def _obstacle(model: nn.Module, layers: list[nn.Module], configs: list[Any]) -> 
             return f"{chosen!r} was chosen for it"
         if getattr(config, "output_attentions", False):
             return "its configuration asks for the weights"
+    is_on_a_gpu = any(x.is_cuda for x in model.parameters())
+    if is_on_a_gpu and all(implementation_of(config) == "sdpa" for config in configs):
+        return "torch's own kernels on a GPU stand until a measurement says otherwise"
     parts = [x for x in model.modules() if isinstance(x, PreTrainedModel)]
     for kind in {type(x) for x in parts if any(x.config is config for config in configs)}:
         if table := layer_table_of(kind):

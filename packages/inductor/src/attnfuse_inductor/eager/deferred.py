@@ -26,7 +26,7 @@ from attnfuse_inductor.eager.torch_private import (
     make_wrapper_subclass,
     tree_map_only,
 )
-from attnfuse_ops.calls.drop_in import copied
+from attnfuse_ops.calls.sdpa_form import copied
 
 _PLAIN_VALUES = {int, float, bool, str, type(None), type(...), torch.dtype, torch.device}
 _PLAIN_VALUES |= {torch.memory_format, torch.Size}

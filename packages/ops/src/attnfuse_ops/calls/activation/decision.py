@@ -10,13 +10,14 @@ from torch.backends import cuda
 
 from attnfuse_core import Options, Problem, Tensors, Trait, check_call
 from attnfuse_core.symbols import certainly
-from attnfuse_ops.calls import drop_in
+from attnfuse_ops.calls.activation.second_order import TwiceDifferentiable
 from attnfuse_ops.calls.activation.torch_private import (
     example_of,
     has_own_dispatch,
     is_recorded_for_later,
     sdp_flags,
 )
+from attnfuse_ops.calls.sdpa_form import Form, form_of
 from attnfuse_ops.library.autograd import any_tangent, training_settings
 from attnfuse_ops.runtime import measurements, selection, tally
 from attnfuse_ops.runtime.backends import installed_backends
@@ -28,18 +29,33 @@ Given = tuple[Tensor, Tensor, Tensor, Tensor | None]
 Settings = tuple[float, bool, float | None, bool]
 """dropout_p, is_causal, scale and enable_gqa."""
 
+_FUSED_ON_GPU = "torch has a fused kernel for it on this GPU"
+
 
 class ForTorch(NamedTuple):
     reason: str | None  # None for the refusals of `problem`, which take a while to collect.
     is_final: bool = True  # whether it holds for the next call that is like this one
-    second_order: drop_in.Form | None = None  # for the derivatives that torch's kernel lacks
+    second_order: Form | None = None  # for the derivatives that torch's kernel lacks
     problem: Problem | None = None
 
     def in_words(self) -> str:
         return self.reason or _refusals(self.problem)
 
+    def run(self, torchs: Callable[..., Tensor], given: Given, settings: Settings) -> tuple[Tensor]:
+        dropout_p, is_causal, scale, enable_gqa = settings
+        out = torchs(*given, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+        if self.second_order is not None:
+            out = TwiceDifferentiable.apply(out, self.second_order, *given)
+        return (out,)
 
-def decide(given: Given, settings: Settings) -> drop_in.Form | ForTorch:
+
+def fused_on_gpu(given: Given, settings: Settings) -> ForTorch | None:
+    """`decide`, if that leaves the call to one of torch's fused kernels on a GPU."""
+    way = decide(given, settings)
+    return way if isinstance(way, ForTorch) and way.reason == _FUSED_ON_GPU else None
+
+
+def decide(given: Given, settings: Settings) -> Form | ForTorch:
     if reason := _reason_to_keep_out(given):
         return ForTorch(reason)
     try:
@@ -49,10 +65,10 @@ def decide(given: Given, settings: Settings) -> drop_in.Form | ForTorch:
         return ForTorch(str(error).partition("\n")[0], is_final=False)
 
 
-def _decide(given: Given, settings: Settings) -> drop_in.Form | ForTorch:
+def _decide(given: Given, settings: Settings) -> Form | ForTorch:
     query, dropout_p = given[0], settings[0]
     is_fused = _is_fused_on_gpu(given, settings) if query.is_cuda else None
-    form = drop_in.form_of(*given, *settings, is_fused=is_fused)
+    form = form_of(*given, *settings, is_fused=is_fused)
     is_transformed = is_in_torch_func() or any_tangent(given)
     needs_our_derivatives = is_transformed and not dropout_p
     # Compiled code has no second derivatives, on torch's kernels either.
@@ -63,8 +79,7 @@ def _decide(given: Given, settings: Settings) -> drop_in.Form | ForTorch:
             is_of_interest = tally.OPEN or measurements.table_for(query.device)
             problem = _problem_of(form, given) if is_of_interest else None
             if problem is None or not _is_measured_faster(problem):
-                reason = "torch has a fused kernel for it on this GPU"
-                return ForTorch(reason, True, second_order, problem)
+                return ForTorch(_FUSED_ON_GPU, True, second_order, problem)
         elif not cuda.math_sdp_enabled():
             return ForTorch("sdpa_kernel leaves no kernel for it")
 
@@ -79,14 +94,15 @@ def _decide(given: Given, settings: Settings) -> drop_in.Form | ForTorch:
         traits, is_final = choice.backend.traits, not choice.warnings
         if Trait.QUADRATIC in traits:
             return ForTorch(None, is_final, None, problem)
-        if Trait.TORCHS_KERNELS in traits and not needs_our_derivatives:
+        # On a GPU, torch's kernels take a call that SDPA would not give them, once it is reshaped.
+        if Trait.TORCHS_KERNELS in traits and not needs_our_derivatives and is_fused is not False:
             return ForTorch(None, is_final, second_order, problem)
         if problem.dropout and Trait.DEFINED_DROPOUT not in traits:
             return ForTorch("only torch could replay its dropout", is_final)
     return form
 
 
-def _problem_of(form: drop_in.Form, given: Given) -> Problem:
+def _problem_of(form: Form, given: Given) -> Problem:
     tensors = form.tensors(*given)
     return _planned(tensors, form.options._replace(**training_settings(tensors)))[0]
 

@@ -11,7 +11,6 @@ from torch.nn.attention import sdpa_kernel
 from attnfuse_ops.calls.activation import state
 from attnfuse_ops.calls.activation.decision import ForTorch, Given, Settings, decide
 from attnfuse_ops.calls.activation.policies import saved_as_sdpa
-from attnfuse_ops.calls.activation.second_order import TwiceDifferentiable
 from attnfuse_ops.calls.activation.torch_private import (
     FLAGGED,
     Flags,
@@ -20,7 +19,7 @@ from attnfuse_ops.calls.activation.torch_private import (
     never_traced,
     sdp_flags,
 )
-from attnfuse_ops.calls.drop_in import Form
+from attnfuse_ops.calls.sdpa_form import Form
 from attnfuse_ops.runtime import tally
 from attnfuse_ops.runtime.memo import Entry, enter
 from attnfuse_ops.torch_private import is_traced
@@ -81,12 +80,8 @@ def kernel_ahead_of(torchs: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return entry._replace(lengths=[]) if given[0].is_cuda else entry
 
     def on_torch(way: ForTorch, given: Given, settings: Settings) -> tuple[Tensor]:
-        dropout_p, is_causal, scale, enable_gqa = settings
         with _tallied(way, given) if tally.OPEN else _NOTHING:
-            out = torchs(*given, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
-        if way.second_order is not None:
-            out = TwiceDifferentiable.apply(out, way.second_order, *given)
-        return (out,)
+            return way.run(torchs, given, settings)
 
     return kernel
 

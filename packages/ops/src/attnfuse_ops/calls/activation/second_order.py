@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfuse_ops.calls.drop_in import Form, copied
+from attnfuse_ops.calls.sdpa_form import Form, copied
 from attnfuse_ops.library.route import attend
 
 
