@@ -45,8 +45,8 @@ def set_chip(shared_memory=227 << 10, spilled_bytes=0):
 
 
 @contextlib.contextmanager
-def stub_gpu(index=0):
-    """An sm90. Triton keeps loaded kernels by device, so a new index starts with none."""
+def stub_gpu(index=0, arch=90):
+    """Triton keeps loaded kernels by device, so a new index starts with none."""
     set_chip()
     with (
         mock.patch.dict(os.environ, TRITON_LIBCUDA_PATH=_FOLDER.name),
@@ -57,7 +57,7 @@ def stub_gpu(index=0):
     ):
         driver = nvidia.CudaDriver()
         driver.get_current_device = lambda: index
-        driver.get_device_capability = lambda device: (9, 0)
+        driver.get_device_capability = lambda device: divmod(arch, 10)
         driver.get_current_stream = lambda device: STREAM
         direct._planned.cache_clear()
         with mock.patch.object(triton.runtime.driver, "_active", driver):
