@@ -81,6 +81,8 @@ def _description(arch):
             "supportCoopLaunch": 1,
             "smClockRateKHz": 1_980_000,
             "memClockRateKHz": 2_600_000,
+            "memoryBusWidth": 5120,
+            "oversizedSharedMemoryPerBlock": 0,
             "l2CacheSize": 50 << 20,
             "totalGlobalMem": 80 << 30,
         }
