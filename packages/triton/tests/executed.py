@@ -5,22 +5,16 @@ outside a tensor's storage, and finds races between programs. LLVM and ptxas com
 """
 
 import contextlib
-import dataclasses
 import warnings
-from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
-import torch
 from ttsem import harness, mlir, ops, pidraces, sanitize
 
-import attnfuse_triton
-from attnfuse_core import Gpu
-from attnfuse_ops.runtime import backends
-from attnfuse_ops.runtime.plans import forget
 from attnfuse_triton import direct
 from packages.triton.tests.ahead import SHARED_MEMORY
-from packages.triton.tests.stub_driver import set_chip, stub_gpu
+from packages.triton.tests.serving import serving_the_cpu
+from packages.triton.tests.stub_driver import set_chip
 
 mlir.enable_generic_printing()  # ttsem reads only that form, so this must precede any compile.
 
@@ -35,7 +29,7 @@ def approximate_tanh(x):
 
 
 def starter(launch):
-    def start(*arguments):
+    def start(stream, *arguments):
         def nothing(*_, **__):
             pass
 
@@ -59,26 +53,12 @@ def starter(launch):
 @contextlib.contextmanager
 def executing(arch):
     """Within it, backend="triton" takes CPU tensors."""
-
-    def on_gpu(function):
-        gpu = {"device": torch.device("cuda", arch), "gpu": Gpu(arch, None, present=False)}
-        return lambda problem, *rest: function(problem._replace(**gpu), *rest)
-
-    names = "priority", "refusals", "kernel_name", "forward", "backward"
-    functions = {name: on_gpu(getattr(attnfuse_triton, name)) for name in names}
-    support = dataclasses.replace(attnfuse_triton.SUPPORT, device_types=("cpu",))
-    backends.backend_names()
     with (
-        stub_gpu(arch, arch),
-        mock.patch.dict(backends._BACKENDS, triton=SimpleNamespace(SUPPORT=support, **functions)),
+        serving_the_cpu(arch, arch),
         mock.patch.dict(
             ops.PTX_FRAGMENTS, {ops._norm_asm("tanh.approx.f32 $0, $1;"): (approximate_tanh, None)}
         ),
         mock.patch.object(direct.Launch, "starter", starter),
     ):
         set_chip(SHARED_MEMORY[arch] << 10)
-        forget()
-        try:
-            yield
-        finally:
-            forget()
+        yield

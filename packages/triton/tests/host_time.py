@@ -9,8 +9,10 @@ import timeit
 import torch
 import triton
 
+import attnfuse_ops
 import attnfuse_triton
 from attnfuse_core import Options, Tensors
+from packages.triton.tests.serving import serving_the_cpu
 from packages.triton.tests.stub_driver import problem_of, stub_gpu
 
 
@@ -25,11 +27,20 @@ def call(q_len, kv_len, page_size=None):
     return problem_of(tensors, Options(causal=True)), tensors
 
 
-def microseconds(calls):
-    """Of a forward, going round these calls."""
+def forwards(calls):
     turns = itertools.cycle(calls)
-    times = timeit.repeat(lambda: attnfuse_triton.forward(*next(turns)), number=20, repeat=500)
-    return 1e6 * min(times) / 20
+    return lambda: attnfuse_triton.forward(*next(turns))
+
+
+def cached_step(**paging):
+    q, k, v = (torch.empty(1, heads, 1, 128, dtype=torch.bfloat16) for heads in (8, 2, 2))
+    cache = attnfuse_ops.KVCache(1, 4096, 2, 128, dtype=q.dtype, **paging)
+    return lambda: attnfuse_ops.attention(q, k, v, cache=cache, causal=True, backend="triton")
+
+
+def report(name, function):
+    seconds = min(timeit.repeat(function, number=20, repeat=500)) / 20
+    print(f"Triton {triton.__version__}, {name}: {1e6 * seconds:.0f} µs")
 
 
 if __name__ == "__main__":
@@ -40,4 +51,7 @@ if __name__ == "__main__":
             "paged decode, with a merge": [call(1, 4096, page_size=16)],
             "decode, at a new length": [call(1, n) for n in range(40, 1200)],
         }.items():
-            print(f"Triton {triton.__version__}, {name}: {microseconds(calls):.0f} µs")
+            report(name, forwards(calls))
+    with serving_the_cpu(keeps_books=True):
+        report("a cache's step, through attention", cached_step())
+        report("a paged cache's step, through attention", cached_step(page_size=16))

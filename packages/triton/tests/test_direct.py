@@ -15,6 +15,7 @@ from attnfuse_triton import direct, launch, passes
 from attnfuse_triton.direct import Launch
 from attnfuse_triton.kernels import backward, forward, statistics, terms
 from attnfuse_triton.tiles import Tile, tile_for
+from packages.triton.tests.copying import copy, plan_copy
 from packages.triton.tests.stub_driver import STREAM, launches_seen, problem_of, set_chip, stub_gpu
 
 _INDICES = itertools.count()
@@ -24,18 +25,6 @@ _INDICES = itertools.count()
 def device():
     with stub_gpu(index := next(_INDICES)):
         yield torch.device("cuda", index)
-
-
-@triton.jit
-def copy(source, target, factor, WIDTH: tl.constexpr):
-    data, stride, size = source
-    i = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
-    tl.store(target + i, factor * tl.load(data + i * stride, i < size), i < size)
-
-
-def plan_copy(factor, source, target):
-    record = (source, *source.stride(), *source.shape)
-    return [Launch(copy, (triton.cdiv(source.shape[0], 32),), (record, target, factor, 32), {})]
 
 
 def through_triton(launches):

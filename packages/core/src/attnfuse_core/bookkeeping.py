@@ -5,6 +5,7 @@ does. So a backend may offer kernels for it, whichever backend then attends. On 
 may instead offer one kernel for a cache's whole step, its own attention included.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -58,6 +59,13 @@ class Append(Protocol):
         """Stores the new lengths and pages, and drops old ones: all of that, or none of it."""
 
 
+class Tape(Protocol):
+    """Runs a step, or where it can, repeats an earlier step's launches on the new inputs."""
+
+    def __call__(self, step: Callable[[], Any], inputs: Sequence[Tensor], /) -> Any:
+        """Its steps may differ only in their inputs' strides, addresses and values."""
+
+
 class Bookkeeper(Protocol):
     """What a backend's `bookkeeper(device)` returns. Nothing here may wait for the device."""
 
@@ -71,6 +79,9 @@ class Bookkeeper(Protocol):
 
         It checks their contents too. A step that fails an assertion adds nothing.
         """
+
+    def new_tape(self) -> Tape:
+        """For one kind of step."""
 
 
 class WrittenStep(Protocol):

@@ -17,6 +17,7 @@ from attnfuse_triton.kernels import append, contents, placement
 from attnfuse_triton.kernels.contents import Contents
 from attnfuse_triton.kernels.placement import Cache, Placed
 from attnfuse_triton.kernels.records import SideLayout, sealed
+from attnfuse_triton.tape import Tape
 
 # `debug` keeps a kernel's assertions. It would also check every integer sum for overflow.
 _ASSERTING = {"debug": True, "sanitize_overflow": False}
@@ -145,6 +146,7 @@ class KernelAppend:
 
 
 place = KernelAppend
+new_tape = Tape
 
 
 def _fp8_as_bytes(x: Tensor) -> Tensor:

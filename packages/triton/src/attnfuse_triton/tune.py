@@ -102,10 +102,11 @@ def milliseconds(
         return math.inf
     if problem.head_dim <= _WIDEST_WITHOUT_SPILLS and any(map(launch.spills, timed)):
         return math.inf
-    starts = [functools.partial(each.starter(), *each.arguments) for each in timed]
+    stream = torch.cuda.current_stream().cuda_stream
+    starts = [functools.partial(each.starter(), stream, *each.arguments) for each in timed]
     with gpu:
         for each in launches:
-            each.starter()(*each.arguments)
+            each.starter()(stream, *each.arguments)
         return float(do_bench(lambda: [start() for start in starts], return_mode="median"))
 
 

@@ -8,12 +8,20 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from attnfuse_core import Options, Problem, Tensors, UnsupportedError
+from attnfuse_core.bookkeeping import SHORT_STEP
 from attnfuse_core.store import Store, check_dtype
 from attnfuse_core.validation import label_of
 from attnfuse_core.values import check_contents
 from attnfuse_ops._native import wants_gradients
 from attnfuse_ops.cache.kv_cache import Integers, KVCache, check_store_memory, store_of
-from attnfuse_ops.cache.step import PlacedStep, completed, plan_step, run_in_stages, without_terms
+from attnfuse_ops.cache.step import (
+    PlacedStep,
+    check_room,
+    completed,
+    plan_step,
+    run_in_stages,
+    without_terms,
+)
 from attnfuse_ops.cache.turns import in_turn, take_step
 from attnfuse_ops.library.autograd import any_tangent, training_settings
 from attnfuse_ops.library.kernels import forward_fake
@@ -86,6 +94,9 @@ def _bind(
     """A cache's lengths are values, not sizes, so one entry serves it as it grows."""
     store.check_itself()
     plan, new = plan_step(store, slots, new, options)
+    # Longer steps hide the host's time. An observer must see each call that a step makes.
+    if plan.keeper is not None and plan.alone.q_len <= SHORT_STEP and not is_observed:
+        plan = plan._replace(tape=plan.keeper.new_tape())
     call: tuple[Any, ...] = take_step, plan, store, slots, new
     if is_observed and plan.kernel_runs is not None and plan.alone.q_len:
         call = _observe, *call[1:]
@@ -110,8 +121,13 @@ def explain_cached(
     plan, new = plan_step(store, rows, new, options)
     if plan.checks_values:
         check_contents(plan.alone, new)
-    call, _ = in_turn(store, lambda: PlacedStep.of(plan, store, rows, new).prepare_call())
-    return selection.explain_problem((plan.kernel_runs or call)[1])
+
+    def problem_in_turn() -> Problem:
+        check_room(plan, store, rows, new)
+        call, _ = PlacedStep.of(plan, store, rows, new).prepare_call()
+        return (plan.kernel_runs or call)[1]
+
+    return selection.explain_problem(in_turn(store, problem_in_turn))
 
 
 def _as_arguments(

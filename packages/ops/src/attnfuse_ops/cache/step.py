@@ -11,6 +11,7 @@ torch's operators define them, and serve wherever a backend has neither.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeGuard
 
 from torch import Tensor
@@ -25,7 +26,7 @@ from attnfuse_core import (
     from_bhsd,
     hooks_of,
 )
-from attnfuse_core.bookkeeping import SHORT_STEP, Append, Bookkeeper, StepKernel
+from attnfuse_core.bookkeeping import SHORT_STEP, Append, Bookkeeper, StepKernel, Tape
 from attnfuse_core.store import Store, pages_for
 from attnfuse_ops.cache import headroom, long_step, window
 from attnfuse_ops.cache.torch_append import place
@@ -61,6 +62,7 @@ class StepPlan(NamedTuple):
     is_traceable: bool  # whether it must keep to torch's operators
     checks_values: bool = False  # whether its caller must check the call's lengths and offsets
     keeper: Bookkeeper | None = None
+    tape: Tape | None = None
     kernel: StepKernel | None = None
     kernel_runs: tuple[Choice, Problem] | None = None  # for `explain` and profiles
 
@@ -143,8 +145,6 @@ class PlacedStep(NamedTuple):
                 return plan.keeper.place(store, slots, plan.alone, new, plan.limit)
             return place(store, slots, plan.alone, new, plan.limit, promised)
 
-        if plan.keeper is not None or not store.lengths.is_cpu:  # They can only assert.
-            headroom.check_step(store, slots, plan.alone, new, plan.limit)
         if not plan.is_long:
             return cls(plan, store, slots, new, append_to(store, slots, promised), None, None)
         append, back = long_step.place(store, slots, plan.alone, new, promised, append_to)
@@ -209,6 +209,23 @@ class PlacedStep(NamedTuple):
 
 
 def run_in_stages(
+    plan: StepPlan, store: Store, slots: Tensor | None, new: Tensors
+) -> tuple[Tensor, Tensor]:
+    check_room(plan, store, slots, new)
+    if plan.tape is None:
+        return _stages(plan, store, slots, new)
+    given = *store, slots, *new.flattened()
+    inputs = [x for x in given if x is not None and isinstance(x, Tensor)]
+    return plan.tape(partial(_stages, plan, store, slots, new), inputs)
+
+
+def check_room(plan: StepPlan, store: Store, slots: Tensor | None, new: Tensors) -> None:
+    """Raises beforehand, where placing the tokens could only assert."""
+    if plan.keeper is not None or not store.lengths.is_cpu:
+        headroom.check_step(store, slots, plan.alone, new, plan.limit)
+
+
+def _stages(
     plan: StepPlan, store: Store, slots: Tensor | None, new: Tensors
 ) -> tuple[Tensor, Tensor]:
     step = PlacedStep.of(plan, store, slots, new).written()
