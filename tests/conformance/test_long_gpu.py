@@ -11,6 +11,6 @@ pytestmark = needs_gpu
 
 @pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
 @pytest.mark.parametrize("row", LONG_ROWS.values(), ids=LONG_ROWS)
-@pytest.mark.parametrize("backend", ["cudnn", "triton", "sdpa"])
+@pytest.mark.parametrize("backend", ["cudnn", "triton", "sdpa", "fa4"])
 def test_long(backend, row, dtype):
     check(row, dtype, trains(row), backend, "cuda")

@@ -23,7 +23,7 @@ SHORT_ROWS = TABLE | {"softcap_window_sinks": TABLE["softcap_window"]}
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("backend", ["cudnn", "triton", "sdpa"])
+@pytest.mark.parametrize("backend", ["cudnn", "triton", "sdpa", "fa4"])
 def test_backend(backend, name, monkeypatch):
     row = (SHORT_ROWS if REHEARSAL else LONG_ROWS)[name]
     if REHEARSAL and backend == "triton":

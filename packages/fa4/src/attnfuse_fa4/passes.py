@@ -35,10 +35,11 @@ def backward(
 ) -> Gradients:
     layout = problem.layout
     allocate = Tensor.new_zeros if layout == "thd" else Tensor.new_empty
-    gradients = {name: allocate(x, x.shape) for name, x in zip("qkv", tensors, strict=False)}
+    inputs = {"q": tensors.q, "k": tensors.k, "v": tensors.v}
+    gradients = {name: allocate(x, x.shape) for name, x in inputs.items()}
     with torch.cuda.device(problem.device):
         found = library.passes()[1](
-            *(_tokens(x, layout) for x in (*tensors[:3], outputs.out, grad_out)),
+            *(_tokens(x, layout) for x in (*inputs.values(), outputs.out, grad_out)),
             outputs.lse,
             **_options(problem, tensors),
             **{f"d{name}": _tokens(x, layout) for name, x in gradients.items()},

@@ -73,6 +73,13 @@ def refusals(problem: Problem) -> list[str]:
         f"takes kv_lens only from a cache whose page size divides {PADDING_TILE}": (
             problem.has_kv_lens and not is_cleared
         ),
+        "on sm90, trains grouped heads only if the head dims are equal": (
+            problem.training
+            and problem.gpu is not None
+            and problem.gpu.arch == 90
+            and problem.q_heads != problem.kv_heads
+            and problem.head_dim != problem.v_head_dim
+        ),
         "takes q_lens only in inference": problem.has_q_lens and problem.training,
     }
     return [reason for reason, applies in rules.items() if applies]

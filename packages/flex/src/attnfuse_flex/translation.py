@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, fle
 from attnfuse_core import Outputs, Problem, ScoreMod, Tensors
 from attnfuse_core.sequences import sequences_of
 from attnfuse_core.sparse import dense_mask
+from attnfuse_flex import flash
 
 # Each function, and each mix of arguments, is a graph of its own.
 _MAX_GRAPHS = 256
@@ -29,7 +31,8 @@ def forward(problem: Problem, tensors: Tensors, score_mod: ScoreMod) -> Outputs:
         out, lse = _flex(*call)
     else:
         with torch.compiler.config.patch(recompile_limit=_MAX_GRAPHS):  # type: ignore[attr-defined]
-            out, lse = _compiled(problem.device.type)(*call)
+            run = functools.partial(_compiled(problem.device.type), *call)
+            out, lse = flash.on_the_best_kernel(problem, run, tensors.q)
 
     if lse is None:
         lse = out.new_empty(0)
@@ -57,6 +60,7 @@ def _flex(
     qkv: list[Tensor],
     q_lens: Tensor,
     kv_lens: Tensor,
+    kernel: flash.Kernel = flash.DEFAULT,
 ) -> tuple[Tensor, Tensor | None]:
     """[B, Hq, Sq, Dv] and, if it is needed, [B, Hq, Sq, 1]."""
     batch, heads, q_len, kv_len = problem.batch, problem.q_heads, problem.q_len, problem.kv_len
@@ -92,10 +96,19 @@ def _flex(
         function = scored_and_masked
     elif hides:
         b, h = (batch if problem.uneven else None, None) if mask is None else (batch, heads)
-        blocks = create_block_mask(visible, b, h, q_len, kv_len, problem.device)
+        blocks = create_block_mask(visible, b, h, q_len, kv_len, problem.device, kernel.block_size)
     q, k, v = qkv
+    options: Any = {"BACKEND": kernel.backend}
     call = functools.partial(
-        flex_attention, q, k, v, function, blocks, problem.scale, enable_gqa=True
+        flex_attention,
+        q,
+        k,
+        v,
+        function,
+        blocks,
+        problem.scale,
+        enable_gqa=True,
+        kernel_options=options,
     )
     if not needs_lse(problem):
         return call(), None

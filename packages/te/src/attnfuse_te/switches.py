@@ -25,6 +25,7 @@ def backend_features(q: Tensor, deterministic: bool) -> Keywords:
     repeats = repeats or torch.are_deterministic_algorithms_enabled()
     unfused = _is_on("NVTE_UNFUSED_ATTN")
     counterparts = {"cudnn": fused, "triton": flash, "sdpa": flash and versions[0]}
+    counterparts["fa4"] = flash and versions[2]
 
     def is_allowed(name: str, traits: Collection[Trait]) -> bool:
         """A fused kernel that TE has no switch for is on if either of TE's fused ones is."""

@@ -5,6 +5,7 @@ import functools
 import importlib.util
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from importlib import metadata
 from typing import Any, NamedTuple
 
 import torch
@@ -77,7 +78,9 @@ def zentorch(work: Workload, dtype: torch.dtype, device: torch.device) -> Conten
     return Contender(lambda q, k, v: torch.ops.zentorch.zentorch_sdpa(q, k, v, **masking)[0])
 
 
-def flex(work: Workload, dtype: torch.dtype, device: torch.device) -> Contender | None:
+def flex(
+    work: Workload, dtype: torch.dtype, device: torch.device, backend: str = "AUTO"
+) -> Contender | None:
     """Compiled. Its CPU kernel has no backward, and no `lse` with which to apply the sinks."""
     on_cpu = device.type == "cpu"
     if on_cpu and work.training:
@@ -86,8 +89,12 @@ def flex(work: Workload, dtype: torch.dtype, device: torch.device) -> Contender 
     capped = None if cap is None else lambda score, b, h, i, j: cap * torch.tanh(score / cap)
     if work.causal:
         sizes = None, None, work.q_len, work.length
-        blocks = create_block_mask(lambda b, h, i, j: _visible(work, i, j), *sizes, device)
+        # On sm100 one program of the flash backend takes two tiles of queries.
+        is_tall = backend == "FLASH" and torch.cuda.get_device_capability(device)[0] == 10
+        block = 256 if is_tall else 128, 128
+        blocks = create_block_mask(lambda b, h, i, j: _visible(work, i, j), *sizes, device, block)
     options: dict[str, Any] = {"score_mod": capped, "block_mask": blocks, "enable_gqa": True}
+    options["kernel_options"] = {"BACKEND": backend}
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Any:
         if sinks is None:
@@ -97,6 +104,20 @@ def flex(work: Workload, dtype: torch.dtype, device: torch.device) -> Contender 
         return (out * torch.sigmoid(aux.lse - sinks[:, None])[..., None]).to(q.dtype)
 
     return Contender(torch.compile(attend, dynamic=False, fullgraph=True), omits_sinks=on_cpu)
+
+
+def flash_attention_4(work: Workload, device: torch.device) -> Contender:
+    """Through its own public function, with none of our code around it."""
+    function = importlib.import_module("flash_attn.cute").flash_attn_func
+    left = None if work.window is None else work.window - 1
+    options: dict[str, Any] = {"causal": work.causal, "softcap": work.softcap or 0.0}
+    options |= {"window_size": (left, left and 0), "learnable_sink": _sinks(work, device)}
+
+    def attend(*qkv: Tensor) -> Any:
+        out, _ = function(*(x.transpose(1, 2) for x in qkv), **options)
+        return out.transpose(1, 2)
+
+    return Contender(attend)
 
 
 def onnxruntime(work: Workload, dtype: torch.dtype, device: torch.device) -> Contender | None:
@@ -145,7 +166,7 @@ def _called(attend: Attend, work: Workload, dtype: torch.dtype) -> Attend:
 
 
 def every_kernel(work: Workload, dtype: torch.dtype, device: torch.device) -> dict[str, Contender]:
-    """Our backends, the default one first, then SDPA's kernels and Flex. Some will refuse."""
+    """Our backends, the default one first, then SDPA's kernels and the peers. Some will refuse."""
     chosen = explain(*work.inputs(dtype, device)[:3], **_our_options(work, dtype, device)).backend
     backends = [
         name for name in dict.fromkeys([chosen, *installed_backends()]) if name != REFERENCE
@@ -156,6 +177,9 @@ def every_kernel(work: Workload, dtype: torch.dtype, device: torch.device) -> di
             entrants[name] = peer._replace(setting=functools.partial(sdpa_kernel, kernel))
     if work.variant != "host" and (peer := flex(work, dtype, device)):
         entrants["flex"] = peer
+        if device.type == "cuda" and any(metadata.distributions(name="flash-attn-4")):
+            entrants["flex flash"] = flex(work, dtype, device, "FLASH") or peer
+            entrants["flash-attn-4"] = flash_attention_4(work, device)
     return entrants
 
 
