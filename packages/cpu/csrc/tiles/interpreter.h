@@ -140,7 +140,7 @@ class Interpreter {
   ATTNFUSE_INLINE void apply(Register<Result> to, auto function, auto... from) const {
     constexpr int kEach = kPerRow<Result> / kTileVectors;
     for_each_vector_of(to, [=](int n, int v) __attribute__((always_inline)) {
-      _Pragma("GCC ivdep") for (int lane = 0; lane < kEach; ++lane) {
+      ATTNFUSE_NO_OVERLAP for (int lane = 0; lane < kEach; ++lane) {
         (to.row(n) + v * kEach)[lane] = function((from.row(n) + v * kEach)[lane]...);
       }
     });

@@ -19,6 +19,13 @@
 
 #define ATTNFUSE_INLINE inline __attribute__((always_inline))
 #define ATTNFUSE_UNROLL _Pragma("GCC unroll 32")
+// No iteration of the loop reads what another one writes.
+#if defined(__clang__)
+#define ATTNFUSE_NO_OVERLAP _Pragma("clang loop vectorize(assume_safety)")
+#pragma clang diagnostic ignored "-Wpass-failed"  // It is only a hint.
+#else
+#define ATTNFUSE_NO_OVERLAP _Pragma("GCC ivdep")
+#endif
 
 namespace attnfuse {
 namespace {

@@ -77,7 +77,7 @@ ATTNFUSE_INLINE Floats sigmoid(Floats x) {
 
 ATTNFUSE_INLINE Floats log_of_any(Floats x) {
   const Floats special = x < 0 ? __builtin_nanf("") : x < 1 ? -kInfinity : x;
-  return (x >= 0x1p-126f) & (x < kInfinity) ? plus_log(Floats{}, x) : special;
+  return ((x >= 0x1p-126f) & (x < kInfinity)) ? plus_log(Floats{}, x) : special;
 }
 
 // C's fmod, which is exact. So is this in double, while the quotient has few enough bits.
