@@ -176,7 +176,7 @@ REFUSALS = [
             (ValueError, r"sinks must have shape \[Hq\] = \(4,\)", {"sinks": ONES}),
             (ValueError, "q must have 4 dimensions", {"shape": (8, 16)}),
             (ValueError, "two chunks of one length", {"shape": (1, 4, 7, 16), "order": "zigzag"}),
-            (TypeError, "unexpected argument 'casual'", {"casual": True}),
+            (TypeError, "keyword argument 'casual'", {"casual": True}),
         ]
     ),
     (ValueError, "its 4 ranks divide, got 6", {"strategy": "all_to_all", "shape": (1, 6, 8, 16)}),

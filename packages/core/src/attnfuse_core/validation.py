@@ -190,6 +190,17 @@ def _check_stored_keys(tensors: Tensors, options: Options) -> None:
         )
 
 
+def _advice_on_dtype(name: str, dtype: torch.dtype) -> str:
+    """SDPA has one argument for both a mask and a bias, so callers mix ours up."""
+    if name == "mask" and dtype.is_floating_point:
+        return ". Pass a mask that is added to the scores as bias="
+    if name == "mask":
+        return ". If nonzero means keep, pass mask.bool()"
+    if name == "bias" and dtype == torch.bool:
+        return ". Pass a boolean mask as mask="
+    return ""
+
+
 def _check_dtypes_and_devices(tensors: Tensors, options: Options) -> None:
     q, k = tensors[:2]
     may_narrow = tensors.page_table is not None or options.kv_dtype == k.dtype
@@ -209,7 +220,8 @@ def _check_dtypes_and_devices(tensors: Tensors, options: Options) -> None:
             why = " without descale"
         if tensor.dtype not in dtypes:
             expected = " or ".join(map(str, dtypes))
-            raise TypeError(f"{name} must have dtype {expected}{why}, got {tensor.dtype}")
+            got = f"{tensor.dtype}{_advice_on_dtype(name, tensor.dtype)}"
+            raise TypeError(f"{name} must have dtype {expected}{why}, got {got}")
         if tensor.layout != torch.strided or tensor.is_nested:
             got = "a nested one" if tensor.is_nested else f"layout {tensor.layout}"
             raise TypeError(f"{name} must be a dense tensor, got {got}")

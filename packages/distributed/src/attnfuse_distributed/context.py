@@ -14,6 +14,7 @@ from attnfuse_distributed.group import Group
 from attnfuse_distributed.library import context_parallel_forward
 from attnfuse_distributed.shards import check_shard, order_for
 from attnfuse_ops import attention, draw_seed
+from attnfuse_ops.calls.functional import check_keywords
 from attnfuse_ops.library.autograd import training_settings
 from attnfuse_ops.library.ranks import seed_of_rank
 from attnfuse_ops.runtime.arguments import op_settings, pack
@@ -81,10 +82,9 @@ def context_parallel_attention(
 
 def _taken(features: dict[str, Any], strategy: str) -> dict[str, Any]:
     """The features that the strategy takes. Raises if another is in use."""
+    check_keywords("context_parallel_attention", features)
     taken, refused = {}, []
     for name, x in features.items():
-        if name not in _DEFAULTS:
-            raise TypeError(f"context_parallel_attention() got an unexpected argument {name!r}")
         if name in _EVERY_STRATEGY_TAKES or (
             strategy == "all_to_all" and name in _ALL_TO_ALL_TAKES
         ):

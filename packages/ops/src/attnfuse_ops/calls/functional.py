@@ -1,8 +1,8 @@
 """`attention` and `explain`. Dynamo traces the first, so it only packs its arguments."""
 
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Never
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from attnfuse_core import Options, Tensors
 from attnfuse_ops.cache import KVCache, attend_cached, bind_cached, explain_cached
 from attnfuse_ops.cache.kv_cache import settings_of, tensors_in
+from attnfuse_ops.calls.keywords import refuse_keywords
 from attnfuse_ops.library.autograd import bind
 from attnfuse_ops.library.route import attend, explain_call
 from attnfuse_ops.masks.sparse import SparseMask
@@ -51,8 +52,12 @@ def attention(
     score_mod: Callable[..., Tensor] | None = None,
     descale: tuple[float | Tensor, float | Tensor, float | Tensor] | None = None,
     backward: str | None = None,
+    **unknown: Never,
 ) -> Any:
     """Fused attention, on the fastest backend that takes the call.
+
+    In the shapes below, B is the batch, Hq and Hkv are the numbers of query and KV heads, Sq and
+    Skv are the numbers of queries and keys, and D is the head dim.
 
     Args:
         q, k, v: Queries, keys and values. k and v may have fewer heads than q, and v another
@@ -75,13 +80,14 @@ def attention(
         max_seqlen_q, max_seqlen_kv: Bounds on the longest packed sequence. Without them, a call
             on a GPU waits for the device.
         page_table: [B, pages] page numbers, for inference. k and v are then pools of shape
-            [pages, Hkv, page size, D] in every layout, and `kv_lens` is required.
-        cache: Appends k and v to it, and then attends over all that it holds. Lengths and offsets
-            count the new tokens; a mask or a bias spans the cached keys too.
-        slots: [B] the cache's sequence that each one of the batch extends. By default its own.
-            A tensor, a sequence of ints, or an int for a batch of one.
+            [pages, Hkv, page size, D] in every layout, and `kv_lens` is required. An entry may be
+            -1 if its page lies wholly behind the first query's window.
+        cache: A `KVCache`. The call appends k and v to it, and attends over all that it holds.
+        slots: [B] distinct slots of the cache, which the batch's sequences extend. By default the
+            first B. A tensor, a sequence of ints, or an int for a batch of one.
         dropout: The probability of dropping each attention weight.
-        return_lse: Also return the log of each softmax denominator.
+        return_lse: Also returns the natural log of each softmax denominator: [B, Hq, Sq], or
+            [Hq, tokens] when packed, in float32 (float64 for float64 inputs).
         backend: Forces a backend, which raises `UnsupportedError` rather than fall back. Several,
             joined by commas, are tried in order, and a minus before a name rules that one out.
         score_mod: `(score, batch, head, q_idx, kv_idx) -> score`, as for FlexAttention. It acts
@@ -90,11 +96,17 @@ def attention(
             output is bfloat16, or autocast's dtype. Or, under a float q, those of int8 or
             float8_e4m3fn k and v, which may have one for each token and head. For inference.
         backward: "flash" takes gradients from the FlashAttention-2 in torch, whichever backend
-            runs forward.
+            runs forward, or on a CPU from torch's CPU kernel. It takes only dense layouts, grouped
+            heads, causal masking and head dims up to 256.
 
     Returns:
         The output, or `(out, lse)`. A query that sees no key gives zeros.
+
+    Raises:
+        ValueError, TypeError: For bad input. The message names the argument.
     """
+    if unknown:
+        refuse_keywords("attention", unknown)
     is_eager = not is_dynamo_compiling()
     state: Any = None if cache is None else ()
     if is_eager and isinstance(cache, KVCache):  # The memo reads only tensors and plain values.
@@ -114,7 +126,13 @@ def attention(
     return outputs if return_lse else outputs[0]
 
 
-_PARAMETERS = tuple(inspect.signature(attention).parameters)
+_PARAMETERS = tuple(inspect.signature(attention).parameters)[:-1]  # all but `unknown`
+
+
+def check_keywords(function: str, given: Iterable[str]) -> None:
+    """For a function that takes `attention`'s keywords."""
+    if unknown := [name for name in given if name not in _PARAMETERS[len("qkv") :]]:
+        refuse_keywords(function, unknown)
 
 
 def _bind(*given: Any) -> Entry:
@@ -142,10 +160,11 @@ def _packed(arguments: dict[str, Any]) -> tuple[Tensors, Options]:
 def explain(q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> Explanation:
     """Says which backend `attention` would use for the same arguments, and why others refuse.
 
-    It leaves torch's generator as it was, and runs no kernel but in a check at first use.
+    It leaves torch's generator as it was, and runs a kernel only for a check at first use.
     """
+    check_keywords("explain", arguments)
     cache, slots = arguments.get("cache"), arguments.get("slots")
-    given = inspect.signature(attention).bind(q, k, v, **arguments).arguments
+    given = {"q": q, "k": k, "v": v, **arguments}
     check_is_tensor("q", q)
     tensors, options = _packed(
         given | {"seed": torch.empty((), dtype=torch.int64, device=q.device)}

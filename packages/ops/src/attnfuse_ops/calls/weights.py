@@ -1,6 +1,5 @@
 """`attention_weights`: the definition, as far as its probabilities."""
 
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,7 +18,7 @@ from attnfuse_core.call import INTEGERS, TENSORS, argument_of
 from attnfuse_core.contents import is_traced
 from attnfuse_core.layout import axes_of
 from attnfuse_core.sequences import Indices
-from attnfuse_ops.calls.functional import attention
+from attnfuse_ops.calls.functional import check_keywords
 from attnfuse_ops.library import score_mod
 from attnfuse_ops.library.autograd import training_settings
 from attnfuse_ops.masks.sparse import SparseMask
@@ -28,22 +27,24 @@ from attnfuse_ops.runtime.backends import check_backend_name
 from attnfuse_reference.definition import Definition
 
 Rows = int | slice | Sequence[int] | Tensor
-_KEYWORDS = tuple(inspect.signature(attention).parameters)[3:]
 
 
 def attention_weights(q: Tensor, k: Tensor, *, rows: Rows | None = None, **same: Any) -> Tensor:
     """The probabilities that `attention` multiplies the values by, with all their derivatives.
+
+    This is plain torch code, which holds a few float32 copies of k and of the rows asked for.
 
     Args:
         q, k: Queries and keys.
         rows: The positions of the queries to give weights for, within each sequence. Memory grows
             with their number. By default, all.
         same: Any of `attention`'s keywords but a cache. `backend`, `backward` and `return_lse`
-            make no difference to the weights. `dropout` draws from torch's generator as it does.
+            make no difference to the weights. After the same seed, `dropout` drops the same
+            elements as `attention` does on every backend but cuDNN.
 
     Returns:
-        [B, Hq, rows, Skv] in every layout, in the output's dtype. With sinks, a row sums to less
-        than 1. A query that sees no key, and padding, give zeros.
+        [B, Hq, rows, Skv] in every layout, packed or not, in the output's dtype. With sinks, a row
+        sums to less than 1. A query that sees no key, and padding, give zeros.
     """
     problem, tensors = _checked(q, k, same)
     indices = Indices.of(problem)
@@ -56,9 +57,7 @@ def attention_weights(q: Tensor, k: Tensor, *, rows: Rows | None = None, **same:
 
 
 def _checked(q: Tensor, k: Tensor, same: dict[str, Any]) -> tuple[Problem, Tensors]:
-    for name in same:
-        if name not in _KEYWORDS:
-            raise TypeError(f"attention_weights() got an unexpected keyword argument {name!r}")
+    check_keywords("attention_weights", same)
     if same.pop("cache", None) is not None or same.pop("slots", None) is not None:
         raise UnsupportedError("attention_weights takes no cache or slots: pass all the keys as k")
     if isinstance(same.get("mask"), SparseMask):
