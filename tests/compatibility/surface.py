@@ -5,7 +5,6 @@ has " = " in its line, and one that they may pass by position starts with that p
 """
 
 import argparse
-import contextlib
 import importlib
 import inspect
 import itertools
@@ -14,7 +13,6 @@ import pkgutil
 import re
 import sys
 from pathlib import Path
-from unittest import mock
 
 import torch
 
@@ -111,11 +109,7 @@ def command(name, parser):
 
 
 def command_line():
-    """Stops the command where it would parse, and takes its parser."""
-    stop = mock.patch("argparse.ArgumentParser.parse_args", autospec=True, side_effect=SystemExit)
-    with stop as parse_args, contextlib.suppress(SystemExit):
-        attnfuse_cli.main([])
-    return command("attnfuse", parse_args.call_args.args[0])
+    return command("attnfuse", attnfuse_cli.make_parser(attnfuse_cli.COMMANDS))
 
 
 def current():
