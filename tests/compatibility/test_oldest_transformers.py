@@ -13,7 +13,8 @@ from attnfuse_hf import versions
 def test_this_is_the_oldest_transformers_that_is_declared_and_accepted():
     wheels = [x for x in metadata.distributions() if x.name.startswith("attnfuse")]
     declared = {x for wheel in wheels for x in wheel.requires if x.startswith("transformers")}
-    assert declared == {"transformers>=" + transformers.__version__.removesuffix(".0")}
+    oldest = transformers.__version__.removesuffix(".0")
+    assert declared == {"transformers", f'transformers>={oldest}; extra == "hf"'}
     assert versions.installed() == versions.OLDEST
 
 

@@ -17,6 +17,7 @@ from attnfuse_cli.benchmark.measure import WrongResult
 from attnfuse_cli.benchmark.serving import STEP_TOKENS, mixed_prompts, time_serving
 from attnfuse_cli.common import DTYPES, CommandError, positive, progress
 from attnfuse_cli.models import blaming_positions, check_room, find_device, load_model, positions_of
+from attnfuse_hf.versions import require_transformers
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _STORAGES = ("bfloat16", "float16", "int8", "float8_e4m3fn")
@@ -47,6 +48,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    try:
+        require_transformers()
+    except ImportError as error:
+        raise CommandError(str(error)) from error
     device = find_device(args.device)
     if args.requests and (args.batch > 1 or args.compile or args.storage or args.incremental):
         raise CommandError(

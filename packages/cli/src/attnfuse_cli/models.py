@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import importlib.util
 import logging
 import os
 import re
@@ -37,6 +38,8 @@ def load_model(
     `edit` gives the configuration to use in place of the model's own.
     """
     _check_name(name)
+    if importlib.util.find_spec("transformers") is None:
+        raise CommandError("loading a model needs transformers. Run: pip install transformers")
     import transformers  # It takes seconds, and most commands don't need it.
 
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # about absent CUDA

@@ -1,5 +1,6 @@
-"""The oldest transformers that works. pip does not stop a later install from going below it."""
+"""The oldest transformers that works. The wheels ask for it only in their `hf` extra."""
 
+import importlib.util
 import re
 
 # Older ones crop a cache to a length. Some also size caches and masks by other methods.
@@ -13,8 +14,9 @@ def installed() -> tuple[int, ...]:
 
 
 def require_transformers() -> None:
-    if (found := installed()) < OLDEST:
+    found = installed() if importlib.util.find_spec("transformers") else ()
+    if found < OLDEST:
         raise ImportError(
-            f"attnfuse needs transformers {OLDEST[0]}.{OLDEST[1]} or later, and found "
-            f"{found[0]}.{found[1]}. Run: pip install --upgrade transformers"
+            f"attnfuse's hook needs transformers {OLDEST[0]}.{OLDEST[1]} or later, and found "
+            f"{'.'.join(map(str, found)) or 'none'}. Run: pip install --upgrade transformers"
         )

@@ -109,10 +109,10 @@ def _switch_attention(survey: Survey, model: nn.Module) -> None:
 
 
 def _config_of(module: nn.Module) -> Any:
-    from transformers import PreTrainedConfig
+    from transformers import PretrainedConfig  # the spelling that transformers 4 has too
 
     config = vars(module).get("config")
-    return config if isinstance(config, PreTrainedConfig) else None
+    return config if isinstance(config, PretrainedConfig) else None
 
 
 def _configs_above(module: nn.Module, layers: set[nn.Module]) -> list[Any]:
