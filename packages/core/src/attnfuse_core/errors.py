@@ -2,7 +2,7 @@
 
 
 class UnsupportedError(NotImplementedError):
-    """The call is valid, but the backend that it asks for can't run it."""
+    """The call is valid, but attnfuse, or the backend that it asks for, can't run it."""
 
 
 class OutOfPagesError(ValueError):

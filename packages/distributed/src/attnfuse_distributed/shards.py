@@ -21,6 +21,9 @@ def shard_sequence(
 ) -> Tensor:
     """This rank's shard of x, which every rank holds whole. Nothing is communicated.
 
+    In "contiguous" order, rank r of n gets the r-th of n chunks. In "zigzag" order, it gets chunks
+    r and 2n-1-r of 2n, which evens out causal work. The number of chunks must divide the length.
+
     Args:
         x: Anything with a sequence axis: tokens, positions, activations.
         group, strategy, order: As for `context_parallel_attention`.

@@ -12,7 +12,14 @@ __all__ = ["TransformersCache", "register_transformers"]
 
 
 def register_transformers() -> None:
-    """Lets transformers' models take `attn_implementation="attnfuse"`."""
+    """Lets transformers' models take `attn_implementation="attnfuse"`.
+
+    transformers has no hooks for refusing a model or for joining continuous batching, so this
+    wraps a few of its methods. The wrappers act only on models that ask for "attnfuse".
+
+    Raises:
+        ImportError: Unless transformers 5.14 or later is installed.
+    """
     require_transformers()
     from transformers import AttentionInterface, AttentionMaskInterface
 

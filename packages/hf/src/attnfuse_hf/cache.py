@@ -26,12 +26,16 @@ class TransformersCache(Cache):
     Its shapes never change, so it compiles once. Under `attn_implementation="attnfuse"`, a step's
     time follows the tokens held, and not `max_len`. Assisted decoding adds room for its drafts.
 
+    Import it from `attnfuse.hf`. It can be iterated, reset and pickled like a `DynamicCache`. For
+    an encoder-decoder, pass `EncoderDecoderCache(TransformersCache(...), DynamicCache())`.
+
     Args:
-        config: The model's.
+        config: The model's configuration.
         max_len: How many tokens a sequence may reach, padding included. The batch size, dtype and
             device are those of the first step.
         storage: The dtype in which to keep keys and values, as for `KVCache`.
-        max_rollback: How many tokens a layer with a sliding window keeps behind it, for `crop`.
+        max_rollback: How many tokens a layer with a sliding window keeps behind it. A `crop` that
+            goes further back raises. With `max_len`, every token is kept.
     """
 
     layers: list["_Layer"]  # type: ignore[assignment]

@@ -45,9 +45,11 @@ def backend(
 
 
 def report(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
-    """What `backend="attnfuse"` would fuse. It generates no code.
+    """Returns a `Report` of what `backend="attnfuse"` would fuse. It generates no code.
 
-    It calls the model once, and then puts it, the arguments and the random generators back.
+    It calls the model once, and then restores the model's state, the arguments and the random
+    generators of torch, Python and NumPy, for which it copies the buffers and arguments. A lazy
+    module stays built, and any other object that the call changes stays changed.
     """
     from attnfuse_inductor.torch_private import count_graph_breaks, forget_compiled
 
@@ -78,11 +80,13 @@ def incremental(
     """Gives a decoder a KV cache, for inference. The model itself is not changed.
 
     Call the result as you would the model, on whole sequences. It reuses any prefix it has seen.
+    Its outputs have no gradients, and its `caches()` lists its caches, which you may only read.
 
     Args:
         model: A module in which only causal attention mixes tokens.
         args, kwargs: An example call, as for `torch.export`, with two tokens or more.
-        last: Each output that has a token axis is cut to this many tokens at its end.
+        last: Each output that has a token axis is cut to this many tokens at its end. To check n
+            drafted tokens, pass n + 1.
         storage: A narrower dtype for the caches, as for `KVCache`.
 
     Raises:

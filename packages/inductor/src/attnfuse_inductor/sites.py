@@ -35,12 +35,16 @@ def blame_on(step: Node) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Site:
-    """One attention in a graph: its `file:line`, and what it does or why it was left alone.
+    """One attention that the rewriter found in a graph.
 
     Attributes:
+        source: The `file:line` of its softmax.
+        features: What a fused site does, such as causal masking.
+        reason: Why it was left alone, or None if it was fused.
         shapes: Those of q, k and v in the trace, as [batch, heads, tokens, head dim]. For a site
             that could not be read as attention, those of its operands as the code has them.
-        backend: Which would run a fused site on this machine, at those shapes.
+        backend: The backend that would run it on this machine at those shapes. It is None if the
+            site was left, or if a size depends on data.
         fault: For a site that was left, the `file:line` of the step at fault.
     """
 
@@ -53,6 +57,7 @@ class Site:
 
     @property
     def fused(self) -> bool:
+        """Whether it was replaced by attnfuse's op."""
         return self.reason is None
 
     def __str__(self) -> str:
@@ -67,7 +72,11 @@ class Site:
 
 @dataclass(frozen=True)
 class Report:
-    """Every attention found, in the order of the graph."""
+    """What the rewriter found in a graph. Print it to read it.
+
+    Attributes:
+        sites: A `Site` for each attention, in the order of the graph.
+    """
 
     sites: tuple[Site, ...]
 

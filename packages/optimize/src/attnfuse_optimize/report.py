@@ -13,7 +13,13 @@ class Entry(NamedTuple):
 
 @dataclass(repr=False)
 class OptimizationReport:
-    """Prints as a line for each group of like modules."""
+    """What `optimize` did to a model. It prints as one line for each group of similar modules.
+
+    Attributes:
+        model: The name of the model's class.
+        changed, left: An entry for each module that was changed, or left as it was. Each has the
+            module's `path`, its class name as `kind`, and as `text` what was done or why not.
+    """
 
     model: str
     changed: list[Entry] = field(default_factory=list)

@@ -42,19 +42,19 @@ class KVCache(ConvertingModule):
     All of its state is in buffers that are only ever changed in place, so compiled code, exported
     modules and CUDA graphs can hold on to it. They stay out of a model's state dict.
 
-    Threads may share it. A call that is interrupted leaves it as it was, or as it was to be.
+    Threads may share it, and a call that is interrupted happens completely or not at all. Methods
+    take slots, indices and counts as ints, sequences or tensors.
 
     Args:
         batch: How many sequences it holds. Their numbers are called slots.
         max_len: How many tokens each may reach.
-        kv_heads, head_dim: Those of k.
-        v_head_dim: That of v; by default `head_dim`.
-        dtype: That of q, k and v.
+        kv_heads, head_dim: The number of heads and the head dim of k.
+        v_head_dim: The head dim of v; by default `head_dim`.
+        dtype: The dtype of q, k and v.
         page_size: Tokens in a page. With it, sequences draw pages from one pool as they grow.
         num_pages: Pages in that pool; by default enough for every sequence to reach `max_len`.
-        storage: A narrower dtype to keep them in. `torch.int8` and `torch.float8_e4m3fn` get a
-            scale for each token and head, and keep what a sequence's keys have in common apart.
-            Under float32 it may also be bfloat16 or float16.
+        storage: A narrower dtype in which to keep keys and values: int8 or float8_e4m3fn, or under
+            float32 also bfloat16 or float16.
         window: The left bound of the widest window that calls will pass. Older tokens are
             dropped, so memory does not grow with `max_len`.
         max_rollback: How many more tokens a window keeps, so that a sequence can go back that far.
@@ -141,7 +141,7 @@ class KVCache(ConvertingModule):
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of q, k and v."""
+        """The dtype of q, k and v, whatever the storage."""
         return self.keys.dtype if self._dtype is None else self._dtype
 
     def reset(self) -> None:
@@ -190,10 +190,10 @@ class KVCache(ConvertingModule):
         self._copy(rows, sources.where(valid, rows), counts, valid)
 
     def accept(self, path: Integers, tokens: Integers, slots: Integers | None = None) -> None:
-        """Of each sequence's last `tokens`, such as a speculative tree, keeps those of `path`.
+        """Keeps only some of each sequence's last `tokens`, such as a path of a speculative tree.
 
-        `path` holds their indices among those, in their new order: [n] for all `slots`, or [B, n]
-        with -1 after the end of a shorter path.
+        `path` holds the indices of the kept ones, in their new order: [n] for all `slots`, or
+        [B, n] with -1 after the end of a shorter path.
         """
         store, kept = self._checked_store(), torch.atleast_1d(self._integers("path", path))
         rows, valid = self._rows(slots, len(kept) if kept.dim() == 2 else None)
@@ -232,12 +232,20 @@ class KVCache(ConvertingModule):
         return in_turn(store, lambda: pages_needed(store, rows, counts), lambda: rows)
 
     def save(self, slots: Integers | None = None) -> dict[str, Tensor]:
-        """Copies of these sequences, or all, exactly as they are stored. It waits for a GPU."""
+        """Copies these sequences, or all, into a versioned dict of tensors. It waits for a GPU.
+
+        The dict holds only the tokens in use, exactly as they are stored, and shared pages once.
+        A pickle of the cache holds the same.
+        """
         store, (rows, _) = self._untraced_store("save"), self._rows(slots)
         return in_turn(store, lambda: saving.saved(store, rows), lambda: rows)
 
     def load(self, saved: Mapping[str, Tensor], slots: Integers | None = None) -> None:
-        """Puts what `save` returned in these slots. By default it replaces the whole cache."""
+        """Puts what `save` returned in these slots. By default it replaces the whole cache.
+
+        The two caches must agree in heads, head dims and storage. All else may differ, if the
+        tokens fit and none that this cache's window needs was dropped. Shared pages stay shared.
+        """
         store = self._untraced_store("load")
         state = saving.checked(store, saved)
         rows, _ = self._rows(slots, count := len(state["lengths"]))
@@ -253,7 +261,7 @@ class KVCache(ConvertingModule):
         _change(store, writes, uses)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """`save()`. A model that holds the cache gets nothing, so its checkpoints are weights."""
+        """The same as `save()`. The state dict of a model that holds the cache leaves it out."""
         is_for_a_model = bool(args) or kwargs.get("destination") is not None
         state = super().state_dict(*args, **kwargs)
         if not is_for_a_model:
@@ -263,7 +271,7 @@ class KVCache(ConvertingModule):
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
-        """`load`, which copies in place. The empty dict of an earlier release changes nothing."""
+        """The same as `load`. An empty dict, as earlier releases saved, changes nothing."""
         if state_dict:
             if assign:
                 raise ValueError("a cache's buffers change only in place, got assign=True")

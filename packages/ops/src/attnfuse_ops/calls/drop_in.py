@@ -38,6 +38,9 @@ def scaled_dot_product_attention(
     broadcast, causal masking starts at the top left, autocast casts a float mask too, and bad
     input raises RuntimeError. Dropout drops other elements than torch's would.
 
+    The output and the gradients have torch's strides. Nested tensors run as packed sequences, and
+    take no `attn_mask`. On a GPU, a call that torch can fuse runs on torch's kernel.
+
     Args:
         query, key, value: [..., L, E], [..., S, E] and [..., S, Ev]. They may all be nested.
         attn_mask: Broadcasts to [..., L, S]: boolean, where True keeps, or added to the scores.

@@ -37,7 +37,13 @@ class Choice(NamedTuple):
 
 @dataclass(frozen=True)
 class Explanation:
-    """Which backend runs a call, on which of its kernels, and why the others refuse it."""
+    """Which backend runs a call, on which of its kernels, and why the others refuse it.
+
+    Attributes:
+        backend, kernel: The names of the chosen backend and of its kernel.
+        refused: The reasons of each backend that refuses the call.
+        measured: If tuning made the choice, the seconds that each backend took.
+    """
 
     backend: str
     kernel: str
