@@ -38,7 +38,11 @@ filegroup(
 
 filegroup(
     name = "docs",
-    srcs = ["README.md"] + glob(["docs/**"]),
+    srcs = [
+        "CHANGELOG.md",
+        "README.md",
+        "mkdocs.yml",
+    ] + glob(["docs/**"]),
     visibility = ["//:__subpackages__"],
 )
 
