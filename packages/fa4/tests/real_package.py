@@ -39,8 +39,6 @@ def problem_on(arch, **changes):
 
 @contextlib.contextmanager
 def fake_chip(arch):
-    from cutlass.utils import HardwareInfo
-
     nothing, sms = mock.Mock(return_value=None), mock.Mock(return_value=132)
     chip = {"FLASH_ATTENTION_ARCH": str(arch), "CUTE_DSL_ARCH": f"sm_{arch}a"}
     with (
@@ -48,7 +46,9 @@ def fake_chip(arch):
         mock.patch("torch.cuda.device", contextlib.nullcontext),
         mock.patch("torch.cuda.current_device", lambda: 0),
         # Its persistent scheduler asks the driver, whatever the variable says.
-        mock.patch.multiple(HardwareInfo, __init__=nothing, get_device_multiprocessor_count=sms),
+        mock.patch.multiple(
+            "cutlass.utils.HardwareInfo", __init__=nothing, get_device_multiprocessor_count=sms
+        ),
         FakeTensorMode(),
     ):
         yield
