@@ -29,6 +29,9 @@ def attend(q, k, v, b, softmax_scale=None, causal=False, window_size=(-1, -1), *
         scores = scores - (slopes if slopes.dim() == 1 else slopes[b])[:, None, None] * ahead.abs()
     left, right = window_size[0], 0 if causal else window_size[1]
     seen = ((ahead >= -left) | (left < 0)) & ((ahead <= right) | (right < 0))
+    if chunk := more.get("attention_chunk"):
+        keys = torch.arange(len(k))
+        seen &= keys // chunk == (keys - ahead) // chunk
     sees_any = seen.any(dim=-1)
     scores = scores.masked_fill(~seen & sees_any[:, None], -torch.inf)
     out = torch.einsum("hij,jhd->ihd", scores.softmax(-1) * sees_any[:, None], v)

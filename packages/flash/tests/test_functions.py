@@ -174,7 +174,8 @@ def test_deterministic_rules_out_backends_whose_gpu_sums_vary(form):
         for deterministic, training in ((True, True), (False, True), (True, False)):
             with torch.set_grad_enabled(training):
                 call.function(*off_the_cpu, deterministic=deterministic)
-    assert [x.kwargs["backend"] for x in attention.call_args_list] == ["-cudnn,-sdpa", None, None]
+    backends = [x.kwargs["backend"] for x in attention.call_args_list]
+    assert backends == ["-cudnn,-fa4,-sdpa", None, None]
 
 
 def test_slopes_get_no_gradient_and_autocast_changes_no_dtype():
@@ -196,7 +197,6 @@ BAD = {
     "window_size must be a pair": lambda: fa.flash_attn_func(X, X, X, window_size=128),
     "alibi_slopes must be a tensor": lambda: fa.flash_attn_func(X, X, X, alibi_slopes=[1.0]),
     "softcap must be positive and finite": lambda: fa.flash_attn_func(X, X, X, softcap=torch.nan),
-    "not for its private": lambda: fa.flash_attn_interface._wrapped_flash_attn_forward(X, X, X),
     "attention_mask must have shape": lambda: bert_padding.unpad_input(X, ONES),
     "cos must cover each position": lambda: apply_rotary_emb(X, ONES, ONES, seqlen_offsets=-1),
     "cos must turn at most the head dim": lambda: apply_rotary_emb(X, *torch.ones(2, 5, 5)),

@@ -19,7 +19,7 @@ from attnfuse_ops import kernels_in_profile
 def undone(monkeypatch):
     monkeypatch.setattr(sys, "meta_path", [*sys.meta_path])
     yield
-    for name in [name for name in sys.modules if name.partition(".")[0] == "flash_attn"]:
+    for name in [name for name in sys.modules if name.startswith("flash_attn")]:
         del sys.modules[name]
     forget_what_transformers_found()
 
@@ -54,18 +54,60 @@ def test_imports_find_the_adapters():
     from flash_attn.layers.rotary import apply_rotary_emb
 
     assert apply_rotary_emb is attnfuse_flash.layers.rotary.apply_rotary_emb
-    for missing in ("flash_attn.cute", "flash_attn.ops", "flash_attn_interface"):
-        with pytest.raises(ModuleNotFoundError, match=missing):
-            importlib.import_module(missing)
+
+    import flash_attn_interface
+    from flash_attn.layers.rotary import RotaryEmbedding
+    from flash_attn.ops.triton.rotary import apply_rotary
+    from flash_attn_3.flash_attn_interface import flash_attn_func
+
+    assert RotaryEmbedding is attnfuse_flash.layers.rotary.RotaryEmbedding
+    assert apply_rotary is attnfuse_flash.ops.triton.rotary.apply_rotary
+    assert flash_attn_func is flash_attn_interface.flash_attn_func
+    assert flash_attn_func is attnfuse_flash.flash_attn_3.flash_attn_func
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["flash_attn.cute", "flash_attn.losses", "flash_attn.ops.triton.layer_norm", "flash_attn_3._C"],
+)
+def test_a_module_that_we_lack_names_attnfuse_and_a_probe_finds_none(name):
+    attnfuse_flash.stand_in()
+    with pytest.raises(ModuleNotFoundError, match=f"'{name}': attnfuse stands in") as error:
+        importlib.import_module(name)
+    assert error.value.name == name
+    with pytest.raises(ModuleNotFoundError, match="attnfuse stands in"):
+        __import__(f"{name}.inner")
+    assert importlib.util.find_spec(name) is None
+
+
+@pytest.mark.parametrize("found", ["alone", "alone and imported", "beside a broken flash-attn"])
+def test_an_installed_flash_attn_4_stays_in_view(found, tmp_path, monkeypatch):
+    (cute := tmp_path / "flash_attn" / "cute").mkdir(parents=True)
+    (cute / "__init__.py").write_text("from flash_attn.cute.interface import VERSION")
+    (cute / "interface.py").write_text("VERSION = 4")
+    if "broken" in found:
+        for name in ("__init__.py", "losses.py"):
+            (cute.parent / name).write_text("raise ImportError('undefined symbol')")
+    monkeypatch.syspath_prepend(tmp_path)
+    if "imported" in found:
+        importlib.import_module("flash_attn.cute")
+    attnfuse_flash.stand_in()
+    import flash_attn.cute.interface
+
+    assert flash_attn.cute.VERSION == flash_attn.cute.interface.VERSION == 4
+    assert flash_attn.flash_attn_func is attnfuse_flash.flash_attn_func
+    with pytest.raises(ModuleNotFoundError, match="attnfuse stands in"):
+        importlib.import_module("flash_attn.losses")
 
 
 def test_version_checks_find_them_and_nothing_else():
     attnfuse_flash.stand_in()
     versions = {metadata.version(name) for name in ("flash_attn", "flash-attn", "Flash.Attn")}
     assert versions == {importlib.import_module("flash_attn").__version__} == {"2.8.3"}
+    assert metadata.version("flash-attn-3") == "3.0.0"
     assert torch.__version__.startswith(metadata.version("torch"))
     with pytest.raises(metadata.PackageNotFoundError):
-        metadata.version("flash-attn-3")
+        metadata.version("flash-attn-4")
 
 
 def test_they_go_ahead_of_an_installed_one_unless_that_was_imported(tmp_path, monkeypatch):

@@ -1,6 +1,9 @@
-"""flash-attn 2's functions on attnfuse's kernels. They run on any device, and compile whole."""
+"""flash-attn's functions on attnfuse's kernels. They run on any device, and compile whole.
 
-from attnfuse_flash import bert_padding, layers  # noqa: F401
+The names here are flash-attn 2's. Those of FlashAttention 3 are in `flash_attn_3`.
+"""
+
+from attnfuse_flash import bert_padding, flash_attn_3, layers, ops  # noqa: F401
 from attnfuse_flash.finder import VERSION, stand_in
 from attnfuse_flash.flash_attn_interface import (
     flash_attn_func,

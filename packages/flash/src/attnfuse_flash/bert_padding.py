@@ -18,10 +18,12 @@ __all__ = [
 
 
 def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:
+    """The rows of `input` that `indices` names."""
     return input.index_select(0, indices)
 
 
 def index_first_axis_residual(input: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows that `indices` names, and `input` itself for a residual connection."""
     return index_first_axis(input, indices), input
 
 

@@ -1,15 +1,22 @@
 """`flash_attn_with_kvcache`: appends to the caller's own cache, and attends over it in place."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from attnfuse_core import require
 from attnfuse_core.contents import is_readable
-from attnfuse_core.validation import check_integers
-from attnfuse_flash.conventions import Window, attend, check_shape, window_of
-from attnfuse_flash.layers.rotary import rotated
+from attnfuse_flash.conventions import (
+    Window,
+    attend,
+    check_integer_shape,
+    check_shape,
+    pool_of,
+    window_of,
+)
+from attnfuse_flash.ops.triton.rotary import rotated
+from attnfuse_flash.packing import Batch, check_offsets, locate
 from attnfuse_ops.runtime.arguments import as_type
 
 
@@ -49,72 +56,143 @@ def flash_attn_with_kvcache(
         num_splits: 1 gives a sequence the same bits alone as in any batch. Any other value is a
             hint, which the kernels don't need: they split the keys to fill the device.
     """
-    _check_combination(k, v, rotary_cos, rotary_sin, cache_seqlens)
-    check_shape("q", q, "batch, seqlen, nheads, headdim")
-    batch, device = q.shape[0], q.device
-    keys, values = pool_of("k_cache", k_cache), pool_of("v_cache", v_cache)
-    table = _table(batch, keys, cache_batch_idx, block_table)
-    room = keys.shape[2] * (1 if table is None else table.shape[1])
-    lengths, live = None, None
-    if cache_seqlens is not None or table is not None or cache_leftpad is not None:
-        lengths = _lengths(room if cache_seqlens is None else cache_seqlens, batch, device)
-        live = _live_rows(lengths, block_table)
+    cache = Cache(k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, block_table)
+    rotary = Rotary(rotary_cos, rotary_sin, rotary_interleaved, has_diagonal(causal, window_size))
+    with torch.no_grad():
+        q, keys, values, batch = append(q, k, v, cache, rotary, num_splits, Offsets())
+        keys, values = batch.keys("k_cache", keys), batch.keys("v_cache", values)
+        scores = softmax_scale, causal, window_size, softcap, alibi_slopes
+        return attend(q, keys, values, *scores, return_softmax_lse, **batch.call)
 
-    call: dict[str, Any] = {"page_table": table}
-    if cache_leftpad is not None:
-        _check_integers("cache_leftpad", cache_leftpad, "batch", batch)
-        call["kv_starts"] = cache_leftpad
+
+class Cache(NamedTuple):
+    """The caller's cache, and where each sequence lies in it."""
+
+    k: Tensor
+    v: Tensor
+    seqlens: int | Tensor | None
+    batch_idx: Tensor | None
+    leftpad: Tensor | None
+    table: Tensor | None
+    table_name: str = "block_table"
+
+
+class Rotary(NamedTuple):
+    cos: Tensor | None
+    sin: Tensor | None
+    interleaved: bool
+    in_order: bool  # Otherwise all of a sequence's queries sit at its first new position.
+    starts: Tensor | None = None  # By default, where the new tokens are written.
+
+
+class Offsets(NamedTuple):
+    """For packed queries, and packed new keys."""
+
+    q: Tensor | None = None
+    longest_q: int | None = None
+    k: Tensor | None = None
+
+
+class _Tokens(NamedTuple):
+    """Each field broadcasts to [B, S], or to [T, 1] for packed tokens."""
+
+    sequences: Tensor
+    steps: Tensor  # how far each token is from the first new one of its sequence
+    live: Tensor | None  # [B] or [T]. False for a row of padding
+
+    @classmethod
+    def of(cls, x: Tensor, offsets: Tensor | None, live: Tensor | None) -> "_Tokens":
+        if offsets is None:
+            sequences, steps = (torch.arange(n, device=x.device) for n in x.shape[:2])
+            return cls(sequences[:, None], steps, live)
+        sequences, steps, is_real = locate("cu_seqlens", offsets, x.shape[0])
+        live = is_real if live is None else is_real & live[sequences]
+        return cls(sequences[:, None], steps[:, None], live)
+
+    def positions(self, starts: Tensor, in_order: bool = True) -> Tensor:
+        first = starts[self.sequences]
+        return _or_zero(first + self.steps if in_order else first, self.live)
+
+
+def has_diagonal(causal: bool, window_size: Window) -> bool:
+    return causal or any(side is not None for side in window_of(window_size))
+
+
+def append(
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    cache: Cache,
+    rotary: Rotary,
+    num_splits: int,
+    offsets: Offsets,
+) -> tuple[Tensor, Tensor, Tensor, Batch]:
+    """Rotates and writes the new tokens. Returns the q, k and v to attend to, and how they lie."""
+    _check_combination(k, v, cache.seqlens, rotary, offsets)
+    if offsets.q is None:
+        check_shape("q", q, "batch, seqlen, nheads, headdim")
+        batch = q.shape[0]
+        call: dict[str, Any] = {"layout": "bshd"}
+    else:
+        check_shape("q", q, "total, nheads, headdim")
+        batch = check_offsets("cu_seqlens_q", offsets.q, q.shape[0]).shape[0]
+        call = {"layout": "thd", "cu_seqlens_q": offsets.q, "max_seqlen_q": offsets.longest_q}
+    pool, _ = pool_of("k_cache", cache.k), pool_of("v_cache", cache.v)
+    table = call["page_table"] = _table(batch, pool, cache, needs_one=offsets.q is not None)
+    room = pool.shape[2] * (1 if table is None else table.shape[1])
+    lengths, live = None, None
+    if cache.seqlens is not None or table is not None or cache.leftpad is not None:
+        lengths = _lengths(room if cache.seqlens is None else cache.seqlens, batch, q.device)
+        live = _live_rows(lengths, cache.table)
+    if cache.leftpad is not None:
+        check_integer_shape("cache_leftpad", cache.leftpad, "batch", batch=batch)
+        call["kv_starts"] = cache.leftpad
     if as_type("num_splits", num_splits, int) == 1:
         call["batch_invariant"] = True
-    with torch.no_grad():
-        if k is not None and v is not None and lengths is not None:
-            _check_new_tokens(k, v, k_cache, v_cache, batch)
-            positions = _positions(lengths, k.shape[1], live)
-            starts, lengths = lengths, lengths + k.shape[1]
-            rule = "cache_seqlens must leave the cache room for the new tokens, or be -1"
-            require((positions >= 0) & (positions < room), rule, starts)
-            if rotary_cos is not None and rotary_sin is not None:
-                in_order = causal or any(side is not None for side in window_of(window_size))
-                q_positions = _positions(starts, q.shape[1] if in_order else 1, live)
-                q = rotated(q, rotary_cos, rotary_sin, q_positions, rotary_interleaved)
-                k = rotated(k, rotary_cos, rotary_sin, positions, rotary_interleaved)
-            _write((k_cache, v_cache), (k, v), _places(positions, table, keys, live), live)
 
-        if table is None:
-            keys, values = k_cache[:batch], v_cache[:batch]
-        if lengths is not None:
-            call["kv_lens"] = _or_zero(lengths, live)
-        scores = softmax_scale, causal, window_size, softcap, alibi_slopes
-        return attend(q, keys, values, *scores, return_softmax_lse, layout="bshd", **call)
+    if k is not None and v is not None and lengths is not None:
+        k, v, counts = _new_tokens(k, v, cache, batch, offsets.k)
+        new, starts, lengths = _Tokens.of(k, offsets.k, live), lengths, lengths + counts
+        positions = new.positions(starts)
+        rule = "cache_seqlens must leave the cache room for the new tokens, or be -1"
+        require((positions >= 0) & (positions < room), rule, starts)
+        if rotary.cos is not None and rotary.sin is not None:
+            if rotary.starts is not None:
+                check_integer_shape("rotary_seqlens", rotary.starts, "batch", batch=batch)
+                starts = rotary.starts
+            at = _Tokens.of(q, offsets.q, live).positions(starts, rotary.in_order)
+            at = at if offsets.q is None else at[:, 0]
+            q = rotated(q, rotary.cos, rotary.sin, at, rotary.interleaved)
+            k = rotated(k, rotary.cos, rotary.sin, new.positions(starts), rotary.interleaved)
+        places = _places(new, positions, table, pool, cache.table_name)
+        _write((cache.k, cache.v), (k, v), places, new.live)
 
-
-def pool_of(name: str, cache: Tensor) -> Tensor:
-    """A view with the axes of attnfuse's pages."""
-    check_shape(name, cache, "rows or blocks, tokens, nheads_k, headdim")
-    return cache.transpose(1, 2)
+    if lengths is not None:
+        call["kv_lens"] = _or_zero(lengths, live)
+    if table is None:
+        return q, cache.k[:batch], cache.v[:batch], Batch(call)
+    return q, cache.k, cache.v, Batch(call)
 
 
-def _table(
-    batch: int, pool: Tensor, rows: Tensor | None, block_table: Tensor | None
-) -> Tensor | None:
+def _table(batch: int, pool: Tensor, cache: Cache, needs_one: bool) -> Tensor | None:
     """The page table, with a contiguous cache's row as one page. None if sequence b is row b."""
-    if block_table is not None:
-        if rows is not None:
-            raise ValueError("cache_batch_idx must be None with a block_table")
-        _check_integers("block_table", block_table, "batch, blocks", batch)
-        return block_table
-    if rows is not None:
-        _check_integers("cache_batch_idx", rows, "batch", batch)
-        return rows[:, None]
+    if cache.table is not None:
+        if cache.batch_idx is not None:
+            raise ValueError(f"cache_batch_idx must be None with a {cache.table_name}")
+        check_integer_shape(cache.table_name, cache.table, "batch, blocks", batch=batch)
+        return cache.table
+    if cache.batch_idx is not None:
+        check_integer_shape("cache_batch_idx", cache.batch_idx, "batch", batch=batch)
+        return cache.batch_idx[:, None]
     if pool.shape[0] < batch:
         raise ValueError(f"k_cache must have q's {batch} rows at least, got {pool.shape[0]}")
-    return None
+    return torch.arange(batch, device=pool.device)[:, None] if needs_one else None
 
 
 def _lengths(given: int | Tensor, batch: int, device: torch.device) -> Tensor:
     if isinstance(given, Tensor):
         given = given if given.dim() else given.expand(batch)  # `jit.trace` makes ints 0-dim.
-        _check_integers("cache_seqlens", given, "batch", batch)
+        check_integer_shape("cache_seqlens", given, "batch", batch=batch)
         return given
     return torch.full((batch,), as_type("cache_seqlens", given, int), device=device)
 
@@ -131,19 +209,15 @@ def _or_zero(x: Tensor, live: Tensor | None) -> Tensor:
     return x if live is None else x * (live if x.dim() == 1 else live[:, None])
 
 
-def _positions(starts: Tensor, count: int, live: Tensor | None) -> Tensor:
-    return _or_zero(starts[:, None] + torch.arange(count, device=starts.device), live)
-
-
 def _places(
-    positions: Tensor, table: Tensor | None, pool: Tensor, live: Tensor | None
+    new: _Tokens, positions: Tensor, table: Tensor | None, pool: Tensor, table_name: str
 ) -> tuple[Tensor, Tensor]:
     """The row or block of each new token, and its place in that."""
     if table is None:
-        return torch.arange(positions.shape[0], device=pool.device)[:, None], positions
-    pages = _or_zero(table.gather(1, positions // pool.shape[2]), live)
+        return new.sequences, positions
+    pages = _or_zero(table[new.sequences, positions // pool.shape[2]], new.live)
     # Indexing would take -1 for the last page, which may be another sequence's.
-    rule = "block_table and cache_batch_idx must name blocks or rows that the cache has"
+    rule = f"{table_name} and cache_batch_idx must name blocks or rows that the cache has"
     require((pages >= 0) & (pages < pool.shape[0]), rule, pages)
     return pages, positions % pool.shape[2]
 
@@ -168,35 +242,42 @@ def _write(
         cache[places] = new[rows].where(is_any_live, cache[places])
 
 
-def _check_combination(k: Any, v: Any, cos: Any, sin: Any, cache_seqlens: Any) -> None:
+def _check_combination(k: Any, v: Any, seqlens: Any, rotary: Rotary, offsets: Offsets) -> None:
     for name, given, other, needed in (
         ("k", k, "v", v),
         ("v", v, "k", k),
-        ("k", k, "cache_seqlens", cache_seqlens),
-        ("rotary_cos", cos, "rotary_sin", sin),
-        ("rotary_sin", sin, "rotary_cos", cos),
-        ("rotary_cos", cos, "k", k),
+        ("k", k, "cache_seqlens", seqlens),
+        ("rotary_cos", rotary.cos, "rotary_sin", rotary.sin),
+        ("rotary_sin", rotary.sin, "rotary_cos", rotary.cos),
+        ("rotary_cos", rotary.cos, "k", k),
+        ("rotary_seqlens", rotary.starts, "rotary_cos", rotary.cos),
     ):
         if given is not None and needed is None:
             raise ValueError(f"{name} needs {other}, got None")
 
 
-def _check_new_tokens(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, batch: int) -> None:
-    """Writing would broadcast a wrong shape, or fail between the keys and the values."""
-    axes = "batch, seqlen_new, nheads_k, headdim"
+def _new_tokens(
+    k: Tensor, v: Tensor, cache: Cache, batch: int, offsets: Tensor | None
+) -> tuple[Tensor, Tensor, int | Tensor]:
+    """k and v, with a row for each token if they are packed, and how many each sequence adds.
+
+    Without these checks, writing would broadcast a wrong shape, or fail between k and v.
+    """
+    leading = "batch, seqlen_new" if offsets is None else "total_new"
+    axes = f"{leading}, nheads_k, headdim"
     check_shape("k", k, axes)
-    rows, tokens, heads, _ = k_cache.shape
-    check_shape("v_cache", v_cache, "rows, tokens, nheads_k, headdim", rows=rows, tokens=tokens)
-    for name, x, cache in (("k", k, k_cache), ("v", v, v_cache)):
-        sizes = {"seqlen_new": k.shape[1], "nheads_k": heads, "headdim": cache.shape[3]}
-        check_shape(name, x, axes, batch=batch, **sizes)
-        if (x.dtype, x.device) != (cache.dtype, cache.device):
+    sizes = {"batch": batch, "seqlen_new": k.shape[1]}
+    sizes = sizes if offsets is None else {"total_new": k.shape[0]}
+    rows, tokens, heads, _ = cache.k.shape
+    check_shape("v_cache", cache.v, "rows, tokens, nheads_k, headdim", rows=rows, tokens=tokens)
+    for name, x, held in (("k", k, cache.k), ("v", v, cache.v)):
+        check_shape(name, x, axes, **sizes, nheads_k=heads, headdim=held.shape[3])
+        if (x.dtype, x.device) != (held.dtype, held.device):
             raise TypeError(
-                f"{name} must be {cache.dtype} on {cache.device} like {name}_cache, "
+                f"{name} must be {held.dtype} on {held.device} like {name}_cache, "
                 f"got {x.dtype} on {x.device}"
             )
-
-
-def _check_integers(name: str, x: Tensor, axes: str, batch: int) -> None:
-    check_shape(name, x, axes, batch=batch)
-    check_integers(name, x)
+    if offsets is None:
+        return k, v, k.shape[1]
+    counts = check_offsets("cu_seqlens_k_new", offsets, k.shape[0], offsets=batch + 1)
+    return k[:, None], v[:, None], counts
