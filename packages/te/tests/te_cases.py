@@ -28,7 +28,7 @@ def alibi_slopes(heads):
 
 def one_sequence(
     q, k, v, mask_type="no_mask", window=(-1, -1), bottom_right=True, *,
-    scale=None, pre=0, post=0, slopes=None, hidden=None, offsets=None,
+    scale=None, pre=0, post=0, slopes=None, hidden=None, offsets=None, cap=0,
 ):  # fmt: skip
     """From [s, h, d] real tokens to the [s, h * dv] output and the masked [h, sq, skv] scores."""
     q, k, v = (x.double().transpose(0, 1) for x in (q, k, v))
@@ -39,7 +39,8 @@ def one_sequence(
         bottom_right, right = "bottom_right" in mask_type, 0
     diagonal = i + (len(j) - len(i) if bottom_right else 0)
 
-    s = (q @ k.mT + pre) * (scale or 1 / math.sqrt(q.shape[-1])) + post
+    s = (q @ k.mT + pre) * (scale or 1 / math.sqrt(q.shape[-1]))
+    s = (cap * (s / cap).tanh() if cap else s) + post
     if slopes is not None:
         s = s - slopes[:, None, None] * (diagonal - j).abs()
     if hidden is not None:
@@ -76,6 +77,7 @@ class Case:
     dtype: torch.dtype = torch.float32
     device: str = "cpu"
     more: dict = field(default_factory=dict)
+    softcap: float = 0.0
 
     def __post_init__(self):
         torch.manual_seed(0)
@@ -97,6 +99,7 @@ class Case:
             softmax_scale=self.scale,
             softmax_type=self.softmax_type,
             return_max_logit=True,
+            softcap=self.softcap,
         ).to(self.device)
         for parameter in self.module.parameters():
             torch.nn.init.normal_(parameter)
@@ -173,6 +176,7 @@ class Case:
         scores = []
         for b, (rows, keys) in enumerate(zip(self.q_at, self.kv_at, strict=True)):
             terms = {"scale": self.scale, "hidden": self.hidden[b]}
+            terms["cap"] = self.more.get("softcap", self.softcap)
             if self.mask_type != "arbitrary":
                 del terms["hidden"]
             if self.bias_type == "alibi":
@@ -186,8 +190,11 @@ class Case:
                 terms["offsets"] = torch.zeros(HEADS) if learnt is None else learnt.cpu()
             tokens = (x[b, at[b]] for x, at in self._sides(self.q, self.k, self.v))
             bottom_right = self.bottom_right is not False
-            out[b, rows], s = one_sequence(
-                *tokens, self.mask_type, self.window, bottom_right, **terms
-            )
+            band = self.mask_type, self.window, bottom_right
+            for policy in self.more.get("thd_attention_policies", ()):
+                if b in policy["sequence_ids"]:
+                    own = policy.get("bottom_right_diagonal", bottom_right)
+                    band = policy["mask_type"], policy["window_size"] or (-1, -1), own
+            out[b, rows], s = one_sequence(*tokens, *band, **terms)
             scores.append(s.detach().flatten(1))
         return self._laid_out(out, self.q_at), torch.cat(scores, 1).amax(1)

@@ -108,9 +108,11 @@ class InferenceParams:
 
     @property
     def batch_size(self) -> int:
+        """How many sequences the last `pre_step` named."""
         return len(self.sequences)
 
     def allocate_memory(self, layer_number: int) -> None:
+        """Makes the cache of the `DotProductAttention` that has this `layer_number`."""
         self.cache[layer_number] = KVCache(
             *(self.max_batch_size, self.max_sequence_length, self.num_heads_kv, self.head_dim_k),
             v_head_dim=self.head_dim_v,

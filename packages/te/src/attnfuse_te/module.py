@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from attnfuse_core import UnsupportedError
 from attnfuse_ops import draw_seed
 from attnfuse_ops.library.ranks import seed_of_rank
-from attnfuse_te import dense_offsets, inputs, masks, padding, parallel, scores, switches
+from attnfuse_te import dense_offsets, inputs, masks, padding, parallel, policies, scores, switches
 from attnfuse_te.dropout import Tracker, seeded_attention
 from attnfuse_te.inference import InferenceParams
 from attnfuse_te.inputs import FORMATS, Keywords, one_of, positive
@@ -26,15 +26,40 @@ _SOFTMAX_TYPES = ("vanilla", "off-by-one", "learnable")
 class DotProductAttention(ModuleWithIgnoredState):
     """TransformerEngine's module of this name, on any device, and whole under `torch.compile`.
 
-    It has TE's arguments, order, defaults and conventions: True hides, plain "causal" puts the
-    diagonal top left, -1 is an unbounded window, and the output merges the heads. An argument that
-    it can't honour raises an error that names it. docs/migrating.md lists those, and what differs.
+    It has TE's arguments, defaults and conventions: True hides, plain "causal" puts the diagonal
+    top left, -1 is an unbounded window, and the output merges the heads. An argument that it can't
+    honour raises an error that names it. docs/migrating.md lists those, and what differs.
+
+    Args:
+        num_attention_heads: The number of query heads, over all tensor-parallel ranks.
+        kv_channels: The head dim, or a pair of them: that of q and k, and that of v.
+        num_gqa_groups: The number of key and value heads. By default one for each query head.
+        attention_dropout: The probability of dropping each attention weight in training.
+        qkv_format: "sbhd", "bshd", or "thd" for packed sequences.
+        attn_mask_type: "no_mask", "causal", "causal_bottom_right", "padding", "padding_causal",
+            "padding_causal_bottom_right" or "arbitrary".
+        window_size: (left, right): how many keys before and after its diagonal a query sees.
+        bottom_right_diagonal: Whether the diagonal of a window or of ALiBi ends at the last key,
+            as it does by default. A causal mask type overrules this.
+        sequence_parallel: Says that the caller has forked the RNG tracker already.
+        tp_size, tp_group: The tensor-parallel ranks, among which the heads are split.
+        get_rng_state_tracker: Returns the tracker whose `fork()` dropout draws from.
+        layer_number: This layer's key in `InferenceParams`.
+        attention_type: "self", or "cross", whose padding mask is a pair.
+        cp_group, cp_global_ranks, cp_stream, cp_comm_type: See `set_context_parallel_group`.
+        softmax_scale: Multiplies q·k. By default 1/sqrt(q's head dim).
+        softmax_type: "vanilla", or "off-by-one" or "learnable" for an attention sink.
+        return_max_logit: Makes `forward` also return each head's largest score.
+        name: Names the layer in debugging output.
+        softcap: If positive, caps the scores to `softcap * tanh(score / softcap)`. It must be
+            passed by keyword.
     """
 
     # TE's checkpoints hold its FP8 scaling history under these keys.
     _ignored_state = ("_extra_state", "fused_attention._extra_state")
 
     softmax_offset: torch.nn.Parameter | None
+    softcap = 0.0  # For modules that were pickled without one.
 
     def __init__(
         self,
@@ -60,8 +85,12 @@ class DotProductAttention(ModuleWithIgnoredState):
         softmax_type: str = "vanilla",
         return_max_logit: bool | None = False,
         name: str | None = None,
+        *,
+        softcap: float = 0.0,
     ) -> None:
         super().__init__()
+        _check_not_a_cap("sequence_parallel", sequence_parallel)
+        self.softcap = scores.checked_softcap(softcap)
         heads = self.num_attention_heads = positive("num_attention_heads", num_attention_heads)
         groups = heads if num_gqa_groups is None else positive("num_gqa_groups", num_gqa_groups)
         self.num_gqa_groups = groups
@@ -107,11 +136,12 @@ class DotProductAttention(ModuleWithIgnoredState):
             self.softmax_offset = torch.nn.Parameter(zeros)
 
     def reset_parameters(self) -> None:
+        """Zeroes the learnable softmax offsets, if there are any."""
         if self.softmax_offset is not None:
             torch.nn.init.zeros_(self.softmax_offset)
 
     def set_tensor_parallel_group(self, tp_group: Any) -> None:
-        """Heads are independent, so the group only says which of them are this rank's."""
+        """Sets the group, which only says which heads are this rank's: heads are independent."""
         if tp_group is not None:
             size = parallel.checked_group("tp_group", tp_group).size()
             if size != self.tp_size:
@@ -124,11 +154,19 @@ class DotProductAttention(ModuleWithIgnoredState):
         cp_global_ranks: list[int] | None = None,
         cp_stream: Any = None,
         cp_comm_type: str = "p2p",
+        load_balancing_strategy: Any = "dual_chunk_swap",
     ) -> None:
-        """Rank r of n then passes chunks r and 2n-1-r of the sequence's 2n. None turns it off.
+        """Splits each sequence among a group's ranks.
 
-        Transfers overlap compute on the group's own stream, so `cp_stream` stays idle.
+        Args:
+            cp_group: The process group, a pair of them for "a2a+p2p", or None to turn this off.
+            cp_global_ranks: The group's ranks. They are only checked against it.
+            cp_stream: Stays idle, since transfers overlap compute on the group's own stream.
+            cp_comm_type: "p2p" for a ring, "all_gather", "a2a" or "a2a+p2p".
+            load_balancing_strategy: TE's `DUAL_CHUNK_SWAP`, or its value. Under it, rank r of n
+                passes chunks r and 2n-1-r of the sequence's 2n.
         """
+        parallel.check_balancing(load_balancing_strategy)
         Context.of(cp_group, cp_comm_type).check_ranks(cp_global_ranks)
         self.cp_group, self.cp_global_ranks = cp_group, cp_global_ranks
         self.cp_stream, self.cp_comm_type = cp_stream, cp_comm_type
@@ -168,13 +206,24 @@ class DotProductAttention(ModuleWithIgnoredState):
         qkv_interleave_dim: int = -3,
         *,
         descale: Any = None,
+        softcap: float | None = None,
+        thd_attention_policies: list[dict[str, Any]] | None = None,
+        thd_attention_policy_dispatch: str = "auto",
     ) -> Any:
         """Returns [s, b, h * dv], [b, s, h * dv] or [t, h * dv], and the [h] max logits if asked.
 
-        Padding gives zeros with or without `fast_zero_fill`, and backward never runs in FP8, with
-        or without `bf16_backward`. `descale` is `attention`'s, and stands for the scales
+        An argument that the constructor has too overrides the module's for this call, unless it is
+        None. Padding gives zeros with or without `fast_zero_fill`, and backward never runs in FP8,
+        with or without `bf16_backward`. `descale` is `attention`'s, and stands for the scales
         inside TE's FP8 tensors.
+
+        `thd_attention_policies` gives packed sequences different masks. Each dict has the
+        `sequence_ids` that it applies to, their `mask_type` and `window_size`, and optionally their
+        `bottom_right_diagonal`. Each policy's tokens are gathered for a call of their own, under
+        either `thd_attention_policy_dispatch`, "auto" or "grouped".
         """
+        _check_not_a_cap("checkpoint_core_attention", checkpoint_core_attention)
+        one_of("thd_attention_policy_dispatch", thd_attention_policy_dispatch, ("auto", "grouped"))
         _refuse("the output is never FP8", fp8_output=bool(fp8_output))
         _refuse("each kernel chooses its own splits", num_splits=num_splits not in (None, 1))
         _refuse(
@@ -189,6 +238,14 @@ class DotProductAttention(ModuleWithIgnoredState):
         self._check_heads(q, k, v, layout)
 
         cached = inference_params is not None
+        if thd_attention_policies is not None:
+            if layout != "thd" or attn_mask_type is not None or window_size is not None:
+                raise ValueError(
+                    "thd_attention_policies needs qkv_format 'thd', and no attn_mask_type or "
+                    f"window_size, got {layout!r}, {attn_mask_type!r} and {window_size!r}"
+                )
+            _refuse("a cache takes one mask type for all", thd_attention_policies=cached)
+            attn_mask_type = "padding"  # Each policy then replaces the band that this implies.
         mask_type = masks.mask_type_of(_given(attn_mask_type, self.attn_mask_type))
         if "padding" not in mask_type and (cached or layout == "thd"):
             who = "inference_params" if cached else "qkv_format 'thd'"
@@ -204,6 +261,7 @@ class DotProductAttention(ModuleWithIgnoredState):
                 inference_params=inference_params,
                 score_mod=score_mod,
                 descale=descale,
+                thd_attention_policies=thd_attention_policies,
             )
 
         window = masks.window_of(mask_type, window_size, self.window_size)
@@ -212,6 +270,13 @@ class DotProductAttention(ModuleWithIgnoredState):
         features |= self._score_terms(
             q, core_attention_bias_type, core_attention_bias, alibi_slopes, score_mod
         )
+        if cap := scores.checked_softcap(_given(softcap, self.softcap)):
+            if core_attention_bias_type == "pre_scale_bias":
+                why = "with a pre_scale_bias it needs a dense qkv_format, and no inference_params"
+                _refuse(why, softcap=cached or layout == "thd")
+                features = scores.capped_with_bias(features, cap, q, k)
+            else:
+                features["softcap"] = cap
         if descale is not None:
             features["descale"] = descale
         if mask_type == "arbitrary":
@@ -257,6 +322,10 @@ class DotProductAttention(ModuleWithIgnoredState):
             features["seed"] = self._own_seed(q.device)
         elif switches.wants_flash_backward(q, k, v, features | pads.lengths):
             features["backward"] = "flash"
+        if thd_attention_policies is not None:
+            offsets = pads.lengths["cu_seqlens_q"]
+            each = policies.policies_of(thd_attention_policies, offsets, diagonal)
+            attend = functools.partial(policies.attend, each)
 
         def run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             q, k, v, call = pads.sort(q, k, v, features)
@@ -328,6 +397,12 @@ class DotProductAttention(ModuleWithIgnoredState):
 
 def _given(argument: Any, default: Any) -> Any:
     return default if argument is None else argument
+
+
+def _check_not_a_cap(name: str, flag: Any) -> None:
+    """TE takes `softcap` at this flag's position, and a cap would pass for True."""
+    if isinstance(flag, float):
+        raise TypeError(f"{name} must be a bool, got {flag}. Pass softcap by keyword")
 
 
 def _refuse(reason: str, **in_use: bool) -> None:

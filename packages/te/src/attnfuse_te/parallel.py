@@ -40,6 +40,17 @@ def checked_group(name: str, group: Any) -> Any:
     return group
 
 
+def check_balancing(strategy: Any) -> None:
+    """Takes a member of TE's `CPLoadBalancingStrategy`, or its value."""
+    value = getattr(strategy, "value", strategy)
+    one_of("load_balancing_strategy", value, ("dual_chunk_swap", "no_load_balance"))
+    if value == "no_load_balance":
+        raise UnsupportedError(
+            "load_balancing_strategy NO_LOAD_BALANCE is not supported: it is for qkv_format 'thd' "
+            "with cp_comm_type='all_gather', and here 'thd' needs 'a2a'"
+        )
+
+
 class Context(NamedTuple):
     """The ranks that share a sequence."""
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from attnfuse_core import UnsupportedError, lse_dtype
+from attnfuse_core import UnsupportedError, as_bhsd, lse_dtype
+from attnfuse_core.layout import with_axes
 from attnfuse_te.inputs import Keywords, one_of, tensor
 
 _BIAS_TYPES = ("no_bias", "pre_scale_bias", "post_scale_bias", "alibi")
@@ -33,6 +34,29 @@ def bias_terms(bias_type: str, bias: Any, slopes: Any, scale: float) -> Keywords
         return {"alibi": tensor("alibi_slopes", slopes)}
     bias = tensor("core_attention_bias", bias)
     return {"bias": _times(bias, scale) if bias_type == "pre_scale_bias" else bias}
+
+
+def checked_softcap(softcap: float) -> float:
+    if not 0 <= softcap < torch.inf:
+        raise ValueError(f"softcap must be finite and at least 0, got {softcap}")
+    return softcap
+
+
+def capped_with_bias(features: Keywords, cap: float, q: Tensor, k: Tensor) -> Keywords:
+    """TE caps a `pre_scale_bias` with the scores. `attention` adds a bias after its own cap."""
+    rest = dict(features)
+    bias, then = with_axes(rest.pop("bias"), 4), rest.get("score_mod")
+    sizes = (*as_bhsd(q, rest["layout"]).shape[:3], as_bhsd(k, rest["layout"]).shape[2])
+    if bias.dim() != 4 or any(n != 1 and n != m for n, m in zip(bias.shape, sizes, strict=True)):
+        got = tuple(bias.shape)
+        raise ValueError(f"core_attention_bias must broadcast to {sizes}, got shape {got}")
+
+    def score_mod(score: Tensor, *at: Tensor) -> Tensor:
+        term = bias[tuple([0 if n == 1 else x for n, x in zip(bias.shape, at, strict=True)])]
+        capped = cap * torch.tanh((score + term) / cap)
+        return capped if then is None else then(capped, *at)
+
+    return rest | {"score_mod": score_mod}
 
 
 def default_slopes(heads: int, first: int, q: Tensor) -> Tensor:
@@ -66,6 +90,8 @@ def max_logit(
     """
     sharp = {name: x for name, x in features.items() if name not in ("sinks", "dropout", "seed")}
     sharp["scale"] = features["scale"] * _SHARPNESS
+    if "softcap" in features:
+        sharp["softcap"] = features["softcap"] * _SHARPNESS
     for name in ("bias", "alibi"):
         if name in features:
             sharp[name] = _times(features[name], _SHARPNESS)
