@@ -17,6 +17,7 @@ import attnfuse_ops
 from attnfuse_ops.masks import torch_private
 from attnfuse_ops.masks.sparse import block_masks, intervals
 from attnfuse_ops.masks.sparse.from_flex import as_sparse_mask
+from packages.ops.tests.marks import needs_jit_trace
 
 pytestmark = [
     pytest.mark.filterwarnings("error::attnfuse_core.FallbackWarning"),
@@ -335,7 +336,9 @@ class Documents(torch.nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
-@pytest.mark.parametrize("way", ["jit", "export", "strict export"])
+@pytest.mark.parametrize(
+    "way", [pytest.param("jit", marks=needs_jit_trace), "export", "strict export"]
+)
 def test_a_traced_model_follows_what_the_function_reads(way):
     def inputs(batch):
         return torch.randn(batch, 2, N, 8), torch.randint(9, (batch, N)).sort().values
@@ -359,6 +362,7 @@ def test_a_traced_model_follows_what_the_function_reads(way):
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@needs_jit_trace
 def test_jit_trace_follows_lists_that_the_model_builds():
     def model(x, seen):
         return attend(x, BlockMask.from_kv_blocks(*listing(seen), compute_q_blocks=False))
@@ -369,6 +373,7 @@ def test_jit_trace_follows_lists_that_the_model_builds():
     assert_close(traced(x, other), sdpa(x, x, x, dense))
 
 
+@needs_jit_trace
 def test_a_function_that_cannot_be_recorded_is_converted_at_each_call(conversions):
     offset, x = torch.tensor(0), torch.randn(1, 2, N, 8)
     causal = torch.jit.trace(torch.ge, (offset, offset))
@@ -419,6 +424,9 @@ def test_torchs_private_names_still_hide_a_computation():
     with torch_private.FakeTensorMode(), Forbidding(), torch_private.unwatched():
         assert torch.ones(2).tolist() == [1, 1]
 
+
+@needs_jit_trace
+def test_sizes_are_ints_outside_jit_trace():
     def size_of(x):
         with torch_private.outside_jit_trace():
             assert type(x.shape[0]) is int

@@ -14,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from attnfuse_ops import attention_forward, torch_private
 from attnfuse_ops.masks import torch_private as for_tracing
 from attnfuse_ops.runtime import memo
+from packages.ops.tests.marks import needs_jit_trace
 
 X = torch.ones(2)
 
@@ -48,7 +49,9 @@ def within(context):
         (lambda f: torch.vmap(f)(X), True),
         (lambda f: torch.func.grad(f)(X), True),
         (lambda f: torch.func.functionalize(f)(X), True),
-        (lambda f: torch.jit.trace(f, X, check_trace=False), True),
+        pytest.param(
+            lambda f: torch.jit.trace(f, X, check_trace=False), True, marks=needs_jit_trace
+        ),
     ],
 )
 def test_is_watched(run, is_watched):
