@@ -85,7 +85,7 @@ def test_it_means_what_it_does_to_flex_attention():
     features = torch.randn(9, 3)
 
     def score_mod(score, b, h, i, j):
-        return bent(score, b, h, i, j) + (features[i] * features[j]).sum()
+        return bent(score, b, h, i, j) + (features[i] * features[j]).amax()
 
     inputs = qkv()
     for function in (score_mod, bent):

@@ -16,6 +16,7 @@ from attnfuse_cpu import _native
 from attnfuse_ops import attention_forward
 from attnfuse_ops.masks.tracing import signatures
 from attnfuse_ops.masks.tracing.functions import FUNCTIONS
+from attnfuse_ops.masks.tracing.rows import REDUCTIONS
 from attnfuse_ops.runtime import plans
 from tests.conformance.check import DTYPES, on_threads
 from tests.conformance.score_mod_cases import ROWS, check_score_mod
@@ -231,10 +232,10 @@ FEATURES = torch.randn(101, 3)
 UNTRACEABLE = {
     "`lgamma`": lambda s, b, h, i, j: s + torch.lgamma(j + 1.0) / 99,
     "`digamma`": lambda s, b, h, i, j: s + (j + 1.0).digamma(),
-    "`mul` of more than one element": lambda s, b, h, i, j: s + (FEATURES[i] * FEATURES[j]).sum(),
+    "`mul` of more than one row": lambda s, b, h, i, j: s + (FEATURES * FEATURES[j]).mean(),
     "a cast to torch.float64": lambda s, b, h, i, j: s.to(torch.float64),
     "a tensor of torch.float64": lambda s, b, h, i, j: s + FEATURES.double()[j, 0],
-    "an operand of type slice": lambda s, b, h, i, j: s + FEATURES[j, :][0],
+    "an operand of type slice": lambda s, b, h, i, j: s + FEATURES[j, 1:][0],
     "`detach`": lambda s, b, h, i, j: s + s.detach(),
     "`sinc`": catching,
     "these arguments of `round`": lambda s, b, h, i, j: s + torch.round(j / 7, decimals=1),
@@ -362,5 +363,6 @@ def test_a_program_reads_zero_outside_its_pools():
 def test_the_kernel_and_torch_know_every_name():
     lowered_away = {"tensor", "number", "element", "integer"}
     assert {*OPERATIONS, *OUTPUTS} - lowered_away <= {*_native.OPERATIONS}
-    known = {FUNCTIONS[name] for name in signatures._names().values()}
-    assert known == set(FUNCTIONS.values())
+    names = set(signatures._names().values())
+    assert {FUNCTIONS[name] for name in names - REDUCTIONS} == set(FUNCTIONS.values())
+    assert names >= REDUCTIONS

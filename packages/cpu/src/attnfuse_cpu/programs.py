@@ -118,8 +118,8 @@ def _registers(steps: list[Step], varies: list[_Varies]) -> list[int]:
             continue
         if step.name == "score":
             registers.append(_SCORES)
-        elif steps[position + 1 :] == [Step("result", (position,))]:  # The scores are done with.
-            registers.append(_RESULT)
+        elif position == len(steps) - 2 and steps[-1] == Step("result", (position,)):
+            registers.append(_RESULT)  # The scores are done with.
         else:
             registers.append(free.pop() if free else next(wide))
         done = [n for n in {*step.operands, position} if last_use.get(n, position) == position]

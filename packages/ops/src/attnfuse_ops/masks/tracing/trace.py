@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from attnfuse_core.score_program import Steps
+from attnfuse_ops.masks.tracing.unrolling import unrolled
 from attnfuse_ops.runtime.memo import is_watched
 
 
@@ -44,6 +45,10 @@ class Trace(Steps):
                 return self.add("tensor", literal=index)
         self._captured.append(x.clone() if self._needs_copy(x) else x)
         return self.add("tensor", literal=len(self._captured) - 1)
+
+    def text(self) -> str:
+        text = unrolled(tuple([(x.name, x.operands, x.literal) for x in self.steps]))
+        return "".join([text])  # Dynamo can't guard on the type of a constant result itself.
 
     def arguments(self) -> dict[str, Any]:
         """What the program reads, as fields of `Tensors`."""
