@@ -401,22 +401,48 @@ class Interpreter {
     const auto add = [count, sums = sums_[source] + copy_ * count](uint64_t place, double part) {
       if (place < uint64_t(count)) sums[place] += part;
     };
-    double totals[kTileWidth] = {};
-    for (int n = 0; n < keys_.size(); ++n) {
-      float parts[kTileWidth];
-      const float* const gradient = floats(scores_ + n);
-      for (int v = 0; v < tile_->vectors; ++v) {
-        const Floats x = load<Floats>(gradient + v * kLanes);
-        store(parts + v * kLanes, x == 0 ? 0 : x * load<Floats>(slopes.row(n) + v * kLanes));
+    const auto parts = [&](int n, int v) {
+      const Floats x = scores_[n][v];
+      return x == 0 ? 0 : x * load<Floats>(slopes.row(n) + v * kLanes);
+    };
+    const auto add_lanes = [&](const Int* row, int v, auto values) {
+      const int lanes = min(kLanes, tile_->count - v * kLanes);
+      for (int lane = 0; lane < lanes; ++lane) add(row[v * kLanes + lane], values[lane]);
+    };
+    const int keys = keys_.size(), vectors = tile_->vectors;
+    if (!places.stride) {  // Each query has one element for all keys.
+      for (int v = 0; v < vectors; ++v) {
+        Doubles totals = {};
+        for (int n = 0; n < keys; ++n) totals += __builtin_convertvector(parts(n, v), Doubles);
+        add_lanes(places.data, v, totals);
       }
-      if (places.stride) {
-        for (int lane = 0; lane < tile_->count; ++lane) add(places.row(n)[lane], parts[lane]);
-      } else {
-        for (int lane = 0; lane < tile_->vectors * kLanes; ++lane) totals[lane] += parts[lane];
-      }
+      return;
     }
-    for (int lane = 0; !places.stride && lane < tile_->count; ++lane)
-      add(places.data[lane], totals[lane]);
+    // Adds to one address wait for each other, so queries that share an element are summed first.
+    for (int first = 0; first < keys; first += kLanes) {
+      const int end = min(keys, first + kLanes);
+      Floats shared[kLanes] = {};
+      for (int n = first; n < end; ++n) {
+        if (!is_uniform(places.row(n))) {
+          for (int v = 0; v < vectors; ++v) add_lanes(places.row(n), v, parts(n, v));
+          continue;
+        }
+        for (int v = 0; v < vectors; ++v) {
+          shared[n - first] += lane_numbers() + v * kLanes < tile_->count ? parts(n, v) : 0;
+        }
+      }
+      const Floats totals = sum_each(shared);
+      for (int n = first; n < end; ++n) add(places.row(n)[0], totals[n - first]);
+    }
+  }
+
+  // Whether a row of a wide register has the same value for every query.
+  bool is_uniform(const Int* row) const {
+    WordPairs differences = {};
+    for (int lane = 0; lane < tile_->vectors * kLanes; lane += kLanes / 2) {
+      differences |= load<WordPairs>(row + lane) ^ uint64_t(row[0]);
+    }
+    return !any((Ints)differences);
   }
 
   const ScoreMod& mod_;
