@@ -20,9 +20,14 @@ from attnfuse_ops.torch_private import expect_any_length
 
 @dataclass(eq=False, repr=False)
 class SparseMask:
-    """Means what a boolean tensor of its `shape` would. Pass it to `attention` as `mask`.
+    """A boolean attention mask, stored so that kernels can skip the blocks that it hides.
 
-    Build it once with a `from_` method, and combine masks with `&` and `|`.
+    It has the same meaning as a boolean tensor of its `shape`, where True keeps a score. Its memory
+    grows with the number of tokens and the complexity of the pattern, not with Sq * Skv.
+
+    Build one with `from_ranges`, `from_function` or `from_dense`, and reuse it in every layer. Pass
+    it to `attention` as `mask`, or to `flex_attention` as `block_mask`. `a & b` keeps the scores
+    that both masks keep, and `a | b` those that either keeps. Printing a mask shows its pattern.
     """
 
     _queries: Tensor
@@ -42,9 +47,15 @@ class SparseMask:
 
     @classmethod
     def from_ranges(cls, starts: Tensor, ends: Tensor, kv_len: int) -> "SparseMask":
-        """Query i sees the keys j with `starts[i] <= j < ends[i]`.
+        """Builds a mask in which query i sees the keys j with `starts[i] <= j < ends[i]`.
 
-        Both broadcast to [B, H, Sq]. Time and memory follow their size, whatever `kv_len` is.
+        This is the fastest builder. Its time and memory grow with the number of queries, and do not
+        depend on `kv_len`.
+
+        Args:
+            starts, ends: Integer tensors on one device that broadcast to [B, H, Sq]. With two axes,
+                those are heads and queries. They must satisfy `0 <= starts <= ends <= kv_len`.
+            kv_len: The number of keys.
         """
         for name, x in (("starts", starts), ("ends", ends)):
             check_is_tensor(name, x)
@@ -74,9 +85,17 @@ class SparseMask:
         kv_len: int,
         device: torch.device | str | None = None,
     ) -> "SparseMask":
-        """From FlexAttention's `mask_mod(batch, head, q_idx, kv_idx)`. None broadcasts.
+        """Builds a mask from a FlexAttention `mask_mod`, as `create_block_mask` does.
 
-        It asks about every score, a few million at a time. `device` is torch's default if None.
+        It evaluates the function for every score, so its time is quadratic in the length. It holds
+        only a few million scores in memory at once.
+
+        Args:
+            mask_mod: `(batch, head, q_idx, kv_idx) -> bool`, on 0-dim tensors. True keeps a score.
+            batch, heads: The sizes of those axes. Pass None for an axis that the function ignores,
+                and the mask will broadcast along it.
+            q_len, kv_len: The numbers of queries and keys.
+            device: Where to evaluate the function and keep the mask. None is torch's default.
         """
         if not callable(mask_mod):
             raise TypeError(f"mask_mod must be a function, got {type(mask_mod).__name__}")
@@ -94,7 +113,13 @@ class SparseMask:
 
     @classmethod
     def from_dense(cls, mask: Tensor) -> "SparseMask":
-        """From booleans that broadcast to [B, H, Sq, Skv]. True keeps."""
+        """Builds a mask from a boolean tensor, on that tensor's device.
+
+        It reads every element, a few million at a time, and keeps no reference to the tensor.
+
+        Args:
+            mask: Booleans that broadcast to [B, H, Sq, Skv]. True keeps a score.
+        """
         check_is_tensor("mask", mask)
         if mask.dtype != torch.bool:
             raise TypeError(f"mask must have dtype torch.bool, got {mask.dtype}")
@@ -108,28 +133,33 @@ class SparseMask:
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
-        """(B, H, Sq, Skv). A size of 1 broadcasts."""
+        """The mask's sizes, (B, H, Sq, Skv). An axis of size 1 broadcasts."""
         return shape_of(self._queries, self._keys)
 
     @property
     def device(self) -> torch.device:
+        """The device that holds the mask. It must be the device of q."""
         return self._runs.device
 
     @property
     def density(self) -> float:
-        """The share of the scores that it keeps."""
+        """The fraction of the scores that the mask keeps, from 0 to 1."""
         return picture.density(*self._tensors())
 
     def to(self, device: torch.device | str) -> "SparseMask":
+        """Returns the same mask on `device`, and leaves this one where it is."""
         return SparseMask(*[x.to(device=device) for x in self._tensors()])
 
     def to_dense(self) -> Tensor:
+        """Returns the mask as a boolean tensor of its `shape`, with a byte for each score."""
         return dense_mask(self._queries, self._runs, self.shape[3])
 
     def __and__(self, other: "SparseMask") -> "SparseMask":
+        """Keeps the scores that both masks keep. Their shapes must broadcast together."""
         return self._combined(other, union=False)
 
     def __or__(self, other: "SparseMask") -> "SparseMask":
+        """Keeps the scores that either mask keeps. Their shapes must broadcast together."""
         return self._combined(other, union=True)
 
     def __repr__(self) -> str:
