@@ -22,15 +22,36 @@ ROWS = {
         f"{m}_queries_{n}_keys": Row(lengths=(m, n), sinks=True, options=CAUSAL)
         for m, n in ((4, 192), (5, 192), (8, 192), (8, 193), (9, 193))
     },
+    # Groups of queries: each width of the last, each way to share prefetching, and too many.
+    **{
+        f"{m}_queries_dim_{dim}": Row(lengths=(m, 450), dims=(dim, dim), sinks=True, options=CAUSAL)
+        for dim, counts in {
+            32: (2, 3, 5, 6, 7, 10, 11, 12, 13),
+            64: (12, 13, 16, 17),
+            96: (9, 14, 15),
+            128: (16, 17, 19, 22, 24, 25),
+        }.items()
+        for m in counts
+    },
+    "groups_with_terms": Row(
+        heads=(6, 2), lengths=(4, 700), dims=(64, 32), bias="bhqk", mask="b11k", alibi="bh"
+    ),
+    "groups_in_pages": Row(heads=(5, 1), lengths=(2, 900), dims=(64, 64), page_size=16),
+    # Values that lie a page apart, in place or copied.
+    **{
+        f"{m}_queries_on_crowded_values": Row(heads=(8, 8), lengths=(m, 100), dims=(32, 128), layout="bshd")
+        for m in (24, 25)
+    },
     # Values in place or copied, and one task or two to a KV head's gradients.
-    **{f"{m}_queries": Row(batch=8, lengths=(m, 100)) for m in (128, 129, 256, 257)},
+    **{f"{m}_queries": Row(batch=8, lengths=(m, 100)) for m in (128, 129, 256, 257, 384, 385)},
     "alone_under_a_window": Row(batch=8, lengths=(20, 400), options={"window": (9, 0)}),
     "alone_with_unseen_keys": Row(lengths=(20, 400), options={**CAUSAL, "align": "top_left"}),
     # Heads interleaved, or one after another.
     **{
         f"{m}_queries_{n}_keys_bshd": Row(heads=(3, 3), lengths=(m, n), layout="bshd", sinks=True)
-        for m, n in ((1, 767), (1, 768), (16, 1200), (32, 800), (33, 800))
+        for m, n in ((1, 767), (1, 768), (16, 1200), (17, 800), (64, 800), (65, 800))
     },
+    "several_visits": Row(batch=8, heads=(6, 2), lengths=(2, 1600), layout="bshd", sinks=True),
     "interleaved_uneven": Row(
         batch=3, heads=(4, 2), lengths=(2, 2000), layout="bshd", kv_lens=(2000, 0, 500), mask="b11k"
     ),
@@ -50,4 +71,14 @@ ROWS = {
 def test_a_row(row, dtype, threads, build, monkeypatch):
     monkeypatch.setenv("ATTNFUSE_CPU_ISA", build)
     with on_threads(threads):
-        check(row, dtype, True, "cpu")
+        check(row, dtype, row.page_size is None, "cpu")
+
+
+@pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
+@pytest.mark.parametrize(
+    "more", [{"options": CAUSAL}, {"options": {"window": (90, 0)}}, {"options": CAUSAL, "bias": "qk"}]
+)
+def test_many_threads_take_turns_at_one_head(more, dtype):
+    """Short tasks leave before the long ones ahead of them, and later tasks must still wait."""
+    with on_threads(16):
+        check(Row(batch=1, heads=(2, 1), lengths=(600, 600), **more), dtype, True, "cpu")

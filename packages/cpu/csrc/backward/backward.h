@@ -69,45 +69,41 @@ class BackwardTask {
     count_blocks();
     find_deltas();
 
-    // A task waits for the previous one of its KV head, which adds to the same keys. But any two
-    // tasks may add to one broadcast bias, so with a bias's gradient all form one chain.
-    const int64_t predecessor = job_.trains_bias ? task - 1 : place.rank ? task - place.stride : -1;
-    const auto in_turn = [&](int64_t end, auto add) {
-      job_.takes_turns ? job_.turns.take(task, predecessor, end, add) : add();
-    };
-    const int64_t length = call_.sequences[share_.batch].kv_len;
+    // The first task of a KV head writes its gradients, and the others add to them.
     const Gradients& gradients = job_.gradients;
-    if (!is_alone_ && place.rank == 0) clear_keys(gradients.k_sum, gradients.v_sum, {0, length});
-
+    const View &k = is_alone_ ? gradients.k : gradients.k_sum, &v = is_alone_ ? gradients.v : gradients.v_sum;
+    const bool is_first = place.rank == 0;
+    Turn turn = job_.turn_of(task, place);
     int64_t written = 0;
     for_each_block([&](KeyRange block) {
       if (!select_keys(block)) return;
       load_block(block);
       for (int64_t t = 0; t < share_.tiles; ++t) differentiate(t, block);
       sum_over_queries(block);
-      if (is_alone_) {
-        clear_keys(gradients.k, gradients.v, {written, block.begin});
-        grad_k_.write_to(rows_of(gradients.k), block, call_.scale);
-        grad_v_.write_to(rows_of(gradients.v), block, 1);
+      if (is_first) {
+        clear_keys(k, v, {written, block.begin});
+        grad_k_.write_to(rows_of(k), block, call_.scale);
+        grad_v_.write_to(rows_of(v), block, 1);
         written = block.end;
       }
-      in_turn(block.end, [&] {
-        if (!is_alone_) {
-          grad_k_.add_to(rows_of(gradients.k_sum), block, call_.scale);
-          grad_v_.add_to(rows_of(gradients.v_sum), block, 1);
+      turn.take(block.end, [&] {
+        if (!is_first) {
+          grad_k_.add_to(rows_of(k), block, call_.scale);
+          grad_v_.add_to(rows_of(v), block, 1);
         }
         if (job_.trains_bias) add_bias_gradients();
       });
     });
-    for (int64_t t = 0; t < share_.tiles; ++t) finish(t);
-    in_turn(kUnbounded, [] {});
-
-    if (is_alone_) {
-      clear_keys(gradients.k, gradients.v, {written, length});
-    } else if (place.rank == place.ranks - 1 && gradients.k.dtype != DType::kFloat32) {
-      grad_k_.round(rows_of(gradients.k_sum), rows_of(gradients.k), length);
-      grad_v_.round(rows_of(gradients.v_sum), rows_of(gradients.v), length);
+    const int64_t length = call_.sequences[share_.batch].kv_len;
+    if (is_first) clear_keys(k, v, {written, length});
+    if (!is_alone_ && place.rank == place.ranks - 1 && gradients.k.dtype != DType::kFloat32) {
+      turn.take(kUnbounded, [&] {
+        grad_k_.round(rows_of(k), rows_of(gradients.k), length);
+        grad_v_.round(rows_of(v), rows_of(gradients.v), length);
+      });
     }
+    turn.leave();
+    for (int64_t t = 0; t < share_.tiles; ++t) finish(t);
   }
 
   // Where a tile's softmax and delta come from. The last two recompute them.
@@ -440,11 +436,7 @@ template <class Format>
 void backward(const Call& call, const Gradients& gradients, const Pool& pool) {
   if (Work::is_empty(call)) return;
   const BackwardJob job(call, gradients, pool);
-  // Tasks that take turns must start in order.
-  const int64_t tasks = job.work.tasks();
-  const bool waits = job.takes_turns || gradients.source_sum_copies;
-  const int64_t each = waits && pool.threads > 1 ? 1 : job.work.batch_size(tasks, pool);
-  run_tasks<BackwardTask<Format>, &BackwardTask<Format>::run>(pool, tasks, each, job);
+  run_tasks<BackwardTask<Format>, &BackwardTask<Format>::run>(pool, job.batches(pool), job);
 }
 
 }  // namespace

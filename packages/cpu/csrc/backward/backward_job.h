@@ -8,7 +8,12 @@
 namespace attnfuse {
 namespace {
 
-constexpr int64_t kMaxBackwardQueries = 256;
+// A task's queries are read again for each block of keys, so they should stay in L2. CPUs with
+// sixteen lanes have 1 MiB of it or more.
+inline int64_t max_backward_queries(const Call& call) {
+  return kLanes == 16 && call.head_dim + call.v_head_dim <= 160 ? 384 : 256;
+}
+
 // A key's gradient is a sum over the queries of its KV head. With this few, their rounding errors
 // do not average out. So they always recompute their softmax, and sum dot products in shorter runs,
 // unless bfloat16's own rounding would hide the gain.
@@ -19,7 +24,7 @@ struct BackwardJob {
       : call(call),
         gradients(gradients),
         summary(call, pool),
-        work(call, pool, kMaxBackwardQueries),
+        work(call, pool, max_backward_queries(call)),
         few(!gradients.partial && call.max_q_len * call.group <= kFewQueries),
         run_length(few && call.q.dtype != DType::kBFloat16 ? kShortRunLength : kMaxRunLength),
         trains_bias(any_bias_gradient()),
@@ -39,7 +44,20 @@ struct BackwardJob {
   void with_source_sums(int64_t task, auto run) const {
     const int64_t copies = gradients.source_sum_copies;
     if (!copies) return run(0);
-    turns_at_sources.take(task, task - copies, kUnbounded, [&] { run(task % copies); });
+    Turn{&turns_at_sources[task], copies, task / copies}.take(kUnbounded, [&] { run(task % copies); });
+  }
+
+  // The tasks of a KV head add to the same keys. But any two tasks may add to one broadcast bias,
+  // so with a bias's gradient all form one chain.
+  Turn turn_of(int64_t task, Work::Place place) const {
+    if (!takes_turns) return {};
+    return trains_bias ? Turn{&turns[task], 1, task} : Turn{&turns[task], place.stride, place.rank};
+  }
+
+  // Tasks that take turns must start in order.
+  Batches batches(const Pool& pool) const {
+    const bool waits = (takes_turns || gradients.source_sum_copies) && pool.threads > 1;
+    return waits ? Batches(pool, work.tasks(), 1) : work.batches(work.tasks(), pool);
   }
 
   // For a task's prefetches: the rows that it writes last, and those that the next reads first.
@@ -84,7 +102,7 @@ struct BackwardJob {
   const bool few;
   const int64_t run_length;
   const bool trains_bias, takes_turns;
-  const Turns turns, turns_at_sources;
+  const Shared<Progress> turns, turns_at_sources;
 };
 
 }  // namespace

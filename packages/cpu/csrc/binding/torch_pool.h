@@ -33,15 +33,16 @@ class TorchPool : public Pool {
  public:
   TorchPool() : Pool{torch_threads(), &TorchPool::run_tasks} {}
 
-  // Waking other threads takes longer than a tiny call does. `effort` is 1 for forward.
+  // Waking a thread takes longer than a little work does. `effort` is 1 for forward.
   TorchPool sized_for(const Call& call, int effort) const {
-    constexpr double kMinSharedWork = 1 << 17;  // multiply-adds
+    constexpr double kWorkPerThread = 1 << 17;  // multiply-adds
     // Queries cost a whole vector of them, except in decoding. Setting up costs as much as 8 keys.
     const int64_t rows = call.max_q_len * call.group;
     const double queries = std::max<int64_t>(rows, rows <= 4 && effort == 1 ? 4 : 16);
     const double scores = double(call.batch * call.kv_heads) * queries * (call.longest_kv + 8);
     TorchPool pool = *this;
-    if (effort * scores * (call.head_dim + call.v_head_dim) < kMinSharedWork) pool.threads = 1;
+    const double work = effort * scores * (call.head_dim + call.v_head_dim);
+    pool.threads = std::min<double>(threads, 1 + work / kWorkPerThread);
     return pool;
   }
 

@@ -55,7 +55,7 @@ class ForwardTask {
 
   void run(int64_t index, bool has_next) {
     const ForwardJob::Part part = job_.part(index);
-    const Work::Place place = job_.work.head_by_head(part.task);
+    const Work::Place place = job_.place_of(part.task);
     const TaskTiles share = job_.work.assign(place, tiles_);
     if (job_.skips(share)) return;
     const KeyRange keys = job_.keys_of(part, share.keys);
@@ -64,13 +64,14 @@ class ForwardTask {
                has_next ? index + 1 : -1);
     for (int64_t t = 0; t < share.tiles; ++t) {
       products_.start(t, tiles_[t], staging_);
-      softmax_[t].start(tiles_[t], part.split == 0 ? call_.sinks : View{});
+      softmax_[t].start(tiles_[t], part.split + part.visit == 0 ? call_.sinks : View{});
     }
 
     // Negligible keys (mask_summary.h) go last, when the peaks that may rule them out are known.
     if (attend(share, keys, Visibility::kVisible)) attend(share, keys, Visibility::kNegligible);
 
-    if (job_.splits > 1) {
+    if (part.visit > 0) return add_to(part, softmax_[0], products_.sums(0));
+    if (job_.is_split) {
       job_.softmax_of(part) = softmax_[0];
       const size_t bytes = tiles_[0].count * job_.pitch * sizeof(float);
       __builtin_memcpy(job_.sums_of(part).data, products_.sums(0).data, bytes);
@@ -83,34 +84,39 @@ class ForwardTask {
 
   // Joins the splits of one tile, in order, so that the result does not depend on timing.
   void merge(int64_t task, bool) {
-    if (job_.skips(job_.work.assign(job_.work.head_by_head(task), tiles_))) return;
-    OnlineSoftmax& softmax = job_.softmax_of({task, 0});
-    const Sums sums = job_.sums_of({task, 0});
+    if (job_.skips(job_.work.assign(job_.place_of(task), tiles_))) return;
+    const ForwardJob::Part first = {task, 0};
     for (int64_t split = 1; split < job_.splits; ++split) {
-      Strip decay, weight;
-      softmax.merge(job_.softmax_of({task, split}), decay, weight);
-      const Sums more = job_.sums_of({task, split});
-      for (int lane = 0; lane < tiles_[0].count; ++lane) {
-        for (int64_t dim = 0; dim < job_.pitch; dim += kLanes) {
-          store(sums[lane] + dim, load<Floats>(sums[lane] + dim) * floats(&decay)[lane] +
-                                      load<Floats>(more[lane] + dim) * floats(&weight)[lane]);
-        }
-      }
+      add_to(first, job_.softmax_of({task, split}), job_.sums_of({task, split}));
     }
-    write_outputs(job_, tiles_[0], softmax, sums);
+    write_outputs(job_, tiles_[0], job_.softmax_of(first), job_.sums_of(first));
   }
 
  private:
+  // Adds the results of other keys to a split's.
+  void add_to(ForwardJob::Part part, const OnlineSoftmax& softmax, Sums more) const {
+    const Sums sums = job_.sums_of(part);
+    Strip decay, weight;
+    job_.softmax_of(part).merge(softmax, decay, weight);
+    for (int lane = 0; lane < tiles_[0].count; ++lane) {
+      const Floats before = splat(floats(&decay)[lane]), after = splat(floats(&weight)[lane]);
+      float* const to = sums[lane];
+      for (int64_t dim = 0; dim < sums.pitch; dim += kLanes) {
+        store(to + dim, load<Floats>(to + dim) * before + load<Floats>(more[lane] + dim) * after);
+      }
+    }
+  }
+
   // `work` is this task's, and `next` the thread's next task, or -1.
   void look_ahead(Work::Place place, int64_t work, int64_t next) {
     auto& later = ahead_.later;
     later.clear();
     following_ = {};
-    const bool has_queries = work > 0 && job_.splits == 1;
+    const bool has_queries = work > 0 && !job_.is_split;
     if (has_queries) job_.work.extent(place).prefetch_queries(call_.out, call_.v_head_dim, later);
     if (next >= 0) {
       const ForwardJob::Part part = job_.part(next);
-      const TaskExtent extent = job_.work.extent(job_.work.head_by_head(part.task));
+      const TaskExtent extent = job_.work.extent(job_.place_of(part.task));
       if (has_queries) extent.prefetch_queries(call_.q, call_.head_dim, later);
       const KeyRange keys = job_.keys_of(part, extent.keys());
       following_ = {extent.batch, extent.kv_head, keys.block_at(keys.begin)};
@@ -124,7 +130,7 @@ class ForwardTask {
       return job_.summary.visibility(tiles_[0], block) == Visibility::kVisible;
     };
     if (Products::kKeys == kBlockKeys || !is_visible(run)) return run;
-    while (run.size() + kBlockKeys <= Products::kKeys) {
+    while (run.size() + kBlockKeys <= products_.max_keys()) {
       const KeyRange next = share.block_after(run, keys);
       if (next.begin != run.end || !is_visible(next)) break;
       run.end = next.end;
@@ -193,19 +199,21 @@ class ForwardTask {
 template <class Products>
 void forward_pass(const ForwardJob& job, const Pool& pool) {
   using Task = ForwardTask<Products>;
-  const int64_t tasks = job.work.tasks() * job.splits;
-  run_tasks<Task, &Task::run>(pool, tasks, job.work.batch_size(tasks, pool), job);
-  if (job.splits > 1) run_tasks<Task, &Task::merge>(pool, job.work.tasks(), 1, job);
+  run_tasks<Task, &Task::run>(pool, job.batches(pool), job);
+  if (job.is_split) run_tasks<Task, &Task::merge>(pool, {pool, job.work.tasks(), 1}, job);
 }
 
 template <class Format>
 void forward(const Call& call, const Pool& pool) {
   if (Work::is_empty(call)) return;
   Shared<bool> wrote_nan(call.batch);
-  if (RowProducts::suits(call)) {
-    forward_pass<RowProducts>({call, pool, wrote_nan, false}, pool);
+  const ForwardJob job(call, pool, wrote_nan, false);
+  if (!RowProducts<Format>::suits(call)) {
+    forward_pass<TileProducts<Format>>(job, pool);
+  } else if (RowProducts<Format>::suits_pairs(call)) {
+    forward_pass<RowProducts<Format>>(job, pool);
   } else {
-    forward_pass<TileProducts<Format>>({call, pool, wrote_nan, false}, pool);
+    forward_pass<RowProducts<Float32Format>>(job, pool);
   }
   // A NaN in a hidden value survives its weight of 0. That is rare, so we zero hidden values only
   // in a second pass, if the first one wrote a NaN.

@@ -16,8 +16,15 @@ constexpr int64_t kMaxForwardQueries = kLanes == 16 ? 512 : 1024;
 // Fewer keys than this are not worth a task and a merge.
 constexpr int64_t kMinSplitKeys = 4 * kBlockKeys;
 
-// The keys of a task that has a single tile may be split into parts, whose results are then merged.
-// That occupies the threads when there are few tiles, and lets heads be interleaved.
+// With fewer tasks than this for each thread, a long one that starts late leaves many threads idle.
+constexpr int64_t kFewRounds = 12;
+
+// The keys of a task that has a single tile may be split, so that several threads share them. Each
+// split leaves partial results, and those are then merged.
+//
+// In [B, S, H, D], one head's rows are short pieces of many memory pages. A thread then takes a
+// short range of keys for one head after another, while those pages are still in its caches. So it
+// makes several visits to each head's split.
 struct ForwardJob {
   ForwardJob(const Call& call, const Pool& pool, Shared<bool>& wrote_nan, bool zeroes_hidden_values)
       : call(call),
@@ -27,26 +34,42 @@ struct ForwardJob {
         work(call, pool, kMaxForwardQueries),
         interleaved_heads(should_interleave() ? call.kv_heads : 1),
         splits(count_splits(pool)),
+        visits(interleaved_heads > 1 ? ceil_div(usual_keys() / kMinSplitKeys, splits) : 1),
+        is_split(splits * visits > 1),
+        goes_by_rank(!is_split && call.right < kUnbounded && work.has_shared_keys && work.tasks() < kFewRounds * pool.threads),
         pitch(round_up(call.v_head_dim, kLanes)),
         partial_queries(min<int64_t>(call.max_q_len * call.group, kTileWidth)),
-        partial_softmax(splits > 1 ? work.tasks() * splits : 0),
-        partial_sums(splits > 1 ? work.tasks() * splits * partial_queries * pitch + 1 : 0) {}
+        partial_softmax(is_split ? work.tasks() * splits : 0),
+        partial_sums(is_split ? work.tasks() * splits * partial_queries * pitch + 1 : 0) {}
 
   struct Part {
-    int64_t task, split;
+    int64_t task, split, visit;
   };
+  int64_t parts() const { return work.tasks() * splits * visits; }
   // The parts in the order that they run in.
   Part part(int64_t index) const {
-    if (splits == 1) return {index, 0};
-    const int64_t row = index / interleaved_heads;
-    return {row / splits * interleaved_heads + index % interleaved_heads, row % splits};
+    if (!is_split) return {index, 0, 0};
+    const int64_t round = index / interleaved_heads, split = round / visits;
+    const int64_t task = split / splits * interleaved_heads + index % interleaved_heads;
+    return {task, split % splits, round % visits};
+  }
+  // All the visits to a split must be one thread's.
+  Batches batches(const Pool& pool) const {
+    if (visits > 1) return {pool, parts(), 1, visits * interleaved_heads};
+    return goes_by_rank ? Batches(pool, parts(), 1) : work.batches(parts(), pool);
+  }
+  Work::Place place_of(int64_t task) const {
+    return goes_by_rank ? work.rank_by_rank(task) : work.head_by_head(task);
   }
 
   KeyRange keys_of(Part part, KeyRange all) const {
-    if (splits == 1) return all;
+    if (!is_split) return all;
     const int64_t first = all.begin / kBlockKeys, blocks = ceil_div(all.end, kBlockKeys) - first;
-    const auto boundary = [&](int64_t n) { return (first + blocks * n / splits) * kBlockKeys; };
-    return all & KeyRange{boundary(part.split), boundary(part.split + 1)};
+    const auto boundary = [&](int64_t n) {
+      return (first + blocks * n / (splits * visits)) * kBlockKeys;
+    };
+    const int64_t n = part.split * visits + part.visit;
+    return all & KeyRange{boundary(n), boundary(n + 1)};
   }
 
   bool skips(const TaskTiles& share) const {
@@ -67,18 +90,18 @@ struct ForwardJob {
   const bool zeroes_hidden_values;
   const MaskSummary summary;
   const Work work;
-  const int64_t interleaved_heads, splits, pitch, partial_queries;
+  const int64_t interleaved_heads, splits, visits;
+  const bool is_split;
+  // Whether the longest causal tasks of all heads start first, at some cost in cache hits.
+  const bool goes_by_rank;
+  const int64_t pitch, partial_queries;
   const Shared<OnlineSoftmax> partial_softmax;
   const Shared<float> partial_sums;
 
  private:
-  // In [B, S, H, D], one head's rows are short pieces of many memory pages. With few queries, a
-  // thread then takes the same short range of keys for one head after another, while those pages
-  // are still in its caches.
   bool should_interleave() const {
-    constexpr int64_t kMaxQueries = min(32, kTileWidth);
     return !call.batch_invariant && call.kv_heads > 1 && call.k.strides[1] < call.k.strides[2] &&
-           call.max_q_len * call.group <= kMaxQueries && usual_keys() >= 2 * kMinSplitKeys;
+           call.max_q_len * call.group <= kTileWidth && usual_keys() >= 2 * kMinSplitKeys;
   }
 
   int64_t usual_keys() const {
@@ -89,8 +112,8 @@ struct ForwardJob {
 
   int64_t count_splits(const Pool& pool) const {
     if (call.batch_invariant || work.tiles_per_task > 1) return 1;
-    if (interleaved_heads > 1) return usual_keys() / kMinSplitKeys;
-    return min(Work::cuts(work.tasks(), 1, pool), max<int64_t>(call.longest_kv / kMinSplitKeys, 1));
+    const int64_t keys = interleaved_heads > 1 ? usual_keys() : call.longest_kv;
+    return min(Work::cuts(work.tasks() / interleaved_heads, 1, pool), max<int64_t>(keys / kMinSplitKeys, 1));
   }
 };
 

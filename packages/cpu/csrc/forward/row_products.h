@@ -1,6 +1,6 @@
-// Attention's matrix products for decoding, where a KV head has too few queries to fill the lanes.
+// Attention's matrix products for decoding, where a KV head has few queries.
 //
-// Here the lanes hold head dims. Keys and values are read once, in place, so memory sets the pace.
+// Here the lanes hold head dims, so none is padding. Keys and values are read once, in place.
 #pragma once
 
 #include "../tiles/keys.h"
@@ -10,46 +10,58 @@
 #include "../tiles/tile_products.h"
 #include "../vectors/memory.h"
 #include "../vectors/prefetch.h"
+#include "group_products.h"
 #include "row_stream.h"
 
 namespace attnfuse {
 namespace {
 
+template <class Format>
 class RowProducts {
  public:
-  static constexpr int64_t kKeys = RowStream::kMaxKeys;  // at a time
+  static constexpr int64_t kKeys = RowStream::kMaxKeys;  // the most at a time
 
-  // Beyond a few queries, or on a short sequence, `TileProducts` is faster.
+  // Whether this is faster than `TileProducts`. Each score here ends in a sum across the lanes,
+  // which counts for less the longer a row is.
   static bool suits(const Call& call) {
-    const int64_t most = call.batch_invariant || call.longest_kv > 2 * kBlockKeys ? 8 : 4;
-    return call.max_q_len * call.group <= min<int64_t>(most, kLanes);
+    const int64_t queries = call.max_q_len * call.group;
+    if (!call.batch_invariant && call.longest_kv <= 2 * kBlockKeys) return queries <= kGroup;
+    const bool may_take_more = reads_in_place(call) && !Format::kOnMatrixUnit;
+    const int64_t more = may_take_more ? words_of<Format>(call.head_dim) / 8 : 0;
+    return queries <= min<int64_t>(2 * kGroup + more, kMaxQueries);
   }
+  // One query has nothing to gain from pairs, which round its weights.
+  static bool suits_pairs(const Call& call) {
+    return reads_in_place(call) && call.max_q_len * call.group > 1;
+  }
+
+  RowProducts(const Call& call, int64_t /*tiles*/, Arena& arena)
+      : call_(call),
+        groups_(groups_for(call, arena)),
+        sums_(arena.take<float>(call.max_q_len * call.group * groups_.out_pitch)),
+        strips_(arena.take<Strip>(kKeys + 1)),
+        k_(call, call.k, call.head_dim, arena),
+        v_(call, call.v, call.v_head_dim, arena) {}
 
   // It prefetches its own rows, so it reports no work for a `Prefetcher` to pace by.
   int64_t work(const QueryTile&, int64_t) const { return 0; }
 
-  RowProducts(const Call& call, int64_t /*tiles*/, Arena& arena)
-      : call_(call),
-        q_pitch_(round_up(call.head_dim, kLanes)),
-        out_pitch_(round_up(call.v_head_dim, kLanes)),
-        q_(arena.take<float>(kLanes * q_pitch_)),
-        out_(arena.take<float>(kLanes * out_pitch_)),
-        block_out_(arena.take<float>(kLanes * out_pitch_)),
-        dense_(arena.take<Strip>(kKeys / kTileVectors + 1)),
-        strips_(arena.take<Strip>(kKeys)),
-        k_(call, call.k, call.head_dim, arena),
-        v_(call, call.v, call.v_head_dim, arena) {}
+  // Several groups take fewer, so that their scores stay in L1.
+  int64_t max_keys() const {
+    const int64_t groups = ceil_div(groups_.queries, kGroup);
+    return groups == 1 ? kKeys : max(kKeys / 2 / groups, 2 * kBlockKeys);
+  }
 
   void start(int64_t, const QueryTile& tile, float* /*staging*/) {
-    queries_ = tile.count;
-    for (width_ = 1; width_ < queries_;) width_ *= 2;
-    for (int lane = 0; lane < round_up(queries_, kGroup); ++lane) {
+    groups_.queries = tile.count;
+    const int padded = round_up(tile.count, kGroup);
+    for (int lane = 0; lane < padded; ++lane) {
       const char* row = tile.row(call_.q, lane, call_.sequences[tile.batch].q_start);
-      read_row(call_.q, row, call_.head_dim, q_ + lane * q_pitch_);
-      if (k_.dtype() == DType::kBFloat16) reorder<EvensThenOdds>(q_ + lane * q_pitch_, q_pitch_);
+      Format::read(call_.q, row, call_.head_dim, groups_.q + lane * groups_.q_pitch);
     }
+    groups_.match_order_of_keys(k_.dtype(), padded);
     if (call_.k.center) score_center({call_, call_.k, tile.batch, tile.head[0][0] / call_.group});
-    __builtin_memset(out_, 0, queries_ * out_pitch_ * sizeof(float));
+    Sums{sums_, groups_.out_pitch}.clear(tile.count);
   }
 
   void load_block(Block block, Block next) {
@@ -64,48 +76,59 @@ class RowProducts {
 
   // With one tile to a task, the keys are always the whole block.
   void multiply_keys(int64_t, const QueryTile&, KeyRange, Prefetcher&) {
-    for (KeyRange slots = first_slots(); !slots.empty(); slots = slots_after(slots)) {
-      for_each_group(
-          k_, [&]<class Type, int kQueries>(int first) { dot<Type, kQueries>(slots, first); });
-    }
-    k_.scale(floats(dense_), order_.slots, width_, center_scores_);
-    apply_softcap(call_.softcap, dense_, dense_strips(), kTileVectors);
+    groups_.multiply_keys(k_, order_.slots, call_.scale);
+    groups_.for_each_group([&](QueryGroup group) {
+      k_.scale(group.scores, order_.slots, group.width, center_scores_[group.first / kGroup]);
+      apply_softcap(call_.softcap, group.strips(), strips_of(group), kTileVectors);
+    });
   }
 
-  // Whole vectors are moved, so each write to `dense_` spills into slots that are written later.
+  // Whole vectors are moved where they can be. Each spills into lanes that are written later.
   void as_strips(auto change) {
-    for (int64_t slot = 0; slot < order_.slots; ++slot) {
-      strips_[order_.key_at(slot)][0] = load<Floats>(scores_at(slot));
-    }
+    const auto each_slot = [&](auto move) {
+      groups_.for_each_group([&](QueryGroup group) {
+        for (int64_t slot = 0; slot < order_.slots; ++slot) {
+          move(group.at(slot), floats(strips_ + order_.key_at(slot)) + group.first, group.first);
+        }
+      });
+    };
+    each_slot([](const float* dense, float* strip, int first) {
+      if (first % kLanes == 0) return store(strip, load<Floats>(dense));
+      __builtin_memcpy(strip, dense, kGroup * sizeof(float));
+    });
     change();
-    for (int64_t slot = 0; slot < order_.slots; ++slot) {
-      store(scores_at(slot), strips_[order_.key_at(slot)][0]);
-    }
+    each_slot([](float* dense, const float* strip, int) { store(dense, load<Floats>(strip)); });
   }
   Strip* strips() const { return strips_; }
 
   void absorb(OnlineSoftmax& softmax, const QueryTile&, KeyRange, Strip& decay) {
-    const auto hide = [&](int64_t slot) {
-      for (int n = 0; n < width_; ++n) scores_at(slot)[n] = -kInfinity;
-    };
-    order_.for_each_spare(hide);
-    // A whole number of slots is a whole number of vectors.
-    for (int64_t n = order_.slots * width_; n % kTileWidth; n += kLanes) {
-      store(floats(dense_) + n, splat(-kInfinity));
-    }
-    softmax.absorb_dense(dense_, dense_strips(), width_, decay);
+    fill(decay, 0);
+    groups_.for_each_group([&](QueryGroup group) {
+      order_.for_each_spare([&](int64_t slot) {
+        for (int n = 0; n < group.width; ++n) group.at(slot)[n] = -kInfinity;
+      });
+      // A whole number of slots is a whole number of vectors.
+      for (int64_t n = order_.slots * group.width; n % kTileWidth; n += kLanes) {
+        store(group.scores + n, splat(-kInfinity));
+      }
+      softmax.absorb_dense(group.strips(), strips_of(group), group.first, group.width, decay);
+    });
   }
 
+  // Each short run of slots is summed from zero and then added, which keeps a long sum accurate.
   void multiply_values(int64_t, const QueryTile&, KeyRange, const Strip& decay, Prefetcher&) {
-    v_.scale(floats(dense_), order_.slots, width_);
-    for (KeyRange slots = first_slots(); !slots.empty(); slots = slots_after(slots)) {
-      __builtin_memset(block_out_, 0, round_up(queries_, kGroup) * out_pitch_ * sizeof(float));
-      for_each_group(
-          v_, [&]<class Type, int kQueries>(int first) { weigh<Type, kQueries>(slots, first); });
-      for (int query = 0; query < queries_; ++query) {
-        const Floats factor = splat(slots.begin == 0 ? decay[0][query] : 1);
-        for (int64_t n = query * out_pitch_; n < (query + 1) * out_pitch_; n += kLanes) {
-          store(out_ + n, fma(load<Floats>(out_ + n), factor, load<Floats>(block_out_ + n)));
+    groups_.for_each_group([&](QueryGroup group) {
+      v_.scale(group.scores, order_.slots, group.width);
+      groups_.pack_weights(group, order_.slots);
+    });
+    float *const sums = sums_, *const run = groups_.out;
+    const int64_t pitch = groups_.out_pitch;
+    for (int64_t first = 0; first < order_.slots; first += kBlockKeys) {
+      groups_.multiply_values(v_, KeyRange{0, order_.slots}.block_at(first));
+      for (int query = 0; query < groups_.queries; ++query) {
+        const Floats factor = splat(first == 0 ? decay[query / kLanes][query % kLanes] : 1);
+        for (int64_t n = query * pitch; n < (query + 1) * pitch; n += kLanes) {
+          store(sums + n, fma(load<Floats>(sums + n), factor, load<Floats>(run + n)));
         }
       }
     }
@@ -113,175 +136,53 @@ class RowProducts {
 
   // Not yet normalised. Only once a task.
   Sums sums(int64_t) {
-    if (v_.dtype() == DType::kBFloat16) reorder<Interleaved>(out_, queries_ * out_pitch_);
-    return {out_, out_pitch_};
+    groups_.restore_order_of_values(v_.dtype(), sums_);
+    return {sums_, groups_.out_pitch};
   }
 
  private:
-  static constexpr int kGroup = 4;  // queries that share each vector of keys or values loaded
+  // A tile that is nearly full wastes too few lanes to lose.
+  static constexpr int kMaxQueries = min(24, kTileWidth - kGroup);
 
-  // Half of a pair of vectors, in the order that `vector_at` gives bfloat16 in, and back again.
-  template <int kHalf>
-  struct EvensThenOdds {
-    static constexpr int lane(int n) { return 2 * n + kHalf; }
-  };
-  template <int kHalf>
-  struct Interleaved {
-    static constexpr int lane(int n) { return (kHalf * kLanes + n) / 2 + n % 2 * kLanes; }
-  };
-
-  template <template <int> class Pick>
-  static void reorder(float* values, int64_t count) {
-    for (float* pair = values; pair < values + count; pair += 2 * kLanes) {
-      const Floats a = load<Floats>(pair), b = load<Floats>(pair + kLanes);
-      store(pair, shuffle<Pick<0>>(a, b));
-      store(pair + kLanes, shuffle<Pick<1>>(a, b));
-    }
+  static bool reads_in_place(const Call& call) {
+    return RowStream::can_stay(call.k, call.head_dim) && RowStream::can_stay(call.v, call.v_head_dim);
   }
+
+  static GroupProducts<Format> groups_for(const Call& call, Arena& arena) {
+    const int64_t groups = ceil_div(call.max_q_len * call.group, kGroup);
+    const int64_t q_pitch = round_up(words_of<Format>(call.head_dim), kLanes);
+    const int64_t out_pitch = round_up(call.v_head_dim, kLanes);
+    return {.q_pitch = q_pitch,
+            .out_pitch = out_pitch,
+            .q = arena.take<float>(groups * kGroup * q_pitch),
+            .scores = arena.take<float>(groups * GroupProducts<Format>::kScoresPitch),
+            .out = arena.take<float>(groups * kGroup * out_pitch)};
+  }
+
+  int64_t strips_of(QueryGroup group) const { return ceil_div(order_.slots * group.width, kTileWidth); }
 
   void score_center(const HeadRows& keys) {
-    Floats sums[kLanes] = {};
-    for (int64_t dim = 0; dim < call_.head_dim; dim += kLanes) {
-      const Floats center = keys.center_at(dim, call_.head_dim);
-      for (int query = 0; query < queries_; ++query) {
-        sums[query] = fma(load<Floats>(q_ + query * q_pitch_ + dim), center, sums[query]);
-      }
-    }
-    center_scores_ = permute(sum_each(sums) * call_.scale, lane_numbers() & (width_ - 1));
-  }
-
-  // Slots go a short run at a time: it stays in cache for each group, and its sum stays accurate.
-  KeyRange first_slots() const { return slots_after({0, 0}); }
-  KeyRange slots_after(KeyRange run) const {
-    return KeyRange{run.end, order_.slots}.block_at(run.end);
-  }
-
-  float* scores_at(int64_t slot) const { return floats(dense_) + slot * width_; }
-  int64_t dense_strips() const { return ceil_div(order_.slots * width_, kTileWidth); }
-
-  template <class Kernel>
-  void for_each_group(const RowStream& rows, Kernel run) const {
-    const auto with_type = [&]<class Type>() {
-      for (int first = 0; first < queries_; first += kGroup) {
-        if (queries_ - first == 1) return run.template operator()<Type, 1>(first);
-        if (queries_ - first == 2) return run.template operator()<Type, 2>(first);
-        run.template operator()<Type, kGroup>(first);
-      }
-    };
-    if (rows.dtype() == DType::kBFloat16) return with_type.template operator()<BFloat16>();
-    if (rows.dtype() == DType::kFloat16) return with_type.template operator()<Float16>();
-    if (rows.dtype() == DType::kInt8) return with_type.template operator()<Int8>();
-    if (rows.dtype() == DType::kFloat8) return with_type.template operator()<Float8>();
-    with_type.template operator()<Float32>();
-  }
-
-  template <class Type>
-  static constexpr int64_t kSize = sizeof(typename Type::Stored) / kLanes;
-
-  // How many vectors one load gives.
-  template <class Type>
-  static constexpr int kPerLoad = __is_same(Type, BFloat16) ? 2 : 1;
-
-  // The vth vector from `first`. A load of bfloat16 is split into its even and its odd dims, which
-  // takes one instruction each.
-  template <class Type>
-  static ATTNFUSE_INLINE Floats vector_at(const char* first, int v) {
-    using Stored = typename Type::Stored;
-    if constexpr (kPerLoad<Type> == 1)
-      return Type::decode(load<Stored>(first + v * sizeof(Stored)));
-    const Words pairs = load<Words>(first + v / 2 * sizeof(Words));
-    return (Floats)(v % 2 ? pairs & 0xffff0000 : pairs << 16);
-  }
-
-  template <class Type, int kQueries>
-  __attribute__((noinline)) void dot(KeyRange slots, int first) const {
-    constexpr int kRows = kLanes / kQueries;  // so that one `sum_each` finishes them all
-    const int64_t pitch = q_pitch_, width = width_;
-    const float *const q = q_ + first * pitch, scale = call_.scale;
-    float* scores = scores_at(slots.begin) + first;
-    RowCursor run = k_.at(slots.begin);
-    for (int64_t left = slots.size(); left; left -= kRows) {
+    groups_.for_each_group([&](QueryGroup group) {
+      const float* const q = groups_.q + group.first * groups_.q_pitch;
       Floats sums[kLanes] = {};
-      for (int64_t dim = 0; dim < pitch; dim += kPerLoad<Type> * kLanes) {
-        const int64_t offset = dim * kSize<Type>;
-        if (kPerLoad<Type> * kLanes * kSize<Type> == kCacheLine || offset % kCacheLine == 0) {
-          run.prefetch_ahead<kRows, kCacheLine>(0, kRows, offset);
-        }
-        ATTNFUSE_UNROLL for (int v = 0; v < kPerLoad<Type>; ++v) {
-          ATTNFUSE_UNROLL for (int r = 0; r < kQueries; ++r) {
-            const Floats query = in_register(load<Floats>(q + r * pitch + dim + v * kLanes));
-            ATTNFUSE_UNROLL for (int n = 0; n < kRows; ++n) {
-              Floats& sum = sums[n * kQueries + r];
-              sum = fma(vector_at<Type>(run.rows[n] + offset, v), query, sum);
-            }
-          }
+      for (int64_t dim = 0; dim < call_.head_dim; dim += kLanes) {
+        const Floats center = keys.center_at(dim, call_.head_dim);
+        for (int n = 0; n < group.width; ++n) {
+          sums[n] = fma(load<Floats>(q + n * groups_.q_pitch + dim), center, sums[n]);
         }
       }
-      const Floats dots = sum_each(sums) * scale;
-      if (width == kQueries) {
-        store(scores, dots);
-      } else {
-        ATTNFUSE_UNROLL for (int n = 0; n < kRows; ++n) {
-          __builtin_memcpy(scores + n * width, reinterpret_cast<const float*>(&dots) + n * kQueries,
-                           kQueries * sizeof(float));
-        }
-      }
-      run.rows += kRows, scores += kRows * width;
-    }
-  }
-
-  template <class Type, int kQueries>
-  __attribute__((noinline)) void weigh(KeyRange slots, int first) const {
-    constexpr int kWidth = kQueries == kGroup ? kTileVectors : 4;
-    // Rows to add between a load and a store of the sums. More rows save those, but with narrow
-    // vectors that pays only where arithmetic, not memory, is the limit: for a whole group of
-    // queries on 16-bit values.
-    constexpr int kRun = kLanes == 16 || (kQueries == kGroup && kSize<Type> <= 2) ? 8 : 4;
-    const int64_t pitch = out_pitch_, width = width_;
-    float* const out = block_out_ + first * pitch;
-    const float* weights = scores_at(slots.begin) + first;
-    RowCursor run = v_.at(slots.begin);
-
-    const auto add_run = [&]<int kVectors>(int64_t dim) __attribute__((always_inline)) {
-      const auto each_sum = [&](auto use) __attribute__((always_inline)) {
-        ATTNFUSE_UNROLL for (int n = 0; n < kQueries * kVectors; ++n) {
-          use(n / kVectors, n % kVectors);
-        }
-      };
-      const int64_t offset = dim * kSize<Type>;
-      float* const to = out + dim;
-      Floats sums[kQueries][kVectors];
-      each_sum([&](int r, int v) { sums[r][v] = load<Floats>(to + r * pitch + v * kLanes); });
-      _Pragma("GCC unroll 1") for (int n = 0; n < kRun; ++n) {
-        run.prefetch_ahead<kRun, kVectors * kLanes * kSize<Type>>(n, 1, offset);
-        const char* const piece = in_register(run.rows[n] + offset);
-        each_sum([&](int r, int v) {
-          sums[r][v] = fma(splat(weights[n * width + r]), vector_at<Type>(piece, v), sums[r][v]);
-        });
-      }
-      each_sum([&](int r, int v) { store(to + r * pitch + v * kLanes, sums[r][v]); });
-    };
-    for (int64_t left = slots.size(); left; left -= kRun) {
-      int64_t dim = 0;
-      for (; dim + kWidth * kLanes <= pitch; dim += kWidth * kLanes) {
-        add_run.template operator()<kWidth>(dim);
-      }
-      for (; dim < pitch; dim += kPerLoad<Type> * kLanes) {
-        add_run.template operator()<kPerLoad<Type>>(dim);
-      }
-      run.rows += kRun, weights += kRun * width;
-    }
+      center_scores_[group.first / kGroup] =
+          permute(sum_each(sums) * call_.scale, lane_numbers() & (group.width - 1));
+    });
   }
 
   const Call& call_;
-  const int64_t q_pitch_, out_pitch_;
-  float *const q_, *const out_, *const block_out_;  // [query][dim]
-  Strip* const dense_;   // The scores as [slot][width], so that softmax fills its lanes.
+  GroupProducts<Format> groups_;
+  float* const sums_;    // [query][dim]
   Strip* const strips_;  // [key]
   RowStream k_, v_;
-  int queries_ = 0, width_ = 0;
   SlotOrder order_;
-  Floats center_scores_ = {};  // each query's, repeated to fill the lanes
+  Floats center_scores_[kMaxQueries / kGroup] = {};  // each query's, repeated to fill the lanes
 };
 
 }  // namespace

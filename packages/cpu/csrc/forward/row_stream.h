@@ -8,9 +8,13 @@
 namespace attnfuse {
 namespace {
 
+constexpr int kGroup = 4;  // queries that share each vector of keys or values loaded
+
 // Zen 5 is quickest on one stream that is prefetched far ahead, and Zen 3 and 4 on several side by
-// side. Other CPUs go by the width of their vectors.
+// side. Other CPUs go by the width of their vectors. With more queries than one group, all need the
+// long lead of a single stream, or reading and multiplying would take turns.
 inline int row_streams(const Call& call) {
+  if (call.max_q_len * call.group > kGroup) return 1;
 #if defined(__AVX512F__)
   if (call.is_on_zen4) return kStreams;
 #endif
@@ -43,12 +47,15 @@ struct RowCursor {
   int64_t ahead;  // how many slots further on to prefetch
   bool adjacent;  // whether each row of a run starts where the one before it ends
 
+  RowCursor operator+(int64_t slots) const { return {rows + slots, ahead, adjacent}; }
+
   // For reading `kBytes` at `offset` in `count` rows of a run of `kRun`: asks for as much of a
   // later run. Asking in the order of its addresses, rather than piece by piece, is a sixth faster.
-  template <int kRun, int kBytes>
+  // `kToL2` keeps the lines from pushing out rows that other queries have yet to read.
+  template <int kRun, int kBytes, bool kToL2>
   ATTNFUSE_INLINE void prefetch_ahead(int first, int count, int64_t offset) const {
-    const auto ask = [](const char* from, int bytes) __attribute__((always_inline)) {
-      ATTNFUSE_UNROLL for (int n = 0; n < bytes; n += kCacheLine) __builtin_prefetch(from + n);
+    const auto ask = [](const char* from, int bytes) ATTNFUSE_INLINED {
+      ATTNFUSE_UNROLL for (int n = 0; n < bytes; n += kCacheLine) __builtin_prefetch(from + n, 0, kToL2 ? 2 : 3);
     };
     if (kLanes == 16 && adjacent) {
       return ask(rows[ahead] + offset * kRun + first * kBytes, count * kBytes);
@@ -62,10 +69,14 @@ class RowStream {
  public:
   static constexpr int64_t kMaxKeys = 16 * kBlockKeys;
 
+  static bool can_stay(const View& view, int64_t dims) {
+    return dims % (view.dtype == DType::kBFloat16 ? 2 * kLanes : kLanes) == 0 &&
+           view.strides[3] == size_of_float(view.dtype);
+  }
+
   RowStream(const Call& call, const View& view, int64_t dims, Arena& arena)
       : dims_(dims),
-        in_place_(dims % (view.dtype == DType::kBFloat16 ? 2 * kLanes : kLanes) == 0 &&
-                  view.strides[3] == size_of_float(view.dtype)),
+        in_place_(can_stay(view, dims)),
         streams_(row_streams(call)),
         adjacent_(streams_ == 1 && view.strides[2] == dims * view.strides[3] &&
                   call.page_size % SlotOrder::kStep == 0),
@@ -83,20 +94,17 @@ class RowStream {
     for (int stream = 0; stream < streams_; ++stream) {
       const int64_t first = stream * length;
       const KeyRange part = keys & KeyRange{keys.begin + first, keys.begin + first + length};
-      const auto place = [to = rows_ + stream, streams = streams_](int64_t n, const void* row) {
-        to[n * streams] = static_cast<const char*>(row);
-      };
-      if (is_scaled_) {
-        head.scales().for_each(
-            part, [to = scales_ + stream, streams = streams_](int64_t n, const char* scale) {
-              to[n * streams] = load<float>(scale);
-            });
+      if (!in_place_) {
+        place_rows(stream, copy_ + first * pitch, pitch * sizeof(float), part.size());
+        continue;
       }
-      if (in_place_) {
-        head.for_each(part, place);
-      } else {
-        for (int64_t n = 0; n < part.size(); ++n) place(n, copy_ + (first + n) * pitch);
-      }
+      head.for_each_run(part, [&](int64_t n, const char* row, int64_t count) {
+        place_rows(stream + n * streams_, row, head.view.strides[2], count);
+      });
+      if (!is_scaled_) continue;
+      head.scales().for_each_run(part, [&](int64_t n, const char* scale, int64_t count) {
+        place_scales(stream + n * streams_, scale, head.view.scales->strides[2], count);
+      });
     }
     order.for_each_spare([&](int64_t slot) {
       rows_[slot] = rows_[0];
@@ -129,6 +137,27 @@ class RowStream {
   RowCursor at(int64_t slot) const { return {rows_ + slot, ahead_, adjacent_}; }
 
  private:
+  // For 8-bit rows, these two would take a sixth of the time if they went one slot at a time.
+  void place_rows(int64_t slot, const void* first, int64_t stride, int64_t count) {
+    const char **const to = rows_ + slot, *const row = static_cast<const char*>(first);
+    int64_t n = 0;
+    if (streams_ == 1) {
+      constexpr int kEach = sizeof(WordPairs) / sizeof(row);
+      WordPairs rows = {};
+      for (int lane = 0; lane < kEach; ++lane) rows[lane] = uintptr_t(row) + lane * stride;
+      for (; n + kEach <= count; n += kEach, rows += kEach * stride) store(to + n, rows);
+    }
+    for (const int streams = streams_; n < count; ++n) to[n * streams] = row + n * stride;
+  }
+  void place_scales(int64_t slot, const char* first, int64_t stride, int64_t count) {
+    float* const to = scales_ + slot;
+    int64_t n = 0;
+    if (streams_ == 1 && stride == sizeof(float)) {
+      for (; n + kLanes <= count; n += kLanes) store(to + n, load<Floats>(first + n * stride));
+    }
+    for (const int streams = streams_; n < count; ++n) to[n * streams] = load<float>(first + n * stride);
+  }
+
   // A lone stream looks whole steps ahead, so that a later run lies within one page too.
   int64_t slots_ahead(int64_t row_bytes) const {
     constexpr int64_t kBytesAlone = 8192, kBytesEach = 512;

@@ -289,7 +289,7 @@ void tangents(const Call& call, const Call& tangent, const Pool& pool) {
     const TangentJob job(call, tangent, pool, zeroes_hidden_values);
     const int64_t tasks = job.work.tasks();
     using Task = TangentTask<Format>;
-    run_tasks<Task, &Task::run>(pool, tasks, job.work.batch_size(tasks, pool), job);
+    run_tasks<Task, &Task::run>(pool, job.work.batches(tasks, pool), job);
     return job.wrote_nan;
   };
   // As in forward, hidden values are zeroed only in a second pass, if the first wrote a NaN.

@@ -139,7 +139,7 @@ class Interpreter {
   template <class Result>
   ATTNFUSE_INLINE void apply(Register<Result> to, auto function, auto... from) const {
     constexpr int kEach = kPerRow<Result> / kTileVectors;
-    for_each_vector_of(to, [=](int n, int v) __attribute__((always_inline)) {
+    for_each_vector_of(to, [=](int n, int v) ATTNFUSE_INLINED {
       ATTNFUSE_NO_OVERLAP for (int lane = 0; lane < kEach; ++lane) {
         (to.row(n) + v * kEach)[lane] = function((from.row(n) + v * kEach)[lane]...);
       }
@@ -218,7 +218,7 @@ class Interpreter {
       const Ints picks = (Ints)shuffle<LowWords>((Floats)low, (Floats)high);
       return permute(to_floats(load<Vector>(source.data + first * sizeof(T))), picks);
     }
-    Vector values;
+    Vector values = {};
     ATTNFUSE_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
       values[lane] = element_of<T>(source, offsets[lane]);
     }

@@ -69,7 +69,7 @@ struct HeadRows {
   // Calls `use(n, row)` for the nth row of the range.
   template <class Use>
   ATTNFUSE_INLINE void for_each(KeyRange keys, Use use) const {
-    for_each_run(keys, [&](int64_t first, char* row, int64_t count) __attribute__((always_inline)) {
+    for_each_run(keys, [&](int64_t first, char* row, int64_t count) ATTNFUSE_INLINED {
       for (int64_t n = first; n < first + count; ++n, row += view.strides[2]) use(n, row);
     });
   }

@@ -32,23 +32,25 @@ struct OnlineSoftmax {
       find_highest<kVectors>(block, keys, highest);
       ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) highest[v] = max(highest[v], peak[v]);
       exponentiate<Format, kVectors>(block, keys, highest, sum);
-      advance<kVectors>(highest, sum, decay);
+      ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) decay[v] = advance(v, highest[v], sum[v]);
     });
   }
 
-  // The same for a few queries, whose logits share the lanes: lane n is of query n % `width`.
-  void absorb_dense(Strip* block, int64_t strips, int width, Strip& decay) {
+  // The same for a few queries, whose logits share the lanes: lane n is of query
+  // `first` + n % `width`. It sets only their lanes of `decay`.
+  void absorb_dense(Strip* block, int64_t strips, int first, int width, Strip& decay) {
+    const int v = first / kLanes;
+    const Ints is_theirs = (Words)(lane_numbers() - first % kLanes) < width;
     Strip highest, sum;
     if (strips % 2) fill(block[strips], -kInfinity);
     find_highest<kTileVectors>(block, strips, highest);
-    // Past `width`, the lanes of `peak` may start from another query's sink.
-    highest[0] = max(highest[0], lane_numbers() < width ? peak[0] : splat(-kInfinity));
-    const auto larger = [](Floats a, Floats b) { return max(a, b); };
-    const Floats top = fold(highest, width, larger);
+    highest[0] = max(highest[0], is_theirs ? peak[v] : splat(-kInfinity));
+    const Floats top = fold(highest, width, [](Floats a, Floats b) { return max(a, b); });
     ATTNFUSE_UNROLL for (Floats& each : highest) each = top;
     exponentiate<Float32Format, kTileVectors>(block, strips, highest, sum);
-    sum[0] = fold(sum, width, [](Floats a, Floats b) { return a + b; });
-    advance<1>(highest, sum, decay);
+    const Floats added = fold(sum, width, [](Floats a, Floats b) { return a + b; });
+    const Floats factor = advance(v, is_theirs ? top : peak[v], is_theirs ? added : 0);
+    decay[v] = is_theirs ? factor : decay[v];
   }
 
   // Takes in a softmax over other keys. Sums over its keys must be multiplied by `weight`.
@@ -141,13 +143,12 @@ struct OnlineSoftmax {
     }
   }
 
-  template <int kVectors>
-  ATTNFUSE_INLINE void advance(const Strip& highest, const Strip& sum, Strip& decay) {
-    ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) {
-      decay[v] = exp_nonpositive(peak[v] - finite_or_zero(highest[v]));
-      total[v] = fma(total[v], decay[v], sum[v]);
-      peak[v] = highest[v];
-    }
+  // Returns the decay.
+  ATTNFUSE_INLINE Floats advance(int v, Floats highest, Floats sum) {
+    const Floats decay = exp_nonpositive(peak[v] - finite_or_zero(highest));
+    total[v] = fma(total[v], decay, sum);
+    peak[v] = highest;
+    return decay;
   }
 
   // While all logits are -inf, subtracting their maximum would give NaN.

@@ -25,7 +25,7 @@ template <class Format>
 void dot_with_tile(Rows rows, int64_t keys, int64_t dims, int64_t run_length, const Strip* tile,
                    int vectors, const float& scale, Strip* scores, Prefetcher& ahead) {
   with_vectors(vectors, [=, &scale, &ahead]<int kVectors>() __attribute__((noinline)) {
-    const auto product = [&](int64_t first, auto finish) __attribute__((always_inline)) {
+    const auto product = [&](int64_t first, auto finish) ATTNFUSE_INLINED {
       const int64_t word = first / Format::kDepth;
       multiply<Format, kVectors>({rows.data + word, rows.pitch, 1}, rows_of_strips(tile + word),
                                  keys, min(dims - first, run_length), ahead, finish);
@@ -82,6 +82,7 @@ class TileProducts {
  public:
   static constexpr int64_t kKeys = kBlockKeys;  // at a time
 
+  int64_t max_keys() const { return kKeys; }
   int64_t work(const QueryTile& tile, int64_t keys) const {
     return forward_work<Format>(call_, tile, keys);
   }
@@ -121,7 +122,7 @@ class TileProducts {
       k_ = {k_copy_, k_pitch_};
     }
     const HeadRows values = rows_of(call_.v, block);
-    const bool may_stay = Format::kDepth == 1 && is_few;
+    const bool may_stay = Format::kDepth == 1 && is_few && !crowds_cache_sets();
     v_ = may_stay ? values.in_place<Format>(block.keys, call_.v_head_dim, kLanes) : Rows{};
     if (!v_.data) copy_values();
   }
@@ -172,6 +173,13 @@ class TileProducts {
  private:
   HeadRows rows_of(const View& view, const Block& block) const {
     return {call_, view, block.batch, block.kv_head};
+  }
+
+  // Rows that lie a multiple of 4 KiB apart compete for a few sets of L1, so rereading them misses.
+  bool crowds_cache_sets() const {
+    constexpr int64_t kMinRereadQueries = 24;
+    const int64_t stride = call_.v.strides[2];
+    return queries_ > kMinRereadQueries && stride > out_pitch_ * 4 && stride % 4096 == 0;
   }
 
   void copy_values() {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../vectors/memory.h"
+#include "batches.h"
 #include "query_tile.h"
 
 namespace attnfuse {
@@ -110,9 +111,9 @@ class Work {
     return {call_, batch, place.head % call_.kv_heads, first, positions};
   }
 
-  // How many tasks a thread takes at a time. It can then prefetch for the next one.
-  int64_t batch_size(int64_t tasks, const Pool& pool) const {
-    return pool.threads == 1 ? tasks : tasks / ((is_even_ ? 4 : 32) * pool.threads);
+  // A thread takes several tasks at a time, so that it can prefetch for the next one.
+  Batches batches(int64_t tasks, const Pool& pool) const {
+    return {pool, tasks, pool.threads == 1 ? tasks : tasks / ((is_even_ ? 4 : 32) * pool.threads)};
   }
 
   TaskTiles assign(Place place, QueryTile* tiles) const {
@@ -173,27 +174,6 @@ class Work {
   int64_t run_count_ = 0, tasks_ = 0;
   bool is_even_ = !call_.sparse_runs;
 };
-
-// Calls `method(index, has_next)` for each index, on a `Task(job, arena)` in the thread's own
-// scratch. A thread takes `each` at a time, and `has_next` says that it also has the one after.
-template <class Task, auto kMethod, class Job>
-void run_tasks(const Pool& pool, int64_t tasks, int64_t each, const Job& job) {
-  struct Batches {
-    const Job& job;
-    int64_t tasks, each;
-  };
-  const Batches batches = {job, tasks, max<int64_t>(each, 1)};
-  Arena counter(nullptr);
-  Task(job, counter);
-  const Pool::Task run = [](const void* erased, int64_t index, char* scratch) {
-    const auto& [job, tasks, each] = *static_cast<const Batches*>(erased);
-    Arena arena(scratch);
-    Task task(job, arena);
-    const int64_t end = min((index + 1) * each, tasks);
-    for (int64_t n = index * each; n < end; ++n) (task.*kMethod)(n, n + 1 < end);
-  };
-  pool.run(pool, ceil_div(tasks, batches.each), counter.used(), run, &batches);
-}
 
 }  // namespace
 }  // namespace attnfuse

@@ -17,7 +17,8 @@
 #include <arm_neon.h>
 #endif
 
-#define ATTNFUSE_INLINE inline __attribute__((always_inline))
+#define ATTNFUSE_INLINED __attribute__((always_inline))  // for a lambda
+#define ATTNFUSE_INLINE inline ATTNFUSE_INLINED
 #define ATTNFUSE_UNROLL _Pragma("GCC unroll 32")
 // No iteration of the loop reads what another one writes.
 #if defined(__clang__)
@@ -288,6 +289,22 @@ ATTNFUSE_INLINE Floats shuffle(Floats a, Floats b) {
   }
 }
 
+// Of every eight 16-bit elements, takes the first or the second four, from `a` and `b` in turn.
+template <int kSecond>
+ATTNFUSE_INLINE Floats zip_halves(Floats a, Floats b) {
+#if defined(__AVX512BW__)
+  const __m512i x = (__m512i)a, y = (__m512i)b;
+  return (Floats)(kSecond ? _mm512_unpackhi_epi16(x, y) : _mm512_unpacklo_epi16(x, y));
+#else
+  Words zipped;
+  for (int n = 0; n < kLanes; ++n) {
+    const int word = n / 4 * 4 + 2 * kSecond + n % 4 / 2, shift = n % 2 * 16;
+    zipped[n] = (((Words)a)[word] >> shift & 0xffff) | ((Words)b)[word] >> shift << 16;
+  }
+  return (Floats)zipped;
+#endif
+}
+
 // Lane n of the result is lane `picks[n]` of x.
 ATTNFUSE_INLINE Floats permute(Floats x, Ints picks) {
 #if defined(__AVX512F__)
@@ -319,13 +336,24 @@ ATTNFUSE_INLINE void transpose(Floats (&rows)[kLanes]) {
   if constexpr (kSize > 1) transpose<kSize / 2>(rows);
 }
 
-// Lane n of the result is the sum of the lanes of rows[n]: a transpose that adds as it goes.
+// In each span of lanes: the even or the odd units of one vector's span, and then of the other's.
+template <int kUnit, int kSpan, bool kOdd>
+struct AlternateUnits {
+  static constexpr int lane(int n) {
+    const int within = n % (kSpan / 2), span = n / kSpan * kSpan + n % kSpan / (kSpan / 2) * kLanes;
+    return span + (within / kUnit * 2 + kOdd) * kUnit + n % kUnit;
+  }
+};
+
+// Lane n of the result is the sum of the lanes of rows[n]. It adds neighbours, first within groups
+// of four lanes and then of those groups, because x86 has a quick instruction for each of these.
 template <int kSize = 1>
 ATTNFUSE_INLINE Floats sum_each(Floats (&rows)[kLanes]) {
+  constexpr int kUnit = kSize < 4 ? 1 : 4, kSpan = kSize < 4 ? 4 : kLanes;
   ATTNFUSE_UNROLL for (int r = 0; r < kLanes; r += 2 * kSize) {
     const Floats upper = rows[r], lower = rows[r + kSize];
-    rows[r] = shuffle<BlockSwap<kSize, false>>(upper, lower) +
-              shuffle<BlockSwap<kSize, true>>(upper, lower);
+    rows[r] = shuffle<AlternateUnits<kUnit, kSpan, false>>(upper, lower) +
+              shuffle<AlternateUnits<kUnit, kSpan, true>>(upper, lower);
   }
   if constexpr (2 * kSize < kLanes) return sum_each<2 * kSize>(rows);
   return rows[0];
