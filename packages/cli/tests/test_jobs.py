@@ -44,6 +44,16 @@ TINY = {
     Job("decode", "2", llama, partial(job_list.decode, batch=2, context=20, new=3)): 3,
     Job("beams", "9", bart, partial(job_list.generate, length=9, new=3, beams=2)): 7,
     Job("torch", "5", encoder, partial(job_list.run_on_noise, shape=(5, 1, 16)), "activate"): 1,
+    Job(
+        "train", "5", encoder, partial(job_list.train_on_noise, shape=(5, 1, 16)), "activate", True
+    ): 2,
+    Job(
+        "uncached",
+        "3",
+        partial(job_list.UncachedDecoder, 12, 1),
+        partial(job_list.decode_whole_sequences, new=3),
+        "incremental",
+    ): 3,
 }
 
 

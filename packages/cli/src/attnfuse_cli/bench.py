@@ -13,7 +13,7 @@ from typing import Any
 import rich
 import torch
 
-from attnfuse_cli.benchmark import derivatives, growth, jobs, programmable, steps, tables
+from attnfuse_cli.benchmark import derivatives, growth, jobs, programmable, steps, storage, tables
 from attnfuse_cli.benchmark.contenders import PEERS, cpu_kernel_and_peers
 from attnfuse_cli.benchmark.measure import check
 from attnfuse_cli.benchmark.tables import Result
@@ -28,6 +28,7 @@ _OTHER_SUITES = {
     "derivatives": derivatives,
     "growth": growth,
     "steps": steps,
+    "storage": storage,
     "jobs": jobs,
 }
 _CHART_TYPES = (".png", ".svg", ".pdf")

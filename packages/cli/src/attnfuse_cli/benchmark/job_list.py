@@ -12,6 +12,8 @@ from attnfuse_cli.models import load_model
 
 Call = Callable[[], Tensor]
 
+FIRST_TOKENS = torch.arange(4)[None]
+
 
 class Job(NamedTuple):
     name: str
@@ -19,12 +21,12 @@ class Job(NamedTuple):
     load: Callable[[], nn.Module]
     # Sets up one run, untimed. The run returns a result that can be checked.
     prepare: Callable[[Any], Call]
-    way: Literal["optimize", "unpad", "activate"] = "optimize"
+    way: Literal["optimize", "unpad", "activate", "incremental"] = "optimize"
     is_training: bool = False
 
 
-def pretrained(name: str) -> nn.Module:
-    model: nn.Module = load_model(name, None, torch.float32)
+def pretrained(name: str, dtype: torch.dtype = torch.float32) -> nn.Module:
+    model: nn.Module = load_model(name, None, dtype)
     return model
 
 
@@ -95,13 +97,57 @@ def decode(model: Any, batch: int, context: int, new: int) -> Call:
     for layer in cache.layers:
         _, heads, _, head_dim = layer.keys.shape
         noise = torch.randn(2, 1, heads, context - 2, head_dim, generator=_seeded())
-        layer.update(*noise.expand(-1, batch, -1, -1, -1))
+        layer.update(*noise.to(model.dtype).expand(-1, batch, -1, -1, -1))
     inputs = _padded(model, torch.full((batch,), context)) | {keyword: cache}
     return lambda: torch.stack(_generate(model, inputs, new).logits)
 
 
 def run_on_noise(model: Any, shape: tuple[int, ...]) -> Call:
     return partial(model, torch.randn(shape, generator=_seeded()))
+
+
+def encode_document(model: Any, length: int) -> Call:
+    inputs = _padded(model, torch.tensor([length]))
+    return lambda: model(**inputs)[0].mean(1)
+
+
+def train_on_noise(model: Any, shape: tuple[int, ...]) -> Call:
+    """Forward and backward."""
+    x, grad = torch.randn(2, *shape, generator=_seeded())
+
+    @torch.enable_grad()
+    def step() -> Tensor:
+        return torch.autograd.grad(model(x), [*model.parameters()], grad)[0]
+
+    return step
+
+
+def decode_whole_sequences(model: Any, new: int) -> Call:
+    """Greedy decoding, as written for a model that has no cache."""
+
+    def loop() -> Tensor:
+        tokens, logits = FIRST_TOKENS, []
+        for _ in range(new):
+            logits.append(model(tokens)[:, -1].clone())
+            tokens = torch.cat([tokens, logits[-1].argmax(-1, keepdim=True)], dim=1)
+        return torch.stack(logits)
+
+    return loop
+
+
+class UncachedDecoder(nn.Module):
+    def __init__(self, width: int, layers: int, words: int = 1000, positions: int = 512) -> None:
+        super().__init__()
+        self.words, self.positions = nn.Embedding(words, width), nn.Embedding(positions, width)
+        layer = nn.TransformerEncoderLayer(width, 6, 4 * width, batch_first=True, norm_first=True)
+        self.layers = nn.TransformerEncoder(layer, layers, enable_nested_tensor=False)
+        self.head = nn.Linear(width, words)
+
+    def forward(self, tokens: Tensor) -> Any:
+        length = tokens.shape[1]
+        mask = nn.Transformer.generate_square_subsequent_mask(length)
+        x = self.words(tokens) + self.positions(torch.arange(length))
+        return self.head(self.layers(x, mask, is_causal=True))
 
 
 def _torchs_encoder() -> nn.Module:
@@ -119,6 +165,7 @@ _MPNET = partial(pretrained, "sentence-transformers/all-mpnet-base-v2")
 _BERT = partial(pretrained, "google-bert/bert-base-uncased")
 _SMOLLM = partial(pretrained, "HuggingFaceTB/SmolLM2-135M-Instruct")
 _BART = partial(pretrained, "facebook/bart-large-cnn")
+_MODERNBERT = partial(pretrained, "answerdotai/ModernBERT-base")
 _SWIN = partial(_built_by, "timm", "create_model", "swin_tiny_patch4_window7_224")
 _DECODER = partial(_built_by, "x_transformers", "Decoder", dim=256, depth=4, heads=8)
 
@@ -136,6 +183,7 @@ JOBS = [
     Job("mpnet, encode", "96 texts", _MPNET, _MIXED, "unpad"),
     Job("mpnet, encode", "384 tokens", _MPNET, partial(encode, texts=1, median=384, spread=0)),
     Job("mpnet, encode", "14 tokens", _MPNET, _ONE_SHORT),
+    Job("ModernBERT, encode", "4096 tokens", _MODERNBERT, partial(encode_document, length=4096)),
     Job("BERT, fine-tune", "8 x 128", _BERT, _HALF_PADDING, is_training=True),
     Job("BERT, fine-tune", "8 x 128", _BERT, _HALF_PADDING, "unpad", is_training=True),
     *(
@@ -146,6 +194,12 @@ JOBS = [
             partial(decode, batch=n, context=4096, new=32),
         )
         for n in (1, 4)
+    ),
+    Job(
+        "SmolLM2, decode in bfloat16",
+        "1 x 4096",
+        partial(_SMOLLM, torch.bfloat16),
+        partial(decode, batch=1, context=4096, new=32),
     ),
     Job("SmolLM2, generate", "16 + 16", _SMOLLM, partial(generate, length=16, new=16)),
     Job("BART, 4 beams", "512 + 56", _BART, partial(generate, length=512, new=56, beams=4)),
@@ -159,6 +213,21 @@ JOBS = [
             "activate",
         )
         for n in (1024, 16)
+    ),
+    Job(
+        "nn.TransformerEncoder, train with dropout",
+        "1024 tokens",
+        _torchs_encoder,
+        partial(train_on_noise, shape=(1, 1024, 256)),
+        "activate",
+        is_training=True,
+    ),
+    Job(
+        "GPT with no cache, decode",
+        "4 + 256",
+        partial(UncachedDecoder, width=384, layers=6),
+        partial(decode_whole_sequences, new=256),
+        "incremental",
     ),
     Job("timm's Swin-T", "224 x 224", _SWIN, partial(run_on_noise, shape=(1, 3, 224, 224))),
     *(

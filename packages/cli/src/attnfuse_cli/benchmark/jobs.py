@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from attnfuse_cli.benchmark.generation import allowed_difference
-from attnfuse_cli.benchmark.job_list import JOBS, Job
+from attnfuse_cli.benchmark.job_list import FIRST_TOKENS, JOBS, Job
 from attnfuse_cli.common import CommandError, first_line
 from attnfuse_cli.models import sharing_weights
 from attnfuse_cli.torch_private import Stopwatch
+from attnfuse_inductor import incremental
 from attnfuse_ops import activate
 from attnfuse_ops.runtime import tally
 from attnfuse_optimize import optimize
@@ -54,18 +55,21 @@ def measure(dtype: torch.dtype, peers: Sequence[str]) -> Iterator[dict[str, Any]
 def _measure(job: Job, model: nn.Module) -> dict[str, Any]:
     model.eval()  # Dropout stays off until the results have been compared.
     stock, ours, left = _Contender(job, model), _Contender(job, model, activate), []
-    if job.way != "activate":
+    if job.way == "incremental":
+        ours = _Contender(job, incremental(model, (FIRST_TOKENS,)))
+    elif job.way != "activate":
         twin = sharing_weights(model)
         left = optimize(twin, unpad=job.way == "unpad").left
         ours = _Contender(job, twin)
 
     expected, calls = stock.run()[0], tally.Tally(tally.Total)
     difference = (ours.run(_counting(calls))[0] - expected).abs().max().item()
-    if not difference <= allowed_difference(expected, torch.float32):
+    if not difference <= allowed_difference(expected, next(model.parameters()).dtype):
         raise CommandError(f"{job.name}, {job.size}: attnfuse is off by {difference:.1e}")
 
-    model.train(job.is_training)
-    ours.model.train(job.is_training)
+    if job.is_training:
+        model.train()
+        ours.model.train()
     if job.is_training and job.way == "unpad":
         ours.run()  # It traces the model again, with dropout.
     seconds = _best_times({"stock": stock, "attnfuse": ours})

@@ -16,7 +16,7 @@ Result = dict[str, Any]
 
 
 def table_of(result: Result) -> Table:
-    if result["suite"] in ("tiny", "steps", "everyday", "programmable"):
+    if result["suite"] in ("tiny", "steps", "storage", "everyday", "programmable"):
         return _speed_ups(result)
     return {"derivatives": _costs, "growth": _growth, "jobs": _jobs}.get(result["suite"], _shares)(
         result
@@ -105,9 +105,35 @@ def _jobs(result: Result) -> Table:
 def draw(results: list[Result], path: Path) -> None:
     from matplotlib.figure import Figure  # an optional dependency
 
-    results = [result for result in results if result["geometric_mean"]]
-    figure = Figure(figsize=(9, 4), layout="constrained")
-    axes = figure.subplots()
+    jobs = [row for x in results if x["suite"] == "jobs" for row in x["rows"] if "seconds" in row]
+    means = [result for result in results if result["geometric_mean"]]
+    panels: list[Any] = [(_draw_jobs, jobs, 1 + len(jobs) / 4)] if jobs else []
+    panels += [(_draw_means, means, 4)] if means or not jobs else []
+    heights = [height for *_, height in panels]
+    figure = Figure(figsize=(9, sum(heights)), layout="constrained")
+    grid = figure.subplots(len(panels), squeeze=False, height_ratios=heights)
+    for (draw_panel, data, _), axes in zip(panels, grid.flat, strict=True):
+        draw_panel(axes, data)
+    figure.savefig(path)
+
+
+def _draw_jobs(axes: Any, rows: list[Result]) -> None:
+    def speed_up(row: Result) -> float:
+        return float(row["seconds"]["stock"] / row["seconds"]["attnfuse"])
+
+    rows = sorted(rows, key=speed_up)
+    for way in dict.fromkeys(row["way"] for row in reversed(rows)):
+        places = [n for n, row in enumerate(rows) if row["way"] == way]
+        bars = axes.barh(places, [speed_up(rows[n]) for n in places], label=way)
+        axes.bar_label(bars, fmt="%.2fx", padding=3)
+    axes.set_yticks(range(len(rows)), ["{job} ({size})".format(**row) for row in rows])
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.margins(x=0.1, y=0.01)
+    axes.set_xlabel("Speed-up of the whole job over stock torch and transformers")
+    axes.legend(loc="lower right", frameon=False)
+
+
+def _draw_means(axes: Any, results: list[Result]) -> None:
     names = list({name: None for result in results for name in result["geometric_mean"]})
     width = 0.8 / max(len(names), 1)
     for index, name in enumerate(names):
@@ -116,5 +142,6 @@ def draw(results: list[Result], path: Path) -> None:
         axes.bar(centres, shares, width, label=name)
     axes.set_xticks(range(len(results)), ["{suite}\n{dtype}".format(**x) for x in results])
     axes.set_ylabel("% of the ceiling, geometric mean")
-    figure.legend(loc="outside upper center", ncols=max(len(names), 1), frameon=False)
-    figure.savefig(path)
+    axes.legend(
+        loc="lower center", bbox_to_anchor=(0.5, 1), ncols=max(len(names), 1), frameon=False
+    )
