@@ -20,7 +20,7 @@ from typing import Any
 from tools.gpu import bundle, steps
 from tools.gpu.report import markdown
 
-STEPS = {"tests": steps.tests, "benchmarks": steps.benchmarks, "tune": steps.tune}
+STEPS = {"tests": steps.tests, "benchmarks": steps.benchmarks, "tune": steps.tune, "cpu": steps.cpu}
 # The first round's share of the time limit: five minutes of the default.
 FIRST_ROUND = 0.65
 SECONDS_BETWEEN_SAVES = 5

@@ -46,7 +46,12 @@ def markdown(results: dict[str, Any]) -> str:
     if any(row["outcome"] == "passed" for row in results.get("tune", [])):
         parts += ["## Tuning", "The winning tiles are in tile_table.py, their times in stderr.log."]
 
-    every = [row for step in ("tests", "benchmarks", "tune") for row in results.get(step, [])]
+    if tables := [row["detail"] for row in results.get("cpu", []) if row["outcome"] == "passed"]:
+        parts += ["## The CPU kernel", *(f"```\n{table}```" for table in tables)]
+
+    every = [
+        row for step in ("tests", "benchmarks", "tune", "cpu") for row in results.get(step, [])
+    ]
     for outcome in ("failed", "unfinished"):
         if rows := [row for row in every if row["outcome"] == outcome]:
             lines = [f"- `{row['name']}`: {_gist(row['detail'])}" for row in rows[:MAX_LISTED]]

@@ -55,9 +55,11 @@ class Run:
         return list({row["name"]: row for row in rows}.values())
 
     @contextlib.contextmanager
-    def child(self, module: str, *arguments: object) -> Iterator[subprocess.Popen[str]]:
+    def child(
+        self, module: str, *arguments: object, threads: int = 1
+    ) -> Iterator[subprocess.Popen[str]]:
         """Runs `python -m module`, and on leaving ends it with all that it started."""
-        env = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1", **os.environ}
+        env = {"OMP_NUM_THREADS": str(threads), "TORCHINDUCTOR_COMPILE_THREADS": "1", **os.environ}
         env["PYTHONPATH"] = os.pathsep.join([str(self.site), str(ROOT), env.get("PYTHONPATH", "")])
         if self.rehearse:
             env |= {"ATTNFUSE_REHEARSAL": "1", "CUDA_VISIBLE_DEVICES": ""}
@@ -166,3 +168,16 @@ def tune(run: Run, deadline: float, first: bool) -> None:
         output = _finish(process, deadline)
     outcome = "unfinished" if output is None else "failed" if process.returncode else "passed"
     run.note("tune", "attnfuse_triton.tune", outcome, "see stderr.log")
+
+
+def cpu(run: Run, deadline: float, first: bool) -> None:
+    """Times the CPU kernel on all of the host's cores, one suite of `attnfuse bench` at a time."""
+    suites = ["tiny"] if run.rehearse else ["prefill", "training", "decode", "queries", "everyday"]
+    for suite in () if first else (x for x in suites if re.search(run.filter, f"cpu {x}")):
+        flags = "--suite", suite, "--dtype", "float32", "--peers", "sdpa"
+        with run.child(
+            "attnfuse", "bench", *flags, threads=len(os.sched_getaffinity(0))
+        ) as process:
+            table = _finish(process, deadline)
+        outcome = "unfinished" if table is None else "failed" if process.returncode else "passed"
+        run.note("cpu", f"cpu {suite}", outcome, table or "see stderr.log")

@@ -53,6 +53,13 @@ def test_a_rehearsal(tmp_path):
     assert f"| {row['name']} |" in table
 
 
+def test_the_cpu_step_puts_its_table_in_the_report(tmp_path):
+    flags = ["--rehearse", "--steps", "cpu", "--out", tmp_path]
+    subprocess.run([sys.executable, "-m", "tools.gpu.main", *flags], check=True)
+    report = (tmp_path / "results.md").read_text()
+    assert "## The CPU kernel" in report and "geometric mean" in report
+
+
 def run_faulty(tmp_path, monkeypatch, pattern, seconds, source=FAULTY, jobs=1):
     (tmp_path / "tests").mkdir()
     (tmp_path / "tests/test_faulty_gpu.py").write_text(source)
