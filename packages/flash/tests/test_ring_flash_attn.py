@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 import attnfuse_flash
+from attnfuse_core import UnsupportedError
 from packages.flash.tests import by_the_book
 
 RANKS, LENGTHS = 3, [12, 36, 24]
@@ -86,11 +87,8 @@ def on_a_rank(rank, ring, store):
     dense(rank, ring.stripe_flash_attn_func, stripe, True)
     varlen(rank, ring.zigzag_ring_flash_attn_varlen_func, zigzag, True)
 
-    with pytest.warns(UserWarning, match="wrong gradients"):
+    with pytest.raises(UnsupportedError, match="Use bfloat16"):
         llama3(rank, ring, True, torch.float32)
-    # The warning is true. If a new release mends this, the warning can go.
-    with pytest.warns(UserWarning, match="wrong gradients"), pytest.raises(AssertionError):
-        dense(rank, ring.ring_flash_attn_func, contiguous, False, dtype=torch.float32)
     dist.barrier()
     dist.destroy_process_group()
 

@@ -1,13 +1,12 @@
 """Attention's two passes as separate calls, from which libraries build ring attention."""
 
 import sys
-import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnfuse_core import Trait, as_bhsd, from_bhsd, lse_dtype
+from attnfuse_core import Trait, UnsupportedError, as_bhsd, from_bhsd, lse_dtype
 from attnfuse_flash.conventions import (
     Scores,
     attend,
@@ -62,7 +61,7 @@ def backward(
     for name, x, buffer in zip("qkv", inputs, buffers, strict=True):
         if buffer is not None:
             check_like(f"d{name}", buffer, x.shape)
-    _warn_of_ring_flash_attn(q.dtype)
+    _refuse_float32_in_a_ring(q.dtype)
 
     call = batch.call | keywords_of(*scores) | _dropping(dropout_p, rng_state)
     call |= {"q": batch.queries(q), "k": batch.keys("k", k), "v": batch.keys("v", v)}
@@ -118,13 +117,10 @@ def _by_token(x: Tensor, layout: str) -> Tensor:
     return from_bhsd((x[None] if layout == "thd" else x)[..., None], layout)
 
 
-def _warn_of_ring_flash_attn(dtype: torch.dtype) -> None:
-    """It copies a buffer with `.to(torch.float32)`. flash-attn refuses float32, but we don't."""
-    is_exposed = dtype == torch.float32 and not torch.compiler.is_compiling()
-    if is_exposed and "ring_flash_attn" in sys.modules:
-        warnings.warn(
-            "ring-flash-attn's ring, zigzag and stripe functions overwrite their own sums in "
-            "float32, and give wrong gradients. Use bfloat16, or attnfuse's "
-            "context_parallel_attention",
-            stacklevel=1,
+def _refuse_float32_in_a_ring(dtype: torch.dtype) -> None:
+    """That library copies a buffer with `.to(torch.float32)`, and has us write it again."""
+    if dtype == torch.float32 and "ring_flash_attn" in sys.modules:
+        raise UnsupportedError(
+            "ring-flash-attn would overwrite its own sums of gradients in float32, which "
+            "flash-attn refuses too. Use bfloat16, or attnfuse's context_parallel_attention"
         )
