@@ -86,7 +86,7 @@ def check_minus_one_behind_the_window(backend, queries, size):
 
 
 def as_stored(x, storage, center=None):
-    """The float32 values that docs/reference/caches.md says a cache keeps of x. Keys have a center."""
+    """The float32 values that a cache keeps of x, by the manual. Keys have a center."""
     if storage is None or storage.itemsize == 2:
         return x.to(storage or x.dtype).float()
     x, largest = x.float(), 127 if storage == torch.int8 else 448

@@ -27,7 +27,8 @@ class Threads {
   void run(const Batches& batches, auto task) {
     for (int64_t n = 0; n < batches.count(); ++n) {
       double& now = *std::ranges::min_element(free_at_);
-      for (int64_t index = batches[n].begin; index < batches[n].end; ++index) now = task(index, now);
+      for (int64_t index = batches[n].begin; index < batches[n].end; ++index)
+        now = task(index, now);
     }
   }
   double work(double time) { return busy_ += time, time; }

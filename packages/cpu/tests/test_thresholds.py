@@ -36,10 +36,14 @@ ROWS = {
     "groups_with_terms": Row(
         heads=(6, 2), lengths=(4, 700), dims=(64, 32), bias="bhqk", mask="b11k", alibi="bh"
     ),
-    "groups_in_pages": Row(heads=(5, 1), lengths=(2, 900), dims=(64, 64), page_size=16),
+    "groups_in_pages": Row(
+        heads=(5, 1), lengths=(2, 900), dims=(64, 64), page_size=16, kv_lens=(900, 333)
+    ),
     # Values that lie a page apart, in place or copied.
     **{
-        f"{m}_queries_on_crowded_values": Row(heads=(8, 8), lengths=(m, 100), dims=(32, 128), layout="bshd")
+        f"{m}_queries_on_crowded_values": Row(
+            heads=(8, 8), lengths=(m, 100), dims=(32, 128), layout="bshd"
+        )
         for m in (24, 25)
     },
     # Values in place or copied, and one task or two to a KV head's gradients.
@@ -76,7 +80,8 @@ def test_a_row(row, dtype, threads, build, monkeypatch):
 
 @pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
 @pytest.mark.parametrize(
-    "more", [{"options": CAUSAL}, {"options": {"window": (90, 0)}}, {"options": CAUSAL, "bias": "qk"}]
+    "more",
+    [{"options": CAUSAL}, {"options": {"window": (90, 0)}}, {"options": CAUSAL, "bias": "qk"}],
 )
 def test_many_threads_take_turns_at_one_head(more, dtype):
     """Short tasks leave before the long ones ahead of them, and later tasks must still wait."""

@@ -71,7 +71,8 @@ class BackwardTask {
 
     // The first task of a KV head writes its gradients, and the others add to them.
     const Gradients& gradients = job_.gradients;
-    const View &k = is_alone_ ? gradients.k : gradients.k_sum, &v = is_alone_ ? gradients.v : gradients.v_sum;
+    const View &k = is_alone_ ? gradients.k : gradients.k_sum,
+               &v = is_alone_ ? gradients.v : gradients.v_sum;
     const bool is_first = place.rank == 0;
     Turn turn = job_.turn_of(task, place);
     int64_t written = 0;

@@ -44,7 +44,8 @@ struct BackwardJob {
   void with_source_sums(int64_t task, auto run) const {
     const int64_t copies = gradients.source_sum_copies;
     if (!copies) return run(0);
-    Turn{&turns_at_sources[task], copies, task / copies}.take(kUnbounded, [&] { run(task % copies); });
+    Turn{&turns_at_sources[task], copies, task / copies}.take(kUnbounded,
+                                                              [&] { run(task % copies); });
   }
 
   // The tasks of a KV head add to the same keys. But any two tasks may add to one broadcast bias,

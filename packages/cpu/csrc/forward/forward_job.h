@@ -36,7 +36,8 @@ struct ForwardJob {
         splits(count_splits(pool)),
         visits(interleaved_heads > 1 ? ceil_div(usual_keys() / kMinSplitKeys, splits) : 1),
         is_split(splits * visits > 1),
-        goes_by_rank(!is_split && call.right < kUnbounded && work.has_shared_keys && work.tasks() < kFewRounds * pool.threads),
+        goes_by_rank(!is_split && call.right < kUnbounded && work.has_shared_keys &&
+                     work.tasks() < kFewRounds * pool.threads),
         pitch(round_up(call.v_head_dim, kLanes)),
         partial_queries(min<int64_t>(call.max_q_len * call.group, kTileWidth)),
         partial_softmax(is_split ? work.tasks() * splits : 0),
@@ -113,7 +114,8 @@ struct ForwardJob {
   int64_t count_splits(const Pool& pool) const {
     if (call.batch_invariant || work.tiles_per_task > 1) return 1;
     const int64_t keys = interleaved_heads > 1 ? usual_keys() : call.longest_kv;
-    return min(Work::cuts(work.tasks() / interleaved_heads, 1, pool), max<int64_t>(keys / kMinSplitKeys, 1));
+    return min(Work::cuts(work.tasks() / interleaved_heads, 1, pool),
+               max<int64_t>(keys / kMinSplitKeys, 1));
   }
 };
 

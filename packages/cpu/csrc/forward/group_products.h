@@ -1,4 +1,5 @@
-// The arithmetic of decoding: groups of four queries, against rows that have head dims in the lanes.
+// The arithmetic of decoding: groups of four queries, against rows that have head dims in the
+// lanes.
 //
 // Each short run of rows serves every group while it is in L1, so reading never pauses for long.
 #pragma once
@@ -99,7 +100,9 @@ struct GroupProducts {
   };
   template <int kHalf>
   struct Unzipped {
-    static constexpr int lane(int n) { return (kHalf * kLanes + n) / 8 * 4 + n % 4 + n / 4 % 2 * kLanes; }
+    static constexpr int lane(int n) {
+      return (kHalf * kLanes + n) / 8 * 4 + n % 4 + n / 4 % 2 * kLanes;
+    }
   };
 
   template <template <int> class Pick>
@@ -143,7 +146,8 @@ struct GroupProducts {
   ATTNFUSE_INLINE void with_narrow_group(auto run) const {
     const int first = wide_groups() * kGroup;
     const auto with_width = [&]<int kWidth>() ATTNFUSE_INLINED {
-      first ? run.template operator()<kWidth, false>(first) : run.template operator()<kWidth, true>(0);
+      first ? run.template operator()<kWidth, false>(first)
+            : run.template operator()<kWidth, true>(0);
     };
     if (first >= queries) return;
     if constexpr (!kInPairs) {
@@ -222,17 +226,20 @@ struct GroupProducts {
     const GroupProducts self = *this;
     const int groups = wide_groups();
     const auto wide = [&]<int kRun, int kVectors>(int64_t slot, int64_t dim) ATTNFUSE_INLINED {
-      share_prefetching<lines_of<Type>(kVectors)>(groups, [&]<int kFetched>(int group) ATTNFUSE_INLINED {
-        self.template weigh<Type, kGroup, kRun, kVectors, kFetched>(values, slot, dim, group * kGroup);
-      });
+      share_prefetching<lines_of<Type>(kVectors)>(
+          groups, [&]<int kFetched>(int group) ATTNFUSE_INLINED {
+            self.template weigh<Type, kGroup, kRun, kVectors, kFetched>(values, slot, dim,
+                                                                        group * kGroup);
+          });
     };
     for (int64_t step = slots.begin; step < slots.end; step += kStep) {
       if (groups) self.template for_each_piece<Type, kGroup>(step, wide);
       self.with_narrow_group([&]<int kWidth, bool kPrefetches>(int first) ATTNFUSE_INLINED {
-        self.template for_each_piece<Type, kWidth>(step, [&]<int kRun, int kVectors>(int64_t slot, int64_t dim) ATTNFUSE_INLINED {
-          constexpr int kFetched = kPrefetches * lines_of<Type>(kVectors);
-          self.template weigh<Type, kWidth, kRun, kVectors, kFetched>(values, slot, dim, first);
-        });
+        self.template for_each_piece<Type, kWidth>(
+            step, [&]<int kRun, int kVectors>(int64_t slot, int64_t dim) ATTNFUSE_INLINED {
+              constexpr int kFetched = kPrefetches * lines_of<Type>(kVectors);
+              self.template weigh<Type, kWidth, kRun, kVectors, kFetched>(values, slot, dim, first);
+            });
       });
     }
   }
@@ -277,15 +284,18 @@ struct GroupProducts {
     Floats sums[kWidth][kVectors];
     each_sum([&](int r, int v) { sums[r][v] = load<Floats>(to + r * out_pitch + v * kLanes); });
     _Pragma("GCC unroll 1") for (int n = 0; n < kRun / Format::kDepth; ++n) {
-      if (kFetched) run.prefetch_ahead<kRun, kBytes, kShares>(n * Format::kDepth, Format::kDepth, share);
+      if (kFetched)
+        run.prefetch_ahead<kRun, kBytes, kShares>(n * Format::kDepth, Format::kDepth, share);
       const char* const piece = in_register(run.rows[n] + offset);
       Floats value[kVectors];
       ATTNFUSE_UNROLL for (int v = 0; v < kVectors; ++v) {
-        value[v] = kInPairs ? pairs_at(piece, run.rows[n + kPartner] + offset, v) : vector_at<Type>(piece, v);
+        value[v] = kInPairs ? pairs_at(piece, run.rows[n + kPartner] + offset, v)
+                            : vector_at<Type>(piece, v);
         if (kWidth > 1) value[v] = in_register(value[v]);
       }
       each_sum([&](int r, int v) {
-        sums[r][v] = Format::multiply_add(splat(load<float>(weights + n * kWidth + r)), value[v], sums[r][v]);
+        sums[r][v] = Format::multiply_add(splat(load<float>(weights + n * kWidth + r)), value[v],
+                                          sums[r][v]);
       });
     }
     each_sum([&](int r, int v) { store(to + r * out_pitch + v * kLanes, sums[r][v]); });

@@ -145,7 +145,8 @@ class RowProducts {
   static constexpr int kMaxQueries = min(24, kTileWidth - kGroup);
 
   static bool reads_in_place(const Call& call) {
-    return RowStream::can_stay(call.k, call.head_dim) && RowStream::can_stay(call.v, call.v_head_dim);
+    return RowStream::can_stay(call.k, call.head_dim) &&
+           RowStream::can_stay(call.v, call.v_head_dim);
   }
 
   static GroupProducts<Format> groups_for(const Call& call, Arena& arena) {
@@ -159,7 +160,9 @@ class RowProducts {
             .out = arena.take<float>(groups * kGroup * out_pitch)};
   }
 
-  int64_t strips_of(QueryGroup group) const { return ceil_div(order_.slots * group.width, kTileWidth); }
+  int64_t strips_of(QueryGroup group) const {
+    return ceil_div(order_.slots * group.width, kTileWidth);
+  }
 
   void score_center(const HeadRows& keys) {
     groups_.for_each_group([&](QueryGroup group) {

@@ -55,7 +55,8 @@ struct RowCursor {
   template <int kRun, int kBytes, bool kToL2>
   ATTNFUSE_INLINE void prefetch_ahead(int first, int count, int64_t offset) const {
     const auto ask = [](const char* from, int bytes) ATTNFUSE_INLINED {
-      ATTNFUSE_UNROLL for (int n = 0; n < bytes; n += kCacheLine) __builtin_prefetch(from + n, 0, kToL2 ? 2 : 3);
+      ATTNFUSE_UNROLL for (int n = 0; n < bytes; n += kCacheLine)
+          __builtin_prefetch(from + n, 0, kToL2 ? 2 : 3);
     };
     if (kLanes == 16 && adjacent) {
       return ask(rows[ahead] + offset * kRun + first * kBytes, count * kBytes);
@@ -155,7 +156,8 @@ class RowStream {
     if (streams_ == 1 && stride == sizeof(float)) {
       for (; n + kLanes <= count; n += kLanes) store(to + n, load<Floats>(first + n * stride));
     }
-    for (const int streams = streams_; n < count; ++n) to[n * streams] = load<float>(first + n * stride);
+    for (const int streams = streams_; n < count; ++n)
+      to[n * streams] = load<float>(first + n * stride);
   }
 
   // A lone stream looks whole steps ahead, so that a later run lies within one page too.

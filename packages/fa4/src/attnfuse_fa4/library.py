@@ -15,7 +15,7 @@ def is_installed() -> bool:
 def passes() -> tuple[Any, Any]:
     """Forward and backward. They are private: the public functions have autograd around them."""
     interface = importlib.import_module("flash_attn.cute.interface")
-    return interface._flash_attn_fwd, interface._flash_attn_bwd
+    return vars(interface)["_flash_attn_fwd"], vars(interface)["_flash_attn_bwd"]
 
 
 def __getattr__(name: str) -> str:

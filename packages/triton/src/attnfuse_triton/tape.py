@@ -58,14 +58,14 @@ class _Recorder:
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         self._inputs = inputs
-        self._buffers: list[Tensor] = []
+        self._allocated: list[Tensor] = []
         self._runs: list[tuple[direct.Replay, Sequence[Tensor | None]]] = []
         self._is_complete = True
 
     def note_operator(self, op: Any, result: Any) -> None:
         """A copy can pass for a view here. Its memory is then unknown to `recording`."""
         if op.overloadpacket in _ALLOCATORS:
-            self._buffers.append(result)
+            self._allocated.append(result)
         elif not op.is_view:
             self._is_complete = False
 
@@ -76,7 +76,7 @@ class _Recorder:
     def recording(self, results: Sequence[Tensor]) -> "_Recording | None":
         """None unless our launches did all of the work."""
         used = [x for _, operands in self._runs for x in operands if x is not None]
-        made, written = ({x.untyped_storage() for x in xs} for xs in (self._buffers, used))
+        made, written = ({x.untyped_storage() for x in xs} for xs in (self._allocated, used))
         own = {x.untyped_storage() for x in results}
         is_whole = sum(x.nbytes for x in results) == sum(x.nbytes() for x in own)
         if not (self._is_complete and own <= made & written and is_whole):
@@ -85,7 +85,7 @@ class _Recorder:
         # The bases are the inputs, the results, and then the scratch buffer.
         bases, scratch_size = [*self._inputs, *results], 0
         in_scratch = {}
-        for storage in dict.fromkeys(x.untyped_storage() for x in self._buffers):
+        for storage in dict.fromkeys(x.untyped_storage() for x in self._allocated):
             if storage not in own:
                 in_scratch[storage] = scratch_size
                 scratch_size += _SCRATCH_ALIGNMENT * ceil_div(storage.nbytes(), _SCRATCH_ALIGNMENT)
