@@ -42,6 +42,7 @@ TINY = {
     ENCODE._replace(way="unpad"): 4,  # Two of them check the trace.
     Job("tune", "3", bert, partial(job_list.fine_tune, batch=3, length=9), is_training=True): 2,
     Job("decode", "2", llama, partial(job_list.decode, batch=2, context=20, new=3)): 3,
+    Job("fixed", "9", llama, partial(job_list.generate_a_fixed_text, length=9, new=3)): 3,
     Job("beams", "9", bart, partial(job_list.generate, length=9, new=3, beams=2)): 7,
     Job("torch", "5", encoder, partial(job_list.run_on_noise, shape=(5, 1, 16)), "activate"): 1,
     Job(

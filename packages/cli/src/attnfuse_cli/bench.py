@@ -37,7 +37,7 @@ _LEGEND = "Shapes are batch x heads x tokens x head dim."
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, suites = parser.add_argument, [*SUITES, *_OTHER_SUITES]
-    about = "default: all. jobs is in float32 only, and downloads 3 GB of models"
+    about = "default: all. jobs is in float32 only, and downloads 4 GB of models"
     add("--suite", nargs="+", choices=suites, default=suites, help=about)
     add("--dtype", nargs="+", choices=DTYPES, default=["float32", "bfloat16"])
     add("--peers", nargs="*", choices=PEERS, default=[*PEERS], help="default: all installed")

@@ -90,6 +90,16 @@ def generate(model: Any, length: int, new: int, beams: int = 1) -> Call:
     return lambda: torch.stack(_generate(model, inputs, new, num_beams=beams).logits).amax(1)
 
 
+def generate_a_fixed_text(model: Any, length: int, new: int) -> Call:
+    """For 16-bit models, whose rounding could send two runs down different texts."""
+
+    def dictate(tokens: Tensor, scores: Tensor) -> Tensor:
+        return scores.index_fill(1, tokens[0, -length], torch.inf)
+
+    inputs = _padded(model, torch.tensor([length]))
+    return lambda: torch.stack(_generate(model, inputs, new, logits_processor=[dictate]).logits)
+
+
 def decode(model: Any, batch: int, context: int, new: int) -> Call:
     """`generate` after its prefill, in its own default cache, which is filled with noise."""
     first = _generate(model, _padded(model, torch.full((batch,), 1)), 1)
@@ -97,7 +107,7 @@ def decode(model: Any, batch: int, context: int, new: int) -> Call:
     for layer in cache.layers:
         _, heads, _, head_dim = layer.keys.shape
         noise = torch.randn(2, 1, heads, context - 2, head_dim, generator=_seeded())
-        layer.update(*noise.to(model.dtype).expand(-1, batch, -1, -1, -1))
+        layer.update(*noise.expand(-1, batch, -1, -1, -1))
     inputs = _padded(model, torch.full((batch,), context)) | {keyword: cache}
     return lambda: torch.stack(_generate(model, inputs, new).logits)
 
@@ -196,10 +206,10 @@ JOBS = [
         for n in (1, 4)
     ),
     Job(
-        "SmolLM2, decode in bfloat16",
-        "1 x 4096",
+        "SmolLM2, generate in bfloat16",
+        "4096 + 64",
         partial(_SMOLLM, torch.bfloat16),
-        partial(decode, batch=1, context=4096, new=32),
+        partial(generate_a_fixed_text, length=4096, new=64),
     ),
     Job("SmolLM2, generate", "16 + 16", _SMOLLM, partial(generate, length=16, new=16)),
     Job("BART, 4 beams", "512 + 56", _BART, partial(generate, length=512, new=56, beams=4)),

@@ -128,7 +128,7 @@ def _draw_jobs(axes: Any, rows: list[Result]) -> None:
         axes.bar_label(bars, fmt="%.2fx", padding=3)
     axes.set_yticks(range(len(rows)), ["{job} ({size})".format(**row) for row in rows])
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.margins(x=0.1, y=0.01)
+    axes.margins(x=0.15, y=0.01)
     axes.set_xlabel("Speed-up of the whole job over stock torch and transformers")
     axes.legend(loc="lower right", frameon=False)
 
