@@ -83,7 +83,6 @@ def test_requests_that_lose_their_pages_start_again():
     assert_as_one_at_a_time(serve(ours, num_blocks=12), eager)
 
 
-@pytest.mark.sweep(each=[], always=lambda stance: stance == "force_eager")
 @pytest.mark.parametrize(("attention", "has_graphs"), [("attnfuse", True), ("sdpa", False)])
 def test_a_gpu_gets_cuda_graphs_as_for_flash_attention(attention, has_graphs, monkeypatch):
     from transformers.generation.continuous_batching import initialization
@@ -98,6 +97,7 @@ def test_a_gpu_gets_cuda_graphs_as_for_flash_attention(attention, has_graphs, mo
     assert not resolved.max_blocks_per_request  # That is flash-attn's own way to read pages.
 
 
+@pytest.mark.sweep(each=[], always=lambda stance: stance == "force_eager")
 @pytest.mark.parametrize("stance", ["force_eager", "default"], ids=["padded", "compiled"])
 def test_steps_padded_for_a_compiler(stance):
     """CUDA graphs pad a step in the same way."""
