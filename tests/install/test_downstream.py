@@ -89,7 +89,7 @@ def test_the_reference_alone_needs_no_compiler_and_fetches_no_cuda(downstream):
 def test_a_kernel_says_that_it_needs_a_compiler(downstream, capfd):
     with pytest.raises(subprocess.CalledProcessError):
         downstream.run("ops_on_cpu", CXX="no-such-compiler")
-    assert "compiler 'no-such-compiler' was not found" in capfd.readouterr().err
+    assert "installed: 'no-such-compiler' was not found" in capfd.readouterr().err
 
 
 def test_the_ops_run_on_the_cpu_kernel(downstream, tmp_path):
